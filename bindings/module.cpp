@@ -63,16 +63,48 @@ Pairing pairing_named(std::string_view name) {
           std::string(name) + "'");
 }
 
+/// An EntryLayout's members, with each dtype as its number.
+using Entry = const std::optional<std::array<Index, 5>>&;
+
+/// With `entry`, `latent` holds whole entries.
+LatentCache cache_of(Tensor latent, Optional rope, Optional scale, Optional static_scale,
+                     Entry entry) {
+  if (entry) {
+    const auto dtype = [](Index number) {
+      const bool known = number >= 0 && number <= static_cast<Index>(DType::kFloat8E4M3);
+      return known ? static_cast<DType>(number) : DType::kOther;
+    };
+    const auto [stored, latent_dim, groups, rope_dtype, rope_dim] = *entry;
+    return LatentCache::from_entries(
+        latent, {dtype(stored), latent_dim, groups, dtype(rope_dtype), rope_dim});
+  }
+  return {latent, rope.value_or(TensorView{}), static_scale ? static_scale : scale,
+          static_scale.has_value()};
+}
+
+/// The four optional members that follow the bias, for each projection in turn; or none at all.
+using Scales = const std::optional<std::vector<std::optional<TensorView>>>&;
+
+Projection projection_of(Tensor weight, Optional bias, Scales scales, std::size_t place) {
+  if (!scales) return {weight, bias};
+  const auto at = [&](std::size_t i) { return scales->at(4 * place + i); };
+  return {weight, bias, at(0), at(1), at(2), at(3)};
+}
+
 // Each function takes its arguments in the order of its torch.ops.latenta schema.
 
 void bind_write_cache(const Lent& lent, Tensor latent, Tensor rope, Tensor cache_latent,
-                      Tensor cache_rope, Tensor slots) {
-  call(write_cache, lent, {latent, rope, {cache_latent, cache_rope}, slots});
+                      Optional cache_rope, Tensor slots, Optional cache_scale,
+                      Optional static_scale, Entry entry) {
+  call(write_cache, lent,
+       {latent, rope, cache_of(cache_latent, cache_rope, cache_scale, static_scale, entry), slots});
 }
 
-void bind_read_cache(const Lent& lent, Tensor cache_latent, Tensor cache_rope, Tensor slots,
-                     Tensor latent, Tensor rope) {
-  call(read_cache, lent, {{cache_latent, cache_rope}, slots, latent, rope});
+void bind_read_cache(const Lent& lent, Tensor cache_latent, Optional cache_rope, Tensor slots,
+                     Tensor latent, Tensor rope, Optional cache_scale, Optional static_scale,
+                     Entry entry) {
+  call(read_cache, lent,
+       {cache_of(cache_latent, cache_rope, cache_scale, static_scale, entry), slots, latent, rope});
 }
 
 void bind_slots_of(const Lent& lent, Tensor positions, Tensor block_table, Index page_size,
@@ -85,49 +117,34 @@ void bind_mla_preprocess(const Lent& lent, Tensor hidden, Index heads, Optional 
                          Tensor q_up, Optional q_up_bias, Tensor kv_down, Optional kv_down_bias,
                          Tensor kv_norm, Optional kv_norm_bias, float kv_eps, Tensor kv_up,
                          std::string_view pairing, float latent_scale, Optional cos_sin,
-                         Optional positions, Tensor cache_latent, Tensor cache_rope, Tensor slots,
+                         Optional positions, Tensor cache_latent, Optional cache_rope, Tensor slots,
                          Optional query_scale, bool absorb, Tensor q, Tensor q_rope,
-                         Optional q_inner) {
+                         Optional q_inner, Optional cache_scale, Optional static_scale, Entry entry,
+                         Scales scales) {
   MlaWeights weights{.heads = heads,
-                     .q_up = {q_up, q_up_bias},
-                     .kv_down = {kv_down, kv_down_bias},
+                     .q_up = projection_of(q_up, q_up_bias, scales, 1),
+                     .kv_down = projection_of(kv_down, kv_down_bias, scales, 2),
                      .kv_norm = {kv_norm, kv_norm_bias, kv_eps},
-                     .kv_up = {kv_up},
+                     .kv_up = projection_of(kv_up, std::nullopt, scales, 3),
                      .pairing = pairing_named(pairing),
                      .latent_scale = latent_scale};
-  if (q_down) weights.q_down = {*q_down, q_down_bias};
+  if (q_down) weights.q_down = projection_of(*q_down, q_down_bias, scales, 0);
   if (q_norm) weights.q_norm = {*q_norm, q_norm_bias, q_eps};
   call(mla_preprocess, lent,
-       {hidden,
-        weights,
-        cos_sin,
-        positions,
-        {cache_latent, cache_rope},
-        slots,
-        query_scale,
-        absorb,
-        q,
-        q_rope,
-        q_inner});
+       {hidden, weights, cos_sin, positions,
+        cache_of(cache_latent, cache_rope, cache_scale, static_scale, entry), slots, query_scale,
+        absorb, q, q_rope, q_inner});
 }
 
 void bind_mla_decode(const Lent& lent, Tensor q_latent, Tensor q_rope, Tensor cache_latent,
-                     Tensor cache_rope, Tensor block_table, Tensor seq_lens, Optional cu_seqlens_q,
-                     float scale, bool causal, bool round_probabilities, bool batch_invariant,
-                     Tensor out, Tensor lse) {
+                     Optional cache_rope, Tensor block_table, Tensor seq_lens,
+                     Optional cu_seqlens_q, float scale, bool causal, bool round_probabilities,
+                     bool batch_invariant, Tensor out, Tensor lse, Optional cache_scale,
+                     Optional static_scale, Entry entry) {
   call(mla_decode, lent,
-       {q_latent,
-        q_rope,
-        {cache_latent, cache_rope},
-        block_table,
-        seq_lens,
-        cu_seqlens_q,
-        scale,
-        causal,
-        round_probabilities,
-        batch_invariant,
-        out,
-        lse});
+       {q_latent, q_rope, cache_of(cache_latent, cache_rope, cache_scale, static_scale, entry),
+        block_table, seq_lens, cu_seqlens_q, scale, causal, round_probabilities, batch_invariant,
+        out, lse});
 }
 
 void bind_varlen_attention(const Lent& lent, Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q,
@@ -146,6 +163,17 @@ void bind_merge_states(const Lent& lent, const std::vector<TensorView>& outs,
 
 void bind_bmm_transpose(const Lent& lent, Tensor a, Tensor b, Optional bias, Tensor out) {
   call(bmm_transpose, lent, {a, b, bias, out});
+}
+
+void bind_bmm_transpose_fp8(const Lent& lent, Tensor a, Tensor b, Tensor b_scale, Index group_size,
+                            Tensor out) {
+  call(bmm_transpose_fp8, lent, {a, b, b_scale, group_size, out});
+}
+
+void bind_project(const Lent& lent, Tensor x, Tensor weight, Optional bias, Scales scales,
+                  std::optional<Index> first_row, bool transposed, Tensor out) {
+  const auto rows = first_row ? std::optional(HeadRows{*first_row, transposed}) : std::nullopt;
+  call(project, lent, {x, projection_of(weight, bias, scales, 0), rows, out});
 }
 
 void bind_mrope(const Lent& lent, Tensor q, Optional k, Tensor positions, Tensor cos_sin,
@@ -176,6 +204,8 @@ void define(nb::module_& module) {
   module.def("varlen_attention", bind_varlen_attention);
   module.def("merge_states", bind_merge_states);
   module.def("bmm_transpose", bind_bmm_transpose);
+  module.def("bmm_transpose_fp8", bind_bmm_transpose_fp8);
+  module.def("project", bind_project);
   module.def("mrope", bind_mrope);
 
   // Error flags live as long as the process, since a captured graph may point to them.

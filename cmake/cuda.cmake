@@ -10,6 +10,7 @@ set(LATENTA_CUDA_SOURCES
   blocks/attention_plan.cu
   blocks/gemm.cu
   blocks/gemm_general.cu
+  blocks/quantise.cu
   cublas.cpp
   error_flag.cpp
   gpu.cpp
@@ -19,6 +20,7 @@ set(LATENTA_CUDA_SOURCES
   kernels/mla_decode.cu
   kernels/mla_preprocess.cu
   kernels/mrope.cu
+  kernels/project.cu
   kernels/table.cpp
   kernels/varlen_attention.cu)
 list(TRANSFORM LATENTA_CUDA_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)

@@ -1,4 +1,6 @@
 add_library(latenta STATIC
+  core/cache.cpp
+  core/matmul.cpp
   core/overlap.cpp
   core/runtime.cpp
   core/tensor.cpp
@@ -13,6 +15,8 @@ add_library(latenta STATIC
   ops/mla_decode.cpp
   ops/mla_preprocess.cpp
   ops/mrope.cpp
+  ops/project.cpp
+  ops/projection_check.cpp
   ops/varlen_attention.cpp)
 add_library(latenta::latenta ALIAS latenta)
 target_compile_features(latenta PUBLIC cxx_std_20)
@@ -51,6 +55,8 @@ function(latenta_add_isa name)
     cpu/blocks/gemm.cpp
     cpu/blocks/microkernel.cpp
     cpu/blocks/online_softmax.cpp
+    cpu/blocks/quantise.cpp
+    cpu/blocks/scaled.cpp
     cpu/blocks/tile_loader.cpp
     cpu/kernels/bmm_transpose.cpp
     cpu/kernels/cache.cpp
@@ -59,6 +65,7 @@ function(latenta_add_isa name)
     cpu/kernels/mla_preprocess.cpp
     cpu/kernels/mrope.cpp
     cpu/kernels/probes.cpp
+    cpu/kernels/project.cpp
     cpu/kernels/table.cpp
     cpu/kernels/varlen_attention.cpp)
   target_include_directories(latenta_${name} PRIVATE . ${PROJECT_SOURCE_DIR}/include)

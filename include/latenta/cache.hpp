@@ -8,11 +8,34 @@
 
 namespace latenta {
 
-/// A paged cache: two views of one dtype, of the same buffer or of two. Slot s is row
-/// s % page_size of page s / page_size.
+/// One token of a quantised cache, as bytes: its latent, float32 scales from a multiple of 4 bytes
+/// on, and rope from a multiple of 16, padded to another. The default is FlashMLA's 656 bytes.
+struct EntryLayout {
+  DType latent = DType::kFloat8E4M3;
+  std::int64_t latent_dim = 512;
+  std::int64_t groups = 4;
+  DType rope = DType::kBFloat16;
+  std::int64_t rope_dim = 64;
+
+  [[nodiscard]] std::int64_t scale_offset() const;
+  [[nodiscard]] std::int64_t rope_offset() const;
+  [[nodiscard]] std::int64_t bytes() const;
+};
+
+/// A paged cache: views of one buffer or of several. Slot s is row s % page_size of page
+/// s / page_size. "The cache's dtype" is that of `rope`.
 struct LatentCache {
-  TensorView latent{};  ///< [pages, page_size, C]
+  TensorView latent{};  ///< [pages, page_size, C]; the cache's dtype, kFloat8E4M3 or kInt8
   TensorView rope{};    ///< [pages, page_size, R]; R may be 0
+  /// [pages, page_size, groups], float32, for an 8-bit latent: value = stored * scale[group].
+  /// Groups split C evenly. Writes set it to max|group| / 448 or / 127.
+  std::optional<TensorView> scale{};
+  /// Writes read `scale` instead, and saturate. Strides of 0 then spread it over the cache.
+  bool static_scale = false;
+
+  /// Views of `entries`, kUInt8 [pages, page_size, layout.bytes()].
+  [[nodiscard]] static LatentCache from_entries(const TensorView& entries,
+                                                const EntryLayout& layout = {});
 };
 
 struct WriteCacheArgs {
@@ -33,8 +56,8 @@ struct ReadCacheArgs {
   TensorView rope{};    ///< Result [T, R]
 };
 
-/// (latent[t], rope[t]) = cache[slots[t]]. Needs no workspace. Throws Error for a slot past the
-/// end.
+/// (latent[t], rope[t]) = cache[slots[t]], dequantised. Needs no workspace. Throws Error for a slot
+/// past the end.
 void read_cache(const ReadCacheArgs& args, const Context& context = {});
 
 struct SlotsOfArgs {

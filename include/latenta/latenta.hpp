@@ -10,6 +10,7 @@
 #include "latenta/mla_decode.hpp"
 #include "latenta/mla_preprocess.hpp"
 #include "latenta/mrope.hpp"
+#include "latenta/project.hpp"
 #include "latenta/runtime.hpp"
 #include "latenta/tensor.hpp"
 #include "latenta/varlen_attention.hpp"

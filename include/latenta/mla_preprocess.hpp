@@ -7,15 +7,10 @@
 #include "latenta/cache.hpp"
 #include "latenta/context.hpp"
 #include "latenta/pairing.hpp"
+#include "latenta/project.hpp"
 #include "latenta/tensor.hpp"
 
 namespace latenta {
-
-/// x . weight^T + bias
-struct Projection {
-  TensorView weight{};  ///< [outputs, inputs], in the activations' dtype; dense along either axis
-  std::optional<TensorView> bias{};  ///< [outputs], any value dtype
-};
 
 /// x / sqrt(mean(x^2) + eps) * weight + bias
 struct RmsNorm {
@@ -32,7 +27,7 @@ struct MlaWeights {
   Projection q_up{};                   ///< [H * (N + R), Q], or [H * (N + R), D] without q_down
   Projection kv_down{};                ///< [C + R, D]
   RmsNorm kv_norm{};                   ///< [C]
-  Projection kv_up{};                  ///< [H * (N + V), C], without bias
+  Projection kv_up{};                  ///< [H * (N + V), C]; taken as with HeadRows
   Pairing pairing = Pairing::kHalves;
   float latent_scale = 1;  ///< Multiplies the normalised latent
 };

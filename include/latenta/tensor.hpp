@@ -8,8 +8,8 @@
 
 namespace latenta {
 
-/// Values are kFloat32, kBFloat16 or kFloat16; indices are kInt32 or kInt64. No operator takes the
-/// other types: they exist so that an error can name what came.
+/// Values are kFloat32, kBFloat16 or kFloat16; quantised ones kFloat8E4M3 or kInt8; indices kInt32
+/// or kInt64. The other types exist so that an error can name what came.
 enum class DType : std::uint8_t {
   kFloat32,
   kBFloat16,
@@ -22,6 +22,7 @@ enum class DType : std::uint8_t {
   kUInt8,
   kBool,
   kOther,
+  kFloat8E4M3,  ///< Without infinities: PyTorch's float8_e4m3fn
 };
 
 enum class Device : std::uint8_t { kCpu, kCuda, kOther };

@@ -12,12 +12,19 @@ from latenta import _native, reference
 from latenta._cuda import check_indices
 from latenta.attention import AttentionState, merge_states, mla_decode, varlen_attention
 from latenta.batch import Batch
-from latenta.bmm import bmm_transpose
+from latenta.bmm import bmm_transpose, bmm_transpose_fp8
 from latenta.cache import CacheRows, LatentCache, read_cache, slots_of, write_cache
 from latenta.integrations.transformers import UnsupportedError, disable, enable
 from latenta.layer import MLAAttention
 from latenta.pages import OutOfPagesError, PageAllocator
 from latenta.preprocess import Queries, mla_preprocess
+from latenta.projections import (
+    Fp8Projection,
+    Int8Projection,
+    Projection,
+    StaticInt8Projection,
+    project,
+)
 from latenta.rope import mrope, rope_table
 from latenta.runtime import (
     InstructionSet,
@@ -26,7 +33,7 @@ from latenta.runtime import (
     instruction_sets,
     select_isa,
 )
-from latenta.weights import MLAWeights, Projection, RMSNorm
+from latenta.weights import MLAWeights, RMSNorm
 
 __version__ = _native.version()
 
@@ -34,7 +41,9 @@ __all__ = [
     "AttentionState",
     "Batch",
     "CacheRows",
+    "Fp8Projection",
     "InstructionSet",
+    "Int8Projection",
     "LatentCache",
     "MLAAttention",
     "MLAWeights",
@@ -43,9 +52,11 @@ __all__ = [
     "Projection",
     "Queries",
     "RMSNorm",
+    "StaticInt8Projection",
     "UnsupportedError",
     "active_isa",
     "bmm_transpose",
+    "bmm_transpose_fp8",
     "check_indices",
     "cuda_architectures",
     "disable",
@@ -55,6 +66,7 @@ __all__ = [
     "mla_decode",
     "mla_preprocess",
     "mrope",
+    "project",
     "read_cache",
     "reference",
     "rope_table",

@@ -33,6 +33,11 @@ def require_count(op: str, least: int, **arguments: object) -> None:
             raise ValueError(f"{op}: {name} must be at least {least}, got {value}")
 
 
+def require_value_dtype(op: str, name: str, dtype: object) -> None:
+    if dtype not in VALUE_DTYPES:
+        raise TypeError(f"{op}: {name} must be float32, bfloat16 or float16, got {dtype}")
+
+
 def result(
     op: str,
     name: str,
@@ -52,8 +57,8 @@ def output(
     op: str, out: Tensor | None, out_dtype: torch.dtype | None, like: Tensor, shape: Sequence[int]
 ) -> Tensor:
     """The result of an operator that takes `out` and `out_dtype`."""
-    if out_dtype is not None and out_dtype not in VALUE_DTYPES:
-        raise TypeError(f"{op}: out_dtype must be float32, bfloat16 or float16, got {out_dtype}")
+    if out_dtype is not None:
+        require_value_dtype(op, "out_dtype", out_dtype)
     out = result(op, "out", out, like, shape, out_dtype)
     if out_dtype is not None and out.dtype != out_dtype:
         raise TypeError(f"{op}: out must have out_dtype, {out_dtype}, got {out.dtype}")

@@ -30,12 +30,14 @@ def register(name: str, arguments: str) -> Callable[..., None]:
     _library.define(f"{name}({arguments}) -> ()")
     op: Any = getattr(torch.ops.latenta, name).default
     names = [argument.name for argument in op._schema.arguments]
+    # PyTorch leaves out trailing arguments that have their defaults.
+    defaults = tuple(argument.default_value for argument in op._schema.arguments)
     NATIVE[name] = getattr(_native, name)
 
     def named_tensors(args: tuple[Any, ...]) -> list[tuple[str, torch.Tensor]]:
         return [
             (label, tensor)
-            for label, arg in zip(names, args, strict=True)
+            for label, arg in zip(names, args, strict=False)
             for tensor in (arg if isinstance(arg, list) else (arg,))
             if isinstance(tensor, torch.Tensor)
         ]
@@ -43,7 +45,7 @@ def register(name: str, arguments: str) -> Callable[..., None]:
     def run(*args: Any) -> None:
         if torch.is_grad_enabled():
             refuse_gradients(name, named_tensors(args))
-        NATIVE[name](lend_cpu(), *args)
+        NATIVE[name](lend_cpu(), *args, *defaults[len(args) :])
 
     def run_on_gpu(*args: Any) -> None:
         if torch.is_grad_enabled():
@@ -52,7 +54,7 @@ def register(name: str, arguments: str) -> Callable[..., None]:
         first = args[0][0] if isinstance(args[0], list) and args[0] else args[0]
         if not getattr(first, "is_cuda", False):
             first = next(tensor for _, tensor in named_tensors(args) if tensor.is_cuda)
-        NATIVE[name](_cuda.lend(first.get_device()), *args)
+        NATIVE[name](_cuda.lend(first.get_device()), *args, *defaults[len(args) :])
 
     def fake(*args: Any) -> None:
         tensors = named_tensors(args)

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from latenta._arguments import allow, output, require, require_number, result
 from latenta._registry import register
-from latenta.cache import LatentCache
+from latenta.cache import LatentCache, scale_schema
 
 _mla_decode = register(
     "mla_decode",
-    "Tensor q_latent, Tensor q_rope, Tensor cache_latent, Tensor cache_rope, Tensor block_table, "
+    "Tensor q_latent, Tensor q_rope, Tensor cache_latent, Tensor? cache_rope, Tensor block_table, "
     "Tensor seq_lens, Tensor? cu_seqlens_q, float scale, bool causal, "
-    "bool round_probabilities, bool batch_invariant, Tensor(a!) out, Tensor(b!) lse",
+    "bool round_probabilities, bool batch_invariant, Tensor(a!) out, Tensor(b!) lse, "
+    + scale_schema(),
 )
 _varlen_attention = register(
     "varlen_attention",
@@ -90,9 +91,10 @@ def mla_decode(
     require(op, bool, batch_invariant=batch_invariant)
     allow(op, Tensor, cu_seqlens_q=cu_seqlens_q)
     state = _state(op, q_latent, q_latent.shape, out, lse, out_dtype)
-    pages = (cache.latent, cache.rope, block_table, seq_lens)
+    parts, scales = cache.operands()
+    pages = (*parts, block_table, seq_lens)
     options = (scale, causal, round_probabilities, batch_invariant)
-    _mla_decode(q_latent, q_rope, *pages, cu_seqlens_q, *options, *state)
+    _mla_decode(q_latent, q_rope, *pages, cu_seqlens_q, *options, *state, *scales)
     return state
 
 

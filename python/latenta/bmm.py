@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
-from latenta._arguments import allow, output, require
+from latenta._arguments import allow, output, require, require_number
 from latenta._registry import register
 
 _bmm_transpose = register("bmm_transpose", "Tensor a, Tensor b, Tensor? bias, Tensor(a!) out")
+_bmm_transpose_fp8 = register(
+    "bmm_transpose_fp8", "Tensor a, Tensor b, Tensor b_scale, int group_size, Tensor(a!) out"
+)
 
 
 def bmm_transpose(
@@ -31,4 +34,35 @@ def bmm_transpose(
     allow(op, Tensor, bias=bias)
     out = output(op, out, out_dtype, a, (*a.shape[:2], *b.shape[-1:]))
     _bmm_transpose(a, b, bias, out)
+    return out
+
+
+def bmm_transpose_fp8(
+    a: Tensor,
+    b: Tensor,
+    b_scale: Tensor | float,
+    *,
+    group_size: int = 128,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`bmm_transpose` with fp8 weights. It rounds `a` to fp8 too, and needs no fp8 arithmetic.
+
+    Args:
+        a: [T, H, K]. Each group of `group_size` along K gets the scale max(max|a|, 1e-10) / 448.
+        b: [H, K, N], float8_e4m3fn; dense along K or along N.
+        b_scale: float32: one value, or [H].
+        out: A tensor [T, H, N] to write the result to.
+        out_dtype: By default a's.
+    """
+    op = "bmm_transpose_fp8"
+    require(op, Tensor, a=a, b=b)
+    require(op, int, group_size=group_size)
+    if not isinstance(b_scale, Tensor):
+        require_number(op, "b_scale", b_scale)
+        b_scale = a.new_full((1,), b_scale, dtype=torch.float32)
+    elif b_scale.dim() != 1 and all(size == 1 for size in b_scale.shape[1:]):
+        b_scale = b_scale.reshape(-1)
+    out = output(op, out, out_dtype, a, (*a.shape[:2], *b.shape[-1:]))
+    _bmm_transpose_fp8(a, b, b_scale, group_size, out)
     return out

@@ -2,22 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from latenta._arguments import VALUE_DTYPES, allow, require, require_count, result
+from latenta._arguments import (
+    VALUE_DTYPES,
+    allow,
+    require,
+    require_count,
+    require_value_dtype,
+    result,
+)
 from latenta._registry import register
+from latenta.entries import QUANTS, EntryLayout, stored_dtype
+
+
+def scale_schema(written: str = "") -> str:
+    """With `entry`, which is `EntryLayout.numbers()`, `cache_latent` holds whole entries."""
+    return f"Tensor{written}? cache_scale=None, Tensor? static_scale=None, int[]? entry=None"
+
 
 _write_cache = register(
     "write_cache",
-    "Tensor latent, Tensor rope, Tensor(a!) cache_latent, Tensor(b!) cache_rope, Tensor slots",
+    "Tensor latent, Tensor rope, Tensor(a!) cache_latent, Tensor(b!)? cache_rope, Tensor slots, "
+    + scale_schema("(c!)"),
 )
 _read_cache = register(
     "read_cache",
-    "Tensor cache_latent, Tensor cache_rope, Tensor slots, Tensor(a!) latent, Tensor(b!) rope",
+    "Tensor cache_latent, Tensor? cache_rope, Tensor slots, Tensor(a!) latent, Tensor(b!) rope, "
+    + scale_schema(),
 )
 _slots_of = register(
     "slots_of",
@@ -25,11 +41,11 @@ _slots_of = register(
 )
 
 
-def _refuse_quantised(name: str, given: str) -> ValueError:
-    return ValueError(
-        f"LatentCache: {name} must be left out, as this version has no quantised caches, "
-        f"got {given}"
-    )
+class Operands(NamedTuple):
+    """A cache as the registered operators take it."""
+
+    parts: tuple[Tensor, Tensor | None]
+    scales: tuple[Any, ...]  # Their last arguments; none for a plain cache
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +53,10 @@ class LatentCache:
     """Views `latent` [pages, page_size, C] and `rope` [pages, page_size, R], with any strides.
 
     Slot s is row `s % page_size` of page `s // page_size`.
+
+    A latent of float8_e4m3fn or int8 stands for `latent * scale[group]`, with a float32 `scale`
+    [pages, page_size, groups] whose groups split C evenly. Writes compute the scale; with
+    `static_scale` they read it and saturate, and it may have any shape that broadcasts to that.
     """
 
     latent: Tensor
@@ -44,23 +64,49 @@ class LatentCache:
     scale: Tensor | None = None
     _: KW_ONLY
     static_scale: bool = False
+    # The bytes of which all three are views. torch.compile cannot write through such views.
+    _entries: tuple[Tensor, EntryLayout] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         latent, rope = self.latent, self.rope
         require("LatentCache", Tensor, latent=latent, rope=rope)
-        if self.scale is not None:
-            raise _refuse_quantised("scale", "one")
-        if self.static_scale:
-            raise _refuse_quantised("static_scale", "True")
-        if latent.dtype not in VALUE_DTYPES or rope.dtype != latent.dtype:
+        quantised = latent.dtype in QUANTS.values()
+        if rope.dtype not in VALUE_DTYPES or not (quantised or rope.dtype == latent.dtype):
             raise TypeError(
-                "LatentCache: latent and rope must both be float32, bfloat16 or float16, "
-                f"got {latent.dtype} and {rope.dtype}"
+                "LatentCache: latent and rope must both be float32, bfloat16 or float16, unless "
+                f"latent is float8_e4m3fn or int8, got {latent.dtype} and {rope.dtype}"
             )
         if latent.dim() != 3 or rope.dim() != 3 or latent.shape[:2] != rope.shape[:2]:
             raise ValueError(
                 "LatentCache: latent and rope must have shapes [pages, page_size, C] and "
                 f"[pages, page_size, R], got {list(latent.shape)} and {list(rope.shape)}"
+            )
+        if quantised:
+            self._check_scale()
+        elif self.scale is not None or self.static_scale:
+            name = "static_scale" if self.scale is None else "scale"
+            raise ValueError(
+                f"LatentCache: {name} must be left out with a latent of {latent.dtype}"
+            )
+
+    def _check_scale(self) -> None:
+        op, scale, rows = "LatentCache", self.scale, self.latent.shape[:2]
+        if scale is None:
+            raise ValueError(f"{op}: scale must be given with a latent of {self.latent.dtype}")
+        require(op, Tensor, scale=scale)
+        require(op, bool, static_scale=self.static_scale)
+        if scale.dtype != torch.float32:
+            raise TypeError(f"{op}: scale must be float32, got {scale.dtype}")
+        shape = [1] * (3 - scale.dim()) * self.static_scale + list(scale.shape)
+        fits = len(shape) == 3 and all(
+            size == full or (size == 1 and self.static_scale)
+            for size, full in zip(shape, rows, strict=False)
+        )
+        if not fits or shape[2] == 0 or self.latent_dim % shape[2]:
+            raise ValueError(
+                f"{op}: scale must {'broadcast to' if self.static_scale else 'have'} shape "
+                f"[{rows[0]}, {rows[1]}, groups], with groups that split C={self.latent_dim} "
+                f"evenly, got {list(scale.shape)}"
             )
 
     @classmethod
@@ -73,39 +119,127 @@ class LatentCache:
         rope_dim: int = 64,
         dtype: torch.dtype = torch.bfloat16,
         quant: str | None = None,
+        groups: int | None = None,
+        static_scale: Tensor | float | None = None,
         device: torch.device | str = "cpu",
     ) -> LatentCache:
-        """A cache of zeros in one buffer, each row's latent followed by its rope."""
+        """A cache of zeros, for activations of `dtype`.
+
+        Args:
+            quant: "fp8" or "int8", for a latent of 8 bits.
+            groups: Its scales for each token; by default one for 128 values.
+            static_scale: A positive scale to use in their place: one value, or one for each group.
+        """
         op = "LatentCache.allocate"
         require_count(op, 0, pages=pages, latent_dim=latent_dim, rope_dim=rope_dim)
         require_count(op, 1, page_size=page_size)
-        if quant is not None:
-            raise _refuse_quantised("quant", repr(quant))
-        if dtype not in VALUE_DTYPES:
-            raise TypeError(f"{op}: dtype must be float32, bfloat16 or float16, got {dtype}")
-        packed = torch.zeros(pages, page_size, latent_dim + rope_dim, dtype=dtype, device=device)
-        return cls.from_packed(packed, latent_dim=latent_dim)
+        require_value_dtype(op, "dtype", dtype)
+
+        def zeros(width: int, dtype: torch.dtype) -> Tensor:
+            return torch.zeros(pages, page_size, width, dtype=dtype, device=device)
+
+        if quant is None:
+            _refuse_any(op, "without quant", groups=groups, static_scale=static_scale)
+            return cls.from_packed(zeros(latent_dim + rope_dim, dtype), latent_dim=latent_dim)
+        stored = stored_dtype(op, "quant", quant)
+        if static_scale is None:
+            layout = EntryLayout.of(op, stored, latent_dim, groups, dtype, rope_dim)
+            return cls.from_entries(zeros(layout.size, torch.uint8), layout)
+        _refuse_any(op, "beside static_scale", groups=groups)
+        scale = torch.as_tensor(static_scale, dtype=torch.float32, device=device)
+        if not ((scale > 0) & scale.isfinite()).all():
+            raise ValueError(f"{op}: static_scale must be positive and finite, got {static_scale}")
+        return cls(zeros(latent_dim, stored), zeros(rope_dim, dtype), scale, static_scale=True)
 
     @classmethod
     def from_packed(
-        cls, tensor: Tensor, *, latent_dim: int = 512, format: str | None = None
+        cls,
+        tensor: Tensor,
+        *,
+        latent_dim: int = 512,
+        format: str | None = None,
+        rope_dim: int | None = None,
+        groups: int | None = None,
+        dtype: torch.dtype | None = None,
     ) -> LatentCache:
-        """Views of `tensor` [pages, page_size, C + R]; nothing is copied."""
+        """Views of `tensor` [pages, page_size, C + R], or of entries of bytes; nothing is copied.
+
+        Args:
+            format: "fp8" or "int8", for bytes. FlashMLA's entry of 656 bytes needs none.
+            rope_dim, groups, dtype: Of such entries, as in `allocate`. By default, bfloat16 rope
+                fills the entry.
+        """
         op = "LatentCache.from_packed"
         require(op, Tensor, tensor=tensor)
         require_count(op, 0, latent_dim=latent_dim)
-        if format is not None:
-            raise _refuse_quantised("format", repr(format))
-        if tensor.dtype not in VALUE_DTYPES:
+        is_bytes = tensor.dtype in (torch.uint8, *QUANTS.values())
+        if not is_bytes and tensor.dtype not in VALUE_DTYPES:
             raise TypeError(
-                f"{op}: tensor must be float32, bfloat16 or float16, got {tensor.dtype}"
+                f"{op}: tensor must be float32, bfloat16 or float16, or bytes, got {tensor.dtype}"
             )
         if tensor.dim() != 3 or tensor.shape[2] < latent_dim:
             raise ValueError(
                 f"{op}: tensor must have shape [pages, page_size, C + R] with latent_dim "
                 f"C={latent_dim}, got {list(tensor.shape)}"
             )
-        return cls(tensor[..., :latent_dim], tensor[..., latent_dim:])
+        if not is_bytes:
+            unused = {"format": format, "rope_dim": rope_dim, "groups": groups, "dtype": dtype}
+            _refuse_any(op, f"for a tensor of {tensor.dtype}", **unused)
+            return cls(tensor[..., :latent_dim], tensor[..., latent_dim:])
+
+        size = tensor.shape[2]
+        if format is None and (size, latent_dim) == (656, 512) and tensor.dtype != torch.int8:
+            format = "fp8"
+        stored, dtype = stored_dtype(op, "format", format), dtype or torch.bfloat16
+        layout = EntryLayout.of(op, stored, latent_dim, groups, dtype, 0)
+        if rope_dim is None:
+            rope_dim = max(size - layout.rope_offset, 0) // dtype.itemsize
+        require_count(op, 0, rope_dim=rope_dim)
+        layout = layout._replace(rope_dim=rope_dim)
+        if size != layout.size:
+            raise ValueError(f"{op}: tensor must have {layout.size} bytes a token, got {size}")
+        if tensor.stride(2) != 1 or any(
+            x % 4 for x in (*tensor.stride()[:2], tensor.storage_offset())
+        ):
+            raise ValueError(
+                f"{op}: tensor must have dense entries at multiples of 4 bytes, got strides "
+                f"{tensor.stride()} from byte {tensor.storage_offset()}"
+            )
+        return cls.from_entries(tensor.view(torch.uint8), layout)
+
+    @classmethod
+    def from_entries(cls, entries: Tensor, layout: EntryLayout) -> LatentCache:
+        """Views of `entries`, uint8 [pages, page_size, layout.size]."""
+        cache = cls(*layout.views(entries))
+        object.__setattr__(cache, "_entries", (entries, layout))
+        return cache
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy of entries is made of their bytes: torch.save refuses views in several dtypes."""
+        if self._entries is None:
+            return super().__reduce_ex__(protocol)
+        return LatentCache.from_entries, self._entries
+
+    @property
+    def entries(self) -> Tensor | None:
+        """The bytes [pages, page_size, entry size] of a cache that is made of entries."""
+        return None if self._entries is None else self._entries[0]
+
+    @property
+    def quant(self) -> str | None:
+        return next((name for name, dtype in QUANTS.items() if dtype == self.latent.dtype), None)
+
+    def operands(self) -> Operands:
+        if self._entries is not None:
+            entries, layout = self._entries
+            return Operands((entries, None), (None, None, layout.numbers()))
+        parts = self.latent, self.rope
+        if self.scale is None:
+            return Operands(parts, ())
+        if self.static_scale:
+            groups = self.scale.shape[-1] if self.scale.dim() else 1
+            return Operands(parts, (None, self.scale.expand(*self.latent.shape[:2], groups), None))
+        return Operands(parts, (self.scale, None, None))
 
     @property
     def pages(self) -> int:
@@ -125,13 +259,21 @@ class LatentCache:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.latent.dtype
+        """Of the activations that it takes and gives."""
+        return self.rope.dtype
 
     def __repr__(self) -> str:
         return (
             f"LatentCache(pages={self.pages}, page_size={self.page_size}, "
-            f"latent_dim={self.latent_dim}, rope_dim={self.rope_dim}, dtype={self.dtype})"
+            f"latent_dim={self.latent_dim}, rope_dim={self.rope_dim}, dtype={self.dtype}"
+            + (")" if self.quant is None else f", quant={self.quant!r})")
         )
+
+
+def _refuse_any(op: str, when: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{op}: {name} must be left out {when}, got {value!r}")
 
 
 class CacheRows(NamedTuple):
@@ -140,29 +282,31 @@ class CacheRows(NamedTuple):
 
 
 def write_cache(latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor) -> None:
-    """Stores `latent` [T, C] and `rope` [T, R] at `slots` [T].
+    """Stores `latent` [T, C] and `rope` [T, R] at `slots` [T], quantised as the cache is.
 
     A token with a negative slot is not written. Of tokens that share a slot the last wins on the
     CPU; on a GPU the slot may get a mixture.
     """
     require("write_cache", Tensor, latent=latent, rope=rope, slots=slots)
     require("write_cache", LatentCache, cache=cache)
-    _write_cache(latent, rope, cache.latent, cache.rope, slots)
+    parts, scales = cache.operands()
+    _write_cache(latent, rope, *parts, slots, *scales)
 
 
 def read_cache(
     cache: LatentCache, slots: Tensor, *, latent: Tensor | None = None, rope: Tensor | None = None
 ) -> CacheRows:
-    """Gathers the rows at `slots` [T], into `latent` and `rope` if given.
+    """Gathers and dequantises the rows at `slots` [T], into `latent` and `rope` if given.
 
     A negative slot reads as zeros.
     """
     op = "read_cache"
     require(op, LatentCache, cache=cache)
     require(op, Tensor, slots=slots)
-    latent = result(op, "latent", latent, cache.latent, (*slots.shape[:1], cache.latent_dim))
+    latent = result(op, "latent", latent, cache.rope, (*slots.shape[:1], cache.latent_dim))
     rope = result(op, "rope", rope, cache.rope, (*slots.shape[:1], cache.rope_dim))
-    _read_cache(cache.latent, cache.rope, slots, latent, rope)
+    parts, scales = cache.operands()
+    _read_cache(*parts, slots, latent, rope, *scales)
     return CacheRows(latent, rope)
 
 

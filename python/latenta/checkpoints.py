@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from latenta.checkpoint_forms import Stored, projection_of
 from latenta.families import Family, Settings, UnsupportedError, family_named, family_of_module
-from latenta.weights import MLAWeights, Projection, RMSNorm
+from latenta.projections import WEIGHT_BLOCK, Projection
+from latenta.weights import MLAWeights, RMSNorm
 
 _NAMES = {
     "kv_down": "kv_a_proj_with_mqa",
@@ -15,6 +17,7 @@ _NAMES = {
     "kv_up": "kv_b_proj",
     "out": "o_proj",
 }
+_FP8_LINEAR = "transformers.integrations.finegrained_fp8", "FP8Linear"
 _WITH_RANK = {"q_down": "q_a_proj", "q_norm": "q_a_layernorm", "q_up": "q_b_proj", **_NAMES}
 _WITHOUT_RANK = {"q_up": "q_proj", **_NAMES}
 
@@ -24,15 +27,20 @@ def weights_of_module(attention: Any) -> MLAWeights:
     family = family_of_module(op, attention)
     children = attention._modules
     names = _WITH_RANK if children.get("q_a_proj") is not None else _WITHOUT_RANK
-    parts = {}
+    parts: dict[str, Any] = {}
     for field, name in names.items():
         child = children[name]
         is_norm = field.endswith("norm")
         if obstacle := _obstacle(child, is_norm, type(attention).__module__):
             raise UnsupportedError(
-                f"{op}: {name} {obstacle}, which is not supported: latenta reads plain weights "
+                f"{op}: {name} {obstacle}, which is not supported: latenta reads the weights "
                 "in place of calling the module"
             )
+        if not is_norm and child.weight.itemsize == 1:
+            _check_blocks(op, getattr(child, "block_size", None))
+            tensors = {f"{name}.{key}": x for key, x in child._parameters.items() if x is not None}
+            parts[field] = projection_of(Stored(op, tensors, name), field == "kv_up")
+            continue
         weight, bias = child._parameters["weight"].detach(), child._parameters.get("bias")
         bias = None if bias is None else bias.detach()
         parts[field] = (
@@ -45,7 +53,8 @@ def weights_of_module(attention: Any) -> MLAWeights:
 def _obstacle(child: nn.Module, is_norm: bool, home: str) -> str | None:
     """Anything that would make calling `child` differ from using its weights."""
     kind = type(child)
-    if not (kind.__module__ == home if is_norm else kind is nn.Linear):
+    is_linear = kind is nn.Linear or (kind.__module__, kind.__name__) == _FP8_LINEAR
+    if not (kind.__module__ == home if is_norm else is_linear):
         return f"is a {kind.__module__}.{kind.__name__}"
     if child._forward_hooks or child._forward_pre_hooks or "forward" in vars(child):
         return "has a hook"
@@ -54,9 +63,20 @@ def _obstacle(child: nn.Module, is_norm: bool, home: str) -> str | None:
     return None
 
 
+def _check_blocks(op: str, size: Any) -> None:
+    """Small matrices have the same grid of scales under other sizes, so shapes cannot tell."""
+    if size is not None and list(size) != [WEIGHT_BLOCK] * 2:
+        raise UnsupportedError(
+            f"{op}: fp8 blocks of {list(size)} are not supported, only 128 x 128"
+        )
+
+
 def weights_of_tensors(tensors: Mapping[str, Tensor], config: Any, prefix: str) -> MLAWeights:
     op = "MLAWeights.from_tensors"
     settings = Settings(config)
+    _check_blocks(
+        op, Settings(settings.get("quantization_config", {})).get("weight_block_size", None)
+    )
     if (text_config := settings.get("text_config", None)) is not None:
         settings = Settings(text_config)
     family = family_named(op, settings.get("model_type", None))
@@ -64,19 +84,18 @@ def weights_of_tensors(tensors: Mapping[str, Tensor], config: Any, prefix: str) 
         prefix += "."
     left = {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
     left.pop("rotary_emb.inv_freq", None)
-    parts = {}
+    parts: dict[str, Any] = {}
     for field, name in (_WITH_RANK if "q_a_proj.weight" in left else _WITHOUT_RANK).items():
-        if f"{name}.weight" not in left:
-            raise ValueError(f"{op}: tensors must have '{prefix}{name}.weight', which is missing")
-        kind = RMSNorm if field.endswith("norm") else Projection
-        bias = left.pop(f"{name}.bias", None)
-        parts[field] = kind(
-            left.pop(f"{name}.weight").detach(), None if bias is None else bias.detach()
+        stored = Stored(op, left, name, prefix)
+        parts[field] = (
+            RMSNorm(stored.need("weight"), stored.take("bias"))
+            if field.endswith("norm")
+            else projection_of(stored, field == "kv_up")
         )
     if left:
         raise UnsupportedError(
             f"{op}: tensors has '{prefix}{next(iter(left))}', which is not supported: "
-            "it is no part of a plain, dense MLA layer"
+            "it is no part of a dense MLA layer in a known form"
         )
     heads = settings.get("num_attention_heads", None)
     if not isinstance(heads, int) or heads < 1:

@@ -12,18 +12,35 @@ from latenta._arguments import require, require_count
 from latenta._gradients import fail_in_backward
 from latenta.attention import AttentionState, merge_states, mla_decode, varlen_attention
 from latenta.batch import Batch
-from latenta.bmm import bmm_transpose
+from latenta.bmm import bmm_transpose_fp8
 from latenta.cache import LatentCache, read_cache, slots_of
 from latenta.preprocess import mla_preprocess
+from latenta.projections import project, project_heads
+from latenta.quantization import quantize
 from latenta.routing import Path, Route, Widths, routes_for
-from latenta.weights import MLAWeights, Projection
+from latenta.weights import MLAWeights
 
 CONTEXT_CHUNK = 2048
+
+
+class Fp8Heads(NamedTuple):
+    """W_uk and W_uv, each with a scale for each head."""
+
+    absorb: tuple[Tensor, Tensor]
+    expand: tuple[Tensor, Tensor]
+
+    @classmethod
+    def of(cls, weights: MLAWeights) -> Fp8Heads:
+        both = (weights.w_uk.mT.contiguous().mT, weights.w_uv)  # Dense along the summed axis
+        pairs = (quantize(each, torch.float8_e4m3fn, (1, 2)) for each in both)
+        return cls(*((codes, scale.flatten()) for codes, scale in pairs))
 
 
 class Options(NamedTuple):
     context_chunk: int = CONTEXT_CHUNK
     round_probabilities: bool = False
+    fp8_heads: Fp8Heads | None = None
+    stored: torch.dtype | None = None  # Of the latent, for a caller that makes the caches
 
 
 class MLAAttention(torch.nn.Module):
@@ -31,7 +48,8 @@ class MLAAttention(torch.nn.Module):
 
     A batch may mix prefill, chunked prefill and decode. Memory grows with the new tokens only:
     earlier context is expanded at most `context_chunk` tokens at a time.
-    `round_probabilities` is that of `mla_decode`.
+    `round_probabilities` is that of `mla_decode`. With `fp8_bmm`, the layer keeps fp8 copies of
+    W_uk and W_uv, and enters and leaves the latent space by `bmm_transpose_fp8`.
     """
 
     def __init__(
@@ -40,13 +58,16 @@ class MLAAttention(torch.nn.Module):
         *,
         context_chunk: int = CONTEXT_CHUNK,
         round_probabilities: bool = False,
+        fp8_bmm: bool = False,
     ) -> None:
         super().__init__()
         require("MLAAttention", MLAWeights, weights=weights)
         require_count("MLAAttention", 1, context_chunk=context_chunk)
-        require("MLAAttention", bool, round_probabilities=round_probabilities)
+        require("MLAAttention", bool, round_probabilities=round_probabilities, fp8_bmm=fp8_bmm)
         self.weights = weights
-        self.options = Options(context_chunk, round_probabilities)
+        self.options = Options(
+            context_chunk, round_probabilities, Fp8Heads.of(weights) if fp8_bmm else None
+        )
 
     def forward(
         self, hidden: Tensor, cos_sin: Tensor | None, cache: LatentCache, batch: Batch
@@ -70,6 +91,8 @@ class MLAAttention(torch.nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MLAAttention:
         # The weights are views that another owner saves, not parameters; `.to()` still moves them.
         self.weights = self.weights.map(fn)
+        if self.options.fp8_heads is not None:
+            self.options = self.options._replace(fp8_heads=Fp8Heads.of(self.weights))
         return self
 
 
@@ -82,7 +105,7 @@ def run_layer(
     options: Options,
 ) -> Tensor:
     routes = routes_for(batch, Widths(weights.latent_dim, weights.nope_dim, weights.value_dim))
-    absorb = len(routes) == 1 and routes[0].path is Path.ABSORBED
+    absorb = len(routes) == 1 and routes[0].path is Path.ABSORBED and options.fp8_heads is None
     q, q_rope, _ = mla_preprocess(
         hidden,
         weights,
@@ -103,12 +126,7 @@ def run_layer(
         for route in routes:
             values[route.tokens] = step.attend(route, q[route.tokens], q_rope[route.tokens])
     del q, q_rope
-    return _project(values.flatten(1), weights.out)
-
-
-def _project(rows: Tensor, projection: Projection) -> Tensor:
-    bias = None if projection.bias is None else projection.bias[None]
-    return bmm_transpose(rows[:, None], projection.weight.mT[None], bias=bias)[:, 0]
+    return project(values.flatten(1), weights.out)
 
 
 class _Step:
@@ -118,11 +136,11 @@ class _Step:
         self, weights: MLAWeights, cache: LatentCache, batch: Batch, options: Options
     ) -> None:
         self.weights, self.cache, self.batch = weights, cache, batch
-        self.chunk, self.round_probabilities = options
+        self.chunk, self.round_probabilities, self.fp8_heads, _ = options
 
     def attend(self, route: Route, q_nope: Tensor, q_rope: Tensor) -> Tensor:
         if route.path is Path.ABSORBED:
-            return self.absorbed(route, bmm_transpose(q_nope, self.weights.w_uk), q_rope)
+            return self.absorbed(route, self.into_latent(q_nope), q_rope)
         if route.path is Path.CONTINUED:
             return self.continued(route, q_nope, q_rope)
         slots = self.batch.slots[route.tokens]
@@ -140,7 +158,20 @@ class _Step:
             causal=self.batch.causal,
             round_probabilities=self.round_probabilities,
         )
-        return bmm_transpose(state.out, self.weights.w_uv)
+        return self.out_of_latent(state.out)
+
+    def into_latent(self, q_nope: Tensor) -> Tensor:
+        if self.fp8_heads is not None:
+            return bmm_transpose_fp8(q_nope, *self.fp8_heads.absorb)
+        return project_heads(q_nope, self.weights.kv_up, range(self.weights.nope_dim), True)
+
+    def out_of_latent(self, out: Tensor) -> Tensor:
+        if self.fp8_heads is not None:
+            return bmm_transpose_fp8(out, *self.fp8_heads.expand)
+        first = self.weights.nope_dim
+        return project_heads(
+            out, self.weights.kv_up, range(first, first + self.weights.value_dim), False
+        )
 
     def continued(self, route: Route, q_nope: Tensor, q_rope: Tensor) -> Tensor:
         length = self.batch.lengths[route.sequences[0]]
@@ -176,7 +207,9 @@ class _Step:
         """Attention over the keys at `slots`, expanded for each head."""
         weights = self.weights
         latent, rope = read_cache(self.cache, slots)
-        both = _project(latent, weights.kv_up).unflatten(1, (weights.heads, -1))
+        rows = range(len(weights.kv_up.weight))
+        both = project_heads(latent[:, None], weights.kv_up, rows, False)
+        both = both[:, 0].unflatten(1, (weights.heads, -1))
         k_nope, v = both.split([weights.nope_dim, weights.value_dim], dim=2)
         return varlen_attention(
             q_nope,

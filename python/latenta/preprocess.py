@@ -6,7 +6,8 @@ from torch import Tensor
 
 from latenta._arguments import allow, require, result
 from latenta._registry import register
-from latenta.cache import LatentCache
+from latenta.cache import LatentCache, scale_schema
+from latenta.projections import scales_of
 from latenta.weights import MLAWeights
 
 _mla_preprocess = register(
@@ -15,8 +16,10 @@ _mla_preprocess = register(
     "Tensor? q_norm, Tensor? q_norm_bias, float q_eps, Tensor q_up, Tensor? q_up_bias, "
     "Tensor kv_down, Tensor? kv_down_bias, Tensor kv_norm, Tensor? kv_norm_bias, float kv_eps, "
     "Tensor kv_up, str pairing, float latent_scale, Tensor? cos_sin, Tensor? positions, "
-    "Tensor(a!) cache_latent, Tensor(b!) cache_rope, Tensor slots, Tensor? query_scale, "
-    "bool absorb, Tensor(c!) q, Tensor(d!) q_rope, Tensor(e!)? q_inner",
+    "Tensor(a!) cache_latent, Tensor(b!)? cache_rope, Tensor slots, Tensor? query_scale, "
+    "bool absorb, Tensor(c!) q, Tensor(d!) q_rope, Tensor(e!)? q_inner, "
+    + scale_schema("(f!)")
+    + ", Tensor?[]? weight_scales=None",
 )
 
 
@@ -43,7 +46,7 @@ def mla_preprocess(
     """Projects, normalises and rotates in one call; caches the keys and returns the queries.
 
     Args:
-        hidden: [T, hidden width], in the dtype of the weights and the cache.
+        hidden: [T, hidden width], in the dtype of the cache and of any plain weights.
         cos_sin: [P, R]: for each position R/2 cosines, then R/2 sines. None if nothing rotates.
         positions: [T] rows of `cos_sin`.
         slots: [T]. A token with a negative slot is not cached, and its position may be anything.
@@ -66,26 +69,30 @@ def mla_preprocess(
     q_rope = result(op, "q_rope", q_rope, hidden, (*rows, weights.rope_dim))
     if weights.q_norm is not None:
         q_inner = result(op, "q_inner", q_inner, hidden, (*rows[:-1], *weights.q_norm.weight.shape))
+    parts, scales = cache.operands()
+    q_down, q_up, kv_down = weights.q_down, weights.q_up, weights.kv_down
+    if weights.is_quantized:
+        each = (q_down, q_up, kv_down, weights.kv_up)
+        scales = (*(scales or [None] * 3), [x for part in each for x in scales_of(part)])
     _mla_preprocess(
         hidden,
         weights.heads,
-        *(weights.q_down if weights.q_down is not None else (None, None)),
+        *((None, None) if q_down is None else (q_down.weight, q_down.bias)),
         *(weights.q_norm if weights.q_norm is not None else (None, None, 0.0)),
-        *weights.q_up,
-        *weights.kv_down,
+        *(q_up.weight, q_up.bias, kv_down.weight, kv_down.bias),
         *weights.kv_norm,
         weights.kv_up.weight,
         weights.pairing,
         weights.latent_scale,
         cos_sin,
         positions,
-        cache.latent,
-        cache.rope,
+        *parts,
         slots,
         query_scale,
         absorb,
         q,
         q_rope,
         q_inner,
+        *scales,
     )
     return Queries(q, q_rope, q_inner)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latenta.cache import LatentCache
+from latenta.cache import LatentCache, write_cache
 from latenta.families import Pairing
 from latenta.weights import MLAWeights, Projection, RMSNorm
 
@@ -72,7 +72,12 @@ class Random:
         )
 
     def paged(
-        self, lengths: list[int], page_size: int, latent: int = 512, rope: int = 64
+        self,
+        lengths: list[int],
+        page_size: int,
+        latent: int = 512,
+        rope: int = 64,
+        quant: str | None = None,
     ) -> tuple[LatentCache, Tensor]:
         """A full cache, and a block table that deals its pages out in shuffled order."""
         counts = [-(-length // page_size) for length in lengths]
@@ -81,7 +86,8 @@ class Random:
         for row, pages in zip(table, order.split(counts), strict=True):
             row[: len(pages)] = pages
         packed = self.normal(sum(counts), page_size, latent + rope)
-        return LatentCache.from_packed(packed, latent_dim=latent), table
+        cache = LatentCache.from_packed(packed, latent_dim=latent)
+        return cache if quant is None else quantised(cache, quant), table
 
     def fill(self, model: torch.nn.Module) -> None:
         """Replaces a model's parameters by values large enough for attention to matter."""
@@ -93,6 +99,23 @@ class Random:
             else:
                 values = self.normal(*parameter.shape, std=0.2, mean=name.endswith("weight"))
             parameter.detach().copy_(values)
+
+
+def quantised(plain: LatentCache, quant: str) -> LatentCache:
+    """A copy of a whole cache in 8 bits."""
+    device = plain.rope.device
+    cache = LatentCache.allocate(
+        plain.pages,
+        plain.page_size,
+        latent_dim=plain.latent_dim,
+        rope_dim=plain.rope_dim,
+        dtype=plain.dtype,
+        quant=quant,
+        device=device,
+    )
+    slots = torch.arange(plain.pages * plain.page_size, device=device)
+    write_cache(plain.latent.flatten(0, 1), plain.rope.flatten(0, 1), cache, slots)
+    return cache
 
 
 def v2_lite_model(layers: int, dtype: torch.dtype) -> Any:

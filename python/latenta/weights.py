@@ -10,15 +10,18 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
+from latenta import quantization
 from latenta._arguments import VALUE_DTYPES, allow, require, require_count
 from latenta.families import Pairing
-
-
-class Projection(NamedTuple):
-    """x . weight^T + bias"""
-
-    weight: Tensor  # [outputs, inputs]
-    bias: Tensor | None = None
+from latenta.projections import (
+    AnyProjection,
+    StaticInt8Projection,
+    check_form,
+    mapped,
+    project,
+    scale_shapes,
+)
+from latenta.projections import Projection as Projection
 
 
 class RMSNorm(NamedTuple):
@@ -30,6 +33,7 @@ class RMSNorm(NamedTuple):
 
 
 _PROJECTIONS = ("q_up", "q_down", "kv_down", "kv_up", "out")
+FORMS = ("fp8", "int8", "int8_static")
 _PARTS = (*_PROJECTIONS, "q_norm", "kv_norm")
 
 
@@ -39,13 +43,13 @@ class MLAWeights:
 
     heads: int
     scale: float  # Of the softmax
-    q_down: Projection | None = None  # [Q, D]; None in a model without query rank
+    q_down: AnyProjection | None = None  # [Q, D]; None in a model without query rank
     q_norm: RMSNorm | None = None  # [Q]
-    q_up: Projection  # [H * (N + R), Q], or [H * (N + R), D] without query rank
-    kv_down: Projection  # [C + R, D]
+    q_up: AnyProjection  # [H * (N + R), Q], or [H * (N + R), D] without query rank
+    kv_down: AnyProjection  # [C + R, D]
     kv_norm: RMSNorm  # [C]
-    kv_up: Projection  # [H * (N + V), C], without bias
-    out: Projection  # [D, H * V]
+    kv_up: AnyProjection  # [H * (N + V), C], without bias. Its input is never quantised.
+    out: AnyProjection  # [D, H * V]
     pairing: Pairing = "halves"
     latent_scale: float = 1.0  # Multiplies the normalised latent
     position_scaling: tuple[float, int] | None = None  # (beta, length); see `query_scale`
@@ -53,25 +57,33 @@ class MLAWeights:
     def __post_init__(self) -> None:
         op = "MLAWeights"
         require_count(op, 1, heads=self.heads)
-        require(
-            op, Projection, q_up=self.q_up, kv_down=self.kv_down, kv_up=self.kv_up, out=self.out
-        )
+        for name in _PROJECTIONS:
+            if name != "q_down" or self.q_down is not None:
+                check_form(op, name, getattr(self, name))
         require(op, RMSNorm, kv_norm=self.kv_norm)
-        allow(op, Projection, q_down=self.q_down)
         allow(op, RMSNorm, q_norm=self.q_norm)
         if self.pairing not in get_args(Pairing):
             raise ValueError(f"{op}: pairing must be in {get_args(Pairing)}, got {self.pairing!r}")
         if not math.isfinite(self.scale):
             raise ValueError(f"{op}: scale must be finite, got {self.scale}")
+        first_plain = None
         for name in _PARTS:
             if (part := getattr(self, name)) is not None:
                 _check_part(name, part, self.q_up.weight)
+            if isinstance(part, Projection):
+                like, dtype = first_plain = first_plain or (name, part.weight.dtype)
+                if part.weight.dtype != dtype:
+                    raise TypeError(
+                        f"{op}: {name} must be {dtype} like {like}, got {part.weight.dtype}"
+                    )
         self._check_widths()
 
     def _check_widths(self) -> None:
         """`mla_preprocess` checks its own weights, but by then the later steps' must be sound."""
         if self.kv_up.bias is not None:
             raise ValueError("MLAWeights: kv_up must have no bias, got one")
+        if isinstance(self.kv_up, StaticInt8Projection):
+            raise TypeError("MLAWeights: kv_up must not be static, as absorption skips its input")
         heads, nope, rope, value = self.heads, self.nope_dim, self.rope_dim, self.value_dim
         q_up, kv_up, out = self.q_up.weight.shape, self.kv_up.weight.shape, self.out.weight.shape
         if rope < 0:
@@ -111,7 +123,20 @@ class MLAWeights:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.q_up.weight.dtype
+        """Of the plain projections. Without any, it is the norm's, and any activations will do."""
+        parts = [getattr(self, name) for name in _PROJECTIONS]
+        return next((x for x in parts if isinstance(x, Projection)), self.kv_norm).weight.dtype
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether any projection is."""
+        return not (
+            isinstance(self.q_up, Projection)
+            and isinstance(self.kv_down, Projection)
+            and isinstance(self.kv_up, Projection)
+            and isinstance(self.out, Projection)
+            and (self.q_down is None or isinstance(self.q_down, Projection))
+        )
 
     @property
     def hidden_dim(self) -> int:
@@ -135,13 +160,17 @@ class MLAWeights:
 
     @property
     def w_uk(self) -> Tensor:
-        """[H, N, C]: takes a query into the latent space."""
-        return torch.unflatten(self.kv_up.weight, 0, (self.heads, -1))[:, : self.nope_dim]
+        """[H, N, C]: takes a query into the latent space. Of 8-bit weights, a dequantised copy."""
+        return self._kv_up_by_head()[:, : self.nope_dim]
 
     @property
     def w_uv(self) -> Tensor:
         """[H, C, V]: takes attention's output out of the latent space."""
-        return torch.unflatten(self.kv_up.weight, 0, (self.heads, -1))[:, self.nope_dim :].mT
+        return self._kv_up_by_head()[:, self.nope_dim :].mT
+
+    def _kv_up_by_head(self) -> Tensor:
+        values = quantization.dequantize(self.kv_up, self.dtype)
+        return torch.unflatten(values, 0, (self.heads, -1))
 
     def query_scale(self, positions: Tensor | None) -> Tensor | None:
         """1 + beta * ln(1 + position // length) under `position_scaling`, else None."""
@@ -153,13 +182,60 @@ class MLAWeights:
         return 1 + beta * torch.log1p((positions.clamp(min=0) // length).float())
 
     def map(self, convert: Callable[[Tensor], Tensor]) -> MLAWeights:
-        """The same layer with every tensor converted, as in `weights.map(Tensor.bfloat16)`."""
+        """The same layer with every tensor converted, as in `weights.map(Tensor.bfloat16)`.
+
+        Codes and scales keep their dtypes.
+        """
         parts: dict[str, Any] = {}
         for name in _PARTS:
-            if (part := getattr(self, name)) is not None:
+            if isinstance(part := getattr(self, name), RMSNorm):
                 bias = None if part.bias is None else convert(part.bias)
                 parts[name] = part._replace(weight=convert(part.weight), bias=bias)
+            elif part is not None:
+                parts[name] = mapped(part, convert)
         return replace(self, **parts)
+
+    def quantize(self, form: str, *, calibration: Tensor | None = None) -> MLAWeights:
+        """The same layer with its plain projections in 8 bits.
+
+        Args:
+            form: "fp8" for blocks, "int8" for W8A8 with a scale for each token, or "int8_static".
+            calibration: For "int8_static", typical hidden states [T, D]. They do not show the
+                inputs of `kv_up` and `out`, which become "int8".
+        """
+        op = "MLAWeights.quantize"
+        if form not in FORMS:
+            raise ValueError(f"{op}: form must be in {FORMS}, got {form!r}")
+        if (form == "int8_static") != (calibration is not None):
+            raise ValueError(f"{op}: calibration must be given exactly when form is 'int8_static'")
+        inputs = {} if calibration is None else self._inputs_for(op, calibration)
+        parts: dict[str, Any] = {}
+        for name in _PROJECTIONS:
+            if not isinstance(part := getattr(self, name), Projection):
+                continue
+            if not part.weight.isfinite().all():
+                raise ValueError(f"{op}: {name} must be finite, got a NaN or an infinity")
+            if name in inputs:
+                parts[name] = quantization.to_static_int8(part, inputs[name])
+            else:
+                parts[name] = (quantization.to_fp8 if form == "fp8" else quantization.to_int8)(part)
+        return replace(self, **parts)
+
+    def _inputs_for(self, op: str, hidden: Tensor) -> dict[str, Tensor]:
+        require(op, Tensor, calibration=hidden)
+        if hidden.shape[1:] != (self.hidden_dim,) or not len(hidden) or not hidden.isfinite().all():
+            raise ValueError(
+                f"{op}: calibration must be finite, of shape [T, {self.hidden_dim}] with T > 0, "
+                f"got shape {list(hidden.shape)}"
+            )
+        inner = hidden = hidden.detach().to(self.dtype).contiguous()
+        if self.q_down is not None and self.q_norm is not None:
+            gain, shift, eps = self.q_norm
+            inner = project(hidden, self.q_down, out_dtype=torch.float32)
+            inner = torch.rms_norm(inner, gain.shape, gain.float(), eps) + (
+                0 if shift is None else shift
+            )
+        return {"q_down": hidden, "kv_down": hidden, "q_up": inner}
 
     def __repr__(self) -> str:
         return (
@@ -169,13 +245,15 @@ class MLAWeights:
         )
 
 
-def _check_part(name: str, part: Projection | RMSNorm, like: Tensor) -> None:
+def _check_part(name: str, part: AnyProjection | RMSNorm, like: Tensor) -> None:
     weight, bias = part.weight, part.bias
     matrix = name in _PROJECTIONS
     if not isinstance(weight, Tensor) or not (bias is None or isinstance(bias, Tensor)):
         raise TypeError(f"MLAWeights: {name} must hold tensors, got {[type(x) for x in part[:2]]}")
     for tensor in (weight,) if bias is None else (weight, bias):
-        if tensor.dtype not in VALUE_DTYPES:
+        if tensor.dtype not in VALUE_DTYPES and (
+            tensor is bias or isinstance(part, Projection | RMSNorm)
+        ):
             raise TypeError(
                 f"MLAWeights: {name} must be float32, bfloat16 or float16, got {tensor.dtype}"
             )
@@ -187,10 +265,25 @@ def _check_part(name: str, part: Projection | RMSNorm, like: Tensor) -> None:
             raise ValueError(
                 f"MLAWeights: {name} must be dense along an axis, got strides {tensor.stride()}"
             )
-    if matrix and weight.dtype != like.dtype:
-        raise TypeError(f"MLAWeights: {name} must be {like.dtype} like q_up, got {weight.dtype}")
     if weight.dim() != 1 + matrix or (bias is not None and bias.shape != weight.shape[:1]):
         raise ValueError(
             f"MLAWeights: {name} must have a weight of {1 + matrix} axes and any bias as long as "
             f"the first, got {[list(x.shape) for x in (weight, bias) if x is not None]}"
         )
+    if not isinstance(part, Projection | RMSNorm):
+        _check_scales(name, part)
+
+
+def _check_scales(name: str, part: AnyProjection) -> None:
+    device = part.weight.device
+    for field, (shape, dtype) in scale_shapes(part).items():
+        tensor = getattr(part, field)
+        if tensor is not None and (tensor.shape, tensor.dtype, tensor.device) != (
+            shape,
+            dtype,
+            device,
+        ):
+            raise (ValueError if tensor.dtype == dtype else TypeError)(
+                f"MLAWeights: {name}.{field} must be {dtype} of shape {list(shape)} on {device}, "
+                f"got {tensor.dtype} of shape {list(tensor.shape)} on {tensor.device}"
+            )

@@ -10,6 +10,7 @@
 #include "latenta/mla_decode.hpp"
 #include "latenta/mla_preprocess.hpp"
 #include "latenta/mrope.hpp"
+#include "latenta/project.hpp"
 #include "latenta/varlen_attention.hpp"
 
 namespace latenta {
@@ -47,6 +48,8 @@ struct KernelTable {
   const Kernel<VarlenAttentionArgs>* varlen_attention;
   const Kernel<MergeStatesArgs>* merge_states;
   const Kernel<BmmTransposeArgs>* bmm_transpose;
+  const Kernel<BmmTransposeFp8Args>* bmm_transpose_fp8;
+  const Kernel<ProjectArgs>* project;
   const Kernel<MropeArgs>* mrope;
   const Probes* probes;
 };

@@ -56,17 +56,18 @@ class Library {
 
 }  // namespace
 
-bool multiply_with_cublas(const Gpu& gpu, const TensorView& a, const TensorView& b,
-                          const TensorView& out) {
+bool multiply_with_cublas(const Gpu& gpu, const Matmul& matmul, const TensorView& out) {
+  const TensorView& a = matmul.a;
+  const TensorView& b = matmul.b;
   const Index tokens = a.shape[0];
   const Index depth = a.shape[2];
   const Index columns = b.shape[2];
-  const bool dense_along_k = b.strides[2] != 1 && columns > 1;
+  const bool dense_along_k = matmul.dense_along_k();
   const std::optional<int> a_step = leading(a.strides[0], tokens, depth);
   const std::optional<int> b_step =
       dense_along_k ? leading(b.strides[2], columns, depth) : leading(b.strides[1], depth, columns);
   const std::optional<int> out_step = leading(out.strides[0], tokens, columns);
-  if (!gpu.context().cublas || !a_step || !b_step || !out_step || depth == 0 || out.size() == 0 ||
+  if (!a_step || !b_step || !out_step || depth == 0 || out.size() == 0 ||
       (out.dtype != a.dtype && out.dtype != DType::kFloat32)) {
     return false;
   }

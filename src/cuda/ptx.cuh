@@ -51,6 +51,15 @@ LATENTA_DEVICE void copy_async(int offset, const std::byte* source, bool real) {
       : "memory");
 }
 
+/// The same, of 4 bytes.
+LATENTA_DEVICE void copy_word_async(int offset, const std::byte* source, bool real) {
+  asm volatile(
+      "{ .reg .pred ignore; setp.eq.b32 ignore, %2, 0;"
+      "  cp.async.ca.shared.global [%0], [%1], 4, ignore; }" ::"r"(shared_address(offset)),
+      "l"(__cvta_generic_to_global(source)), "r"(real ? 1 : 0)
+      : "memory");
+}
+
 /// Makes this thread's copies since the last commit a group.
 LATENTA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -88,9 +97,19 @@ LATENTA_DEVICE Fragment load_matrices(int offset) {
 ///   of a:    row g and row g + 8 at columns c and c + 1, then both rows 8 columns on;
 ///   of b:    column g at rows c and c + 1, then 8 rows on;
 ///   of sums: row g at columns c and c + 1, then row g + 8.
+/// For kInt8, each 16-bit value of a and b is two values, and `sums` holds the bits of int32.
 template <DType kType>
 LATENTA_DEVICE void mma(float (&sums)[4], const Fragment& a, std::uint32_t b0, std::uint32_t b1) {
-  if constexpr (kType == DType::kBFloat16) {
+  if constexpr (kType == DType::kInt8) {
+    int c[4];
+    for (int i = 0; i < 4; ++i) c[i] = __float_as_int(sums[i]);
+    asm volatile(
+        "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b0), "r"(b1));
+    for (int i = 0; i < 4; ++i) sums[i] = __int_as_float(c[i]);
+  } else if constexpr (kType == DType::kBFloat16) {
     asm volatile(
         "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"

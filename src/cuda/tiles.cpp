@@ -15,7 +15,8 @@ int blocks_that_fit(int shared_bytes, const DeviceLimits& limits) {
 
 bool holds(const AttentionTile& tile, const AttentionNeeds& needs) {
   const auto [first, second] = needs.key_widths;
-  return tile.latent == needs.latent && needs.value_width <= tile.width &&
+  return tile.latent == needs.latent && tile.quantised == needs.quantised &&
+         needs.value_width <= tile.width &&
          (tile.latent ? tile.width : first) + second <= tile.depth;
 }
 
@@ -44,7 +45,8 @@ std::optional<int> choose_gemm(const GemmNeeds& needs, const DeviceLimits& limit
   std::optional<int> choice;
   for (int i = 0; i < std::ssize(kGemmTiles); ++i) {
     const GemmTile& tile = kGemmTiles[i];
-    if (!tile.takes(needs.dense_along_k) || blocks_that_fit(tile.shared_bytes(), limits) == 0)
+    if (!tile.takes(needs.dense_along_k) ||
+        blocks_that_fit(tile.shared_bytes(needs.scaled), limits) == 0)
       continue;
     if (needs.deep && !tile.sums_afresh()) continue;
     choice = i;

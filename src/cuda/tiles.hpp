@@ -26,6 +26,9 @@ struct DeviceLimits {
 /// Every attention kernel keeps its task in the first bytes of shared memory.
 inline constexpr int kTaskBytes = 128;
 
+/// Channels of a quantised key that must share a scale, for tensor cores to take it.
+inline constexpr int kScaleBlock = 128;
+
 /// A block of the tensor-core attention kernel. Each warp has 16 rows; the column warps of those
 /// rows share out the depth of the scores and the width of the values.
 struct AttentionTile {
@@ -37,11 +40,13 @@ struct AttentionTile {
   int keys;
   int resident;    ///< Blocks whose registers fit one multiprocessor
   int parked = 0;  ///< Of a warp's 16 x 16 fragments of queries, those that do not fit in registers
+  bool quantised = false;  ///< Those first channels are 8-bit, with a scale for each kScaleBlock
 
   [[nodiscard]] constexpr int rows() const { return 16 * row_warps; }
   [[nodiscard]] constexpr int threads() const { return kWarp * row_warps * column_warps; }
   [[nodiscard]] constexpr int stage_bytes() const {
-    return 2 * keys * (latent ? depth : depth + width);
+    return 2 * keys * (latent ? depth : depth + width) +
+           (quantised ? 4 * keys * width / kScaleBlock : 0);
   }
   [[nodiscard]] constexpr int exchange_bytes() const {
     return column_warps == 1 ? 0 : 4 * rows() * column_warps * keys;
@@ -54,10 +59,16 @@ struct AttentionTile {
 
 /// Narrow before wide, and of one width few rows before many.
 inline constexpr std::array kAttentionTiles{
-    AttentionTile{true, 320, 256, 2, 4, 32, 1},     AttentionTile{true, 576, 512, 1, 4, 32, 2},
-    AttentionTile{true, 576, 512, 2, 4, 32, 1},     AttentionTile{true, 576, 512, 4, 2, 32, 1, 6},
-    AttentionTile{false, 64, 64, 8, 1, 64, 1},      AttentionTile{false, 128, 128, 8, 1, 64, 1},
-    AttentionTile{false, 192, 128, 8, 1, 64, 1, 4}, AttentionTile{false, 256, 256, 4, 2, 32, 1},
+    AttentionTile{true, 320, 256, 2, 4, 32, 1},
+    AttentionTile{true, 576, 512, 1, 4, 32, 2},
+    AttentionTile{true, 576, 512, 2, 4, 32, 1},
+    AttentionTile{true, 576, 512, 4, 2, 32, 1, 6},
+    AttentionTile{false, 64, 64, 8, 1, 64, 1},
+    AttentionTile{false, 128, 128, 8, 1, 64, 1},
+    AttentionTile{false, 192, 128, 8, 1, 64, 1, 4},
+    AttentionTile{false, 256, 256, 4, 2, 32, 1},
+    AttentionTile{true, 576, 512, 1, 4, 32, 2, 0, true},
+    AttentionTile{true, 576, 512, 2, 4, 32, 1, 0, true},
 };
 
 struct AttentionNeeds {
@@ -65,6 +76,7 @@ struct AttentionNeeds {
   std::array<Index, 2> key_widths;
   Index value_width;
   Index rows;  ///< That share their keys, in a typical sequence
+  bool quantised = false;
 };
 
 struct AttentionChoice {
@@ -76,6 +88,9 @@ struct AttentionChoice {
 /// None if no tile is wide enough, or none fits the device: the general kernel then runs.
 std::optional<AttentionChoice> choose_attention(const AttentionNeeds& needs,
                                                 const DeviceLimits& limits);
+
+/// Values along k that a product with scales sums, and then scales.
+inline constexpr int kScaleStretch = 64;
 
 /// A block of the tensor-core product, and how its warps share it out.
 struct GemmTile {
@@ -90,8 +105,16 @@ struct GemmTile {
   [[nodiscard]] constexpr int threads() const {
     return kWarp * row_warps * column_warps * depth_warps;
   }
-  [[nodiscard]] constexpr int stage_bytes() const { return 2 * depth * (rows + columns); }
-  [[nodiscard]] constexpr int shared_bytes() const { return stages * stage_bytes(); }
+  /// A scaled product also keeps a float for each stretch of each row and column.
+  [[nodiscard]] constexpr int stage_bytes(bool scaled) const {
+    return 2 * depth * (rows + columns) +
+           (scaled ? static_cast<int>(
+                         round_up(Index{4} * depth / kScaleStretch * (rows + columns), 128))
+                   : 0);
+  }
+  [[nodiscard]] constexpr int shared_bytes(bool scaled = false) const {
+    return stages * stage_bytes(scaled);
+  }
   /// Whether there are registers to sum each stage from zero. Tensor cores round towards zero,
   /// which otherwise adds up with the depth.
   [[nodiscard]] constexpr bool sums_afresh() const { return rows * columns <= 16 * threads(); }
@@ -114,6 +137,7 @@ struct GemmNeeds {
   Index columns;
   bool dense_along_k;
   bool deep = false;  ///< So deep that only a tile that sums afresh is accurate enough
+  bool scaled = false;
 };
 
 /// An index in kGemmTiles; none if no tile fits the device.

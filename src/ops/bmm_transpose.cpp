@@ -18,6 +18,23 @@ Check check_shapes(const BmmTransposeArgs& args) {
   return check;
 }
 
+Check check_shapes(const BmmTransposeFp8Args& args) {
+  const Check check("bmm_transpose_fp8", {"a", args.a});
+  check.values({"a", args.a}, {{"T"}, {"H"}, {"K"}});
+  const Index heads = args.a.shape[1];
+  const Named b{"b", args.b};
+  const Shape b_shape = {{"H", heads}, {"K", args.a.shape[2]}, {"N"}};
+  check.exactly(DType::kFloat8E4M3, b, b_shape);
+  check.matrix(b, b_shape, b);
+  check.exactly(DType::kFloat32, {"b_scale", args.b_scale}, {{"1 or H"}});
+  check.that(args.b_scale.shape[0] == 1 || args.b_scale.shape[0] == heads,
+             "b_scale must have one value, or one for each of the ", heads, " heads, got ",
+             args.b_scale.shape[0]);
+  check.that(args.group_size > 0, "group_size must be at least 1, got ", args.group_size);
+  check.values({"out", args.out}, {{"T", args.a.shape[0]}, {"H", heads}, {"N", args.b.shape[2]}});
+  return check;
+}
+
 }  // namespace
 
 void bmm_transpose(const BmmTransposeArgs& args, const Context& context) {
@@ -28,6 +45,16 @@ void bmm_transpose(const BmmTransposeArgs& args, const Context& context) {
 
 std::size_t workspace_size(const BmmTransposeArgs& args, const Context& context) {
   return scratch_size(check_shapes(args), &KernelTable::bmm_transpose, args, context);
+}
+
+void bmm_transpose_fp8(const BmmTransposeFp8Args& args, const Context& context) {
+  const Check check = check_shapes(args);
+  check.results({{"out", args.out}}, {{"a", args.a}, {"b", args.b}, {"b_scale", args.b_scale}});
+  launch(check, &KernelTable::bmm_transpose_fp8, args, context);
+}
+
+std::size_t workspace_size(const BmmTransposeFp8Args& args, const Context& context) {
+  return scratch_size(check_shapes(args), &KernelTable::bmm_transpose_fp8, args, context);
 }
 
 }  // namespace latenta

@@ -13,7 +13,7 @@ namespace {
 template <typename Args>
 void check_rows(const Check& check, const Args& args, const Context& context) {
   const CacheShape cache = check.cache(args.cache);
-  const Named like{"the cache", args.cache.latent};
+  const Named like{"the cache", args.cache.rope};
   check.indices({"slots", args.slots}, {{"T"}});
   const Index tokens = args.slots.shape[0];
   check.values({"latent", args.latent}, {{"T", tokens}, {"C", cache.latent_dim}}, like);
@@ -47,8 +47,13 @@ void check_pages(const Check& check, const SlotsOfArgs& args) {
 void write_cache(const WriteCacheArgs& args, const Context& context) {
   const Check check("write_cache", {"the cache", args.cache.latent});
   check_rows(check, args, context);
-  check.results({{"cache.latent", args.cache.latent}, {"cache.rope", args.cache.rope}},
-                {{"latent", args.latent}, {"rope", args.rope}, {"slots", args.slots}});
+  check.results({{"cache.latent", args.cache.latent},
+                 {"cache.rope", args.cache.rope},
+                 written_scale(args.cache)},
+                {{"latent", args.latent},
+                 {"rope", args.rope},
+                 {"slots", args.slots},
+                 fixed_scale(args.cache)});
   launch(check, &KernelTable::write_cache, args, context);
 }
 
@@ -58,6 +63,7 @@ void read_cache(const ReadCacheArgs& args, const Context& context) {
   check.results({{"latent", args.latent}, {"rope", args.rope}},
                 {{"cache.latent", args.cache.latent},
                  {"cache.rope", args.cache.rope},
+                 {"cache.scale", args.cache.scale},
                  {"slots", args.slots}});
   launch(check, &KernelTable::read_cache, args, context);
 }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <span>
 
+#include "core/matmul.hpp"
 #include "core/overlap.hpp"
 #include "cuda/backend.hpp"
 
@@ -106,8 +107,12 @@ void Check::same_dtype(Named tensor, Named like) const {
 
 void Check::values(Named tensor, Shape shape) const {
   if (tensor.view == nullptr) return;
-  const TensorView& view = *tensor.view;
   value_dtype(tensor);
+  rows(tensor, shape);
+}
+
+void Check::rows(Named tensor, Shape shape) const {
+  const TensorView& view = *tensor.view;
   layout(tensor, shape);
   that(dense_along(view, view.rank - 1), tensor.name,
        " must have stride 1 along its last axis, got ", view.strides[view.rank - 1]);
@@ -152,9 +157,23 @@ void Check::finite(std::string_view name, float value) const {
 
 CacheShape Check::cache(const LatentCache& cache) const {
   const Named latent{"cache.latent", cache.latent};
-  values(latent, {{"pages"}, {"page_size"}, {"C"}});
+  const Named rope{"cache.rope", cache.rope};
+  const bool quantised = is_quantised(cache.latent.dtype);
+  if (!quantised) value_dtype(latent);
+  rows(latent, {{"pages"}, {"page_size"}, {"C"}});
   const auto& shape = cache.latent.shape;
-  values({"cache.rope", cache.rope}, {{"pages", shape[0]}, {"page_size", shape[1]}, {"R"}}, latent);
+  const Dim pages{"pages", shape[0]};
+  const Dim page_size{"page_size", shape[1]};
+  values(rope, {pages, page_size, {"R"}}, quantised ? rope : latent);
+  that(quantised == cache.scale.has_value(), "cache.scale must be ",
+       quantised ? "given" : "left out", " with a latent of ", name_of(cache.latent.dtype));
+  that(quantised || !cache.static_scale, "cache.static_scale must be false without a scale");
+  if (cache.scale) {
+    exactly(DType::kFloat32, {"cache.scale", cache.scale}, {pages, page_size, {"groups"}});
+    const Index groups = cache.scale->shape[2];
+    that(groups > 0 && shape[2] % groups == 0,
+         "cache.scale must have groups that split C=", shape[2], " evenly, got ", groups);
+  }
   that(shape[1] > 0, "cache.latent must have a page size of at least 1, got ", shape[1]);
   return {shape[0], shape[1], shape[2], cache.rope.shape[2]};
 }

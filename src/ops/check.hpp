@@ -31,6 +31,17 @@ struct Named {
   const TensorView* view;
 };
 
+/// A cache's scale, if writes to the cache change it.
+inline Named written_scale(const LatentCache& cache) {
+  return cache.static_scale ? Named("cache.scale", std::nullopt)
+                            : Named("cache.scale", cache.scale);
+}
+
+inline Named fixed_scale(const LatentCache& cache) {
+  return cache.static_scale ? Named("cache.scale", cache.scale)
+                            : Named("cache.scale", std::nullopt);
+}
+
 struct CacheShape {
   Index pages;
   Index page_size;
@@ -90,6 +101,7 @@ class Check {
  private:
   [[noreturn]] void fail(Error::Kind kind, const std::string& text) const;
   void layout(Named tensor, Shape shape) const;
+  void rows(Named tensor, Shape shape) const;
   void fits_gpu(Named tensor) const;
   void value_dtype(Named tensor) const;
   void same_dtype(Named tensor, Named like) const;

@@ -10,7 +10,7 @@ namespace {
 Check check_shapes(const MlaDecodeArgs& args) {
   const Check check("mla_decode", {"the cache", args.cache.latent});
   const CacheShape cache = check.cache(args.cache);
-  const Named like{"the cache", args.cache.latent};
+  const Named like{"the cache", args.cache.rope};
   check.values({"q_latent", args.q_latent}, {{"T"}, {"H"}, {"C", cache.latent_dim}}, like);
   check.attention_rows({"q_latent", args.q_latent});
   const Dim tokens{"T", args.q_latent.shape[0]};
@@ -55,6 +55,7 @@ void mla_decode(const MlaDecodeArgs& args, const Context& context) {
                                                          {"q_rope", args.q_rope},
                                                          {"cache.latent", args.cache.latent},
                                                          {"cache.rope", args.cache.rope},
+                                                         {"cache.scale", args.cache.scale},
                                                          {"block_table", args.block_table},
                                                          {"seq_lens", args.seq_lens},
                                                          {"cu_seqlens_q", args.cu_seqlens_q}});

@@ -5,49 +5,37 @@
 #include "ops/check.hpp"
 #include "ops/host_indices.hpp"
 #include "ops/launch.hpp"
+#include "ops/projection_check.hpp"
 
 namespace latenta {
 namespace {
 
-/// A projection or a norm, with the names that errors give its tensors.
-struct NamedPair {
+/// A norm, which may be absent, with the names that errors give its tensors.
+struct NamedNorm {
+  NamedNorm(std::string_view name, std::string_view bias_name, const RmsNorm* norm)
+      : weight(norm != nullptr ? Named(name, norm->weight) : Named(name, std::nullopt)),
+        bias(norm != nullptr ? Named(bias_name, norm->bias) : Named(bias_name, std::nullopt)) {}
+
   Named weight;
   Named bias;
 };
 
-template <typename Part>
-NamedPair named(std::string_view weight, std::string_view bias, const Part& part) {
-  return {{weight, part.weight}, {bias, part.bias}};
-}
-
-template <typename Part>
-NamedPair named(std::string_view weight, std::string_view bias, const std::optional<Part>& part) {
-  return part ? named(weight, bias, *part)
-              : NamedPair{{weight, std::nullopt}, {bias, std::nullopt}};
-}
-
 struct NamedWeights {
   explicit NamedWeights(const MlaWeights& weights)
-      : q_down(named("weights.q_down", "weights.q_down.bias", weights.q_down)),
-        q_norm(named("weights.q_norm", "weights.q_norm.bias", weights.q_norm)),
-        q_up(named("weights.q_up", "weights.q_up.bias", weights.q_up)),
-        kv_down(named("weights.kv_down", "weights.kv_down.bias", weights.kv_down)),
-        kv_norm(named("weights.kv_norm", "weights.kv_norm.bias", weights.kv_norm)),
-        kv_up(named("weights.kv_up", "weights.kv_up.bias", weights.kv_up)) {}
+      : q_down(LATENTA_PROJECTION_NAMES("weights.q_down"),
+               weights.q_down ? &*weights.q_down : nullptr),
+        q_up(LATENTA_PROJECTION_NAMES("weights.q_up"), &weights.q_up),
+        kv_down(LATENTA_PROJECTION_NAMES("weights.kv_down"), &weights.kv_down),
+        kv_up(LATENTA_PROJECTION_NAMES("weights.kv_up"), &weights.kv_up),
+        q_norm("weights.q_norm", "weights.q_norm.bias",
+               weights.q_norm ? &*weights.q_norm : nullptr),
+        kv_norm("weights.kv_norm", "weights.kv_norm.bias", &weights.kv_norm) {}
 
-  NamedPair q_down, q_norm, q_up, kv_down, kv_norm, kv_up;
+  NamedProjection q_down, q_up, kv_down, kv_up;
+  NamedNorm q_norm, kv_norm;
 };
 
-/// Returns the number of outputs.
-Index check_projection(const Check& check, const NamedPair& part, Dim outputs, Dim inputs,
-                       Named like) {
-  check.matrix(part.weight, {outputs, inputs}, like);
-  outputs.size = part.weight.view->shape[0];
-  check.values(part.bias, {outputs});
-  return *outputs.size;
-}
-
-void check_norm(const Check& check, const NamedPair& part, Dim width, float eps) {
+void check_norm(const Check& check, const NamedNorm& part, Dim width, float eps) {
   check.values(part.weight, {width});
   check.values(part.bias, {width});
   check.that(std::isfinite(eps) && eps >= 0, part.weight.name,
@@ -70,24 +58,23 @@ Index check_weights(const Check& check, const MlaPreprocessArgs& args, const Cac
 
   Dim inner = hidden;
   if (weights.q_norm) {
-    inner = {"Q", check_projection(check, parts.q_down, {"Q"}, hidden, like)};
+    inner = {"Q", parts.q_down.check(check, {"Q"}, hidden, like)};
     check_norm(check, parts.q_norm, inner, weights.q_norm->eps);
     check.values({"q_inner", args.q_inner}, {{"T", args.hidden.shape[0]}, inner}, like);
   }
-  const Index q_rows = check_projection(check, parts.q_up, {"H*(N+R)"}, inner, like);
+  const Index q_rows = parts.q_up.check(check, {"H*(N+R)"}, inner, like);
   const Index nope_dim = q_rows / heads - cache.rope_dim;
   check.that(q_rows % heads == 0 && nope_dim >= 0,
              "weights.q_up must have H*(N+R) rows, for H=", heads,
              " and the cache's R=", cache.rope_dim, ", got ", q_rows);
 
-  check_projection(check, parts.kv_down, {"the cache's C+R", cache.latent_dim + cache.rope_dim},
-                   hidden, like);
+  parts.kv_down.check(check, {"the cache's C+R", cache.latent_dim + cache.rope_dim}, hidden, like);
   check_norm(check, parts.kv_norm, latent, weights.kv_norm.eps);
-  const Index kv_rows = check_projection(check, parts.kv_up, {"H*(N+V)"}, latent, like);
+  const Index kv_rows = parts.kv_up.check(check, {"H*(N+V)"}, latent, like);
   check.that(kv_rows % heads == 0 && kv_rows / heads >= nope_dim,
              "weights.kv_up must have H*(N+V) rows, for H=", heads, " and N=", nope_dim, ", got ",
              kv_rows);
-  check.that(!weights.kv_up.bias, "weights.kv_up must have no bias, got one");
+  parts.kv_up.check_weight_only(check);
   check.finite("weights.latent_scale", weights.latent_scale);
   return nope_dim;
 }
@@ -99,7 +86,7 @@ bool rotates(const MlaPreprocessArgs& args) {
 Check check_shapes(const MlaPreprocessArgs& args) {
   const Check check("mla_preprocess", {"the cache", args.cache.latent});
   const CacheShape cache = check.cache(args.cache);
-  const Named like{"the cache", args.cache.latent};
+  const Named like{"the cache", args.cache.rope};
   check.values({"hidden", args.hidden}, {{"T"}, {"D"}}, like);
   const Index nope_dim = check_weights(check, args, cache);
   const Dim tokens{"T", args.hidden.shape[0]};
@@ -146,27 +133,24 @@ void mla_preprocess(const MlaPreprocessArgs& args, const Context& context) {
   const Check check = check_shapes(args);
   const MlaPreprocessArgs used = without_unused_table(args);
   const NamedWeights parts(used.weights);
-  check.results({{"q", used.q},
-                 {"q_rope", used.q_rope},
-                 {"q_inner", used.q_inner},
-                 {"cache.latent", used.cache.latent},
-                 {"cache.rope", used.cache.rope}},
-                {{"hidden", used.hidden},
-                 {"cos_sin", used.cos_sin},
-                 {"positions", used.positions},
-                 {"slots", used.slots},
-                 {"query_scale", used.query_scale},
-                 parts.q_down.weight,
-                 parts.q_down.bias,
-                 parts.q_norm.weight,
-                 parts.q_norm.bias,
-                 parts.q_up.weight,
-                 parts.q_up.bias,
-                 parts.kv_down.weight,
-                 parts.kv_down.bias,
-                 parts.kv_norm.weight,
-                 parts.kv_norm.bias,
-                 parts.kv_up.weight});
+  const std::initializer_list<Named> results = {{"q", used.q},
+                                                {"q_rope", used.q_rope},
+                                                {"q_inner", used.q_inner},
+                                                {"cache.latent", used.cache.latent},
+                                                {"cache.rope", used.cache.rope},
+                                                written_scale(used.cache)};
+  check.results(results, {{"hidden", used.hidden},
+                          {"cos_sin", used.cos_sin},
+                          {"positions", used.positions},
+                          {"slots", used.slots},
+                          {"query_scale", used.query_scale},
+                          fixed_scale(used.cache),
+                          parts.q_norm.weight,
+                          parts.q_norm.bias,
+                          parts.kv_norm.weight,
+                          parts.kv_norm.bias});
+  for (const NamedProjection* part : {&parts.q_down, &parts.q_up, &parts.kv_down, &parts.kv_up})
+    part->check_unwritten(check, results);
   if (HostIndices host(check, context); host.readable()) {
     check_places(check, host.fetch(used, &MlaPreprocessArgs::slots, &MlaPreprocessArgs::positions));
   }

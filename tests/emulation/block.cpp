@@ -22,6 +22,7 @@ enum class State : std::uint8_t { kReady, kAtWarpInstruction, kAtBarrier, kDone 
 struct Copy {
   int offset;
   int group;
+  int size;
   Chunk bytes;
 };
 
@@ -168,15 +169,14 @@ void warp_wide(const char* (*instruction)(const Operands&), void* operands, Site
   stop_at(State::kAtWarpInstruction, site);
 }
 
-bool is_shared_chunk(int offset) {
-  return offset >= 0 && offset % sizeof(Chunk) == 0 &&
-         offset + sizeof(Chunk) <= place.shared.size();
+bool is_shared_chunk(int offset, int size) {
+  return offset >= 0 && offset % size == 0 && offset + size <= std::ssize(place.shared);
 }
 
-void start_copy(int offset, const Chunk& bytes, Site site) {
-  if (!is_shared_chunk(offset)) fail("cp.async has a misaligned or outside target at", site);
-  std::ranges::fill(place.shared.subspan(offset, sizeof bytes), std::byte{0xFF});
-  current->copies.push_back({offset, current->groups, bytes});
+void start_copy(int offset, const Chunk& bytes, int size, Site site) {
+  if (!is_shared_chunk(offset, size)) fail("cp.async has a misaligned or outside target at", site);
+  std::ranges::fill(place.shared.subspan(offset, size), std::byte{0xFF});
+  current->copies.push_back({offset, current->groups, size, bytes});
 }
 
 void commit_copies() { ++current->groups; }
@@ -185,7 +185,7 @@ void wait_for_copies(int pending, Site site) {
   if (is_broken("wait", site)) return;
   std::erase_if(current->copies, [&](const Copy& copy) {
     const bool lands = copy.group < current->groups - pending;
-    if (lands) std::ranges::copy(copy.bytes, &place.shared[copy.offset]);
+    if (lands) std::copy_n(copy.bytes.begin(), copy.size, &place.shared[copy.offset]);
     return lands;
   });
 }

@@ -93,11 +93,11 @@ using Operands = std::array<void*, kLanes>;
 /// Waits until all lanes are here, and runs `instruction` once. It returns a problem, or null.
 void warp_wide(const char* (*instruction)(const Operands&), void* operands, Site site);
 
-/// Whether 16 bytes at `offset` are aligned, and lie in shared memory.
-bool is_shared_chunk(int offset);
+/// Whether `size` bytes at `offset` are aligned, and lie in shared memory.
+bool is_shared_chunk(int offset, int size = 16);
 
 using Chunk = std::array<std::byte, 16>;
-void start_copy(int offset, const Chunk& bytes, Site site);
+void start_copy(int offset, const Chunk& bytes, int size, Site site);
 void commit_copies();
 void wait_for_copies(int pending, Site site);
 
@@ -118,6 +118,7 @@ struct Mma {
 
 const char* load_matrices(const Operands& lanes);
 const char* mma(const Operands& lanes);
+const char* mma_int8(const Operands& lanes);  ///< `c` holds the bits of int32.
 
 /// To nearest, ties to even.
 std::uint16_t narrow(float value, bool bfloat16);

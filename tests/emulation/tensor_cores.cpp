@@ -1,4 +1,4 @@
-// ldmatrix and mma.m16n8k16, after the fragment tables of the PTX manual.
+// ldmatrix, mma.m16n8k16 and mma.m16n8k32, after the fragment tables of the PTX manual.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -118,6 +118,27 @@ const char* load_matrices(const Operands& lanes) {
 const char* mma(const Operands& lanes) {
   ++settings.statistics.mma;
   (static_cast<const Mma*>(lanes[0])->bfloat16 ? multiply<true> : multiply<false>)(lanes);
+  return nullptr;
+}
+
+const char* mma_int8(const Operands& lanes) {
+  ++settings.statistics.mma;
+  std::int8_t a[16][32];
+  std::int8_t b[8][32];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const Mma& own = *static_cast<const Mma*>(lanes[lane]);
+    for (int i = 0; i < 4; ++i)
+      std::memcpy(&a[lane / 4 + i % 2 * 8][lane % 4 * 4 + i / 2 * 16], &own.a[i], 4);
+    for (int i = 0; i < 2; ++i) std::memcpy(&b[lane / 4][lane % 4 * 4 + i * 16], &own.b[i], 4);
+  }
+  for (int lane = 0; lane < kLanes; ++lane) {
+    Mma& own = *static_cast<Mma*>(lanes[lane]);
+    for (int i = 0; i < 4; ++i) {
+      auto sum = std::bit_cast<std::uint32_t>(own.c[i]);
+      for (int k = 0; k < 32; ++k) sum += a[lane / 4 + i / 2 * 8][k] * b[lane % 4 * 2 + i % 2][k];
+      own.c[i] = std::bit_cast<float>(sum);
+    }
+  }
   return nullptr;
 }
 

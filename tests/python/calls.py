@@ -3,8 +3,10 @@
 import torch
 
 import latenta
+from latenta import LatentCache, Projection
+from latenta.quantization import to_static_int8
 from latenta.synthetic import LayerShape, Random
-from support import offsets
+from support import offsets, quantised_like
 
 SHAPE = LayerShape(hidden=24, query_rank=12, heads=2, latent=16, rope=4, nope=8, value=6)
 
@@ -70,6 +72,17 @@ def valid_call(op):
             "bias": normal(2, 16),
             "out": state["out"],
         },
+        "bmm_transpose_fp8": {
+            "a": normal(3, 2, 8),
+            "b": normal(2, 8, 16).to(torch.float8_e4m3fn),
+            "b_scale": 0.3,
+            "out": state["out"],
+        },
+        "project": {
+            "x": normal(3, 24),
+            "projection": to_static_int8(Projection(normal(5, 24), normal(5)), normal(9, 24)),
+            "out": normal(3, 5),
+        },
         "mrope": {
             "q": normal(3, 2, 16),
             "k": normal(3, 1, 12),
@@ -78,6 +91,22 @@ def valid_call(op):
             "sections": (2, 3, 1),
         },
     }[op]
+
+
+def quantised_call(op, form):
+    """For an operator that takes a cache, with 8-bit weights too."""
+    arguments = valid_call(op)
+    cache = arguments["cache"]
+    arguments["cache"] = quantised_like(cache, "fp8", 2, form, Random())
+    if form != "entries":
+        parts = (
+            x.contiguous()
+            for x in (arguments["cache"].latent, cache.rope, arguments["cache"].scale)
+        )
+        arguments["cache"] = LatentCache(*parts, static_scale=form == "static")
+    if weights := arguments.get("weights"):
+        arguments["weights"] = weights.quantize("int8_static", calibration=arguments["hidden"])
+    return arguments
 
 
 # The arguments that hold each operator's results, in the order in which it returns them.
@@ -91,6 +120,8 @@ RESULTS = {
     "varlen_attention": ["out", "lse"],
     "merge_states": ["out", "lse"],
     "bmm_transpose": ["out"],
+    "bmm_transpose_fp8": ["out"],
+    "project": ["out"],
     "mrope": ["q", "k"],
 }
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import latenta
 from latenta import LatentCache
 from latenta.accuracy import lse_errors, row_errors
+from latenta.quantization import narrow, quantize
 from latenta.synthetic import Random
 
 NAN, INF = math.nan, math.inf
@@ -41,7 +42,8 @@ def scattered(tensor, random, alignment=1):
     margins = torch.randint(0, 3, (tensor.dim(),), generator=random.generator).tolist()
     margins[-1] *= alignment
     shape = [tensor.shape[axis] + 2 * margins[axis] for axis in order]
-    view = torch.full(shape, NAN if tensor.is_floating_point() else 2**30, dtype=tensor.dtype)
+    poison = NAN if tensor.is_floating_point() else min(2**30, torch.iinfo(tensor.dtype).max)
+    view = torch.full(shape, poison, dtype=tensor.dtype)
     view = view.permute([order.index(axis) for axis in range(tensor.dim())])
     for axis, margin in enumerate(margins):
         view = view.narrow(axis, margin, tensor.shape[axis])
@@ -74,6 +76,27 @@ def paged(sequences, page_size, latent_dim, random=None):
     return LatentCache.from_packed(packed, latent_dim=latent_dim), table, lengths
 
 
+def quantised_like(plain, quant, groups, layout, random):
+    """The same pages in 8 bits. Poisoned rows get NaN as their scale."""
+    shape, widths = (
+        plain.latent.shape[:2],
+        {"latent_dim": plain.latent_dim, "rope_dim": plain.rope_dim},
+    )
+    cache = LatentCache.allocate(*shape, dtype=plain.dtype, quant=quant, groups=groups, **widths)
+    values = plain.latent.float().view(*shape, groups, plain.latent_dim // groups)
+    codes, scale = quantize(values, cache.latent.dtype, (3,))
+    if layout == "static":
+        scale = torch.linspace(0.03, 0.05, groups)
+        codes = narrow(values / scale[:, None], codes.dtype).flatten(2)
+        return LatentCache(codes, plain.rope, scale, static_scale=True)
+    parts = codes.flatten(2), plain.rope, scale[..., 0]
+    if layout == "apart":
+        return LatentCache(*(scattered(x, random, 16) for x in parts[:2]), every_other(parts[2]))
+    for target, source in zip((cache.latent, cache.rope, cache.scale), parts, strict=True):
+        target.copy_(source)
+    return cache
+
+
 def _assert_within(shares, got, exact, what):
     if shares.numel() and not shares.max() <= 1:
         at = tuple(int(i) for i in torch.unravel_index(shares.argmax(), shares.shape))
@@ -87,9 +110,11 @@ def _assert_within(shares, got, exact, what):
 def assert_accurate(got, exact, magnitude=None):
     """`magnitude` is the same sum over absolute values; it judges rows narrower than 32."""
     assert got.shape == exact.shape
-    narrow = got.shape[-1] < 32
     _assert_within(
-        row_errors(got, exact, magnitude=magnitude if narrow else None), got, exact, "out"
+        row_errors(got, exact, magnitude=magnitude if got.shape[-1] < 32 else None),
+        got,
+        exact,
+        "out",
     )
 
 
@@ -103,7 +128,7 @@ def assert_state_accurate(got, exact, magnitude=None):
 def assert_same_bits(first, second):
     for a, b in zip(first, second, strict=True):
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
-        bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[a.itemsize]
+        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.itemsize]
         differing = (a.view(bits) != b.view(bits)).nonzero().tolist()
         assert not differing, f"{len(differing)} elements differ, the first at {differing[0]}"
 

@@ -36,6 +36,7 @@ class Race:
     compilable: dict[str, Call] = field(default_factory=dict)  # Peers that need torch.compile
     optional: dict[str, Call] = field(default_factory=dict)  # Peers that some GPUs cannot run
     shown: tuple[str, ...] = ()  # Peers whose ratio is reported even if they are not the best
+    lossy: bool = False  # latenta rounds to 8 bits where a peer does not
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,9 @@ def rotation_bytes() -> int:
 
 def arithmetic_probe(dtype: torch.dtype, device: torch.device) -> Probe:
     """The peak of the instruction that the kernels use for `dtype`; on a GPU, that of cuBLAS."""
+    if device.type == "cuda" and dtype == torch.int8:
+        codes = torch.randint(-128, 128, (8192, 8192), dtype=dtype, device=device)
+        return Probe(lambda: torch._int_mm(codes, codes.T), 2 * len(codes) ** 3)
     if device.type == "cuda":
         square = torch.randn(8192, 8192, dtype=dtype, device=device)
         return Probe(lambda: square @ square.T, 2 * len(square) ** 3)

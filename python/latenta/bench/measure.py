@@ -4,7 +4,7 @@ import os
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
@@ -15,6 +15,7 @@ from latenta.bench.machine import arithmetic_probe, memory_probes
 
 # Peers round between their steps, so they cannot be held to latenta's own accuracy.
 AGREEMENT = 0.05
+LOSSY_AGREEMENT = 0.15
 
 # Long enough for a short call to reach a steady state, short enough to share the others' noise.
 TURN_SECONDS = 0.02
@@ -60,21 +61,19 @@ def timing_of(times: list[float]) -> Timing:
     return Timing(median, (high - low) / median)
 
 
-def _agreeing(
-    name: str, ours: Tensor, peers: Mapping[str, Call], optional: Container[str]
-) -> dict[str, Call]:
+def _agreeing(name: str, ours: Tensor, peers: Mapping[str, Call], race: Race) -> dict[str, Call]:
     """The peers that can run. Only an optional one may fail to, and none may disagree."""
     working = {}
     for peer, call in peers.items():
         try:
             theirs = call().float().reshape(ours.shape)
         except (RuntimeError, ValueError, ImportError) as error:
-            if peer not in optional:
+            if peer not in race.optional:
                 raise
             warnings.warn(f"{name}: '{peer}' cannot run: {str(error)[:200]}", stacklevel=1)
             continue
         difference = float((theirs - ours).abs().max() / ours.abs().max())
-        if not difference <= AGREEMENT:
+        if not difference <= (LOSSY_AGREEMENT if race.lossy else AGREEMENT):
             raise DisagreementError(f"{name}: '{peer}' differs from latenta by {difference:.1%}")
         working[peer] = call
     return working
@@ -101,7 +100,7 @@ def run_race(name: str, race: Race, *, rounds: int, compile_peers: bool) -> Resu
     out = race.latenta().float()
     device, on_gpu = out.device, out.is_cuda
     peers = race.peers | race.optional | (race.compilable if compile_peers else {})
-    peers = _agreeing(name, out, peers, race.optional)
+    peers = _agreeing(name, out, peers, race)
 
     contenders: dict[str, Callable[[], object]] = {"latenta": race.latenta, **peers}
     if race.work is None:

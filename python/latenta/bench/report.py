@@ -14,7 +14,13 @@ from latenta.bench.case import Result
 # Raised only when a key changes its meaning or goes away; keys may be added at any time.
 JSON_FORMAT = 1
 
-_PROBED = ("bfloat16 peak GFLOP/s", "float32 peak GFLOP/s", "read GB/s", "copy GB/s")
+_PROBED = (
+    "int8 peak GFLOP/s",
+    "bfloat16 peak GFLOP/s",
+    "float32 peak GFLOP/s",
+    "read GB/s",
+    "copy GB/s",
+)
 
 
 def _duration(seconds: float) -> str:

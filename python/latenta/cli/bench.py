@@ -17,6 +17,7 @@ from latenta.bench import (
     layer_cases,
     plain_cases,
     projection_cases,
+    quantised_cases,
     report,
     rope_cases,
 )
@@ -35,6 +36,7 @@ from latenta.cli.common import (
 CASES = [
     *attention_cases.CASES,
     *projection_cases.CASES,
+    *quantised_cases.CASES,
     *rope_cases.CASES,
     *layer_cases.CASES,
     *plain_cases.CASES,

@@ -16,6 +16,8 @@ from latenta.accuracy import EPSILON, lse_errors, row_errors
 from latenta.attention import AttentionState
 from latenta.bench.machine import processor
 from latenta.cli.common import CommandError, open_console, why_no_gpu
+from latenta.entries import QUANTS
+from latenta.quantization import to_fp8, to_int8, to_static_int8
 from latenta.synthetic import LayerShape, Random
 
 
@@ -140,6 +142,32 @@ def _decode(random: Random) -> float:
     )
 
 
+def _quantised_cache(random: Random) -> float:
+    errors = []
+    for quant in QUANTS:
+        cache, table = random.paged([300], 16, quant=quant)
+        inputs = (*random.normal(1, 16, 576).split(512, 2), cache, table, torch.tensor([300]))
+        states = (each.mla_decode(*inputs, scale=0.1) for each in (latenta, reference))
+        errors.append(_state_error(*states))
+    return max(errors)
+
+
+def _project(random: Random) -> float:
+    x, plain = random.normal(9, 272), latenta.Projection(random.normal(144, 272, std=0.1))
+    forms = (plain, to_fp8(plain), to_int8(plain), to_static_int8(plain, x))
+    return max(
+        float(row_errors(latenta.project(x, each), reference.project(x, each)).max())
+        for each in forms
+    )
+
+
+def _bmm_fp8(random: Random) -> float:
+    inputs = random.normal(9, 3, 256), random.normal(3, 256, 64).to(QUANTS["fp8"]), 0.1
+    return float(
+        row_errors(latenta.bmm_transpose_fp8(*inputs), reference.bmm_transpose_fp8(*inputs)).max()
+    )
+
+
 def _varlen(random: Random) -> float:
     offsets = torch.tensor([0, 150, 157])
     q, k, v = random.normal(157, 4, 192), random.normal(157, 2, 192), random.normal(157, 2, 128)
@@ -179,8 +207,11 @@ CHECKS: dict[str, Callable[[Random], float]] = {
     "write_cache, read_cache, slots_of": _cache,
     "mla_preprocess": _preprocess,
     "mla_decode": _decode,
+    "mla_decode from 8 bits": _quantised_cache,
     "varlen_attention": _varlen,
     "merge_states": _merge,
     "bmm_transpose": _bmm,
+    "bmm_transpose_fp8": _bmm_fp8,
+    "project, in each form": _project,
     "mrope": _mrope,
 }

@@ -5,15 +5,17 @@ The arguments are the operators' own, unchecked. Results are float64.
 
 from latenta.reference.attention import merge_states, mla_decode, varlen_attention
 from latenta.reference.cache import read_cache, slots_of, write_cache
-from latenta.reference.projections import bmm_transpose, mla_preprocess
+from latenta.reference.projections import bmm_transpose, bmm_transpose_fp8, mla_preprocess, project
 from latenta.reference.rope import mrope
 
 __all__ = [
     "bmm_transpose",
+    "bmm_transpose_fp8",
     "merge_states",
     "mla_decode",
     "mla_preprocess",
     "mrope",
+    "project",
     "read_cache",
     "slots_of",
     "varlen_attention",

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from latenta.attention import AttentionState
 from latenta.cache import LatentCache
+from latenta.reference.cache import read_cache
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> AttentionState:
@@ -44,8 +45,8 @@ def mla_decode(
     states = []
     for b, (begin, end) in enumerate(pairwise(offsets)):
         j = torch.arange(int(seq_lens[b]), device=q.device)
-        place = block_table[b, j // cache.page_size], j % cache.page_size
-        latent, rope = cache.latent[place][:, None], cache.rope[place][:, None]
+        slots = block_table[b, j // cache.page_size].long() * cache.page_size + j % cache.page_size
+        latent, rope = (rows[:, None] for rows in read_cache(cache, slots))
         states.append(_attend(q[begin:end], torch.cat([latent, rope], 2), latent, scale, causal))
     return _pack(states, q, cache.latent_dim)
 

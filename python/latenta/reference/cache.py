@@ -2,25 +2,49 @@ import torch
 from torch import Tensor
 
 from latenta.cache import CacheRows, LatentCache
+from latenta.quantization import narrow, quantize
+
+
+def _scales(cache: LatentCache) -> Tensor:
+    """[pages, page_size, groups]"""
+    assert cache.scale is not None
+    return (
+        cache.scale
+        if not cache.static_scale
+        else torch.atleast_1d(cache.scale).expand(cache.pages, cache.page_size, -1)
+    )
 
 
 def write_cache(latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor) -> None:
     for token, slot in enumerate(slots.tolist()):
-        if slot >= 0:
-            cache.latent[divmod(slot, cache.page_size)] = latent[token]
-            cache.rope[divmod(slot, cache.page_size)] = rope[token]
+        if slot < 0:
+            continue
+        place, row = divmod(slot, cache.page_size), latent[token]
+        if cache.scale is not None:
+            scales = _scales(cache)[place][:, None]
+            groups = row.float().reshape(len(scales), len(row) // len(scales))
+            if cache.static_scale:
+                row = narrow(
+                    groups / scales.masked_fill(scales == 0, torch.inf), cache.latent.dtype
+                )
+            else:
+                row, scales[:] = quantize(groups, cache.latent.dtype, (1,))
+        cache.latent[place], cache.rope[place] = row.flatten(), rope[token]
 
 
 def read_cache(cache: LatentCache, slots: Tensor) -> CacheRows:
     used = slots >= 0
-    rows = []
-    for part in (cache.latent, cache.rope):
-        gathered = part.new_zeros(len(slots), part.shape[2], dtype=torch.float64)
-        gathered[used] = part[
-            slots[used] // cache.page_size, slots[used] % cache.page_size
-        ].double()
-        rows.append(gathered)
-    return CacheRows(*rows)
+
+    def gather(part: Tensor) -> Tensor:
+        rows = part.new_zeros(len(slots), part.shape[2], dtype=torch.float64)
+        rows[used] = part[slots[used] // cache.page_size, slots[used] % cache.page_size].double()
+        return rows
+
+    latent = gather(cache.latent)
+    if cache.scale is not None:
+        scales = gather(_scales(cache))
+        latent *= scales.repeat_interleave(cache.latent_dim // scales.shape[1], 1)
+    return CacheRows(latent, gather(cache.rope))
 
 
 def slots_of(

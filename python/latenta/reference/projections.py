@@ -3,9 +3,11 @@ from torch import Tensor
 
 from latenta.cache import LatentCache
 from latenta.preprocess import Queries
+from latenta.projections import AnyProjection, Int8Projection, StaticInt8Projection
+from latenta.quantization import dequantize, narrow, quantize, scale_for
 from latenta.reference.cache import write_cache
 from latenta.reference.rope import at_least_float32, rotate
-from latenta.weights import MLAWeights, Projection, RMSNorm
+from latenta.weights import MLAWeights, RMSNorm
 
 
 def bmm_transpose(a: Tensor, b: Tensor, *, bias: Tensor | None = None) -> Tensor:
@@ -13,9 +15,36 @@ def bmm_transpose(a: Tensor, b: Tensor, *, bias: Tensor | None = None) -> Tensor
     return out if bias is None else out + bias.double()
 
 
-def _project(x: Tensor, projection: Projection) -> Tensor:
+def bmm_transpose_fp8(
+    a: Tensor, b: Tensor, b_scale: Tensor | float, *, group_size: int = 128
+) -> Tensor:
+    rounded = a.double()
+    for first in range(0, a.shape[2], group_size):
+        group = a[..., first : first + group_size].float()
+        scale = scale_for(group.abs().amax(2, keepdim=True).clamp(min=1e-10), b.dtype)
+        rounded[..., first : first + group_size] = narrow(group / scale, b.dtype).double() * scale
+    factor = torch.as_tensor(b_scale, dtype=torch.float32, device=a.device).reshape(-1, 1)
+    return bmm_transpose(rounded, b) * factor
+
+
+def project(x: Tensor, projection: AnyProjection) -> Tensor:
+    return _project(x.double(), projection)
+
+
+def _project(x: Tensor, projection: AnyProjection) -> Tensor:
+    """Inputs are quantised in float32, whatever their dtype."""
     bias = None if projection.bias is None else projection.bias.to(x.dtype)
-    return torch.nn.functional.linear(x, projection.weight.to(x.dtype), bias)
+    if isinstance(projection, Int8Projection):
+        codes, scale = quantize(x, torch.int8, (1,))
+        sums = codes.double() @ projection.weight.double().T * scale
+    elif isinstance(projection, StaticInt8Projection):
+        _, _, input_scale, offset, int_bias, _ = projection
+        codes = narrow(x.float() / input_scale + (0 if offset is None else offset), torch.int8)
+        sums = codes.double() @ projection.weight.double().T + (0 if int_bias is None else int_bias)
+        sums = sums.masked_fill(x.isnan().any(1, keepdim=True), torch.nan)
+    else:
+        return torch.nn.functional.linear(x, dequantize(projection, x.dtype), bias)
+    return (sums * projection.scale + (0 if bias is None else bias)).to(x.dtype)
 
 
 def _normalise(x: Tensor, norm: RMSNorm) -> Tensor:
@@ -63,5 +92,6 @@ def mla_preprocess(
     write_cache(latent, rope, cache, slots)
 
     if absorb:
-        q = torch.einsum("thn,hnc->thc", q, weights.w_uk.to(dtype))
+        by_head = dequantize(weights.kv_up, dtype).unflatten(0, (weights.heads, -1))
+        q = torch.einsum("thn,hnc->thc", q, by_head[:, : weights.nope_dim])
     return Queries(q, q_rope, q_inner)

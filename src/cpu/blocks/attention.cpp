@@ -9,11 +9,14 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
+Format score_format(const Attention& attention) {
+  return attention.quantised ? Format::kFloat : format_for(attention.q[0].dtype);
+}
+
 AttentionShape shape_of(const Attention& attention) {
   // A block's queries and outputs fill at most 400 KB of L2.
   const Index key_width = attention.q[0].shape[2] + attention.q[1].shape[2];
-  const Index row_words =
-      words_for(format_for(attention.q[0].dtype), key_width) + attention.out.shape[2];
+  const Index row_words = words_for(score_format(attention), key_width) + attention.out.shape[2];
   const Index rows = (Index{100} << 10) / std::max<Index>(row_words, 1);
   return {.kv_heads = attention.kv_heads,
           .group = attention.out.shape[1] / std::max<Index>(attention.kv_heads, 1),
@@ -29,8 +32,9 @@ BlockShape block_shape_of(const Attention& attention, const AttentionShape& shap
           .dtype = dtype,
           .key_widths = {attention.q[0].shape[2], attention.q[1].shape[2]},
           .value_width = attention.out.shape[2],
-          .score_format = format_for(dtype),
-          .value_format = attention.round_probabilities ? format_for(dtype) : Format::kFloat};
+          .score_format = score_format(attention),
+          .value_format = attention.round_probabilities ? score_format(attention) : Format::kFloat,
+          .quantised = attention.quantised};
 }
 
 struct ThreadScratch {
@@ -167,14 +171,18 @@ class Worker {
     call_.source.locate(task.sequence, task.kv_head, {first, first + count}, *next_rows_);
     const BlockShape& shape = call_.scratch.block;
     const Index size = size_of(shape.dtype);
-    const Index key_bytes = shape.key_widths[0] * size;
+    const Index key_bytes = shape.key_widths[0] * (shape.quantised ? 1 : size);
     const Index rope_bytes = shape.key_widths[1] * size;
     const Index value_bytes = shape.value_width * size;
     const KeyRows& rows = *next_rows_;
     for (Index j = 0; j < count; ++j) {
-      if (rows.key[1][j] == rows.key[0][j] + key_bytes) {
-        prefetch_.add(rows.key[0][j], key_bytes + rope_bytes);
+      // A quantised entry has its scales between the two parts.
+      const auto gap = reinterpret_cast<std::uintptr_t>(rows.key[1][j]) -
+                       reinterpret_cast<std::uintptr_t>(rows.key[0][j]) - key_bytes;
+      if (gap < kCacheLine) {
+        prefetch_.add(rows.key[0][j], key_bytes + static_cast<Index>(gap) + rope_bytes);
       } else {
+        if (shape.quantised) prefetch_.add(rows.scale[j], 4);
         prefetch_.add(rows.key[0][j], key_bytes);
         prefetch_.add(rows.key[1][j], rope_bytes);
       }

@@ -6,6 +6,7 @@
 
 #include "core/kernel_table.hpp"
 #include "cpu/attention_plan.hpp"
+#include "cpu/blocks/tile_loader.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
@@ -16,6 +17,13 @@ inline constexpr int kParts = 2;
 struct KeyRows {
   std::array<std::array<const std::byte*, kKeyTile>, kParts> key;
   std::array<const std::byte*, kKeyTile> value;
+  std::array<const std::byte*, kKeyTile> scale;  ///< Of a quantised row
+};
+
+/// Keys whose first part is 8-bit, and is also the value.
+struct QuantisedKeys {
+  DType dtype;
+  RowScales scales;  ///< Without its rows
 };
 
 class KeySource {
@@ -41,6 +49,7 @@ struct Attention {
   bool round_probabilities;
   TensorView out;
   TensorView lse;
+  std::optional<QuantisedKeys> quantised{};
 };
 
 std::size_t attention_workspace_size(const Attention& attention, int threads);

@@ -44,7 +44,7 @@ void AttentionBlock::load_queries(
   scale_ = scale / power;
   visible_ = visible;
   const Format format = shape_.score_format;
-  in_place_ = rows <= kMaxDotVectors;
+  in_place_ = rows <= kMaxDotVectors && !shape_.quantised;
   panel_count_ = 0;
   for (Index row = 0; row < rows; row += kPanel) {
     const Index count = std::min(kPanel, rows - row);
@@ -90,12 +90,22 @@ Index AttentionBlock::work_for(Index keys) const {
   const Index value_words = words_for(shape_.value_format, shape_.value_width);
   const Index loaded =
       shape_.value_width + (in_place_ ? 0 : shape_.key_widths[0] + shape_.key_widths[1]);
-  Index work = work_to_load(keys * loaded * size_of(shape_.dtype));
+  Index work = shape_.quantised ? work_to_widen(keys * loaded)
+                                : work_to_load(keys * loaded * size_of(shape_.dtype));
   for (const Panel& panel : panels()) {
     const Index scored = in_place_ ? dot_work(panel.rows) : panel.pitch;
     work += panel.keys * (scored * query_words_ + panel.rows * value_words) / kLanes;
   }
   return work;
+}
+
+Source AttentionBlock::stored_as(const KeyRows& stored, Source source) const {
+  if (shape_.quantised) {
+    source.dtype = shape_.quantised->dtype;
+    source.scales = shape_.quantised->scales;
+    source.scales.rows = stored.scale.data();
+  }
+  return source;
 }
 
 void AttentionBlock::score_in_place(const KeyRows& stored, Index keys, Prefetcher& ahead) {
@@ -119,10 +129,11 @@ void AttentionBlock::score(const KeyRows& stored, Index keys, Prefetcher& ahead)
     for (Index first = 0; first < shape_.key_widths[part];) {
       const Index width =
           std::min(kDepth * values_per_word(format), shape_.key_widths[part] - first);
+      Source source{shape_.dtype, stored.key[part].data(), keys, first, width};
+      if (part == 0) source = stored_as(stored, source);
       for (Index key = 0; key < keys; key += kKeyGroup) {
         const Index count = std::min(kKeyGroup, keys - key);
-        load_rows(format, {shape_.dtype, &stored.key[part][key], count, first, width}, operand_,
-                  kRowPitch, ahead);
+        load_rows(format, source.with_rows(key, count), operand_, kRowPitch, ahead);
         for (const Panel& panel : panels()) {
           if (key >= panel.keys) continue;
           multiply(Product{.format = format,
@@ -183,7 +194,9 @@ void AttentionBlock::accumulate(const KeyRows& stored, Index keys, const State& 
                             .accumulate = !first,
                             .rescale = rescale_ + panel.first_row};
       if (i + 1 == panel_count_) {
-        load_and_multiply({shape_.dtype, stored.value.data(), keys, value, width}, product, ahead);
+        load_and_multiply(
+            stored_as(stored, {shape_.dtype, stored.value.data(), keys, value, width}), product,
+            ahead);
       } else {
         multiply(product, ahead);
       }

@@ -17,6 +17,7 @@ struct BlockShape {
   Index value_width;
   Format score_format;
   Format value_format;
+  std::optional<QuantisedKeys> quantised;
 };
 
 /// A thread's scratch memory for the block that it works on. Rows are kept in panels of kPanel.
@@ -46,6 +47,8 @@ class AttentionBlock {
   };
 
   [[nodiscard]] Index work_for(Index keys) const;
+  /// The first part of the keys, or the values, from the rows that hold them.
+  [[nodiscard]] Source stored_as(const KeyRows& stored, Source source) const;
   void score_in_place(const KeyRows& stored, Index keys, Prefetcher& ahead);
   void score(const KeyRows& stored, Index keys, Prefetcher& ahead);
   void softmax(const Panel& panel, Index first_key, const State& state);

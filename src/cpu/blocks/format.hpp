@@ -10,6 +10,7 @@ namespace latenta::cpu::LATENTA_ISA {
 enum class Format : std::uint8_t {
   kFloat,         ///< One float
   kBFloat16Pair,  ///< Two bfloat16 values that follow each other along the summed axis
+  kInt16Pair,     ///< Two int8 values likewise, as int16. Sums are int32.
 };
 
 #ifdef LATENTA_BFLOAT16_DOT
@@ -34,7 +35,12 @@ Vec multiply_add(Vec a, Vec b, Vec sum) {
 #ifdef LATENTA_BFLOAT16_DOT
   if constexpr (kFormat == Format::kBFloat16Pair) return dot_bfloat16(a, b, sum);
 #endif
+  if constexpr (kFormat == Format::kInt16Pair) return from_bits(dot_int16(a, b) + bits_of(sum));
   return fma(a, b, sum);
+}
+
+inline Vec add_sums(Format format, Vec a, Vec b) {
+  return format == Format::kInt16Pair ? from_bits(bits_of(a) + bits_of(b)) : a + b;
 }
 
 inline Vec first_of_pair(Vec words) { return from_bits(bits_of(words) << 16); }

@@ -6,7 +6,9 @@
 
 #include "cpu/blocks/dots.hpp"
 #include "cpu/blocks/microkernel.hpp"
+#include "cpu/blocks/quantise.hpp"
 #include "cpu/blocks/rows.hpp"
+#include "cpu/blocks/scaled.hpp"
 #include "cpu/blocks/tile_loader.hpp"
 #include "cpu/parallel.hpp"
 
@@ -30,8 +32,10 @@ Index widest_task(Index tokens, Index unit) {
   return std::max(unit, columns / unit * unit);
 }
 
-/// Whether each output column's weights lie together, as in a torch.nn.Linear.
-bool dense_along_k(const TensorView& b) { return b.strides[2] != 1 && b.shape[2] > 1; }
+Format format_of(const Gemm& gemm) {
+  if (gemm.integers) return Format::kInt16Pair;
+  return gemm.b_scales ? Format::kFloat : format_for(gemm.a.dtype);
+}
 
 /// With few enough tokens, weights that are dense along k are read in place, against this many
 /// words of activations at a time: whole rows of weights stream better than parts of them.
@@ -46,7 +50,8 @@ static_assert(kInPlaceColumns * kMaxDotVectors <= kDepth * kPanel);
 constexpr Index kLeadBytes = Index{16} << 10;
 
 bool in_place(const Gemm& gemm) {
-  return gemm.a.shape[0] <= kInPlaceTokens && dense_along_k(gemm.b);
+  return gemm.a.shape[0] <= (gemm.b_scales ? kMaxScaledVectors : kInPlaceTokens) &&
+         gemm.dense_along_k();
 }
 
 Index in_place_work(Index tokens) {
@@ -96,7 +101,7 @@ class Schedule {
     const Index words = in_place(*step.gemm)
                             ? kInPlaceWords / in_place_work(step.gemm->a.shape[0]) / kLanes * kLanes
                             : kDepth;
-    const Index values = words * values_per_word(format_for(step.gemm->a.dtype));
+    const Index values = words * values_per_word(format_of(*step.gemm));
     step.depth = {first, std::min(first + values, step.gemm->a.shape[2])};
     return step;
   }
@@ -126,21 +131,73 @@ struct Block {
   Index stride;  ///< In bytes
   Index count;
   Index width;
+  DType dtype;
+
+  [[nodiscard]] Index row_bytes() const { return width * size_of(dtype); }
 };
 
 Block a_block(const Step& step) {
   const TensorView& a = step.gemm->a;
   return {a.at(step.tokens.begin, step.head, step.depth.begin), a.strides[0] * size_of(a.dtype),
-          step.tokens.size(), step.depth.size()};
+          step.tokens.size(), step.depth.size(), a.dtype};
 }
 
 Block b_block(const Step& step, Range columns) {
   const TensorView& b = step.gemm->b;
   const std::byte* origin = b.at(step.head, step.depth.begin, columns.begin);
-  if (dense_along_k(b)) {
-    return {origin, b.strides[2] * size_of(b.dtype), columns.size(), step.depth.size()};
+  if (step.gemm->dense_along_k()) {
+    return {origin, b.strides[2] * size_of(b.dtype), columns.size(), step.depth.size(), b.dtype};
   }
-  return {origin, b.strides[1] * size_of(b.dtype), step.depth.size(), columns.size()};
+  return {origin, b.strides[1] * size_of(b.dtype), step.depth.size(), columns.size(), b.dtype};
+}
+
+/// The scales of `b_block(step, columns)`; `rows` gets an entry for each of its rows.
+RowScales b_scales(const Step& step, Range columns, const BlockScales& blocks,
+                   const std::byte** rows) {
+  struct Axis {
+    Index first;
+    Index count;
+    Index block;
+    Index stride;
+  };
+  const auto [down, across] =
+      blocks.rows_along_k ? std::pair(step.depth, columns) : std::pair(columns, step.depth);
+  Axis outer{blocks.first_row + step.head * blocks.head_rows + down.begin, down.size(),
+             blocks.block_rows, 4 * blocks.grid.strides[0]};
+  Axis inner{across.begin, across.size(), blocks.block_columns, 4 * blocks.grid.strides[1]};
+  if (blocks.rows_along_k == step.gemm->dense_along_k()) std::swap(outer, inner);
+  const std::byte* scale = blocks.grid.at(0) + outer.first / outer.block * outer.stride;
+  for (Index i = 0, left = outer.block - outer.first % outer.block; i < outer.count; ++i, --left) {
+    if (left == 0) {
+      scale += outer.stride;
+      left = outer.block;
+    }
+    rows[i] = scale;
+  }
+  return {rows, inner.stride, inner.block, inner.first};
+}
+
+/// Turns a row of int32 sums into floats.
+void scale_integers(const IntegerScales& scales, Index token, Range columns, float* sums) {
+  using Signed = std::int32_t __attribute__((vector_size(sizeof(Vec))));
+  using Doubles = double __attribute__((vector_size(2 * sizeof(Vec))));
+  const auto factor = read<float>(scales.row_scale.at(token));
+  for (Index n = columns.begin; n < columns.end; n += kLanes, sums += kLanes) {
+    const auto gather = [&](const TensorView& words) {
+      const Index count = std::min<Index>(kLanes, columns.end - n);
+      if (words.strides[0] == 1) return load_first<Signed>(words.at(n), 4 * count);
+      Signed some{};
+      for (Index i = 0; i < count; ++i) some[i] = read<std::int32_t>(words.at(n + i));
+      return some;
+    };
+    Vec values = __builtin_convertvector(load<Signed>(sums), Vec);
+    if (scales.bias) {  // Which may take a sum past 32 bits
+      values = __builtin_convertvector(__builtin_convertvector(load<Signed>(sums), Doubles) +
+                                           __builtin_convertvector(gather(*scales.bias), Doubles),
+                                       Vec);
+    }
+    store(sums, values * factor * std::bit_cast<Vec>(gather(scales.column_scale)));
+  }
 }
 
 class Worker {
@@ -164,24 +221,24 @@ class Worker {
   }
 
  private:
-  void prefetch(const Step& step, const Block& block, Range rows) {
+  void prefetch(const Block& block, Range rows) {
     for (Index row = rows.begin; row < std::min(rows.end, block.count); ++row) {
-      prefetch_.add(block.origin + row * block.stride, block.width * size_of(step.gemm->a.dtype));
+      prefetch_.add(block.origin + row * block.stride, block.row_bytes());
     }
   }
 
   /// Rows of `b` that are prefetched before a step starts.
   static Index lead_of(const Step& step, const Block& weights) {
     if (!in_place(*step.gemm)) return weights.count;
-    const Index row_bytes = std::max<Index>(weights.width * size_of(step.gemm->a.dtype), 1);
+    const Index row_bytes = std::max<Index>(weights.row_bytes(), 1);
     return std::max<Index>(4, kLeadBytes / row_bytes);
   }
 
   void prefetch_start_of(const Step& step, const Step& before) {
     if (step.gemm == nullptr) return;
     const Block weights = b_block(step, step.columns);
-    if (!same_activations(step, before)) prefetch(step, a_block(step), {0, step.tokens.size()});
-    prefetch(step, weights, {0, lead_of(step, weights)});
+    if (!same_activations(step, before)) prefetch(a_block(step), {0, step.tokens.size()});
+    prefetch(weights, {0, lead_of(step, weights)});
   }
 
   static bool same_activations(const Step& step, const Step& other) {
@@ -189,10 +246,26 @@ class Worker {
            step.tokens.begin == other.tokens.begin && step.depth.begin == other.depth.begin;
   }
 
-  [[nodiscard]] Source source_of(const Step& step, const Block& block) const {
+  [[nodiscard]] Source source_of(const Block& block) const {
     for (Index row = 0; row < block.count; ++row)
       tiles_.rows[row] = block.origin + row * block.stride;
-    return {step.gemm->a.dtype, tiles_.rows, block.count, 0, block.width};
+    return {block.dtype, tiles_.rows, block.count, 0, block.width};
+  }
+
+  [[nodiscard]] Source weights_of(const Step& step, Range columns) const {
+    Source source = source_of(b_block(step, columns));
+    if (const auto& blocks = step.gemm->b_scales)
+      source.scales = b_scales(step, columns, *blocks, tiles_.scales);
+    return source;
+  }
+
+  void load_activations(const Step& step, Index pitch, Prefetcher& ahead) const {
+    const Gemm& gemm = *step.gemm;
+    load_rows(format_of(gemm), source_of(a_block(step)), tiles_.a, pitch, ahead);
+    for (Index i = 0; gemm.a_group > 0 && i < step.tokens.size(); ++i) {
+      round_groups(gemm.a.dtype, gemm.a.at(step.tokens.begin + i, step.head), gemm.a.shape[2],
+                   gemm.a_group, step.depth, tiles_.a + i * pitch);
+    }
   }
 
   /// Whether the step's activations are still to be loaded; the caller then does.
@@ -201,21 +274,22 @@ class Worker {
   }
 
   void multiply_tiles(const Step& step, const Step& next) {
-    const DType dtype = step.gemm->a.dtype;
-    const Format format = format_for(dtype);
+    const Format format = format_of(*step.gemm);
     const Index words = words_for(format, step.depth.size());
     const Index tokens = step.tokens.size();
+    const Index loaded = step.columns.size() * step.depth.size();
     prefetch_start_of(next, step);
     Prefetcher ahead = prefetch_.spread_over(
         tokens * step.columns.size() * words / kLanes +
-        work_to_load((tokens + step.columns.size()) * step.depth.size() * size_of(dtype)));
+        work_to_load(tokens * step.depth.size() * size_of(step.gemm->a.dtype)) +
+        (step.gemm->b_scales ? work_to_widen(loaded)
+                             : work_to_load(loaded * size_of(step.gemm->b.dtype))));
 
-    if (needs_activations(step))
-      load_rows(format, source_of(step, a_block(step)), tiles_.a, kRowPitch, ahead);
+    if (needs_activations(step)) load_activations(step, kRowPitch, ahead);
     for (Index first = 0; first < step.columns.size(); first += kPanel) {
       const Index column = step.columns.begin + first;
       const Range panel{column, std::min(column + kPanel, step.columns.end)};
-      const Source weights = source_of(step, b_block(step, panel));
+      const Source weights = weights_of(step, panel);
       const Product product{.format = format,
                             .rows = tokens,
                             .columns = panel.size(),
@@ -226,7 +300,7 @@ class Worker {
                             .c = tiles_.sums + first,
                             .c_pitch = pitch_for(step.columns.size()),
                             .accumulate = step.depth.begin > 0};
-      if (dense_along_k(step.gemm->b)) {
+      if (step.gemm->dense_along_k()) {
         load_columns(format, weights, tiles_.b, kPanel, ahead);
         multiply(product, ahead);
       } else {
@@ -236,37 +310,44 @@ class Worker {
   }
 
   void multiply_in_place(const Step& step, const Step& next) {
-    const Format format = format_for(step.gemm->a.dtype);
+    const Format format = format_of(*step.gemm);
+    const bool scaled = step.gemm->b_scales.has_value();
+    const Index pitch = round_up(step.depth.size(), kLanes);
     const Index tokens = step.tokens.size();
     const auto vectors_from = [&](Index token) {
       return tiles_.a + token * dot_vector_words(format, 1, step.depth.size());
     };
-    if (needs_activations(step)) {
-      const Source all = source_of(step, a_block(step));
+    if (Prefetcher nothing; scaled) {
+      if (needs_activations(step)) load_activations(step, pitch, nothing);
+    } else if (needs_activations(step)) {
+      const Source all = source_of(a_block(step));
       for (Index token = 0; token < tokens; token += kMaxDotVectors) {
         const Index count = std::min(kMaxDotVectors, tokens - token);
-        load_dot_vectors(format, {all.dtype, all.rows + token, count, 0, all.width},
-                         vectors_from(token));
+        load_dot_vectors(format, all.with_rows(token, count), vectors_from(token));
       }
     }
     const Block all = b_block(step, step.columns);
-    prefetch(step, all, {lead_of(step, all), all.count});
+    prefetch(all, {lead_of(step, all), all.count});
     prefetch_start_of(next, step);
     Prefetcher ahead = prefetch_.spread_over(in_place_work(tokens) * all.count *
                                              words_for(format, all.width) / kLanes);
 
     for (Index first = 0; first < all.count; first += kInPlaceColumns) {
       const Index column = step.columns.begin + first;
-      const Source weights = source_of(
-          step, b_block(step, {column, std::min(column + kInPlaceColumns, step.columns.end)}));
+      const Source weights =
+          weights_of(step, {column, std::min(column + kInPlaceColumns, step.columns.end)});
       for (Index token = 0; token < tokens; token += kMaxDotVectors) {
         const Index count = std::min(kMaxDotVectors, tokens - token);
-        multiply(Dots{.format = format,
-                      .parts = {&weights, 1},
-                      .vectors = vectors_from(token),
-                      .count = count,
-                      .c = tiles_.b},
-                 ahead);
+        if (scaled) {
+          multiply(ScaledDots{weights, tiles_.a, pitch, count, tiles_.b}, ahead);
+        } else {
+          multiply(Dots{.format = format,
+                        .parts = {&weights, 1},
+                        .vectors = vectors_from(token),
+                        .count = count,
+                        .c = tiles_.b},
+                   ahead);
+        }
         add_transposed(step, {token, token + count}, {first, first + weights.count});
       }
     }
@@ -281,7 +362,8 @@ class Worker {
       transpose(square);
       float* sums = tiles_.sums + tokens.begin * pitch + columns.begin + column;
       for (Index i = 0; i < tokens.size(); ++i, sums += pitch) {
-        store(sums, step.depth.begin > 0 ? load(sums) + square[i] : square[i]);
+        store(sums, step.depth.begin > 0 ? add_sums(format_of(*step.gemm), load(sums), square[i])
+                                         : square[i]);
       }
     }
   }
@@ -290,6 +372,8 @@ class Worker {
     const std::optional<TensorView>& bias = step.gemm->bias;
     float* sums = tiles_.sums;
     for (Index token = step.tokens.begin; token < step.tokens.end; ++token) {
+      if (const auto& scales = step.gemm->integers)
+        scale_integers(*scales, token, step.columns, sums);
       if (bias) {
         add_row(bias->dtype, bias->at(step.head, step.columns.begin), step.columns.size(), 1, sums);
       }
@@ -324,7 +408,8 @@ GemmTiles::GemmTiles(Arena& arena, const GemmShape& shape)
           std::max(std::min(shape.tokens, kTaskTokens) * kRowPitch, kInPlaceWords))),
       b(arena.take<float>(kDepth * kPanel)),
       sums(arena.take<float>(sums_for(shape))),
-      rows(arena.take<const std::byte*>(std::max(kTaskTokens, 2 * kDepth))) {}
+      rows(arena.take<const std::byte*>(std::max(kTaskTokens, 2 * kDepth))),
+      scales(arena.take<const std::byte*>(kDepth)) {}
 
 void run_gemms(std::span<const Gemm> gemms, const GemmScratch& scratch, int threads) {
   double work = 0;

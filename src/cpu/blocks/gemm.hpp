@@ -7,7 +7,7 @@
 #include <span>
 
 #include "core/arena.hpp"
-#include "latenta/tensor.hpp"
+#include "core/matmul.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
@@ -40,12 +40,9 @@ class StoreSink final : public GemmSink {
   TensorView out_;
 };
 
-/// sum_k a[t,h,k] * b[h,k,n] + bias[h,n]. A row's bits depend on the number of tokens, which picks
-/// the micro-kernel, but not on its place among them or on the thread count.
-struct Gemm {
-  TensorView a;
-  TensorView b;
-  std::optional<TensorView> bias;
+/// A row's bits depend on the number of tokens, which picks the micro-kernel, but not on its place
+/// among them or on the thread count.
+struct Gemm : Matmul {
   const GemmSink* sink;
   Index column_unit = 1;  ///< The sink gets whole runs of this many columns
 };
@@ -63,6 +60,7 @@ struct GemmTiles {
   float* b;
   float* sums;
   const std::byte** rows;
+  const std::byte** scales;
 };
 
 using GemmScratch = Repeated<GemmTiles, GemmShape>;

@@ -88,7 +88,13 @@ template <typename Reader, bool kRowMajorA, int kRows, int kVectors>
     const Vec keep = splat(rescale == nullptr ? 1 : rescale[row + m]);
 #pragma GCC unroll 4
     for (Index v = 0; v < kVectors; ++v) {
-      store(c + v * kLanes, accumulate ? fma(load(c + v * kLanes), keep, sums[m][v]) : sums[m][v]);
+      Vec sum = sums[m][v];
+      if (accumulate) {
+        const Vec before = load(c + v * kLanes);
+        sum =
+            kFormat == Format::kInt16Pair ? add_sums(kFormat, before, sum) : fma(before, keep, sum);
+      }
+      store(c + v * kLanes, sum);
     }
   }
 }
@@ -146,15 +152,20 @@ void multiply_with(const Product& product, const Source* source, Prefetcher& ahe
 void multiply(const Product& product, Prefetcher& ahead) {
   if (product.format == Format::kFloat) {
     multiply_with<LaidOut<Format::kFloat>>(product, nullptr, ahead);
+  } else if (product.format == Format::kInt16Pair) {
+    multiply_strips<LaidOut<Format::kInt16Pair>, true>(product, nullptr, ahead);
   } else {
     multiply_with<LaidOut<kBFloat16Format>>(product, nullptr, ahead);
   }
 }
 
 void load_and_multiply(const Source& rows, const Product& product, Prefetcher& ahead) {
-  if (rows.width == kPanel && rows.count == product.depth * values_per_word(product.format)) {
-    with_reader(product.format, rows.dtype,
-                [&]<typename Reader>() { multiply_with<Reader>(product, &rows, ahead); });
+  const bool whole =
+      rows.width == kPanel && rows.count == product.depth * values_per_word(product.format);
+  if (whole && size_of(rows.dtype) > 1) {
+    with_reader(product.format, rows.dtype, [&]<typename Reader>() {
+      if constexpr (Reader::kSize > 1) multiply_with<Reader>(product, &rows, ahead);
+    });
   } else {
     load_panel(product.format, rows, product.b, ahead);
     multiply(product, ahead);

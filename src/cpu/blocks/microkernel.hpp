@@ -25,7 +25,8 @@ struct Product {
   Index columns;  ///< B and C have room for whole vectors
   Index depth;    ///< In words
   const float* a;
-  Index a_step = 0;  ///< 0: A(m, k) is a[m * kRowPitch + k]. Otherwise it is a[k * a_step + m].
+  /// 0, as for all integers: A(m, k) is a[m * kRowPitch + k]. Otherwise it is a[k * a_step + m].
+  Index a_step = 0;
   float* b;
   Index b_pitch;
   float* c;

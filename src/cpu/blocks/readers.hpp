@@ -72,12 +72,27 @@ struct PairReader {
 #endif
 };
 
+struct Int8Reader {
+  static constexpr Format kFormat = Format::kInt16Pair;
+  static constexpr Index kValues = Index{2} * kLanes;
+  static constexpr Index kSize = 1;
+  static Vec read(const std::byte* source, Index left) {
+    return std::bit_cast<Vec>(widen_bytes(load_first<Shorts>(source, left)));
+  }
+
+  template <int kGroups>
+  static Vec repeat(const std::byte* source) {
+    return std::bit_cast<Vec>(widen_bytes(load_for_groups<Shorts, kGroups>(source)));
+  }
+};
+
 /// Calls `body.operator()<Reader>()` with the reader from `dtype` to `format`.
 template <typename Body>
 void with_reader(Format format, DType dtype, const Body& body) {
   if constexpr (kBFloat16Format == Format::kBFloat16Pair) {
     if (format == Format::kBFloat16Pair) return body.template operator()<PairReader>();
   }
+  if (format == Format::kInt16Pair) return body.template operator()<Int8Reader>();
   with_dtype(dtype, [&]<DType kType>() { body.template operator()<FloatReader<kType>>(); });
 }
 

@@ -1,6 +1,9 @@
 // Finding rows of the cache, and sharing writes to them among threads.
 #pragma once
 
+#include <algorithm>
+
+#include "cpu/blocks/tile_loader.hpp"
 #include "cpu/parallel.hpp"
 #include "latenta/cache.hpp"
 
@@ -9,12 +12,23 @@ namespace latenta::cpu::LATENTA_ISA {
 struct CacheRow {
   std::byte* latent;
   std::byte* rope;
+  std::byte* scale;  ///< Null in a plain cache
 };
+
+inline Index groups_of(const LatentCache& cache) { return cache.scale ? cache.scale->shape[2] : 1; }
+
+/// Of latents whose first scales lie at `rows`; none in a plain cache.
+inline RowScales scales_of(const LatentCache& cache, const std::byte* const* rows) {
+  if (!cache.scale) return {};
+  return {rows, 4 * cache.scale->strides[2],
+          std::max<Index>(cache.latent.shape[2] / groups_of(cache), 1)};
+}
 
 inline CacheRow row_at(const LatentCache& cache, Index slot) {
   const Index page = slot / cache.latent.shape[1];
   const Index row = slot % cache.latent.shape[1];
-  return {cache.latent.at(page, row), cache.rope.at(page, row)};
+  return {cache.latent.at(page, row), cache.rope.at(page, row),
+          cache.scale ? cache.scale->at(page, row) : nullptr};
 }
 
 /// Runs body(token, row, thread) for each token whose slot is not negative. A slot belongs to one

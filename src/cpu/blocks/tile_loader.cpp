@@ -6,6 +6,7 @@
 
 #include "cpu/blocks/microkernel.hpp"
 #include "cpu/blocks/readers.hpp"
+#include "cpu/blocks/scaled.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
@@ -110,15 +111,51 @@ void pair_rows(const Source source, float* tile, Prefetcher& shared) {
 }
 #endif
 
+/// The same for int8 rows.
+void pair_int8_rows(const Source source, float* tile) {
+  for (Index row = 0; row < source.count; row += 2, tile += kPanel) {
+    for (Index i = 0; i < source.width; i += Int8Reader::kValues) {
+      const auto halves = [&](Index r) {
+        const Vec words = r == source.count ? Vec{}
+                                            : Int8Reader::read(source.rows[r] + source.first + i,
+                                                               source.width - i);
+        return halves_of(std::bit_cast<Pairs>(words));
+      };
+      const std::array<Shorts, 2> even = halves(row);
+      const std::array<Shorts, 2> odd = halves(row + 1);
+      for (Index half = 0; half < 2; ++half) {
+        store(tile + i + half * kLanes, __builtin_convertvector(even[half], Bits) |
+                                            __builtin_convertvector(odd[half], Bits) << 16);
+      }
+    }
+  }
+}
+
+/// Widens a vector's worth of rows at a time, and transposes those from L1.
+void transpose_scaled(const Source& source, float* tile, Index pitch, Prefetcher& ahead) {
+  alignas(kCacheLine) std::array<float, kLanes * kDepth> widened;
+  std::array<const std::byte*, kLanes> rows{};
+  for (Index i = 0; i < kLanes; ++i)
+    rows[i] = reinterpret_cast<const std::byte*>(&widened[i * kDepth]);
+  for (Index row = 0; row < source.count; row += kLanes) {
+    const Index count = std::min<Index>(kLanes, source.count - row);
+    widen_rows(source.with_rows(row, count), widened.data(), kDepth, ahead);
+    transpose_rows<FloatReader<DType::kFloat32>, false>(
+        {DType::kFloat32, rows.data(), count, 0, source.width}, tile + row, pitch, ahead);
+  }
+}
+
 }  // namespace
 
 void load_rows(Format format, const Source& source, float* tile, Index pitch, Prefetcher& ahead) {
+  if (source.is_scaled()) return widen_rows(source, tile, pitch, ahead);
   with_reader(format, source.dtype,
               [&]<typename Reader>() { copy_rows<Reader>(source, tile, pitch, ahead); });
 }
 
 void load_columns(Format format, const Source& source, float* tile, Index pitch,
                   Prefetcher& ahead) {
+  if (source.is_scaled()) return transpose_scaled(source, tile, pitch, ahead);
   with_reader(format, source.dtype, [&]<typename Reader>() {
     if constexpr (std::is_same_v<Reader, FloatReader<DType::kBFloat16>>) {
       transpose_rows<PairReader, true>(source, tile, pitch, ahead);
@@ -132,6 +169,7 @@ void load_panel(Format format, const Source& source, float* tile, Prefetcher& ah
 #ifdef LATENTA_BFLOAT16_DOT
   if (format == Format::kBFloat16Pair) return pair_rows(source, tile, ahead);
 #endif
+  if (format == Format::kInt16Pair) return pair_int8_rows(source, tile);
   load_rows(format, source, tile, kPanel, ahead);
 }
 

@@ -7,6 +7,14 @@
 
 namespace latenta::cpu::LATENTA_ISA {
 
+/// Value i of row r is multiplied by the float at rows[r] + (offset + i) / group * stride.
+struct RowScales {
+  const std::byte* const* rows = nullptr;
+  Index stride = 0;
+  Index group = 1;
+  Index offset = 0;
+};
+
 /// Values [first, first + width) of `count` stored rows.
 struct Source {
   DType dtype;
@@ -14,12 +22,23 @@ struct Source {
   Index count;
   Index first;
   Index width;
+  RowScales scales{};  ///< Of 8-bit values that become floats
+
+  [[nodiscard]] bool is_scaled() const { return scales.rows != nullptr; }
+
+  [[nodiscard]] Source with_rows(Index from, Index how_many) const {
+    Source part = *this;
+    part.rows += from;
+    part.count = how_many;
+    if (is_scaled()) part.scales.rows += from;
+    return part;
+  }
 };
 
 /// Rows that are summed along their length, each padded to whole vectors: tile[row * pitch + word].
 void load_rows(Format format, const Source& source, float* tile, Index pitch, Prefetcher& ahead);
 
-/// The same, transposed: tile[word * pitch + row].
+/// The same, transposed: tile[word * pitch + row]. Scaled rows have at most kDepth values.
 void load_columns(Format format, const Source& source, float* tile, Index pitch, Prefetcher& ahead);
 
 /// Rows that are summed across, at most kPanel values of each: tile[word * kPanel + value].
@@ -27,5 +46,8 @@ void load_panel(Format format, const Source& source, float* tile, Prefetcher& ah
 
 /// The work of loading this many bytes, as a Prefetcher counts it.
 constexpr Index work_to_load(Index bytes) { return bytes * kWorkToLoadLine / kCacheLine; }
+
+/// That of loading this many scaled values.
+constexpr Index work_to_widen(Index values) { return 3 * values / kLanes; }
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -4,25 +4,28 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-GemmScratch scratch_for(Arena& arena, const BmmTransposeArgs& args, int threads) {
-  return {arena, threads, {.tokens = args.a.shape[0], .column_unit = 1}};
+GemmScratch scratch_for(Arena& arena, const TensorView& a, int threads) {
+  return {arena, threads, {.tokens = a.shape[0], .column_unit = 1}};
 }
 
-void run(const BmmTransposeArgs& args, const Launch& launch) {
+template <typename Args>
+void run(const Args& args, const Launch& launch) {
   Arena arena(launch.workspace);
   const StoreSink sink(args.out);
-  const Gemm gemm{.a = args.a, .b = args.b, .bias = args.bias, .sink = &sink};
-  run_gemms({&gemm, 1}, scratch_for(arena, args, launch.threads), launch.threads);
+  const Gemm gemm{matmul_of(args), &sink};
+  run_gemms({&gemm, 1}, scratch_for(arena, args.a, launch.threads), launch.threads);
 }
 
-std::size_t scratch_size(const BmmTransposeArgs& args, const Launch& launch) {
+template <typename Args>
+std::size_t scratch_size(const Args& args, const Launch& launch) {
   Arena arena;
-  scratch_for(arena, args, launch.threads);
+  scratch_for(arena, args.a, launch.threads);
   return arena.workspace_size();
 }
 
 }  // namespace
 
 constinit const Kernel<BmmTransposeArgs> kBmmTranspose{run, scratch_size};
+constinit const Kernel<BmmTransposeFp8Args> kBmmTransposeFp8{run, scratch_size};
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -1,5 +1,10 @@
+#include <algorithm>
+#include <array>
 #include <cstring>
 
+#include "cpu/blocks/quantise.hpp"
+#include "cpu/blocks/rows.hpp"
+#include "cpu/blocks/scaled.hpp"
 #include "cpu/blocks/slots.hpp"
 #include "cpu/kernels/kernels.hpp"
 
@@ -21,9 +26,25 @@ void copy_row(std::byte* target, const std::byte* source, Index bytes) {
 void write_rows(const WriteCacheArgs& args, const Launch& launch) {
   for_each_cached(args.cache, args.slots, {0, args.slots.shape[0]}, launch.threads,
                   [&](Index token, CacheRow row, int /*thread*/) {
-                    copy_row(row.latent, args.latent.at(token), row_bytes(args.latent));
+                    if (args.cache.scale) {
+                      quantise_latent(args.latent.dtype, args.latent.at(token), args.cache, row);
+                    } else {
+                      copy_row(row.latent, args.latent.at(token), row_bytes(args.latent));
+                    }
                     copy_row(row.rope, args.rope.at(token), row_bytes(args.rope));
                   });
+}
+
+void dequantise_latent(const LatentCache& cache, CacheRow row, DType dtype, std::byte* target) {
+  constexpr Index kStep = 512;
+  alignas(kCacheLine) std::array<float, kStep> values;
+  Prefetcher nothing;
+  for (Index first = 0; first < cache.latent.shape[2]; first += kStep) {
+    const Index width = std::min(kStep, cache.latent.shape[2] - first);
+    widen_rows({cache.latent.dtype, &row.latent, 1, first, width, scales_of(cache, &row.scale)},
+               values.data(), 0, nothing);
+    store_row(values.data(), width, 1, dtype, target + first * size_of(dtype));
+  }
 }
 
 void read_rows(const ReadCacheArgs& args, const Launch& launch) {
@@ -33,7 +54,11 @@ void read_rows(const ReadCacheArgs& args, const Launch& launch) {
   parallel_for(tokens, threads, [&](Index token, int /*thread*/) {
     const Index slot = index_at(args.slots, token);
     const CacheRow row = slot < 0 ? CacheRow{} : row_at(args.cache, slot);
-    copy_row(args.latent.at(token), row.latent, row_bytes(args.latent));
+    if (row.scale != nullptr) {
+      dequantise_latent(args.cache, row, args.latent.dtype, args.latent.at(token));
+    } else {
+      copy_row(args.latent.at(token), row.latent, row_bytes(args.latent));
+    }
     copy_row(args.rope.at(token), row.rope, row_bytes(args.rope));
   });
 }

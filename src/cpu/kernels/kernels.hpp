@@ -12,6 +12,8 @@ extern const Kernel<MlaDecodeArgs> kMlaDecode;
 extern const Kernel<VarlenAttentionArgs> kVarlenAttention;
 extern const Kernel<MergeStatesArgs> kMergeStates;
 extern const Kernel<BmmTransposeArgs> kBmmTranspose;
+extern const Kernel<BmmTransposeFp8Args> kBmmTransposeFp8;
+extern const Kernel<ProjectArgs> kProject;
 extern const Kernel<MropeArgs> kMrope;
 extern const Probes kProbes;
 extern const KernelTable kTable;

@@ -1,4 +1,5 @@
 #include "cpu/blocks/attention.hpp"
+#include "cpu/blocks/slots.hpp"
 #include "cpu/kernels/kernels.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
@@ -18,17 +19,19 @@ class PagedKeys final : public KeySource {
     const TensorView table = args_.block_table;
     const LatentCache cache = args_.cache;
     const Index page_size = cache.latent.shape[1];
-    const Index size = size_of(cache.latent.dtype);
-    const auto address = [size](const TensorView& part, Index page, Index row) {
+    const auto address = [](const TensorView& part, Index size, Index page, Index row) {
       return static_cast<const std::byte*>(part.data) +
              (page * part.strides[0] + row * part.strides[1]) * size;
     };
+    const Index latent_size = size_of(cache.latent.dtype);
+    const Index rope_size = size_of(cache.rope.dtype);
     Index row = keys.begin % page_size;
     for (Index column = keys.begin / page_size, j = 0; j < keys.size(); ++column, row = 0) {
       const Index page = index_at(table, sequence, column);
       for (; row < page_size && j < keys.size(); ++row, ++j) {
-        rows.key[0][j] = rows.value[j] = address(cache.latent, page, row);
-        rows.key[1][j] = address(cache.rope, page, row);
+        rows.key[0][j] = rows.value[j] = address(cache.latent, latent_size, page, row);
+        rows.key[1][j] = address(cache.rope, rope_size, page, row);
+        if (cache.scale) rows.scale[j] = address(*cache.scale, 4, page, row);
       }
     }
   }
@@ -47,7 +50,11 @@ Attention attention_of(const MlaDecodeArgs& args) {
           .causal = args.causal,
           .round_probabilities = args.round_probabilities,
           .out = args.out,
-          .lse = args.lse};
+          .lse = args.lse,
+          .quantised = args.cache.scale
+                           ? std::optional(QuantisedKeys{args.cache.latent.dtype,
+                                                         scales_of(args.cache, nullptr)})
+                           : std::nullopt};
 }
 
 void run(const MlaDecodeArgs& args, const Launch& launch) {

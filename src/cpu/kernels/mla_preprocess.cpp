@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cpu/blocks/gemm.hpp"
+#include "cpu/blocks/quantise.hpp"
 #include "cpu/blocks/rope.hpp"
 #include "cpu/blocks/rows.hpp"
 #include "cpu/blocks/slots.hpp"
@@ -55,6 +56,9 @@ struct Scratch {
         c_kv(take_tensor(arena, DType::kFloat32, tokens, 1, widths.latent + widths.rope)),
         q_nope(
             take_tensor(arena, args.q.dtype, args.absorb ? tokens : 0, widths.heads, widths.nope)),
+        for_q_down(take_quantised_rows(arena, tokens, args.weights.q_down.value_or(Projection{}))),
+        for_q_up(take_quantised_rows(arena, tokens, args.weights.q_up)),
+        for_kv_down(take_quantised_rows(arena, tokens, args.weights.kv_down)),
         rows(arena, threads, widths),
         gemm(arena, threads, {tokens, widths.nope + widths.rope}) {}
 
@@ -63,19 +67,12 @@ struct Scratch {
   TensorView c_q;
   TensorView c_kv;
   TensorView q_nope;
+  QuantisedRows for_q_down;
+  QuantisedRows for_q_up;
+  QuantisedRows for_kv_down;
   Repeated<RowScratch, Widths> rows;
   GemmScratch gemm;
 };
-
-/// A projection of the rows of `input`, as a product with one head.
-Gemm project(const TensorView& input, const Projection& projection, const GemmSink& sink,
-             Index column_unit = 1) {
-  return {.a = input.split(1, 1),
-          .b = projection.weight.transpose(0, 1).split(0, 1),
-          .bias = projection.bias ? std::optional(projection.bias->split(0, 1)) : std::nullopt,
-          .sink = &sink,
-          .column_unit = column_unit};
-}
 
 const float* floats_at(const TensorView& tensor, Index token) {
   return reinterpret_cast<const float*>(tensor.at(token));
@@ -112,14 +109,15 @@ class Stages final : public GemmSink {
     const Index head_width = widths_.nope + widths_.rope;
     const StoreSink to_c_q(scratch_.c_q);
     const StoreSink to_c_kv(scratch_.c_kv);
-    const Gemm kv_down = project(hidden, weights.kv_down, to_c_kv);
+    const Gemm kv_down = project(hidden, weights.kv_down, scratch_.for_kv_down, to_c_kv);
     if (weights.q_down && weights.q_norm && args_.q_inner) {
       const TensorView q_inner = stretch(*args_.q_inner);
-      run_all(std::array{project(hidden, *weights.q_down, to_c_q), kv_down});
+      run_all(std::array{project(hidden, *weights.q_down, scratch_.for_q_down, to_c_q), kv_down});
       normalise_queries(*weights.q_norm, q_inner);
-      run_all(std::array{project(q_inner, weights.q_up, *this, head_width)});
+      run_all(std::array{project(q_inner, weights.q_up, scratch_.for_q_up, *this, head_width)});
     } else {
-      run_all(std::array{project(hidden, weights.q_up, *this, head_width), kv_down});
+      run_all(
+          std::array{project(hidden, weights.q_up, scratch_.for_q_up, *this, head_width), kv_down});
     }
     write_keys();
     if (args_.absorb) absorb_queries();
@@ -144,6 +142,14 @@ class Stages final : public GemmSink {
     return tensor.narrow(0, tokens_.begin, tokens_.size());
   }
 
+  /// Quantises the input, if the projection takes it so, and gives the product.
+  [[nodiscard]] Gemm project(const TensorView& input, const Projection& projection,
+                             const QuantisedRows& quantised, const GemmSink& sink,
+                             Index column_unit = 1) const {
+    quantise_input(input, projection, quantised, threads_);
+    return {matmul_of(input, projection, quantised), &sink, column_unit};
+  }
+
   void run_all(std::span<const Gemm> gemms) const { run_gemms(gemms, scratch_.gemm, threads_); }
 
   void normalise_queries(const RmsNorm& norm, const TensorView& q_inner) const {
@@ -160,17 +166,23 @@ class Stages final : public GemmSink {
       const RowScratch rows = scratch_.rows[thread];
       const float* c_kv = floats_at(scratch_.c_kv, token - tokens_.begin);
       rms_norm(args_.weights.kv_norm, c_kv, widths_.latent, rows.normed);
-      store_row(rows.normed, widths_.latent, args_.weights.latent_scale, args_.q.dtype, row.latent);
+      const float factor = args_.weights.latent_scale;
+      if (args_.cache.scale) {
+        auto* scaled = reinterpret_cast<std::byte*>(rows.normed);
+        store_row(rows.normed, widths_.latent, factor, DType::kFloat32, scaled);
+        quantise_latent(DType::kFloat32, scaled, args_.cache, row);
+      } else {
+        store_row(rows.normed, widths_.latent, factor, args_.q.dtype, row.latent);
+      }
       store_rope(c_kv + widths_.latent, rotation_of(token, rows), rows, 1, row.rope);
     };
     for_each_cached(args_.cache, args_.slots, tokens_, threads_, write_key);
   }
 
   void absorb_queries() const {
-    const TensorView w_uk =
-        args_.weights.kv_up.weight.split(0, widths_.heads).narrow(1, 0, widths_.nope);
     const StoreSink sink(stretch(args_.q));
-    run_all(std::array{Gemm{.a = q_nope_, .b = w_uk, .bias = std::nullopt, .sink = &sink}});
+    run_all(std::array{
+        Gemm{matmul_of(q_nope_, args_.weights.kv_up, {.transposed = true}, widths_.nope), &sink}});
   }
 
   /// None if the token is not rotated. Only an uncached token can lie outside the table.
@@ -214,13 +226,8 @@ class Stages final : public GemmSink {
 void run(const MlaPreprocessArgs& args, const Launch& launch) {
   Arena arena(launch.workspace);
   const Scratch scratch(arena, args, launch.threads);
-  const Index tokens = args.hidden.shape[0];
-  // Even stretches: a last one of a few tokens would be summed in another order than the rest.
-  const Index stretches = ceil_div(tokens, kStageTokens);
-  for (Index i = 0; i < stretches; ++i) {
-    Stages(args, scratch, {tokens * i / stretches, tokens * (i + 1) / stretches}, launch.threads)
-        .run();
-  }
+  in_stretches(args.hidden.shape[0], kStageTokens,
+               [&](Range tokens) { Stages(args, scratch, tokens, launch.threads).run(); });
 }
 
 std::size_t scratch_size(const MlaPreprocessArgs& args, const Launch& launch) {

@@ -27,8 +27,9 @@ double run_multiply_adds(Index rounds) {
     // A dot product adds to its third operand; a separate multiply must not be hoisted.
 #pragma GCC unroll 24
     for (Vec& sum : sums) {
-      sum = kFormat == Format::kFloat ? fma(sum, factor, factor)
-                                      : multiply_add<kFormat>(factor, factor, sum);
+      sum = kFormat == Format::kFloat
+                ? fma(sum, factor, factor)
+                : multiply_add<kFormat>(kFormat == Format::kInt16Pair ? sum : factor, factor, sum);
     }
   }
 #pragma GCC unroll 24
@@ -38,6 +39,7 @@ double run_multiply_adds(Index rounds) {
 }
 
 double probe_multiply_add(DType dtype, Index rounds) {
+  if (dtype == DType::kInt8) return run_multiply_adds<Format::kInt16Pair>(rounds);
   return format_for(dtype) == Format::kFloat ? run_multiply_adds<Format::kFloat>(rounds)
                                              : run_multiply_adds<kBFloat16Format>(rounds);
 }

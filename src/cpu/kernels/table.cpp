@@ -12,6 +12,8 @@ constinit const KernelTable kTable{
     .varlen_attention = &kVarlenAttention,
     .merge_states = &kMergeStates,
     .bmm_transpose = &kBmmTranspose,
+    .bmm_transpose_fp8 = &kBmmTransposeFp8,
+    .project = &kProject,
     .mrope = &kMrope,
     .probes = &kProbes,
 };

@@ -14,6 +14,7 @@ inline constexpr int kRegisters = 16;
 using Vec = float __attribute__((vector_size(32)));
 using Bits = std::uint32_t __attribute__((vector_size(32)));
 using Shorts = std::uint16_t __attribute__((vector_size(16)));
+using Pairs = std::uint16_t __attribute__((vector_size(32)));
 
 inline Vec splat(float value) { return _mm256_set1_ps(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
@@ -47,6 +48,27 @@ inline Vec from_float16(Shorts values) { return _mm256_cvtph_ps(std::bit_cast<__
 
 inline Shorts to_float16(Vec values) {
   return std::bit_cast<Shorts>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+/// Each byte, extended by its sign.
+inline Pairs widen_bytes(Shorts bytes) {
+  return std::bit_cast<Pairs>(_mm256_cvtepi8_epi16(std::bit_cast<__m128i>(bytes)));
+}
+
+inline std::array<Shorts, 2> halves_of(Pairs pairs) {
+  const auto whole = std::bit_cast<__m256i>(pairs);
+  return {std::bit_cast<Shorts>(_mm256_castsi256_si128(whole)),
+          std::bit_cast<Shorts>(_mm256_extracti128_si256(whole, 1))};
+}
+
+inline Vec from_int8(const void* source) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(source)));
+}
+
+/// a.low * b.low + a.high * b.high, for the two int16 values in each lane. The multiply-add of
+/// bytes would be faster, but it saturates.
+inline Bits dot_int16(Vec a, Vec b) {
+  return std::bit_cast<Bits>(_mm256_madd_epi16(_mm256_castps_si256(a), _mm256_castps_si256(b)));
 }
 
 /// Keeps the compiler from loading `value` again at each use.

@@ -22,6 +22,7 @@ inline constexpr int kRegisters = 32;
 using Vec = float __attribute__((vector_size(64)));
 using Bits = std::uint32_t __attribute__((vector_size(64)));
 using Shorts = std::uint16_t __attribute__((vector_size(32)));
+using Pairs = std::uint16_t __attribute__((vector_size(64)));
 
 inline Vec splat(float value) { return _mm512_set1_ps(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -42,6 +43,26 @@ inline Vec from_float16(Shorts values) { return _mm512_cvtph_ps(std::bit_cast<__
 
 inline Shorts to_float16(Vec values) {
   return std::bit_cast<Shorts>(_mm512_maskz_cvtps_ph(0xFFFF, values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+/// Each byte, extended by its sign.
+inline Pairs widen_bytes(Shorts bytes) {
+  return std::bit_cast<Pairs>(_mm512_cvtepi8_epi16(std::bit_cast<__m256i>(bytes)));
+}
+
+inline std::array<Shorts, 2> halves_of(Pairs pairs) {
+  const auto whole = std::bit_cast<__m512i>(pairs);
+  return {std::bit_cast<Shorts>(_mm512_castsi512_si256(whole)),
+          std::bit_cast<Shorts>(_mm512_extracti64x4_epi64(whole, 1))};
+}
+
+inline Vec from_int8(const void* source) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_epi8(source)));
+}
+
+/// a.low * b.low + a.high * b.high, for the two int16 values in each lane.
+inline Bits dot_int16(Vec a, Vec b) {
+  return std::bit_cast<Bits>(_mm512_madd_epi16(_mm512_castps_si512(a), _mm512_castps_si512(b)));
 }
 
 #ifdef __AVX512BF16__

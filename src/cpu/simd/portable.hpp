@@ -7,6 +7,8 @@
 
 #ifdef __aarch64__
 #include <arm_neon.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 namespace latenta::cpu::LATENTA_ISA {
@@ -14,7 +16,9 @@ namespace latenta::cpu::LATENTA_ISA {
 inline constexpr int kLanes = 4;
 using Vec = float __attribute__((vector_size(16)));
 using Bits = std::uint32_t __attribute__((vector_size(16)));
+using Ints = std::int32_t __attribute__((vector_size(16)));
 using Shorts = std::uint16_t __attribute__((vector_size(8)));
+using Pairs = std::uint16_t __attribute__((vector_size(16)));
 
 inline Vec splat(float value) { return Vec{value, value, value, value}; }
 
@@ -55,6 +59,34 @@ inline Shorts to_float16(Vec values) {
   result = magnitude >= (143U << 23) ? Bits{} + 0x7C00 : result;
   result = magnitude > 0x7F800000 ? Bits{} + 0x7E00 : result;
   return narrow(result | (bits >> 16 & 0x8000));
+}
+
+/// Each byte, extended by its sign.
+inline Pairs widen_bytes(Shorts bytes) {
+  using Signed = std::int8_t __attribute__((vector_size(8)));
+  return __builtin_convertvector(std::bit_cast<Signed>(bytes), Pairs);
+}
+
+inline std::array<Shorts, 2> halves_of(Pairs pairs) {
+  return std::bit_cast<std::array<Shorts, 2>>(pairs);
+}
+
+inline Vec from_int8(const void* source) {
+  const auto* values = static_cast<const std::int8_t*>(source);
+  return __builtin_convertvector((Ints{values[0], values[1], values[2], values[3]}), Vec);
+}
+
+/// a.low * b.low + a.high * b.high, for the two int8 values that each lane holds as int16.
+inline Bits dot_int16(Vec a, Vec b) {
+#ifdef __aarch64__
+  return std::bit_cast<Bits>(
+      vpaddlq_s16(vmulq_s16(vreinterpretq_s16_f32(a), vreinterpretq_s16_f32(b))));
+#elif defined(__SSE2__)
+  return std::bit_cast<Bits>(_mm_madd_epi16(_mm_castps_si128(a), _mm_castps_si128(b)));
+#else
+  const auto products = std::bit_cast<Ints>(std::bit_cast<Pairs>(a) * std::bit_cast<Pairs>(b));
+  return std::bit_cast<Bits>((products << 16 >> 16) + (products >> 16));
+#endif
 }
 
 inline void transpose(std::array<Vec, kLanes>& rows) {

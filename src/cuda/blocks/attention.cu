@@ -13,6 +13,8 @@ bool suits_tensor_cores(const AttentionCall& call) {
   const auto aligned = [](const TensorView& view) {
     return rows_are_aligned(view, view.rank - 1, kChunk);
   };
+  const Index groups = call.k_scale ? call.k_scale->shape[2] : 1;
+  if (groups > 1 && call.q[0].shape[2] / groups % kScaleBlock != 0) return false;
   return call.q[0].dtype != DType::kFloat32 && std::ranges::all_of(call.q, aligned) &&
          std::ranges::all_of(call.k, aligned) && aligned(call.v) &&
          rows_are_aligned(call.out, 2, 2 * size_of(call.out.dtype));
@@ -27,7 +29,8 @@ std::optional<AttentionChoice> choose(const AttentionCall& call, Index group,
   return choose_attention({.latent = call.places.block_table.present,
                            .key_widths = {call.q[0].shape[2], call.q[1].shape[2]},
                            .value_width = call.out.shape[2],
-                           .rows = queries * group},
+                           .rows = queries * group,
+                           .quantised = call.k_scale.has_value()},
                           limits);
 }
 
@@ -49,6 +52,9 @@ struct Setup {
       a.key_widths[part] = static_cast<int>(call.q[part].shape[2]);
     }
     a.v = Strided(call.v);
+    a.k_scale = Strided(call.k_scale);
+    if (call.k_scale)
+      a.scale_width = std::max(a.key_widths[0] / static_cast<int>(call.k_scale->shape[2]), 1);
     a.cu_seqlens_q = Strided(call.cu_seqlens_q);
     a.places = call.places;
     a.out = Strided(call.out);

@@ -25,6 +25,7 @@ struct AttentionCall {
   std::array<TensorView, 2> q;
   std::array<TensorView, 2> k;
   TensorView v;
+  std::optional<TensorView> k_scale{};  ///< [page, row, group], if k[0] is 8-bit; it is then v too
   std::optional<TensorView> cu_seqlens_q;
   KeyPlaces places;
   Index sequences;
@@ -68,6 +69,7 @@ struct Attention {
   Strided q[2];
   Strided k[2];
   Strided v;
+  Strided k_scale;
   Strided cu_seqlens_q;
   KeyPlaces places;
   Strided out;
@@ -79,6 +81,7 @@ struct Attention {
   int group;  ///< Heads that share a key
   int key_widths[2];
   int value_width;
+  int scale_width;  ///< Channels that share one of `k_scale`
   ScoreScale scale;
   bool causal;
   bool round_probabilities;

@@ -1,6 +1,7 @@
 // Attention without tensor cores: for float32, and for any width and alignment. A thread scores
 // one key against all rows, and then sums a few value columns for all rows.
 #include "cuda/blocks/attention_tasks.cuh"
+#include "cuda/blocks/bytes.cuh"
 
 namespace latenta::cuda {
 namespace {
@@ -23,6 +24,7 @@ struct PaddedColumn {
 struct Shared {
   const std::byte* keys[2][kKeys];  ///< Null for a page that does not exist
   const std::byte* values[kKeys];
+  const std::byte* scales[kKeys];
   float key_tile[kKeys][kDepth + 1];
   PaddedColumn query_tile[kDepth];
   PaddedColumn weights[kKeys];
@@ -47,11 +49,31 @@ LATENTA_DEVICE void locate_key(const Attention& a, const Task& task, int key, Sh
   shared.keys[0][thread_id()] = address(a.k[0]);
   shared.keys[1][thread_id()] = address(a.k[1]);
   shared.values[thread_id()] = address(a.v);
+  shared.scales[thread_id()] = address(a.k_scale);
 }
 
-LATENTA_DEVICE float value_or_nan(DType dtype, const std::byte* row, int i) {
-  return row == nullptr ? kNaN : load_value(dtype, row, i);
-}
+/// Reads one channel of any of a tile's rows.
+class Channel {
+ public:
+  LATENTA_DEVICE Channel(const Attention& a, DType dtype, int channel, const Shared& shared)
+      : shared_(shared),
+        dtype_(dtype),
+        channel_(channel),
+        scale_offset_(is_quantised(dtype) ? channel / a.scale_width * a.k_scale.strides[2] : 0) {}
+
+  [[nodiscard]] LATENTA_DEVICE float of(const std::byte* const* rows, int key) const {
+    if (rows[key] == nullptr) return kNaN;
+    if (!is_quantised(dtype_)) return load_value(dtype_, rows[key], channel_);
+    return load_byte(dtype_, rows[key] + channel_) *
+           *reinterpret_cast<const float*>(shared_.scales[key] + scale_offset_);
+  }
+
+ private:
+  const Shared& shared_;
+  DType dtype_;
+  int channel_;
+  Index scale_offset_;
+};
 
 /// A short sum of its own for each stretch keeps rounding errors from growing with the length.
 template <typename Factor>
@@ -70,16 +92,17 @@ LATENTA_DEVICE Column weighted_sum(const PaddedColumn* columns, int count, const
 /// The products of this thread's key with each row.
 LATENTA_DEVICE Column score(const Attention& a, const Task& task, int keys, Shared& shared) {
   constexpr int kWarps = kThreads / kWarp;
-  const DType dtype = a.v.dtype;
+  const DType dtype = a.q[0].dtype;
   Column products{};
   for (int part = 0; part < 2; ++part) {
     for (int first = 0; first < a.key_widths[part]; first += kDepth) {
       const int depth = lesser(kDepth, a.key_widths[part] - first);
       if (lane_id() < depth) {
         const int channel = first + lane_id();
+        const Channel stored(a, a.k[part].dtype, channel, shared);
 #pragma unroll 8
         for (int key = warp_id(); key < keys; key += kWarps) {
-          shared.key_tile[key][lane_id()] = value_or_nan(dtype, shared.keys[part][key], channel);
+          shared.key_tile[key][lane_id()] = stored.of(shared.keys[part], key);
         }
         for (int row = warp_id(); row < kRows; row += kWarps) {
           shared.query_tile[lane_id()].rows.at[row] =
@@ -135,9 +158,9 @@ LATENTA_DEVICE void attend_columns(const Attention& a, const Task& task, int fir
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) {
       if (column_at(i) >= a.value_width) continue;
-      const Column more = weighted_sum(shared.weights, keys, [&](int key) {
-        return value_or_nan(a.v.dtype, shared.values[key], column_at(i));
-      });
+      const Channel stored(a, a.v.dtype, column_at(i), shared);
+      const Column more = weighted_sum(shared.weights, keys,
+                                       [&](int key) { return stored.of(shared.values, key); });
 #pragma unroll
       for (int row = 0; row < kRows; ++row)
         outs[i].at[row] = fmaf(outs[i].at[row], shared.keep.at[row], more.at[row]);

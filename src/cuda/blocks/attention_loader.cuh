@@ -18,6 +18,7 @@ struct AttentionShape {
   static constexpr int kThreads = kAttentionTiles[kTile].threads();
   static constexpr int kResident = kAttentionTiles[kTile].resident;
   static constexpr int kParked = kAttentionTiles[kTile].parked;
+  static constexpr bool kQuantised = kAttentionTiles[kTile].quantised;
 
   // Shared memory holds the task, the exchange of scores, the parked queries and the stages.
   static constexpr int kFirstParked = kTaskBytes + kAttentionTiles[kTile].exchange_bytes();
@@ -26,12 +27,15 @@ struct AttentionShape {
   using KeyTile = SharedTile<kDepth>;
   using ValueTile = SharedTile<kLatent ? kDepth : kWidth>;
   static constexpr int kValuesInStage = kLatent ? 0 : kKeys * KeyTile::kPitch;
+  static constexpr int kScalesInStage = kKeys * KeyTile::kPitch;  ///< [block][key]
 
   // Of 16 x 16 values, a warp has so many along the keys, the depth and the width. Column warps
   // take turns along the last two.
   static constexpr int kKeySteps = kKeys / 16;
   static constexpr int kDepthSteps = kDepth / 16 / kColumnWarps;
   static constexpr int kWidthSteps = kWidth / 16 / kColumnWarps;
+  /// Along the width, under one scale
+  static constexpr int kBlockSteps = kQuantised ? kScaleBlock / 16 / kColumnWarps : kWidthSteps;
 
   LATENTA_DEVICE static int column_warp() { return warp_id() % kColumnWarps; }
   LATENTA_DEVICE static int first_row() { return warp_id() / kColumnWarps * 16; }
@@ -102,6 +106,17 @@ class KeyLoader {
     commit_copies();
   }
 
+  /// Once this thread's copies to `stage` have landed, makes 16-bit values of them. That is exact:
+  /// scales are applied to the products.
+  template <DType kType>
+  LATENTA_DEVICE void widen(int stage) const {
+#pragma unroll
+    for (int i = 0; i < Rows::kCount; ++i) {
+      Shape::KeyTile::template widen_bytes<kType, Shape::kWidth>(
+          a_.k[0].dtype, stage, Rows::row(i), [](int /*first*/) { return 1.0F; });
+    }
+  }
+
  private:
   using Rows = RowsOfThread<Shape::kKeys, Shape::kThreads>;
 
@@ -115,11 +130,21 @@ class KeyLoader {
     }
   }
 
+  /// Each of a row's first lanes takes the scale of one block.
+  LATENTA_DEVICE static int own_block() { return lane_id() % kRowLanes; }
+  LATENTA_DEVICE static bool has_scale() {
+    return Shape::kQuantised && own_block() < Shape::kWidth / kScaleBlock;
+  }
+  LATENTA_DEVICE static int own_scale(int stage, int row) {
+    return stage + Shape::kScalesInStage + 4 * (own_block() * Shape::kKeys + row);
+  }
+
   LATENTA_DEVICE void copy_row(int stage, int row, int key, Page page) const {
     const bool real = key < task_.end_key;
     if (Shape::kLatent && real && !page.exists(a_.places)) {
       report(a_.error_word, BadIndex::kDecodePage);
       Shape::KeyTile::fill_row_with_nan(stage, row);
+      if (has_scale()) *shared_at<float>(own_scale(stage, row)) = kNaN;
       return;
     }
     const auto address = [&](const Strided& tensor) {
@@ -129,12 +154,24 @@ class KeyLoader {
     const auto run = [&](const Strided& tensor, int column, int width) {
       return Run(address(tensor), column / kChunkValues, real ? width / kChunkValues : 0);
     };
-    const Run first = run(a_.k[0], 0, a_.key_widths[0]);
     const Run second = run(a_.k[1], Shape::seam(a_), a_.key_widths[1]);
-    Shape::KeyTile::copy_row(stage, row, [&](int chunk) {
-      return (Shape::kLatent ? chunk < Shape::kWidth / kChunkValues : chunk < first.end) ? first
-                                                                                         : second;
-    });
+    if constexpr (Shape::kQuantised) {
+      const int width = real ? a_.key_widths[0] : 0;
+      const int channel = own_block() * kScaleBlock;
+      Shape::KeyTile::template copy_bytes<Shape::kWidth>(stage, row, address(a_.k[0]), width);
+      Shape::KeyTile::template copy_row<Shape::kWidth>(stage, row,
+                                                       [&](int /*chunk*/) { return second; });
+      if (has_scale())
+        copy_word_async(own_scale(stage, row),
+                        address(a_.k_scale) + channel / a_.scale_width * a_.k_scale.strides[2],
+                        channel < width);
+    } else {
+      const Run first = run(a_.k[0], 0, a_.key_widths[0]);
+      Shape::KeyTile::copy_row(stage, row, [&](int chunk) {
+        return (Shape::kLatent ? chunk < Shape::kWidth / kChunkValues : chunk < first.end) ? first
+                                                                                           : second;
+      });
+    }
     if constexpr (!Shape::kLatent) {
       Shape::ValueTile::copy_row(stage + Shape::kValuesInStage, row, run(a_.v, 0, a_.value_width));
     }

@@ -81,16 +81,46 @@ class WarpAttention {
     return shared_at<Fragment>(Shape::kFirstParked)[step * Shape::kThreads + thread_id()];
   }
 
-  LATENTA_DEVICE void score(int tile, Products& products) const {
+  /// Of one block of channels, for this lane's keys: [8 keys][first or second].
+  using Scales = Floats<2>[2 * Shape::kKeySteps];
+
+  LATENTA_DEVICE static void load_scales(int stage, int step, Scales& scales) {
+    const int key = step / Shape::kBlockSteps * Shape::kKeys + lane_id() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < 2 * Shape::kKeySteps; ++i)
+      scales[i] = *shared_at<Floats<2>>(stage + Shape::kScalesInStage + 4 * (key + 8 * i));
+  }
+
+  template <int kSteps>
+  LATENTA_DEVICE void score_steps(int tile, int first, Products& products) const {
     using Tile = Shape::KeyTile;
     const int origin = tile + Tile::across_then_down(0, 2 * Shape::column_warp());
 #pragma unroll
-    for (int step = 0; step < Shape::kDepthSteps; ++step) {
+    for (int step = first; step < first + kSteps; ++step) {
       const Fragment query = step < Shape::kParked ? parked(step) : queries_[step];
 #pragma unroll
       for (int keys = 0; keys < Shape::kKeySteps; ++keys) {
         const int offset = Tile::moved(origin, 16 * keys, 2 * Shape::kColumnWarps * step);
         mma_pair<kType>(products[keys], query, load_matrices<false>(offset));
+      }
+    }
+  }
+
+  LATENTA_DEVICE void score(int tile, Products& products) const {
+    constexpr int kScaled = Shape::kQuantised ? Shape::kWidthSteps : 0;
+    score_steps<Shape::kDepthSteps - kScaled>(tile, kScaled, products);
+    if constexpr (Shape::kQuantised) {
+#pragma unroll
+      for (int step = 0; step < kScaled; step += Shape::kBlockSteps) {
+        Products block = {};
+        Scales scales;
+        score_steps<Shape::kBlockSteps>(tile, step, block);
+        load_scales(tile, step, scales);
+#pragma unroll
+        for (int i = 0; i < 8 * Shape::kKeySteps; ++i) {
+          float& product = products[i / 8][i / 4 % 2][i % 4];
+          product = fmaf(block[i / 8][i / 4 % 2][i % 4], scales[i / 4].at[i % 2], product);
+        }
       }
     }
   }
@@ -151,10 +181,38 @@ class WarpAttention {
     }
   }
 
+  /// A block's scales go into the weights, but for their largest, which would take those out of
+  /// float16's range.
+  template <int kTerms>
+  LATENTA_DEVICE void accumulate(int tile, const Products& weights, const float (&keep)[2]) {
+    if constexpr (Shape::kQuantised) {
+#pragma unroll
+      for (int step = 0; step < Shape::kWidthSteps; step += Shape::kBlockSteps) {
+        Scales scales;
+        load_scales(tile, step, scales);
+        float largest = std::numeric_limits<float>::min();
+#pragma unroll
+        for (const Floats<2>& pair : scales)
+          largest = fmaxf(largest, fmaxf(fabsf(pair.at[0]), fabsf(pair.at[1])));
+        largest = from_bits(bits_of(max_of_lanes<4>(largest)) & 0x7F800000);
+        const float inverse = from_bits(0x7E800000 - bits_of(largest));  // Of twice that
+        Products scaled;
+#pragma unroll
+        for (int i = 0; i < 8 * Shape::kKeySteps; ++i)
+          scaled[i / 8][i / 4 % 2][i % 4] =
+              weights[i / 8][i / 4 % 2][i % 4] * (scales[i / 4].at[i % 2] * inverse);
+        accumulate_block<kTerms>(tile, step, scaled, keep, 2 * largest);
+      }
+    } else {
+      accumulate_block<kTerms>(tile, 0, weights, keep, 1);
+    }
+  }
+
   /// Multiplies the values by each weight as a sum of kTerms 16-bit numbers: with two, values that
   /// cancel keep their accuracy.
   template <int kTerms>
-  LATENTA_DEVICE void accumulate(int tile, const Products& weights, const float (&keep)[2]) {
+  LATENTA_DEVICE void accumulate_block(int tile, int first_step, const Products& weights,
+                                       const float (&keep)[2], float factor) {
     Fragment terms[Shape::kKeySteps][kTerms];
 #pragma unroll
     for (int keys = 0; keys < Shape::kKeySteps; ++keys) {
@@ -173,7 +231,7 @@ class WarpAttention {
     using Tile = Shape::ValueTile;
     const int origin = tile + Tile::down_then_across(0, 2 * Shape::column_warp());
 #pragma unroll
-    for (int step = 0; step < Shape::kWidthSteps; ++step) {
+    for (int step = first_step; step < first_step + Shape::kBlockSteps; ++step) {
       // Besides skipping columns that are not there, this branch bounds how many steps the
       // assembler starts at once; without it, their sums spill.
       if (step % 4 == 0 && step > 0 && Shape::column(step, 0) >= a_.value_width) break;
@@ -189,7 +247,7 @@ class WarpAttention {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         float& out = outs_[step][i / 4][i % 4];
-        out = fmaf(out, keep[i % 4 / 2], sums[i / 4][i % 4]);
+        out = fmaf(out, keep[i % 4 / 2], sums[i / 4][i % 4] * factor);
       }
     }
   }
@@ -217,6 +275,7 @@ LATENTA_DEVICE void attend_task(const Attention& a, const Task& task) {
     } else {
       wait_for_copies<1>();
     }
+    if constexpr (Shape::kQuantised) loader.template widen<kType>(stage);
     // This tile has landed for all threads, and all are done with the stage before it.
     sync_block();
     loader.start(first + (a.stages - 1) * Shape::kKeys,
@@ -231,7 +290,7 @@ template <DType kType, int kTile>
 __global__ void __launch_bounds__(AttentionShape<kTile>::kThreads, AttentionShape<kTile>::kResident)
     mma_attention_kernel(const __grid_constant__ Attention a) {
   for_each_task(a, [&](const Task& task) {
-    if (a.round_probabilities) {
+    if (!AttentionShape<kTile>::kQuantised && a.round_probabilities) {
       attend_task<kType, AttentionShape<kTile>, 1>(a, task);
     } else {
       attend_task<kType, AttentionShape<kTile>, 2>(a, task);
@@ -247,7 +306,7 @@ void run_tile(const Gpu& gpu, int tile, const Attention& attention, Index blocks
     if constexpr (kThis.latent == kLatent) {
       if (tile == kTile) {
         const Grid grid{blocks, kThis.threads(), kThis.shared_bytes(attention.stages)};
-        if (attention.v.dtype == DType::kBFloat16)
+        if (attention.q[0].dtype == DType::kBFloat16)
           return gpu.run(mma_attention_kernel<DType::kBFloat16, kTile>, grid, attention);
         return gpu.run(mma_attention_kernel<DType::kFloat16, kTile>, grid, attention);
       }

@@ -11,13 +11,13 @@ struct GemmPair {
   TiledGemm gemms[2];
 };
 
-template <DType kType, int kTile, bool kDenseAlongK>
-__global__ void __launch_bounds__(MmaGemm<kType, kTile, kDenseAlongK>::kThreads, kGemmResident)
+template <typename Tile>
+__global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
     mma_gemm_kernel(const __grid_constant__ GemmPair pair) {
   const auto block = static_cast<int>(blockIdx.x);
   const bool second = block >= pair.gemms[0].blocks;
-  MmaGemm<kType, kTile, kDenseAlongK>::run(
-      pair.gemms[second ? 1 : 0], second ? block - static_cast<int>(pair.gemms[0].blocks) : block);
+  Tile::run(pair.gemms[second ? 1 : 0],
+            second ? block - static_cast<int>(pair.gemms[0].blocks) : block);
 }
 
 template <bool kDenseAlongK>
@@ -26,9 +26,13 @@ void run_tile(const Gpu& gpu, int tile, const Gemm& first, const std::optional<G
   const GemmPair pair{{TiledGemm(first, shape.rows, shape.columns),
                        second ? TiledGemm(*second, shape.rows, shape.columns) : TiledGemm()}};
   const Grid grid{pair.gemms[0].blocks + pair.gemms[1].blocks, shape.threads(),
-                  shape.shared_bytes()};
+                  shape.shared_bytes(first.b_scales.has_value())};
   with_gemm_tile<kDenseAlongK>(first.a.dtype, tile, [&]<DType kType, int kTile>() {
-    gpu.run(mma_gemm_kernel<kType, kTile, kDenseAlongK>, grid, pair);
+    if constexpr (kType != DType::kInt8) {
+      if (first.b_scales)
+        return gpu.run(mma_gemm_kernel<MmaGemm<kType, kTile, kDenseAlongK, true>>, grid, pair);
+    }
+    gpu.run(mma_gemm_kernel<MmaGemm<kType, kTile, kDenseAlongK>>, grid, pair);
   });
 }
 
@@ -40,17 +44,26 @@ void run_tile(const Gpu& gpu, int tile, const Gemm& first, const std::optional<G
 /// could near the result's error bound.
 bool is_deep(const Gemm& gemm) {
   const bool precise = gemm.out.dtype == DType::kFloat32 && !gemm.intermediate;
-  return gemm.a.dtype != DType::kFloat32 && gemm.a.shape[2] > (precise ? 2048 : 32768);
+  return size_of(gemm.b.dtype) == 2 && gemm.a.shape[2] > (precise ? 2048 : 32768);
 }
 
 bool suits_cublas(const Gpu& gpu, const Gemm& gemm) {
-  const bool plain = gemm.a.shape[1] == 1 && !gemm.bias && !gemm.row_scale;
+  const bool plain =
+      gemm.a.shape[1] == 1 && !gemm.bias && !gemm.row_scale && !is_quantised(gemm.b.dtype);
   return plain && !is_deep(gemm) && gpu.context().cublas &&
          (gemm.a.shape[0] >= kCublasTokens || gemm.a.dtype == DType::kFloat32);
 }
 
+/// Whether the tensor-core kernel can apply the product's scales.
+bool scales_suit(const Gemm& gemm) {
+  if (gemm.integers) return gemm.dense_along_k();
+  if (gemm.b_scales && gemm.b_scales->rows_along_k)
+    return !gemm.dense_along_k() && gemm.out.dtype == gemm.a.dtype;
+  return gemm.a_group % kScaleStretch == 0;
+}
+
 void run_gemm(const Gpu& gpu, const Gemm& gemm) {
-  if (suits_cublas(gpu, gemm) && multiply_with_cublas(gpu, gemm.a, gemm.b, gemm.out)) return;
+  if (suits_cublas(gpu, gemm) && multiply_with_cublas(gpu, gemm, gemm.out)) return;
   if (const std::optional<int> tile = tile_for(gemm, gpu.limits())) {
     run_tile(gpu, *tile, gemm, std::nullopt);
   } else {
@@ -61,7 +74,8 @@ void run_gemm(const Gpu& gpu, const Gemm& gemm) {
 }  // namespace
 
 std::optional<int> tile_for(const Gemm& gemm, const DeviceLimits& limits) {
-  if (gemm.a.dtype == DType::kFloat32 || !rows_are_aligned(gemm.a, 2, kChunk) ||
+  if (gemm.a.dtype == DType::kFloat32 || !scales_suit(gemm) ||
+      !rows_are_aligned(gemm.a, 2, kChunk) ||
       !rows_are_aligned(gemm.b, gemm.dense_along_k() ? 1 : 2, kChunk)) {
     return std::nullopt;
   }
@@ -69,13 +83,14 @@ std::optional<int> tile_for(const Gemm& gemm, const DeviceLimits& limits) {
                       .heads = gemm.a.shape[1],
                       .columns = gemm.b.shape[2],
                       .dense_along_k = gemm.dense_along_k(),
-                      .deep = is_deep(gemm)},
+                      .deep = is_deep(gemm),
+                      .scaled = gemm.b_scales.has_value()},
                      limits);
 }
 
 void run_gemms(const Gpu& gpu, const Gemm& first, const std::optional<Gemm>& second) {
   if (second && !suits_cublas(gpu, first) && !suits_cublas(gpu, *second) &&
-      first.dense_along_k() == second->dense_along_k()) {
+      first.dense_along_k() == second->dense_along_k() && first.b.dtype == second->b.dtype) {
     const std::optional<int> tile = tile_for(first, gpu.limits());
     if (tile && tile == tile_for(*second, gpu.limits())) return run_tile(gpu, *tile, first, second);
   }

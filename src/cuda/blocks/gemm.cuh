@@ -3,22 +3,21 @@
 
 #include <optional>
 
-#include "cuda/blocks/values.cuh"
+#include "cuda/blocks/bytes.cuh"
 #include "cuda/gpu.hpp"
 
 namespace latenta::cuda {
 
-/// out[t,h,n] = row_scale[t] * (sum_k a[t,h,k] * b[h,k,n] + bias[h,n])
-struct Gemm {
-  TensorView a;
-  TensorView b;
-  std::optional<TensorView> bias{};
-  std::optional<TensorView> row_scale{};
+/// out[t,h,n] = row_scale[t] * the product
+struct Gemm : Matmul {
   TensorView out;
+  std::optional<TensorView> row_scale{};
   bool intermediate = false;  ///< What follows from `out` is rounded to the dtype of `a`
-
-  [[nodiscard]] bool dense_along_k() const { return b.strides[2] != 1 && b.shape[2] > 1; }
 };
+
+/// Fills `target` from `input` [T, K], if the projection takes its input as int8.
+void quantise_input(const Gpu& gpu, const TensorView& input, const Projection& projection,
+                    const QuantisedRows& target);
 
 /// Products of one input that take the same tile share a launch.
 void run_gemms(const Gpu& gpu, const Gemm& first, const std::optional<Gemm>& second = {});
@@ -33,6 +32,36 @@ struct TilePlace {
   int column;
 };
 
+/// BlockScales, as kernels see them.
+struct WeightScales {
+  WeightScales() = default;
+
+  explicit WeightScales(const BlockScales& scales)
+      : grid(scales.grid),
+        block_rows(scales.block_rows),
+        first_row(scales.first_row),
+        head_rows(scales.head_rows),
+        block_columns(static_cast<int>(scales.block_columns)),
+        rows_along_k(scales.rows_along_k) {}
+
+  /// That of b[head, k, n].
+  [[nodiscard]] LATENTA_DEVICE const std::byte* at(int head, int k, int n) const {
+    return grid.at((first_row + head * head_rows + (rows_along_k ? k : n)) / block_rows,
+                   (rows_along_k ? n : k) / block_columns);
+  }
+
+  [[nodiscard]] LATENTA_DEVICE float of(int head, int k, int n) const {
+    return *reinterpret_cast<const float*>(at(head, k, n));
+  }
+
+  Strided grid;
+  Index block_rows = 1;
+  Index first_row = 0;
+  Index head_rows = 0;
+  int block_columns = 1;
+  bool rows_along_k = false;
+};
+
 /// A product as kernels see it, cut into tiles.
 struct TiledGemm {
   TiledGemm() = default;
@@ -41,7 +70,11 @@ struct TiledGemm {
       : a(gemm.a),
         b(gemm.b),
         bias(gemm.bias),
-        row_scale(gemm.row_scale),
+        row_scale(gemm.integers ? gemm.integers->row_scale : gemm.row_scale),
+        column_scale(gemm.integers ? Strided(gemm.integers->column_scale) : Strided()),
+        int_bias(gemm.integers ? Strided(gemm.integers->bias) : Strided()),
+        b_scales(gemm.b_scales ? WeightScales(*gemm.b_scales) : WeightScales()),
+        a_group(static_cast<int>(gemm.a_group)),
         out(gemm.out),
         tokens(static_cast<int>(gemm.a.shape[0])),
         depth(static_cast<int>(gemm.a.shape[2])),
@@ -58,8 +91,8 @@ struct TiledGemm {
   }
 
   /// Adds up kParts tiles of sums, which lie at the start of shared memory as rows of kPitch
-  /// floats, and stores the result.
-  template <int kRows, int kColumns, int kPitch, int kParts, int kThreads>
+  /// floats or int32, and stores the result.
+  template <int kRows, int kColumns, int kPitch, int kParts, int kThreads, bool kIntegers = false>
   LATENTA_DEVICE void store_tile(TilePlace place) const {
     constexpr int kAcross = kColumns / 8;
     for (int item = thread_id(); item < kRows * kAcross; item += kThreads) {
@@ -68,24 +101,56 @@ struct TiledGemm {
       if (token >= tokens || column >= columns) continue;
       Floats<8> sums =
           bias.present ? load_eight(bias.dtype, bias.at(place.head), column, columns) : Floats<8>{};
+      std::uint32_t integers[8] = {};
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         const Floats<8> more = *shared_at<Floats<8>>(
             4 * ((part * kRows + item / kAcross) * kPitch + item % kAcross * 8));
 #pragma unroll
-        for (int i = 0; i < 8; ++i) sums.at[i] += more.at[i];
+        for (int i = 0; i < 8; ++i) {
+          if constexpr (kIntegers) {
+            integers[i] += bits_of(more.at[i]);
+          } else {
+            sums.at[i] += more.at[i];
+          }
+        }
       }
       const float factor = row_scale.present ? row_scale.number(token) : 1;
 #pragma unroll
-      for (float& sum : sums.at) sum *= factor;
+      for (int i = 0; i < 8; ++i) {
+        if constexpr (kIntegers) {
+          const int n = lesser(column + i, columns - 1);
+          const Index sum =
+              static_cast<std::int32_t>(integers[i]) + (int_bias.present ? int_bias.index(n) : 0);
+          sums.at[i] += static_cast<float>(sum) * factor * column_scale.number(n);
+        } else {
+          sums.at[i] *= factor;
+        }
+      }
       store_eight(out.dtype, out.at(token, place.head), column, columns, sums);
     }
+  }
+
+  /// The scale of the group of `a` that holds `k`, which each kLanes neighbours find together. A
+  /// token or a `k` past the end gets any.
+  template <int kLanes>
+  [[nodiscard]] LATENTA_DEVICE float group_scale(int token, int head, int k) const {
+    const int first = k / a_group * a_group;
+    const int end = token < tokens ? first + lesser(a_group, depth - first) : 0;
+    const std::byte* row = a.at(token, head);
+    const float largest =
+        largest_magnitude<kLanes>(first, end, [&](int i) { return load_value(a.dtype, row, i); });
+    return greater(largest, kLeastGroupSize) / kLargestFloat8;
   }
 
   Strided a;
   Strided b;
   Strided bias;
   Strided row_scale;
+  Strided column_scale;  ///< Present if the sums are integers
+  Strided int_bias;
+  WeightScales b_scales;
+  int a_group = 0;
   Strided out;
   int tokens = 0;
   int depth = 0;

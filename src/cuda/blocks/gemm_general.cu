@@ -16,27 +16,48 @@ struct Shared {
   float b[kDepth][kPitch];
 };
 
+/// A warp reads a row's stretch, and finds the scale of each of its groups in turn.
+LATENTA_DEVICE float rounded_in_groups(const TiledGemm& gemm, int token, int head, int first,
+                                       float value) {
+  float scale = 1;
+  for (int k = first; k < first + kDepth; k = (k / gemm.a_group + 1) * gemm.a_group) {
+    const float of_group = gemm.group_scale<kWarp>(token, head, k);
+    if (first + lane_id() >= k) scale = of_group;
+  }
+  return first + lane_id() < gemm.depth ? round_to_float8(value / scale) * scale : 0;
+}
+
+LATENTA_DEVICE float load_any(DType dtype, const std::byte* address) {
+  return is_quantised(dtype) ? load_byte(dtype, address) : load_value(dtype, address, 0);
+}
+
 /// Neighbouring threads read along each operand's dense axis. Zeros fill the edges.
 LATENTA_DEVICE void load_tiles(const TiledGemm& gemm, TilePlace place, int first, Shared& shared) {
-  const DType dtype = gemm.a.dtype;
-#pragma unroll 8
+  static_assert(kDepth == kWarp);
+#pragma unroll 4
   for (int i = thread_id(); i < kRows * kDepth; i += kThreads) {
     const int token = place.token + i / kDepth;
     const int k = first + i % kDepth;
-    shared.a[i % kDepth][i / kDepth] = token < gemm.tokens && k < gemm.depth
-                                           ? load_value(dtype, gemm.a.at(token, place.head), k)
-                                           : 0;
+    const bool real = token < gemm.tokens && k < gemm.depth;
+    const float value = real ? load_any(gemm.a.dtype, gemm.a.at(token, place.head, k)) : 0;
+    shared.a[i % kDepth][i / kDepth] =
+        gemm.a_group > 0 ? rounded_in_groups(gemm, token, place.head, first, value) : value;
   }
-#pragma unroll 8
+#pragma unroll 4
   for (int i = thread_id(); i < kColumns * kDepth; i += kThreads) {
     const int k = gemm.dense_along_k ? i % kDepth : i / kColumns;
     const int n = gemm.dense_along_k ? i / kDepth : i % kColumns;
-    const bool real = first + k < gemm.depth && place.column + n < gemm.columns;
-    shared.b[k][n] =
-        real ? load_value(dtype, gemm.b.at(place.head, first + k, place.column + n), 0) : 0;
+    float value = 0;
+    if (first + k < gemm.depth && place.column + n < gemm.columns) {
+      value = load_any(gemm.b.dtype, gemm.b.at(place.head, first + k, place.column + n));
+      if (gemm.b_scales.grid.present)
+        value *= gemm.b_scales.of(place.head, first + k, place.column + n);
+    }
+    shared.b[k][n] = value;
   }
 }
 
+template <bool kIntegers>
 __global__ void __launch_bounds__(kThreads, 4)
     general_gemm_kernel(const __grid_constant__ TiledGemm gemm) {
   Shared& shared = *shared_at<Shared>(0);
@@ -58,14 +79,18 @@ __global__ void __launch_bounds__(kThreads, 4)
         for (int i = 0; i < 16; ++i) more[i] = fmaf(a.at[i / 4], b.at[i % 4], more[i]);
       }
 #pragma unroll
-      for (int i = 0; i < 16; ++i) sums[i] += more[i];
+      for (int i = 0; i < 16; ++i) {
+        // So few products of int8 sum exactly in a float.
+        sums[i] =
+            kIntegers ? from_bits(bits_of(sums[i]) + static_cast<int>(more[i])) : sums[i] + more[i];
+      }
     }
     sync_block();
   }
 #pragma unroll
   for (int i = 0; i < 16; ++i) shared.sums[row + i / 4][column + i % 4] = sums[i];
   sync_block();
-  gemm.store_tile<kRows, kColumns, kPitch, 1, kThreads>(place);
+  gemm.store_tile<kRows, kColumns, kPitch, 1, kThreads, kIntegers>(place);
 }
 
 }  // namespace
@@ -73,7 +98,8 @@ __global__ void __launch_bounds__(kThreads, 4)
 void run_general(const Gpu& gpu, const Gemm& gemm) {
   static_assert(sizeof(Shared) <= kSharedWithoutAsking);
   const TiledGemm tiled(gemm, kRows, kColumns);
-  gpu.run(general_gemm_kernel, {tiled.blocks, kThreads, sizeof(Shared)}, tiled);
+  gpu.run(gemm.integers ? general_gemm_kernel<true> : general_gemm_kernel<false>,
+          {tiled.blocks, kThreads, sizeof(Shared)}, tiled);
 }
 
 }  // namespace latenta::cuda

@@ -13,9 +13,8 @@ struct RowNorm {
         width(static_cast<int>(norm.weight.shape[0])),
         eps(norm.eps) {}
 
-  /// target = factor * norm(source), from float32.
-  LATENTA_DEVICE void apply(const std::byte* source, float factor, DType dtype,
-                            std::byte* target) const {
+  /// 1 / rms(source), from float32.
+  [[nodiscard]] LATENTA_DEVICE float inverse_of(const std::byte* source) const {
     float squares = 0;
 #pragma unroll 2
     for (int first = 8 * lane_id(); first < width; first += 8 * kWarp) {
@@ -23,7 +22,20 @@ struct RowNorm {
 #pragma unroll
       for (const float value : values.at) squares = fmaf(value, value, squares);
     }
-    const float inverse = 1 / sqrtf(sum_of_lanes(squares) / static_cast<float>(width) + eps);
+    return 1 / sqrtf(sum_of_lanes(squares) / static_cast<float>(width) + eps);
+  }
+
+  /// Entry i of norm(source).
+  [[nodiscard]] LATENTA_DEVICE float entry(const std::byte* source, float inverse, int i) const {
+    return fmaf(load_value(DType::kFloat32, source, i) * inverse,
+                load_value(weight.dtype, weight.data, i),
+                bias.present ? load_value(bias.dtype, bias.data, i) : 0);
+  }
+
+  /// target = factor * norm(source)
+  LATENTA_DEVICE void apply(const std::byte* source, float factor, DType dtype,
+                            std::byte* target) const {
+    const float inverse = inverse_of(source);
     for (int first = 8 * lane_id(); first < width; first += 8 * kWarp) {
       Floats<8> values = load_eight(DType::kFloat32, source, first, width);
       const Floats<8> gains = load_eight(weight.dtype, weight.data, first, width);

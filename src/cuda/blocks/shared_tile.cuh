@@ -1,7 +1,7 @@
 // The tile loader: rows of 16-bit values, from global memory through shared memory to fragments.
 #pragma once
 
-#include "cuda/blocks/values.cuh"
+#include "cuda/blocks/bytes.cuh"
 
 namespace latenta::cuda {
 
@@ -50,12 +50,12 @@ struct SharedTile {
   }
 
   /// Starts this thread's part in copying a row of the tile at `tile`. `run_of(chunk)` gives the
-  /// Run for the chunk that is so many after this lane's first.
-  template <typename RunOf>
+  /// Run for the chunk that is so many after this lane's first. The row starts at value kFirst.
+  template <int kFirst = 0, typename RunOf>
   LATENTA_DEVICE static void copy_row(int tile, int row, const RunOf& run_of) {
     const int target = tile + offset(row, lane_id() % kRowLanes);
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; chunk += kRowLanes) {
+    for (int chunk = kFirst / kChunkValues; chunk < kChunks; chunk += kRowLanes) {
       const Run run = run_of(chunk);
       copy_async(target + chunk * kChunk, run.origin + Index{chunk} * kChunk, chunk < run.end);
     }
@@ -65,9 +65,48 @@ struct SharedTile {
     copy_row(tile, row, [&](int /*chunk*/) { return run; });
   }
 
+  /// As `copy_row`, for up to kValues of 8 bits. Each chunk lands on one of the two that it will
+  /// widen to, so only its own thread has to wait for it.
+  template <int kValues>
+  LATENTA_DEVICE static void copy_bytes(int tile, int row, const std::byte* source, int count) {
+    for_own_bytes<kValues>(tile, row, [&](int first, int landing) {
+      copy_async(landing, source + first, first < count);
+    });
+  }
+
+  /// Widens what this thread's `copy_bytes` brought. `factor_of(first)` multiplies 16 values.
+  template <DType kType, int kValues, typename FactorOf>
+  LATENTA_DEVICE static void widen_bytes(DType dtype, int tile, int row,
+                                         const FactorOf& factor_of) {
+    for_own_bytes<kValues>(tile, row, [&](int first, int landing) {
+      const Words bytes = *shared_at<Words>(landing);
+      const float factor = factor_of(first);
+#pragma unroll
+      for (int other = 0; other < 2; ++other) {
+        const bool later = lands_later() != (other == 1);
+        *shared_at<Words>(landing ^ other * kChunk) = widen_eight<kType>(
+            dtype, later ? bytes.at[2] : bytes.at[0], later ? bytes.at[3] : bytes.at[1], factor);
+      }
+    });
+  }
+
   LATENTA_DEVICE static void fill_row_with_nan(int tile, int row) {
     for (int chunk = lane_id() % kRowLanes; chunk < kChunks; chunk += kRowLanes) {
       *shared_at<Words>(tile + offset(row, chunk)) = {{~0U, ~0U, ~0U, ~0U}};
+    }
+  }
+
+ private:
+  /// Half of a row's lanes take the later of their two chunks first, which spreads the banks.
+  LATENTA_DEVICE static bool lands_later() { return lane_id() % kRowLanes >= kRowLanes / 2; }
+
+  template <int kValues, typename Body>
+  LATENTA_DEVICE static void for_own_bytes(int tile, int row, const Body& body) {
+#pragma unroll
+    for (int skipped = 0; skipped < kValues; skipped += kRowLanes * kChunk) {
+      const int first = skipped + lane_id() % kRowLanes * kChunk;
+      if (first < kValues)
+        body(first, tile + offset(row, first / kChunkValues + (lands_later() ? 1 : 0)));
     }
   }
 };

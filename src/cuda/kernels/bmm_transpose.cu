@@ -4,12 +4,14 @@
 namespace latenta::cuda {
 namespace {
 
-void run(const BmmTransposeArgs& args, const Launch& launch) {
-  run_gemms(Gpu(launch), {.a = args.a, .b = args.b, .bias = args.bias, .out = args.out});
+template <typename Args>
+void run(const Args& args, const Launch& launch) {
+  run_gemms(Gpu(launch), {matmul_of(args), args.out});
 }
 
 }  // namespace
 
 constinit const Kernel<BmmTransposeArgs> kBmmTranspose{run};
+constinit const Kernel<BmmTransposeFp8Args> kBmmTransposeFp8{run};
 
 }  // namespace latenta::cuda

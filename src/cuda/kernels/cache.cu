@@ -61,7 +61,12 @@ __global__ void __launch_bounds__(kThreads, kLightResident<kThreads>)
   if (slot >= c.cache.slots) {
     report(c.error_word, BadIndex::kWriteCacheSlot);
   } else if (slot >= 0) {
-    copy_row(c.cache.at(c.cache.latent, slot), c.latent.at(token), c.latent_bytes);
+    if (c.cache.scale.present) {
+      c.cache.quantise_latent(
+          slot, [&](int i) { return load_value(c.latent.dtype, c.latent.at(token), i); });
+    } else {
+      copy_row(c.cache.at(c.cache.latent, slot), c.latent.at(token), c.latent_bytes);
+    }
     copy_row(c.cache.at(c.cache.rope, slot), c.rope.at(token), c.rope_bytes);
   }
 }
@@ -72,7 +77,11 @@ __global__ void __launch_bounds__(kThreads, kLightResident<kThreads>)
   if (token >= c.tokens) return;
   const Index slot = c.slots.index(token);
   if (slot >= 0 && slot < c.cache.slots) {
-    copy_row(c.latent.at(token), c.cache.at(c.cache.latent, slot), c.latent_bytes);
+    if (c.cache.scale.present) {
+      c.cache.dequantise_latent(slot, c.latent.dtype, c.latent.at(token));
+    } else {
+      copy_row(c.latent.at(token), c.cache.at(c.cache.latent, slot), c.latent_bytes);
+    }
     copy_row(c.rope.at(token), c.cache.at(c.cache.rope, slot), c.rope_bytes);
     return;
   }

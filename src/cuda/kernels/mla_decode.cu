@@ -19,6 +19,7 @@ AttentionCall call_of(const MlaDecodeArgs& args) {
   return {.q = {args.q_latent, args.q_rope},
           .k = {latent, args.cache.rope.split(2, 1)},
           .v = latent,
+          .k_scale = args.cache.scale,
           .cu_seqlens_q = args.cu_seqlens_q,
           .places = places,
           .sequences = args.seq_lens.shape[0],

@@ -68,7 +68,14 @@ struct Finish {
     } else if (slot >= cache.slots) {
       report(error_word, BadIndex::kPreprocessSlot);
     } else if (slot >= 0) {
-      kv_norm.apply(c_kv.at(token), latent_scale, q.dtype, cache.at(cache.latent, slot));
+      const std::byte* source = c_kv.at(token);
+      if (cache.scale.present) {
+        const float inverse = kv_norm.inverse_of(source);
+        cache.quantise_latent(
+            slot, [&](int i) { return kv_norm.entry(source, inverse, i) * latent_scale; });
+      } else {
+        kv_norm.apply(source, latent_scale, q.dtype, cache.at(cache.latent, slot));
+      }
       store_rope({DType::kFloat32, c_kv.at(token) + Index{4} * kv_norm.width}, 1,
                  cache.at(cache.rope, slot));
     }
@@ -107,7 +114,8 @@ struct AbsorbAndFinish {
 };
 
 template <DType kType, int kTile>
-__global__ void __launch_bounds__(MmaGemm<kType, kTile, false>::kThreads, kGemmResident)
+__global__ void __launch_bounds__(MmaGemm<kType, kTile, false>::kThreads,
+                                  MmaGemm<kType, kTile, false>::kResident)
     absorb_and_finish_kernel(const __grid_constant__ AbsorbAndFinish p) {
   const int block = static_cast<int>(blockIdx.x) - p.finish_blocks;
   if (block < 0) {
@@ -118,8 +126,9 @@ __global__ void __launch_bounds__(MmaGemm<kType, kTile, false>::kThreads, kGemmR
 }
 
 void absorb_and_finish(const Gpu& gpu, const std::optional<Gemm>& absorb, const Finish& finish) {
-  const std::optional<int> tile =
-      absorb && !absorb->dense_along_k() ? tile_for(*absorb, gpu.limits()) : std::nullopt;
+  const std::optional<int> tile = absorb && !absorb->dense_along_k() && !absorb->b_scales
+                                      ? tile_for(*absorb, gpu.limits())
+                                      : std::nullopt;
   if (!absorb || !tile) {
     if (absorb) run_gemms(gpu, *absorb);
     gpu.run(finish_kernel, {finish.blocks(kRowThreads), kRowThreads}, finish);
@@ -149,21 +158,18 @@ struct Scratch {
     c_q = take(DType::kFloat32, args.q_inner ? args.q_inner->shape[1] : 0);
     c_kv = take(DType::kFloat32, args.weights.kv_down.weight.shape[0]);
     queries = take(args.q.dtype, args.weights.q_up.weight.shape[0]);
+    for_q_down = take_quantised_rows(arena, tokens, args.weights.q_down.value_or(Projection{}));
+    for_q_up = take_quantised_rows(arena, tokens, args.weights.q_up);
+    for_kv_down = take_quantised_rows(arena, tokens, args.weights.kv_down);
   }
 
   TensorView c_q;
   TensorView c_kv;
   TensorView queries;
+  QuantisedRows for_q_down;
+  QuantisedRows for_q_up;
+  QuantisedRows for_kv_down;
 };
-
-/// A projection of the rows of `input`, as a product with one head.
-Gemm project(const TensorView& input, const Projection& projection, const TensorView& out) {
-  return {.a = input.split(1, 1),
-          .b = projection.weight.transpose(0, 1).split(0, 1),
-          .bias = projection.bias ? std::optional(projection.bias->split(0, 1)) : std::nullopt,
-          .out = out.split(1, 1),
-          .intermediate = true};
-}
 
 void run_stage(const Gpu& gpu, const MlaPreprocessArgs& args, const Scratch& scratch,
                Range tokens) {
@@ -173,20 +179,28 @@ void run_stage(const Gpu& gpu, const MlaPreprocessArgs& args, const Scratch& scr
   const auto stretch_if = [&](const std::optional<TensorView>& tensor) {
     return tensor ? std::optional(stretch(*tensor)) : std::nullopt;
   };
+  // Quantises the input, if the projection takes it so, and gives the product.
+  const auto project = [&](const TensorView& input, const Projection& projection,
+                           const QuantisedRows& quantised, const TensorView& out) {
+    quantise_input(gpu, input, projection, quantised);
+    return Gemm{matmul_of(input, projection, quantised),
+                out.narrow(0, 0, tokens.size()).split(1, 1),
+                {},
+                true};
+  };
   const MlaWeights& weights = args.weights;
   const TensorView hidden = stretch(args.hidden);
   const TensorView queries = scratch.queries.narrow(0, 0, tokens.size());
-  const Gemm kv_down = project(hidden, weights.kv_down, scratch.c_kv.narrow(0, 0, tokens.size()));
+  const Gemm kv_down = project(hidden, weights.kv_down, scratch.for_kv_down, scratch.c_kv);
   if (weights.q_down && weights.q_norm && args.q_inner) {
     const TensorView q_inner = stretch(*args.q_inner);
-    run_gemms(gpu, project(hidden, *weights.q_down, scratch.c_q.narrow(0, 0, tokens.size())),
-              kv_down);
+    run_gemms(gpu, project(hidden, *weights.q_down, scratch.for_q_down, scratch.c_q), kv_down);
     gpu.run(
         query_norm_kernel, {ceil_div(tokens.size(), kRowThreads / kWarp), kRowThreads},
         QueryNorm{RowNorm(*weights.q_norm), Strided(scratch.c_q), Strided(q_inner), tokens.size()});
-    run_gemms(gpu, project(q_inner, weights.q_up, queries));
+    run_gemms(gpu, project(q_inner, weights.q_up, scratch.for_q_up, queries));
   } else {
-    run_gemms(gpu, project(hidden, weights.q_up, queries), kv_down);
+    run_gemms(gpu, project(hidden, weights.q_up, scratch.for_q_up, queries), kv_down);
   }
 
   const TensorView by_head = queries.split(1, weights.heads);
@@ -194,10 +208,9 @@ void run_stage(const Gpu& gpu, const MlaPreprocessArgs& args, const Scratch& scr
   const Index nope_dim = by_head.shape[2] - rope_dim;
   std::optional<Gemm> absorb;
   if (args.absorb) {
-    absorb = {.a = by_head.narrow(2, 0, nope_dim),
-              .b = weights.kv_up.weight.split(0, weights.heads).narrow(1, 0, nope_dim),
-              .row_scale = stretch_if(args.query_scale),
-              .out = stretch(args.q)};
+    absorb = {
+        matmul_of(by_head.narrow(2, 0, nope_dim), weights.kv_up, {.transposed = true}, nope_dim),
+        stretch(args.q), stretch_if(args.query_scale)};
   }
   absorb_and_finish(gpu, absorb,
                     {.queries = Strided(by_head),
@@ -225,12 +238,8 @@ void run(const MlaPreprocessArgs& args, const Launch& launch) {
   const Gpu gpu(launch);
   Arena arena(launch.workspace);
   const Scratch scratch(arena, args);
-  const Index tokens = args.hidden.shape[0];
-  // Even stretches: a last one of a few tokens would be summed in another order than the rest.
-  const Index stretches = ceil_div(tokens, kStageTokens);
-  for (Index i = 0; i < stretches; ++i) {
-    run_stage(gpu, args, scratch, {tokens * i / stretches, tokens * (i + 1) / stretches});
-  }
+  in_stretches(args.hidden.shape[0], kStageTokens,
+               [&](Range tokens) { run_stage(gpu, args, scratch, tokens); });
 }
 
 std::size_t scratch_size(const MlaPreprocessArgs& args, const Launch& /*launch*/) {

@@ -17,6 +17,8 @@ const KernelTable* cuda::kernels() {
       .varlen_attention = &kVarlenAttention,
       .merge_states = &kMergeStates,
       .bmm_transpose = &kBmmTranspose,
+      .bmm_transpose_fp8 = &kBmmTransposeFp8,
+      .project = &kProject,
       .mrope = &kMrope,
       .probes = nullptr,
   };

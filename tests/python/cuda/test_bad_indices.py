@@ -6,7 +6,7 @@ import torch
 import latenta
 from calls import valid_call, written
 from latenta.synthetic import Random
-from support import assert_same_bits, offsets
+from support import assert_same_bits, offsets, quantised_like
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -26,10 +26,14 @@ def assert_only_these_are_nan(state, good, tokens):
         torch.testing.assert_close(got[rest], expected[rest])
 
 
-@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["general", "tensor cores"])
+@pytest.fixture(
+    params=[(x, y) for x in (torch.float32, torch.bfloat16) for y in (None, "int8")], ids=str
+)
 def decode(request):
-    random = Random(request.param)
+    dtype, quant = request.param
+    random = Random(dtype)
     cache, table = random.paged([200, 40, 9], 16, 32, 8)
+    cache = quantised_like(cache, quant, 1, "entries", random) if quant else cache
     inputs = {
         "block_table": table.long(),
         "seq_lens": torch.tensor([200, 40, 9]),

@@ -47,7 +47,12 @@ def test_the_layer_stays_on_its_device(device, elsewhere, kernels):
     expected = run("cpu")
     with elsewhere:
         torch.testing.assert_close(run(device), expected, atol=4e-5, rtol=0)
-    assert set(kernels) == set(latenta._registry.NATIVE) - {"write_cache", "mrope"}
+    assert set(kernels) == set(latenta._registry.NATIVE) - {
+        "write_cache",
+        "mrope",
+        "bmm_transpose",
+        "bmm_transpose_fp8",
+    }
 
 
 def test_an_enabled_model_stays_on_its_device(device, elsewhere, kernels):

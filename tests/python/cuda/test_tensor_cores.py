@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import latenta
 from gpus import EMULATED, emulator
-from latenta import LatentCache, reference
+from latenta import LatentCache, Projection, quantization, reference
 from latenta.synthetic import LayerShape, Random
 from preprocessing import assert_as_accurate_as_unfused
 from support import (
@@ -22,6 +22,7 @@ from support import (
     index_dtypes,
     offsets,
     paged,
+    quantised_like,
     scattered,
     seeds,
     sizes,
@@ -226,3 +227,48 @@ def test_preprocess_of_more_tokens_than_one_stage():
     inputs = (random.normal(2051, 32), weights, latenta.rope_table(2051, 8), places, places.flip(0))
     with on_tensor_cores():
         assert_as_accurate_as_unfused(*inputs, query_scale=1 + places / 4000)
+
+
+@fewer
+@given(
+    lengths=st.lists(sizes(70, 129, 200).filter(bool), min_size=1, max_size=2),
+    heads=st.sampled_from([5, 16, 40]),
+    split=st.sampled_from([(48, 1), (256, 2), (384, 3), (512, 1), (512, 4)]),
+    quant=st.sampled_from(["fp8", "int8"]),
+    size=st.sampled_from([1e-3, 1, 300]),
+    dtype=halves,
+    card=cards,
+    seed=seeds,
+)
+def test_decode_from_8_bits(lengths, heads, split, quant, size, dtype, card, seed):
+    random, (width, groups) = Random(dtype, seed), split
+    keys = [
+        random.normal(n, width + 64, std=size) * (1 + torch.arange(width + 64) // 128)
+        for n in lengths
+    ]
+    plain, *pages = paged(keys, 16, width, random)
+    cache = quantised_like(plain, quant, groups, "entries", random)
+    inputs = (*random.normal(len(lengths), heads, width + 64).split([width, 64], 2), cache, *pages)
+    with on_tensor_cores(card):
+        state = latenta.mla_decode(*inputs, scale=0.04 / size)
+    assert_state_accurate(state, reference.mla_decode(*inputs, scale=0.04 / size))
+
+
+@pytest.mark.parametrize("card", [(1, 99), (4, 227), (132, 227)])
+@pytest.mark.parametrize("form", ["fp8", "int8", "fp8 bmm", "absorption"])
+def test_8_bit_products_on_every_tile(form, card):
+    random = Random(torch.float16 if card[0] == 4 else torch.bfloat16)
+    x = random.normal(70, 400) * (1 + torch.arange(400) // 64)
+    plain = Projection(random.normal(144, 400, std=0.01) * (1 + torch.arange(400) // 128))
+    projection = (quantization.to_int8 if form == "int8" else quantization.to_fp8)(plain)
+    with on_tensor_cores(card):
+        if form == "fp8 bmm":
+            inputs = x[:, None], projection.weight.T.contiguous()[None], 1e-4
+            out, exact = latenta.bmm_transpose_fp8(*inputs), reference.bmm_transpose_fp8(*inputs)
+        elif form == "absorption":
+            out = latenta.projections.project_heads(x[:, None, :144], projection, range(144), True)
+            exact = x[:, None, :144].double() @ quantization.dequantize(projection, torch.float64)
+        else:
+            out = latenta.project(x, projection, out_dtype=torch.float32)
+            exact = reference.project(x, projection)
+    assert_accurate(out, exact)

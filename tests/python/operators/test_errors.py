@@ -264,10 +264,9 @@ ROWS = torch.zeros(2, 4, 8)
     ("error", "pattern", "make"),
     [
         (ValueError, "page_size must be at least 1", lambda: LatentCache.allocate(1, 0)),
-        (ValueError, "quant must be left out", lambda: LatentCache.allocate(1, 1, quant="fp8")),
         (TypeError, "dtype must be", lambda: LatentCache.allocate(1, 1, dtype=torch.int8)),
         (ValueError, "latent_dim C=512", lambda: LatentCache.from_packed(ROWS)),
-        (TypeError, "tensor must be", lambda: LatentCache.from_packed(ROWS.byte(), latent_dim=4)),
+        (TypeError, "tensor must be", lambda: LatentCache.from_packed(ROWS.int(), latent_dim=4)),
         (ValueError, "scale must be left out", lambda: LatentCache(ROWS, ROWS, ROWS)),
         (ValueError, "must have shapes", lambda: LatentCache(ROWS, ROWS[:1])),
         (TypeError, "must both be", lambda: LatentCache(ROWS, ROWS.half())),

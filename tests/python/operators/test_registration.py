@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import latenta
-from calls import RESULTS, valid_call, written
+from calls import RESULTS, quantised_call, valid_call, written
 from latenta import _native, _registry
 from support import assert_same_bits
 
@@ -42,6 +42,22 @@ def test_a_compiled_call_gives_the_same_bits(op, owned, kernels):
         traced |= dict(zip(RESULTS[op], results, strict=True))
     assert kernels[op] == 2
     assert_same_bits(written(op, traced), written(op, eager))
+
+
+@pytest.mark.parametrize("op", ["write_cache", "read_cache", "mla_preprocess", "mla_decode"])
+@pytest.mark.parametrize("form", ["entries", "apart", "static"])
+def test_a_quantised_cache_is_checked_and_compiled(op, form, kernels):
+    function, (eager, traced) = getattr(latenta, op), (quantised_call(op, form) for _ in range(2))
+    if form == "entries":  # opcheck cannot compare fp8 tensors.
+        with Recorder() as recorder:
+            function(**quantised_call(op, form))
+        assert set(torch.library.opcheck(*recorder.call).values()) == {"SUCCESS"}
+    function(**eager)
+    kernels.clear()
+    torch.compiler.reset()
+    torch.compile(lambda: function(**traced), fullgraph=True)()
+    assert kernels == {op: 1}
+    assert_same_bits(*([*written(op, x), x["cache"].scale] for x in (traced, eager)))
 
 
 def test_compiled_mrope_writes_through_slices_of_one_tensor(kernels):

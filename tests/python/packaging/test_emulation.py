@@ -29,7 +29,8 @@ PARTS = [
             "mrope",
             "varlen_attention",
         )
-    ],
+    ]
+    + ["quantised"],
 ]
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from latenta._arguments import require
+from latenta.entries import stored_dtype
 from latenta.families import QWEN_VL, SUPPORTED, UnsupportedError
 from latenta.integrations.transformers import qwen_vl
 from latenta.integrations.transformers.registration import register_with_transformers
@@ -32,14 +33,18 @@ _QWEN_FORWARDS: dict[tuple[str, str], Callable[..., Any]] = {
 register_with_transformers()
 
 
-def enable(model: Model, *, round_probabilities: bool = False) -> Model:
+def enable(
+    model: Model, *, round_probabilities: bool = False, cache_quant: str | None = None
+) -> Model:
     """Makes every MLA or Qwen-VL attention layer of `model` run on latenta; returns the model.
 
     Raises UnsupportedError, with the model unchanged, if any of those layers cannot.
-    `round_probabilities` is that of `mla_decode`.
+    `round_probabilities` is that of `mla_decode`. `cache_quant`, "fp8" or "int8", keeps the
+    latent of MLA layers in 8 bits.
     """
     require("enable", nn.Module, model=model)
     require("enable", bool, round_probabilities=round_probabilities)
+    stored = None if cache_quant is None else stored_dtype("enable", "cache_quant", cache_quant)
     mla = [module for module in model.modules() if hasattr(module, "kv_a_proj_with_mqa")]
     forwards = {module: found for module in model.modules() if (found := _qwen_forward(module))}
     if not mla and not forwards:
@@ -47,6 +52,10 @@ def enable(model: Model, *, round_probabilities: bool = False) -> Model:
             f"enable: {type(model).__name__} is not supported, as it has no MLA attention and is "
             f"no Qwen-VL model; latenta knows {SUPPORTED}, {', '.join(QWEN_VL)}. "
             'Models with plain attention take attn_implementation="latenta"'
+        )
+    if stored is not None and not mla:
+        raise UnsupportedError(
+            f"enable: cache_quant is not supported, as {type(model).__name__} has no MLA cache"
         )
     require_transformers("enable")
     from latenta.integrations.transformers import forward
@@ -58,7 +67,7 @@ def enable(model: Model, *, round_probabilities: bool = False) -> Model:
         _check_swappable(layer)
 
     disable(model)
-    options = Options(round_probabilities=round_probabilities)
+    options = Options(round_probabilities=round_probabilities, stored=stored)
     for layer, function in forwards.items():
         layer.forward = partial(function, layer, options)
     homes = {type(layer).__module__ for layer in mla}

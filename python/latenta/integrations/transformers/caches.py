@@ -2,7 +2,8 @@
 
 An MLA layer there keeps the latent as `keys` [B, 1, S, C] and the rope key as `values`
 [B, 1, S, R]. Both stay exactly what the stock model would hold, so a cache may cross `enable` and
-`disable` in either direction.
+`disable` in either direction. A quantised layer keeps whole entries of bytes as `keys`, and no
+`values`; it becomes a plain one if the stock model updates it.
 """
 
 import weakref
@@ -13,7 +14,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
 
-from latenta.cache import LatentCache
+from latenta.cache import LatentCache, write_cache
+from latenta.entries import EntryLayout
 from latenta.families import UnsupportedError
 from latenta.weights import MLAWeights
 
@@ -28,16 +30,23 @@ class Rows(NamedTuple):
     commit: Callable[[], object]  # Makes the step's tokens part of the cache
 
 
-def open_rows(past: Any, index: int, hidden: Tensor, weights: MLAWeights) -> Rows:
+def open_rows(
+    past: Any, index: int, hidden: Tensor, weights: MLAWeights, stored: torch.dtype | None
+) -> Rows:
+    """`stored` is the dtype of a quantised latent."""
     batch, new = hidden.shape[:2]
+    widths = (weights.latent_dim, weights.rope_dim)
+    layout = None
+    if stored is not None:
+        layout = EntryLayout.of("latenta", stored, widths[0], None, hidden.dtype, widths[1])
     if past is None:
-        packed = hidden.new_empty(batch * new, 1, weights.latent_dim + weights.rope_dim)
-        cache = LatentCache.from_packed(packed, latent_dim=weights.latent_dim)
-        return Rows(cache, new, 0, False, lambda: None)
+        packed = _new_rows(hidden, (batch * new, 1), layout, sum(widths))
+        return Rows(_cache_of(packed, layout, widths[0]), new, 0, False, lambda: None)
 
     layer = _layer_of(past, index)
+    if layout is not None and type(layer) is StaticLayer:
+        raise UnsupportedError("latenta: a StaticCache is not supported with cache_quant")
     if not layer.is_initialized:
-        widths = (weights.latent_dim, weights.rope_dim)
         layer.lazy_initialization(*(hidden.new_empty(batch, 1, 0, width) for width in widths))
     length = int(layer.get_seq_length())
     if length > 0 or type(layer) is StaticLayer:
@@ -46,8 +55,22 @@ def open_rows(past: Any, index: int, hidden: Tensor, weights: MLAWeights) -> Row
         return _static_rows(layer, length, new)
     if type(layer) is DynamicLayer:
         layer = past.layers[index] = RoomyLayer(layer)
-    rows: Rows = layer.open(hidden, weights)
+    rows: Rows = layer.open(hidden, widths, layout)
     return rows
+
+
+def _new_rows(
+    like: Tensor, shape: tuple[int, ...], layout: EntryLayout | None, width: int
+) -> Tensor:
+    if layout is None:
+        return like.new_empty(*shape, width)
+    return like.new_zeros(*shape, layout.size, dtype=torch.uint8)  # Writes leave its gaps alone.
+
+
+def _cache_of(packed: Tensor, layout: EntryLayout | None, latent_dim: int) -> LatentCache:
+    if layout is None:
+        return LatentCache.from_packed(packed, latent_dim=latent_dim)
+    return LatentCache.from_entries(packed, layout)
 
 
 def _layer_of(past: Any, index: int) -> Any:
@@ -64,12 +87,19 @@ def _layer_of(past: Any, index: int) -> Any:
 
 
 def _check_contents(layer: Any, hidden: Tensor, weights: MLAWeights) -> None:
-    for name, width in (("keys", weights.latent_dim), ("values", weights.rope_dim)):
+    dtype, widths = hidden.dtype, (weights.latent_dim, weights.rope_dim)
+    if (layout := getattr(layer, "layout", None)) is not None:
+        if (layout.dtype, layout.latent_dim, layout.rope_dim) != (dtype, *widths):
+            raise ValueError(
+                f"latenta: the cache must be for {dtype} of widths {widths}, got {layout}"
+            )
+        dtype, widths = torch.uint8, (layout.size, 0)
+    for name, width in zip(("keys", "values"), widths, strict=True):
         held = getattr(layer, name)
         expected = (len(hidden), 1, layer.keys.shape[2], width)
-        if held.shape != expected or held.dtype != hidden.dtype:
+        if held.shape != expected or held.dtype != dtype:
             raise ValueError(
-                f"latenta: the cache's {name} must be {hidden.dtype} of shape {list(expected)}, "
+                f"latenta: the cache's {name} must be {dtype} of shape {list(expected)}, "
                 f"got {held.dtype} of shape {list(held.shape)}"
             )
 
@@ -92,18 +122,25 @@ class RoomyLayer(DynamicLayer):
     keys: Any
     values: Any
 
-    def __init__(self, layer: DynamicLayer) -> None:
-        vars(self).update(vars(layer))
-        self._packed: Tensor | None = None  # [B, 1, capacity, C + R]
+    def __init__(self, layer: DynamicLayer | None = None) -> None:
+        vars(self).update(vars(layer or DynamicLayer()))
+        self.layout: EntryLayout | None = None  # Of `keys`, if they are quantised entries
+        self._packed: Tensor | None = None  # [B, 1, capacity, C + R or an entry]
         self._cache: LatentCache | None = None
         self._lent: list[weakref.ref[Tensor]] = []  # Views of it that may still be in use
 
-    def open(self, hidden: Tensor, weights: MLAWeights) -> Rows:
+    def open(self, hidden: Tensor, widths: tuple[int, int], layout: EntryLayout | None) -> Rows:
+        """Plain contents are quantised for a `layout`. Quantised ones keep their own."""
         length = self.get_seq_length()
         total = length + hidden.shape[1]
+        converts = length > 0 and self.layout is None and layout is not None
+        if length == 0 or converts:
+            self.layout, self._packed = layout, None
         if not self._can_grow(length, total):
-            self._allocate(hidden, len(hidden), total, weights.latent_dim, weights.rope_dim)
-            if length > 0:
+            self._allocate(hidden, len(hidden), total, *widths)
+            if converts:
+                self._quantise(length)
+            elif length > 0:
                 for target, source in zip(
                     self._views(length), (self.keys, self.values), strict=True
                 ):
@@ -111,6 +148,26 @@ class RoomyLayer(DynamicLayer):
         assert self._packed is not None
         assert self._cache is not None
         return Rows(self._cache, self._packed.shape[2], length, True, lambda: self._show(total))
+
+    def _quantise(self, length: int) -> None:
+        assert self._packed is not None
+        assert self._cache is not None
+        columns = torch.arange(length, device=self._packed.device)
+        for row, parts in enumerate(zip(self.keys, self.values, strict=True)):
+            latent, rope = (part[0].detach().contiguous() for part in parts)
+            write_cache(latent, rope, self._cache, row * self._packed.shape[2] + columns)
+        self._show(length)
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        """Only the stock model calls this, and it needs plain values."""
+        if self.layout is not None and self.get_seq_length() > 0:
+            latent, self.values, scale = self.layout.views(self.keys)
+            groups = latent.float().unflatten(3, (self.layout.groups, -1)) * scale[..., None]
+            self.keys = groups.flatten(3).to(self.layout.dtype)
+        elif self.layout is not None:
+            self.reset()
+        self.layout = self._packed = self._cache = None
+        return super().update(*args, **kwargs)
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         """Beam search copies once, as it does without latenta, and lands in a buffer with room."""
@@ -124,16 +181,20 @@ class RoomyLayer(DynamicLayer):
         self._show(length)
 
     def reset(self) -> None:
-        self._packed = self._cache = None
+        self.layout = self._packed = self._cache = None
+        self.is_initialized = False
         super().reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle is a plain DynamicLayer, which opens without latenta."""
+        """A copy or a pickle of plain contents is a DynamicLayer, which opens without latenta."""
         state = {
             name: value.clone() if isinstance(value, Tensor) else value
             for name, value in vars(self).items()
             if name not in ("_packed", "_cache", "_lent")
         }
+        if self.layout is not None:
+            return RoomyLayer, (), state
+        del state["layout"]
         return DynamicLayer, (), state
 
     def _can_grow(self, length: int, total: int) -> bool:
@@ -150,16 +211,17 @@ class RoomyLayer(DynamicLayer):
     def _allocate(self, like: Tensor, batch: int, total: int, latent: int, rope: int) -> None:
         # Growing by an eighth makes copying a constant cost a token, however long the context.
         capacity = total + max(total // 8, 256)
-        self._packed = like.new_empty(batch, 1, capacity, latent + rope)
+        self._packed = _new_rows(like, (batch, 1, capacity), self.layout, latent + rope)
         self._packed[:, :, total:] = 0  # torch.save(keys) writes the whole buffer
-        rows = self._packed.view(batch * capacity, 1, latent + rope)
-        self._cache = LatentCache.from_packed(rows, latent_dim=latent)
+        rows = self._packed.view(batch * capacity, 1, self._packed.shape[3])
+        self._cache = _cache_of(rows, self.layout, latent)
         self._lent = []
 
     def _views(self, length: int) -> tuple[Tensor, Tensor]:
         assert self._packed is not None
         assert self._cache is not None
-        front, latent = self._packed[:, :, :length], self._cache.latent_dim
+        front = self._packed[:, :, :length]
+        latent = self._cache.latent_dim if self.layout is None else self.layout.size
         return front[..., :latent], front[..., latent:]
 
     def _show(self, length: int) -> None:

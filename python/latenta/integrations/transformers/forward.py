@@ -68,7 +68,7 @@ def _attend(attention: Any, options: Options, arguments: dict[str, Any]) -> Tens
         past = arguments.get("past_key_values")
 
     with torch.no_grad():
-        rows = open_rows(past, attention.layer_idx, hidden, weights)
+        rows = open_rows(past, attention.layer_idx, hidden, weights, options.stored)
         plan = step.plan(rows, hidden, weights, arguments)
         tokens = hidden.flatten(0, 1)
         if tokens.stride(1) != 1:

@@ -67,16 +67,26 @@ inline int count_lanes(bool holds, Site site = Site::here()) {
 
 inline unsigned fetch_and_increment(unsigned* counter) { return (*counter)++; }
 
-inline void copy_async(int offset, const std::byte* source, bool real, Site site = Site::here()) {
+template <std::size_t kBytes>
+void copy_bytes_async(int offset, const std::byte* source, bool real, Site site) {
   emulation::Chunk bytes{};
-  if (reinterpret_cast<std::uintptr_t>(source) % sizeof bytes != 0) {
+  if (reinterpret_cast<std::uintptr_t>(source) % kBytes != 0) {
     emulation::fail("cp.async has a misaligned source at", site);
   }
   if (real) {
-    std::memcpy(bytes.data(), source, sizeof bytes);
-    emulation::settings.statistics.copied_bytes += sizeof bytes;
+    std::memcpy(bytes.data(), source, kBytes);
+    emulation::settings.statistics.copied_bytes += kBytes;
   }
-  emulation::start_copy(offset, bytes, site);
+  emulation::start_copy(offset, bytes, kBytes, site);
+}
+
+inline void copy_async(int offset, const std::byte* source, bool real, Site site = Site::here()) {
+  copy_bytes_async<sizeof(emulation::Chunk)>(offset, source, real, site);
+}
+
+inline void copy_word_async(int offset, const std::byte* source, bool real,
+                            Site site = Site::here()) {
+  copy_bytes_async<4>(offset, source, real, site);
 }
 
 inline void commit_copies() { emulation::commit_copies(); }
@@ -107,7 +117,7 @@ UNCHECKED void mma(float (&sums)[4], const Fragment& a, std::uint32_t b0, std::u
                      {a.pairs[0], a.pairs[1 + slip], a.pairs[2 - slip], a.pairs[3]},
                      {b0, b1},
                      {sums[0], sums[1], sums[2], sums[3]}};
-  emulation::warp_wide(emulation::mma, &own, site);
+  emulation::warp_wide(kType == DType::kInt8 ? emulation::mma_int8 : emulation::mma, &own, site);
   for (int i = 0; i < 4; ++i) sums[i] = own.c[i];
 }
 

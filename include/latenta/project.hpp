@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "latenta/context.hpp"
+#include "latenta/tensor.hpp"
+
+namespace latenta {
+
+/// Rows and columns of an fp8 weight that share a scale.
+inline constexpr std::int64_t kWeightBlock = 128;
+
+/// The most inputs of an int8 projection; any sum of that many products fits 32 bits.
+inline constexpr std::int64_t kMaxInt8Inputs = (1 << 17) - 1;
+
+/// x . weight^T + bias, in the form that the weight's dtype and `input_scale` give it:
+///
+///   the activations' dtype  x . weight^T
+///   kFloat8E4M3             x . (weight[n,k] * scale[n / 128, k / 128])^T
+///   kInt8                   (i8(x / s) . weight^T) * s * scale[n], with s = max|x| / 127 a token
+///   kInt8 with input_scale  (i8(x / input_scale + input_offset) . weight^T + int_bias) * scale[n]
+///
+/// i8 rounds half to even, and saturates. Sums of integers are exact.
+struct Projection {
+  TensorView weight{};                       ///< [outputs, inputs], dense along either axis
+  std::optional<TensorView> bias{};          ///< [outputs], any value dtype
+  std::optional<TensorView> scale{};         ///< float32, with any strides
+  std::optional<TensorView> input_scale{};   ///< [1], float32
+  std::optional<TensorView> input_offset{};  ///< [1], float32
+  std::optional<TensorView> int_bias{};      ///< [outputs], int32
+};
+
+/// The rows of a weight that each of H heads uses: some of its outputs / H.
+struct HeadRows {
+  std::int64_t first = 0;
+  /// Sum over those rows, as in x . weight, rather than along them. On a GPU, a dequantised weight
+  /// is then rounded to x's dtype, unless `out` is float32.
+  bool transposed = false;
+};
+
+struct ProjectArgs {
+  TensorView x{};  ///< [T, H, K]; H is 1 without `head_rows`
+  Projection projection{};
+  /// With this, int8 weights are dequantised and x stays as it is; no bias or input_scale is taken.
+  std::optional<HeadRows> head_rows{};
+  TensorView out{};  ///< Result [T, H, N], any value dtype
+};
+
+/// Applies a projection of any form, or each head's part of one.
+void project(const ProjectArgs& args, const Context& context);
+
+[[nodiscard]] std::size_t workspace_size(const ProjectArgs& args, const Context& context = {});
+
+}  // namespace latenta

@@ -1,0 +1,90 @@
+#include "cpu/blocks/quantise.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/simd/bytes.hpp"
+
+namespace latenta::cpu::LATENTA_ISA {
+namespace {
+
+/// NaN if any value is.
+float largest_magnitude(DType dtype, const std::byte* source, Index count) {
+  Bits largest{};  // As integers, magnitudes keep their order, and NaN is the largest.
+  with_dtype(dtype, [&]<DType kType>() {
+    for (Index i = 0; i < count; i += kLanes) {
+      const Bits size =
+          bits_of(load_values<kType>(source + i * size_of(kType), count - i)) & 0x7FFFFFFF;
+      largest = size > largest ? size : largest;
+    }
+  });
+  std::uint32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits = std::max<std::uint32_t>(bits, largest[lane]);
+  return std::bit_cast<float>(bits);
+}
+
+/// target = source / scale + offset. A scale of 0 gives zeros.
+template <DType kStored>
+void quantise(DType dtype, const std::byte* source, Index count, float scale, float offset,
+              std::byte* target) {
+  const float divisor = scale == 0 ? INFINITY : scale;
+  with_dtype(dtype, [&]<DType kType>() {
+    for (Index i = 0; i < count; i += kLanes) {
+      Vec values = load_values<kType>(source + i * size_of(kType), count - i) / divisor;
+      if constexpr (kStored == DType::kInt8) values += offset;
+      store_first(target + i, narrow_to<kStored>(values), count - i);
+    }
+  });
+}
+
+}  // namespace
+
+void quantise_latent(DType dtype, const std::byte* source, const LatentCache& cache, CacheRow row) {
+  const RowScales scales = scales_of(cache, nullptr);
+  with_byte_dtype(cache.latent.dtype, [&]<DType kStored>() {
+    constexpr float kLargest = kStored == DType::kInt8 ? kLargestInt8 : kLargestFloat8;
+    for (Index g = 0; g < groups_of(cache); ++g) {
+      const Index count = cache.latent.shape[2] / groups_of(cache);
+      const std::byte* values = source + g * count * size_of(dtype);
+      std::byte* scale = row.scale + g * scales.stride;
+      if (!cache.static_scale) write(scale, largest_magnitude(dtype, values, count) / kLargest);
+      quantise<kStored>(dtype, values, count, read<float>(scale), 0, row.latent + g * count);
+    }
+  });
+}
+
+void quantise_input(const TensorView& input, const Projection& projection,
+                    const QuantisedRows& target, int threads) {
+  const std::optional<RowQuantiser> quantiser = quantiser_of(projection);
+  if (!quantiser) return;
+  const float offset = quantiser->offset ? read<float>(quantiser->offset->at(0)) : 0;
+  const auto quantise_row = [&](Index token, int /*thread*/) {
+    const std::byte* row = input.at(token);
+    const float largest = largest_magnitude(input.dtype, row, input.shape[1]);
+    const float scale =
+        quantiser->scale ? read<float>(quantiser->scale->at(0)) : largest / kLargestInt8;
+    quantise<DType::kInt8>(input.dtype, row, input.shape[1], scale, offset,
+                           target.values.at(token));
+    // A static scale is part of the columns'. int8 has no NaN, so the row's factor carries it.
+    write(target.scales.at(token), quantiser->scale ? (std::isnan(largest) ? largest : 1) : scale);
+  };
+  parallel_for(input.shape[0], threads_for(static_cast<double>(4 * input.size()), threads),
+               quantise_row);
+}
+
+void round_groups(DType dtype, const std::byte* row, Index width, Index group, Range part,
+                  float* values) {
+  for (Index first = part.begin / group * group; first < part.end; first += group) {
+    const float largest =
+        largest_magnitude(dtype, row + first * size_of(dtype), std::min(group, width - first));
+    const float scale = std::max(largest, kLeastGroupSize) / kLargestFloat8;
+    const Index end = std::min(first + group, part.end);
+    for (Index i = std::max(first, part.begin); i < end; i += kLanes) {
+      float* at = values + (i - part.begin);
+      const Index bytes = 4 * (end - i);
+      store_first(at, round_to_float8(load_first<Vec>(at, bytes) / scale) * scale, bytes);
+    }
+  }
+}
+
+}  // namespace latenta::cpu::LATENTA_ISA

@@ -1,0 +1,20 @@
+// Rows of values to their 8-bit forms.
+#pragma once
+
+#include "core/matmul.hpp"
+#include "cpu/blocks/slots.hpp"
+
+namespace latenta::cpu::LATENTA_ISA {
+
+/// Stores a latent of any value dtype in a row of a quantised cache.
+void quantise_latent(DType dtype, const std::byte* source, const LatentCache& cache, CacheRow row);
+
+/// Fills `target` from `input` [T, K], if the projection takes its input as int8.
+void quantise_input(const TensorView& input, const Projection& projection,
+                    const QuantisedRows& target, int threads);
+
+/// `values` holds `part` of a stored row. Rounds each to fp8, in units of its group's scale.
+void round_groups(DType dtype, const std::byte* row, Index width, Index group, Range part,
+                  float* values);
+
+}  // namespace latenta::cpu::LATENTA_ISA

@@ -1,0 +1,45 @@
+#include <algorithm>
+
+#include "cpu/blocks/gemm.hpp"
+#include "cpu/blocks/quantise.hpp"
+#include "cpu/kernels/kernels.hpp"
+
+namespace latenta::cpu::LATENTA_ISA {
+namespace {
+
+/// Tokens that are quantised together; it bounds the scratch memory.
+constexpr Index kStageTokens = 512;
+
+struct Scratch {
+  Scratch(Arena& arena, const ProjectArgs& args, int threads)
+      : quantised(take_quantised_rows(
+            arena, args.head_rows ? 0 : std::min(kStageTokens, args.x.shape[0]), args.projection)),
+        gemm(arena, threads, {.tokens = args.x.shape[0], .column_unit = 1}) {}
+
+  QuantisedRows quantised;
+  GemmScratch gemm;
+};
+
+void run(const ProjectArgs& args, const Launch& launch) {
+  Arena arena(launch.workspace);
+  const Scratch scratch(arena, args, launch.threads);
+  for_each_product(args, kStageTokens, scratch.quantised, [&](const ProjectStretch& stretch) {
+    if (stretch.matmul.integers)
+      quantise_input(stretch.input, args.projection, scratch.quantised, launch.threads);
+    const StoreSink sink(stretch.out);
+    const Gemm gemm{stretch.matmul, &sink};
+    run_gemms({&gemm, 1}, scratch.gemm, launch.threads);
+  });
+}
+
+std::size_t scratch_size(const ProjectArgs& args, const Launch& launch) {
+  Arena arena;
+  const Scratch scratch(arena, args, launch.threads);
+  return arena.workspace_size();
+}
+
+}  // namespace
+
+constinit const Kernel<ProjectArgs> kProject{run, scratch_size};
+
+}  // namespace latenta::cpu::LATENTA_ISA

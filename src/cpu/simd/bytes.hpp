@@ -1,0 +1,79 @@
+// Conversions between floats and the 8-bit dtypes.
+#pragma once
+
+#include "core/matmul.hpp"
+#include "cpu/simd/vec.hpp"
+
+namespace latenta::cpu::LATENTA_ISA {
+
+using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
+
+/// Stored values that are widened together.
+inline constexpr Index kByteRun = Index{2} * kLanes;
+
+/// What `widen_run` leaves for the scale to multiply by.
+template <DType kType>
+inline constexpr float kRunUnit = kType == DType::kFloat8E4M3 ? 256 : 1;
+
+/// kByteRun values, in kRunUnit.
+template <DType kType>
+[[gnu::always_inline]] inline std::array<Vec, 2> widen_run(const std::byte* source) {
+  if constexpr (kType == DType::kInt8) {
+    return {from_int8(source), from_int8(source + kLanes)};
+  } else {
+    // Moved under float16's four low exponent bits, e4m3 keeps its subnormals. The fifth holds a
+    // copy of the sign, and must be set for NaN alone: the one code in which adding 1 carries.
+    const Pairs moved = widen_bytes(load<Shorts>(source)) << 7;
+    const auto [low, high] = halves_of(moved ^ ((moved + 0x80) & 0x4000));
+    return {from_float16(low), from_float16(high)};
+  }
+}
+
+/// The first `count` of them; zeros follow.
+template <DType kType>
+std::array<Vec, 2> widen_run(const std::byte* source, Index count) {
+  const auto bytes = load_first<Shorts>(source, count);
+  return widen_run<kType>(reinterpret_cast<const std::byte*>(&bytes));
+}
+
+/// NaN stays NaN.
+inline Vec saturate(Vec values, float lowest, float highest) {
+  return -max(splat(-highest), -max(splat(lowest), values));
+}
+
+/// The nearest e4m3 value, ties to even, saturating.
+inline Vec round_to_float8(Vec values) {
+  const Bits bits = bits_of(saturate(values, -kLargestFloat8, kLargestFloat8));
+  const Vec size = from_bits(bits & 0x7FFFFFFF);
+  // Beside 2^20 times a number's power of two, a float keeps three bits of its fraction.
+  const Vec rounder = max(splat(1.0F / 64), from_bits(bits & 0x7F800000)) * float{1 << 20};
+  return from_bits(bits_of((size + rounder) - rounder) | (bits & 0x80000000));
+}
+
+/// To nearest, ties to even, saturating. In int8, NaN becomes 0.
+template <DType kType>
+Bytes narrow_to(Vec values) {
+  const auto is_number = values >= splat(kMinusInfinity);
+  Bits codes;
+  if constexpr (kType == DType::kInt8) {
+    constexpr float kRounder = 3 << 22;
+    codes = is_number ? bits_of(saturate(values, -128, kLargestInt8) + kRounder) & 0xFF : Bits{};
+  } else {
+    const Bits half = bits_of(round_to_float8(values) / kRunUnit<kType>);
+    codes = __builtin_convertvector(to_float16(from_bits(half & 0x7FFFFFFF)), Bits) >> 7;
+    codes = (is_number ? codes : Bits{} + 0x7F) | (bits_of(values) >> 24 & 0x80);
+  }
+  return __builtin_convertvector(narrow(codes), Bytes);
+}
+
+/// Calls `body.operator()<dtype>()` for an 8-bit dtype.
+template <typename Body>
+[[gnu::always_inline]] inline void with_byte_dtype(DType dtype, const Body& body) {
+  if (dtype == DType::kInt8) {
+    body.template operator()<DType::kInt8>();
+  } else {
+    body.template operator()<DType::kFloat8E4M3>();
+  }
+}
+
+}  // namespace latenta::cpu::LATENTA_ISA

@@ -1,0 +1,69 @@
+#include "ops/projection_check.hpp"
+
+#include "core/matmul.hpp"
+
+namespace latenta {
+namespace {
+
+template <typename Member>
+Named named(std::string_view name, const Projection* projection, Member Projection::* member) {
+  return projection == nullptr ? Named(name, std::nullopt) : Named(name, projection->*member);
+}
+
+void refuse_any(const Check& check, std::initializer_list<Named> tensors, std::string_view when) {
+  for (const Named& tensor : tensors)
+    check.that(tensor.view == nullptr, tensor.name, " must be left out ", when, ", got one");
+}
+
+}  // namespace
+
+NamedProjection::NamedProjection(const std::array<std::string_view, 6>& names,
+                                 const Projection* projection)
+    : weight_(named(names[0], projection, &Projection::weight)),
+      bias_(named(names[1], projection, &Projection::bias)),
+      scale_(named(names[2], projection, &Projection::scale)),
+      input_scale_(named(names[3], projection, &Projection::input_scale)),
+      input_offset_(named(names[4], projection, &Projection::input_offset)),
+      int_bias_(named(names[5], projection, &Projection::int_bias)) {}
+
+Index NamedProjection::check(const Check& check, Dim outputs, Dim inputs, Named like) const {
+  const TensorView& weight = *weight_.view;
+  const bool quantised = is_quantised(weight.dtype);
+  check.matrix(weight_, {outputs, inputs}, quantised ? weight_ : like);
+  outputs.size = weight.shape[0];
+  check.values(bias_, {outputs});
+  check.that(!quantised || scale_.view != nullptr, scale_.name, " must be given with a weight of ",
+             name_of(weight.dtype), ", got none");
+  if (weight.dtype == DType::kInt8) {
+    check.that(weight.shape[1] <= kMaxInt8Inputs, weight_.name, " must have at most ",
+               kMaxInt8Inputs, " inputs in int8, got ", weight.shape[1]);
+    check.exactly(DType::kFloat32, scale_, {outputs});
+    check.exactly(DType::kFloat32, input_scale_, {{"1", 1}});
+    check.exactly(DType::kFloat32, input_offset_, {{"1", 1}});
+    check.exactly(DType::kInt32, int_bias_, {outputs});
+    if (input_scale_.view == nullptr)
+      refuse_any(check, {input_offset_, int_bias_}, "without an input_scale");
+  } else {
+    refuse_any(check, {input_scale_, input_offset_, int_bias_}, "unless the weight is int8");
+    if (!quantised) refuse_any(check, {scale_}, "unless the weight is 8-bit");
+    check.exactly(DType::kFloat32, scale_,
+                  {{"outputs/128", ceil_div(weight.shape[0], kWeightBlock)},
+                   {"inputs/128", ceil_div(weight.shape[1], kWeightBlock)}});
+  }
+  return weight.shape[0];
+}
+
+void NamedProjection::check_weight_only(const Check& check) const {
+  check.that(bias_.view == nullptr, weight_.name, " must have no bias, got one");
+  refuse_any(check, {input_scale_}, "where each head takes its own rows");
+}
+
+void NamedProjection::check_unwritten(const Check& check,
+                                      std::initializer_list<Named> results) const {
+  for (const Named& input : {weight_, bias_, scale_, input_scale_, input_offset_, int_bias_}) {
+    if (input.view == nullptr) continue;
+    for (const Named& result : results) check.disjoint(result, input);
+  }
+}
+
+}  // namespace latenta
