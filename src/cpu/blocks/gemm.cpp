@@ -42,6 +42,10 @@ Format format_of(const Gemm& gemm) {
 constexpr Index kInPlaceTokens = 2 * kMaxDotVectors;
 constexpr Index kInPlaceWords = 16384;
 
+/// Scaled weights meet a few tokens at a time, whose words must stay in L1.
+constexpr Index kScaledInPlaceTokens = 4 * kMaxScaledVectors;
+constexpr Index kScaledInPlaceWords = kInPlaceWords / 4;
+
 /// Whole register tiles, whose sums fit where a panel of weights would lie.
 constexpr Index kInPlaceColumns = 48;
 static_assert(kInPlaceColumns * kMaxDotVectors <= kDepth * kPanel);
@@ -50,12 +54,20 @@ static_assert(kInPlaceColumns * kMaxDotVectors <= kDepth * kPanel);
 constexpr Index kLeadBytes = Index{16} << 10;
 
 bool in_place(const Gemm& gemm) {
-  return gemm.a.shape[0] <= (gemm.b_scales ? kMaxScaledVectors : kInPlaceTokens) &&
+  return gemm.a.shape[0] <= (gemm.b_scales ? kScaledInPlaceTokens : kInPlaceTokens) &&
          gemm.dense_along_k();
 }
 
 Index in_place_work(Index tokens) {
   return tokens / kMaxDotVectors * dot_work(kMaxDotVectors) + dot_work(tokens % kMaxDotVectors);
+}
+
+Index words_in_step(const Gemm& gemm) {
+  const Index tokens = gemm.a.shape[0];
+  if (!in_place(gemm)) return kDepth;
+  if (gemm.b_scales)
+    return kScaledInPlaceWords / std::min(tokens, kMaxScaledVectors) / kDepth * kDepth;
+  return kInPlaceWords / in_place_work(tokens) / kLanes * kLanes;
 }
 
 /// One pass over a stretch of k, for a task's tokens and columns.
@@ -98,10 +110,7 @@ class Schedule {
   }
 
   static Step at_depth(Step step, Index first) {
-    const Index words = in_place(*step.gemm)
-                            ? kInPlaceWords / in_place_work(step.gemm->a.shape[0]) / kLanes * kLanes
-                            : kDepth;
-    const Index values = words * values_per_word(format_of(*step.gemm));
+    const Index values = words_in_step(*step.gemm) * values_per_word(format_of(*step.gemm));
     step.depth = {first, std::min(first + values, step.gemm->a.shape[2])};
     return step;
   }
@@ -329,17 +338,18 @@ class Worker {
     const Block all = b_block(step, step.columns);
     prefetch(all, {lead_of(step, all), all.count});
     prefetch_start_of(next, step);
-    Prefetcher ahead = prefetch_.spread_over(in_place_work(tokens) * all.count *
+    Prefetcher ahead = prefetch_.spread_over((scaled ? tokens : in_place_work(tokens)) * all.count *
                                              words_for(format, all.width) / kLanes);
 
     for (Index first = 0; first < all.count; first += kInPlaceColumns) {
       const Index column = step.columns.begin + first;
       const Source weights =
           weights_of(step, {column, std::min(column + kInPlaceColumns, step.columns.end)});
-      for (Index token = 0; token < tokens; token += kMaxDotVectors) {
-        const Index count = std::min(kMaxDotVectors, tokens - token);
+      const Index together = scaled ? kMaxScaledVectors : kMaxDotVectors;
+      for (Index token = 0; token < tokens; token += together) {
+        const Index count = std::min(together, tokens - token);
         if (scaled) {
-          multiply(ScaledDots{weights, tiles_.a, pitch, count, tiles_.b}, ahead);
+          multiply(ScaledDots{weights, tiles_.a + token * pitch, pitch, count, tiles_.b}, ahead);
         } else {
           multiply(Dots{.format = format,
                         .parts = {&weights, 1},

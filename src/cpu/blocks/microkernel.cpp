@@ -53,10 +53,19 @@ template <typename Reader, bool kRowMajorA, int kRows, int kVectors>
     const std::byte* const* rows = source->rows;
     const Index first = source->first + column;
     const Index bytes = kVectors * Reader::kValues * Reader::kSize;
-    const Pace pace = ahead.pace_for(Index{kRows} * kVectors + work_to_load(bytes));
+    const Pace pace =
+        ahead.pace_for(Index{kRows} * kVectors +
+                       (Reader::kSize == 1 ? work_to_widen(bytes) : work_to_load(bytes)));
+    const std::byte* const* scales = source->scales.rows;
+    const Index place = Reader::kSize == 1 ? source->first_scale() : 0;
     for (; left > 0; --left, rows += values_per_word(kFormat)) {
       ahead.step(pace);
-      const auto b_row = Reader::template across<kVectors>(rows, first);
+      auto b_row = Reader::template across<kVectors>(rows, first);
+      if constexpr (Reader::kSize == 1) {
+        const Vec scale = splat(read<float>(*scales++ + place) * Reader::kUnit);
+#pragma GCC unroll 4
+        for (Vec& values : b_row) values *= scale;
+      }
 #pragma GCC unroll 4
       for (Index v = 0; v < kVectors; ++v) store(b + v * kLanes, b_row[v]);
       step(b_row);
@@ -162,7 +171,11 @@ void multiply(const Product& product, Prefetcher& ahead) {
 void load_and_multiply(const Source& rows, const Product& product, Prefetcher& ahead) {
   const bool whole =
       rows.width == kPanel && rows.count == product.depth * values_per_word(product.format);
-  if (whole && size_of(rows.dtype) > 1) {
+  if (whole && rows.is_scaled() && rows.has_one_scale()) {
+    with_byte_dtype(rows.dtype, [&]<DType kType>() {
+      multiply_with<ScaledReader<kType>>(product, &rows, ahead);
+    });
+  } else if (whole && size_of(rows.dtype) > 1) {
     with_reader(product.format, rows.dtype, [&]<typename Reader>() {
       if constexpr (Reader::kSize > 1) multiply_with<Reader>(product, &rows, ahead);
     });

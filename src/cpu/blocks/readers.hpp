@@ -7,6 +7,7 @@
 #include <array>
 
 #include "cpu/blocks/format.hpp"
+#include "cpu/simd/bytes.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
@@ -83,6 +84,27 @@ struct Int8Reader {
   template <int kGroups>
   static Vec repeat(const std::byte* source) {
     return std::bit_cast<Vec>(widen_bytes(load_for_groups<Shorts, kGroups>(source)));
+  }
+};
+
+/// Only makes rows of panels, which the caller multiplies by kUnit times their scale.
+template <DType kType>
+struct ScaledReader {
+  static constexpr Format kFormat = Format::kFloat;
+  static constexpr Index kValues = kLanes;
+  static constexpr Index kSize = 1;
+  static constexpr float kUnit = kRunUnit<kType>;
+
+  template <int kVectors>
+  static std::array<Vec, kVectors> across(const std::byte* const* rows, Index first) {
+    std::array<Vec, kVectors> words{};
+#pragma GCC unroll 2
+    for (Index v = 0; v < kVectors; v += 2) {
+      const auto [low, high] = widen_run<kType>(rows[0] + first + v * kLanes);
+      words[v] = low;
+      words[v + 1] = high;
+    }
+    return words;
   }
 };
 

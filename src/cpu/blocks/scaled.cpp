@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/blocks/dots.hpp"
+#include "cpu/blocks/microkernel.hpp"
 #include "cpu/simd/bytes.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
@@ -15,7 +16,7 @@ class Stretches {
       : group_(source.scales.group),
         stride_(source.scales.stride),
         width_(source.width),
-        first_scale_((source.scales.offset + source.first) / group_ * stride_),
+        first_scale_(source.first_scale()),
         first_end_(group_ - (source.scales.offset + source.first) % group_) {}
 
   /// Calls `body(begin, end, scale)`, which count from the source's first value.
@@ -41,8 +42,30 @@ template <DType kType>
   store_first(to, std::array{low * scale, high * scale}, 4 * count);
 }
 
+/// The usual tile: rows of kDepth values under one scale each.
+template <DType kType>
+void widen_whole_rows(const Source source, float* tile, Index pitch, Prefetcher& shared) {
+  Prefetcher ahead = shared;
+  const Pace pace = ahead.pace_for(work_to_widen(kDepth));
+  const Index place = source.first_scale();
+  for (Index row = 0; row < source.count; ++row, tile += pitch) {
+    const std::byte* from = source.rows[row] + source.first;
+    const Vec scale = splat(read<float>(source.scales.rows[row] + place)) * kRunUnit<kType>;
+#pragma GCC unroll 8
+    for (Index i = 0; i < kDepth; i += kByteRun) {
+      const auto [low, high] = widen_run<kType>(from + i);
+      store(tile + i, low * scale);
+      store(tile + i + kLanes, high * scale);
+    }
+    ahead.step(pace);
+  }
+  shared = ahead;
+}
+
 template <DType kType>
 void widen_rows_of(const Source source, float* tile, Index pitch, Prefetcher& shared) {
+  if (source.width == kDepth && source.has_one_scale())
+    return widen_whole_rows<kType>(source, tile, pitch, shared);
   Prefetcher ahead = shared;
   const Pace pace = ahead.pace_for(work_to_widen(source.width));
   const Stretches stretches(source);
@@ -78,6 +101,7 @@ template <DType kType, int kCount>
   constexpr int kChains = kCount <= 2 ? 2 : 1;
   const Source& source = dots.rows;
   Prefetcher ahead = shared;
+  const Index stride = ahead.stride_for(kCount * kCacheLine / kLanes);
   const Stretches stretches(source);
   for (Index row = 0; row < source.count; ++row) {
     const std::byte* from = source.rows[row] + source.first;
@@ -95,7 +119,7 @@ template <DType kType, int kCount>
         }
       };
       for (; i + kCacheLine <= end; i += kCacheLine) {
-        ahead.step(kCacheLine);
+        ahead.step(stride);
 #pragma GCC unroll 4
         for (Index at = 0; at < kCacheLine; at += kByteRun) step(i + at);
       }

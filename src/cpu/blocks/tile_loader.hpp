@@ -26,6 +26,14 @@ struct Source {
 
   [[nodiscard]] bool is_scaled() const { return scales.rows != nullptr; }
 
+  /// Whether a row's values all have the scale that lies `first_scale()` bytes into its scales.
+  [[nodiscard]] bool has_one_scale() const {
+    return (scales.offset + first) % scales.group + width <= scales.group;
+  }
+  [[nodiscard]] Index first_scale() const {
+    return (scales.offset + first) / scales.group * scales.stride;
+  }
+
   [[nodiscard]] Source with_rows(Index from, Index how_many) const {
     Source part = *this;
     part.rows += from;
