@@ -64,7 +64,7 @@ Pairing pairing_named(std::string_view name) {
 }
 
 /// An EntryLayout's members, with each dtype as its number.
-using Entry = const std::optional<std::array<Index, 5>>&;
+using Entry = const std::optional<std::array<Index, 6>>&;
 
 /// With `entry`, `latent` holds whole entries.
 LatentCache cache_of(Tensor latent, Optional rope, Optional scale, Optional static_scale,
@@ -74,9 +74,9 @@ LatentCache cache_of(Tensor latent, Optional rope, Optional scale, Optional stat
       const bool known = number >= 0 && number <= static_cast<Index>(DType::kFloat8E4M3);
       return known ? static_cast<DType>(number) : DType::kOther;
     };
-    const auto [stored, latent_dim, groups, rope_dtype, rope_dim] = *entry;
+    const auto [stored, latent_dim, groups, rope_dtype, rope_dim, planar] = *entry;
     return LatentCache::from_entries(
-        latent, {dtype(stored), latent_dim, groups, dtype(rope_dtype), rope_dim});
+        latent, {dtype(stored), latent_dim, groups, dtype(rope_dtype), rope_dim, planar != 0});
   }
   return {latent, rope.value_or(TensorView{}), static_scale ? static_scale : scale,
           static_scale.has_value()};
@@ -184,6 +184,29 @@ void bind_mrope(const Lent& lent, Tensor q, Optional k, Tensor positions, Tensor
         adjacent ? Pairing::kAdjacent : Pairing::kHalves});
 }
 
+void bind_index_scores(const Lent& lent, Tensor q, Tensor head_weights, Tensor cache_latent,
+                       Optional cache_rope, Tensor block_table, Tensor seq_lens,
+                       Optional cu_seqlens_q, bool causal, Tensor out, Optional cache_scale,
+                       Optional static_scale, Entry entry) {
+  call(index_scores, lent,
+       {q, head_weights, cache_of(cache_latent, cache_rope, cache_scale, static_scale, entry),
+        block_table, seq_lens, cu_seqlens_q, causal, out});
+}
+
+void bind_topk_indices(const Lent& lent, Tensor scores, Tensor lengths, Tensor out) {
+  call(topk_indices, lent, {scores, lengths, out});
+}
+
+void bind_sparse_mla(const Lent& lent, Tensor q_latent, Tensor q_rope, Tensor cache_latent,
+                     Optional cache_rope, Tensor indices, Optional counts, Optional sink,
+                     float scale, bool round_probabilities, bool batch_invariant,
+                     Optional max_logits, Tensor out, Tensor lse, Optional cache_scale,
+                     Optional static_scale, Entry entry) {
+  call(sparse_mla, lent,
+       {q_latent, q_rope, cache_of(cache_latent, cache_rope, cache_scale, static_scale, entry),
+        indices, counts, sink, scale, round_probabilities, batch_invariant, out, lse, max_logits});
+}
+
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
@@ -207,6 +230,9 @@ void define(nb::module_& module) {
   module.def("bmm_transpose_fp8", bind_bmm_transpose_fp8);
   module.def("project", bind_project);
   module.def("mrope", bind_mrope);
+  module.def("index_scores", bind_index_scores);
+  module.def("topk_indices", bind_topk_indices);
+  module.def("sparse_mla", bind_sparse_mla);
 
   // Error flags live as long as the process, since a captured graph may point to them.
   nb::set_leak_warnings(false);

@@ -16,12 +16,14 @@ set(LATENTA_CUDA_SOURCES
   gpu.cpp
   kernels/bmm_transpose.cu
   kernels/cache.cu
+  kernels/index_scores.cu
+  kernels/latent_attention.cu
   kernels/merge_states.cu
-  kernels/mla_decode.cu
   kernels/mla_preprocess.cu
   kernels/mrope.cu
   kernels/project.cu
   kernels/table.cpp
+  kernels/topk_indices.cu
   kernels/varlen_attention.cu)
 list(TRANSFORM LATENTA_CUDA_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)
 

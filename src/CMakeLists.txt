@@ -11,12 +11,15 @@ add_library(latenta STATIC
   ops/cache.cpp
   ops/check.cpp
   ops/host_indices.cpp
+  ops/index_scores.cpp
   ops/merge_states.cpp
   ops/mla_decode.cpp
   ops/mla_preprocess.cpp
   ops/mrope.cpp
   ops/project.cpp
   ops/projection_check.cpp
+  ops/sparse_mla.cpp
+  ops/topk_indices.cpp
   ops/varlen_attention.cpp)
 add_library(latenta::latenta ALIAS latenta)
 target_compile_features(latenta PUBLIC cxx_std_20)
@@ -60,13 +63,16 @@ function(latenta_add_isa name)
     cpu/blocks/tile_loader.cpp
     cpu/kernels/bmm_transpose.cpp
     cpu/kernels/cache.cpp
+    cpu/kernels/index_scores.cpp
     cpu/kernels/merge_states.cpp
     cpu/kernels/mla_decode.cpp
     cpu/kernels/mla_preprocess.cpp
     cpu/kernels/mrope.cpp
     cpu/kernels/probes.cpp
     cpu/kernels/project.cpp
+    cpu/kernels/sparse_mla.cpp
     cpu/kernels/table.cpp
+    cpu/kernels/topk_indices.cpp
     cpu/kernels/varlen_attention.cpp)
   target_include_directories(latenta_${name} PRIVATE . ${PROJECT_SOURCE_DIR}/include)
   target_compile_definitions(latenta_${name} PRIVATE LATENTA_ISA=${name} LATENTA_ISA_NAME="${name}")

@@ -17,7 +17,7 @@ for tool in memcheck racecheck synccheck; do
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 \
     --kernel-name kns=latenta "$python" -m pytest -q --hypothesis-profile=quick -k cuda \
     tests/python/cuda/test_{tensor_cores,bad_indices}.py \
-    tests/python/operators/test_{cache,merge_states,mrope}.py
+    tests/python/operators/test_{cache,merge_states,mrope}.py tests/python/{quantised,sparse}
 done
 
 "$python" -m latenta bench --device cuda --json build/gpu/bench.json "$@"

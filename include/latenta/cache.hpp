@@ -16,6 +16,9 @@ struct EntryLayout {
   std::int64_t groups = 4;
   DType rope = DType::kBFloat16;
   std::int64_t rope_dim = 64;
+  /// As in vLLM's cache of indexer keys: a page holds all of its latents, then all of its scales,
+  /// with no rope and no padding.
+  bool planar = false;
 
   [[nodiscard]] std::int64_t scale_offset() const;
   [[nodiscard]] std::int64_t rope_offset() const;

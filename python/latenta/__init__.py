@@ -14,6 +14,7 @@ from latenta.attention import AttentionState, merge_states, mla_decode, varlen_a
 from latenta.batch import Batch
 from latenta.bmm import bmm_transpose, bmm_transpose_fp8
 from latenta.cache import CacheRows, LatentCache, read_cache, slots_of, write_cache
+from latenta.indexer import IndexerWeights, LayerNorm
 from latenta.integrations.transformers import UnsupportedError, disable, enable
 from latenta.layer import MLAAttention
 from latenta.pages import OutOfPagesError, PageAllocator
@@ -33,6 +34,7 @@ from latenta.runtime import (
     instruction_sets,
     select_isa,
 )
+from latenta.sparse import index_scores, sparse_mla, topk_indices
 from latenta.weights import MLAWeights, RMSNorm
 
 __version__ = _native.version()
@@ -42,9 +44,11 @@ __all__ = [
     "Batch",
     "CacheRows",
     "Fp8Projection",
+    "IndexerWeights",
     "InstructionSet",
     "Int8Projection",
     "LatentCache",
+    "LayerNorm",
     "MLAAttention",
     "MLAWeights",
     "OutOfPagesError",
@@ -61,6 +65,7 @@ __all__ = [
     "cuda_architectures",
     "disable",
     "enable",
+    "index_scores",
     "instruction_sets",
     "merge_states",
     "mla_decode",
@@ -72,6 +77,8 @@ __all__ = [
     "rope_table",
     "select_isa",
     "slots_of",
+    "sparse_mla",
+    "topk_indices",
     "varlen_attention",
     "write_cache",
 ]

@@ -35,7 +35,7 @@ class AttentionState(NamedTuple):
     lse: Tensor  # [T, H], float32: ln of the sum of exp(score)
 
 
-def _state(
+def new_state(
     op: str,
     like: Tensor,
     shape: Sequence[int],
@@ -90,7 +90,7 @@ def mla_decode(
     require(op, bool, causal=causal, round_probabilities=round_probabilities)
     require(op, bool, batch_invariant=batch_invariant)
     allow(op, Tensor, cu_seqlens_q=cu_seqlens_q)
-    state = _state(op, q_latent, q_latent.shape, out, lse, out_dtype)
+    state = new_state(op, q_latent, q_latent.shape, out, lse, out_dtype)
     parts, scales = cache.operands()
     pages = (*parts, block_table, seq_lens)
     options = (scale, causal, round_probabilities, batch_invariant)
@@ -141,7 +141,7 @@ def varlen_attention(
     require(op, bool, batch_invariant=batch_invariant)
     allow(op, Tensor, cu_seqlens_k=cu_seqlens_k, k_lens=k_lens, k_starts=k_starts)
     allow(op, Tensor, q_rope=q_rope, k_rope=k_rope)
-    state = _state(op, q, (*q.shape[:2], *v.shape[-1:]), out, lse, out_dtype)
+    state = new_state(op, q, (*q.shape[:2], *v.shape[-1:]), out, lse, out_dtype)
     lengths = (cu_seqlens_q, cu_seqlens_k, k_lens, k_starts)
     options = (scale, causal, round_probabilities, batch_invariant)
     _varlen_attention(q, k, v, *lengths, q_rope, k_rope, *options, *state)
@@ -192,6 +192,6 @@ def merge_states(
         require(op, Tensor, **{f"{name}[{i}]": tensor for i, tensor in enumerate(tensors)})
     if len(outs) == 0:
         raise ValueError(f"{op}: outs must hold at least one state, got none")
-    state = _state(op, outs[0], outs[0].shape, out, lse, out_dtype)
+    state = new_state(op, outs[0], outs[0].shape, out, lse, out_dtype)
     _merge_states(list(outs), list(lses), *state)
     return state

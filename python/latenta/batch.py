@@ -36,6 +36,8 @@ class Batch:
     decode_only: bool  # No sequence has more than one new token
     pages_needed: int  # The highest page in use, plus one
     routes: dict[Any, Any] = field(default_factory=dict, repr=False)  # By the layer's widths
+    # The last indexer's top_k and choices, for later layers that have none
+    selections: dict[int, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
     def build(

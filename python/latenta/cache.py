@@ -208,6 +208,30 @@ class LatentCache:
         return cls.from_entries(tensor.view(torch.uint8), layout)
 
     @classmethod
+    def from_planar(cls, tensor: Tensor, *, dtype: torch.dtype = torch.bfloat16) -> LatentCache:
+        """Views of vLLM's indexer cache, uint8 [pages, page_size, D + 4], for keys of `dtype`.
+
+        A page holds page_size * D fp8 codes, then page_size float32 scales.
+        """
+        op = "LatentCache.from_planar"
+        require(op, Tensor, tensor=tensor)
+        require_value_dtype(op, "dtype", dtype)
+        if tensor.dtype != torch.uint8:
+            raise TypeError(f"{op}: tensor must be uint8, got {tensor.dtype}")
+        if (
+            tensor.dim() != 3
+            or tensor.shape[2] < 4
+            or not tensor[:1].is_contiguous()
+            or any(x % 4 for x in (tensor.shape[2], tensor.stride(0), tensor.storage_offset()))
+        ):
+            raise ValueError(
+                f"{op}: tensor must have dense pages [page_size, D + 4] of whole 4-byte words, "
+                f"got shape {list(tensor.shape)} and strides {tensor.stride()}"
+            )
+        layout = EntryLayout(QUANTS["fp8"], tensor.shape[2] - 4, 1, dtype, 0, planar=True)
+        return cls.from_entries(tensor, layout)
+
+    @classmethod
     def from_entries(cls, entries: Tensor, layout: EntryLayout) -> LatentCache:
         """Views of `entries`, uint8 [pages, page_size, layout.size]."""
         cache = cls(*layout.views(entries))

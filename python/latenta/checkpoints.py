@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from latenta.checkpoint_forms import Stored, projection_of
 from latenta.families import Family, Settings, UnsupportedError, family_named, family_of_module
-from latenta.projections import WEIGHT_BLOCK, Projection
+from latenta.indexer import IndexerWeights, LayerNorm
+from latenta.projections import WEIGHT_BLOCK, AnyProjection, Projection
 from latenta.weights import MLAWeights, RMSNorm
 
 _NAMES = {
@@ -17,6 +18,7 @@ _NAMES = {
     "kv_up": "kv_b_proj",
     "out": "o_proj",
 }
+_INDEXER = {"q": "wq_b", "k": "wk", "head_weights": "weights_proj"}
 _FP8_LINEAR = "transformers.integrations.finegrained_fp8", "FP8Linear"
 _WITH_RANK = {"q_down": "q_a_proj", "q_norm": "q_a_layernorm", "q_up": "q_b_proj", **_NAMES}
 _WITHOUT_RANK = {"q_up": "q_proj", **_NAMES}
@@ -27,40 +29,62 @@ def weights_of_module(attention: Any) -> MLAWeights:
     family = family_of_module(op, attention)
     children = attention._modules
     names = _WITH_RANK if children.get("q_a_proj") is not None else _WITHOUT_RANK
+    home = type(attention).__module__
     parts: dict[str, Any] = {}
     for field, name in names.items():
         child = children[name]
-        is_norm = field.endswith("norm")
-        if obstacle := _obstacle(child, is_norm, type(attention).__module__):
-            raise UnsupportedError(
-                f"{op}: {name} {obstacle}, which is not supported: latenta reads the weights "
-                "in place of calling the module"
-            )
-        if not is_norm and child.weight.itemsize == 1:
-            _check_blocks(op, getattr(child, "block_size", None))
-            tensors = {f"{name}.{key}": x for key, x in child._parameters.items() if x is not None}
-            parts[field] = projection_of(Stored(op, tensors, name), field == "kv_up")
-            continue
-        weight, bias = child._parameters["weight"].detach(), child._parameters.get("bias")
-        bias = None if bias is None else bias.detach()
-        parts[field] = (
-            RMSNorm(weight, bias, child.variance_epsilon) if is_norm else Projection(weight, bias)
+        if field.endswith("norm"):
+            _require_plain(op, name, child, type(child).__module__ == home)
+            parts[field] = RMSNorm(*_tensors_of(child), child.variance_epsilon)
+        else:
+            parts[field] = _projection_of_module(op, name, child)
+    if family.indexer_pairing is not None and (indexer := children.get("indexer")) is not None:
+        _require_plain(op, "indexer", indexer, type(indexer).__module__ == home)
+        _require_plain(op, "indexer.k_norm", indexer.k_norm, type(indexer.k_norm) is nn.LayerNorm)
+        parts["indexer"] = IndexerWeights(
+            k_norm=LayerNorm(*_tensors_of(indexer.k_norm), indexer.k_norm.eps),
+            pairing=family.indexer_pairing,
+            **{
+                x: _projection_of_module(op, f"indexer.{name}", indexer._modules[name])
+                for x, name in _INDEXER.items()
+            },
         )
     settings = Settings(attention.config)
     return _assemble(parts, attention.num_heads, family, settings, lambda _: attention.scaling)
 
 
-def _obstacle(child: nn.Module, is_norm: bool, home: str) -> str | None:
-    """Anything that would make calling `child` differ from using its weights."""
+def _tensors_of(child: Any) -> tuple[Tensor, Any]:
+    bias = child._parameters.get("bias")
+    return child._parameters["weight"].detach(), None if bias is None else bias.detach()
+
+
+def _projection_of_module(op: str, name: str, child: Any) -> AnyProjection:
     kind = type(child)
-    is_linear = kind is nn.Linear or (kind.__module__, kind.__name__) == _FP8_LINEAR
-    if not (kind.__module__ == home if is_norm else is_linear):
-        return f"is a {kind.__module__}.{kind.__name__}"
-    if child._forward_hooks or child._forward_pre_hooks or "forward" in vars(child):
-        return "has a hook"
-    if type(child._parameters.get("weight")) not in (nn.Parameter, Tensor):
-        return f"has a weight of type {type(child.weight).__name__}"
-    return None
+    _require_plain(
+        op, name, child, kind is nn.Linear or (kind.__module__, kind.__name__) == _FP8_LINEAR
+    )
+    weight, bias = _tensors_of(child)
+    if weight.itemsize > 1:
+        return Projection(weight, bias)
+    _check_blocks(op, getattr(child, "block_size", None))
+    tensors = {f"{name}.{key}": x for key, x in child._parameters.items() if x is not None}
+    return projection_of(Stored(op, tensors, name), weight_only=name == _NAMES["kv_up"])
+
+
+def _require_plain(op: str, name: str, child: nn.Module, known_class: bool) -> None:
+    """Refuses anything that would make calling `child` differ from using its weights."""
+    if not known_class:
+        obstacle = f"is a {type(child).__module__}.{type(child).__name__}"
+    elif child._forward_hooks or child._forward_pre_hooks or "forward" in vars(child):
+        obstacle = "has a hook"
+    elif name != "indexer" and type(child._parameters.get("weight")) not in (nn.Parameter, Tensor):
+        obstacle = f"has a weight of type {type(child.weight).__name__}"
+    else:
+        return
+    raise UnsupportedError(
+        f"{op}: {name} {obstacle}, which is not supported: latenta reads the weights "
+        "in place of calling the module"
+    )
 
 
 def _check_blocks(op: str, size: Any) -> None:
@@ -92,10 +116,22 @@ def weights_of_tensors(tensors: Mapping[str, Tensor], config: Any, prefix: str) 
             if field.endswith("norm")
             else projection_of(stored, field == "kv_up")
         )
+    if family.indexer_pairing is not None and (
+        "indexer.wk.weight" in left or not family.shares_indices
+    ):
+        norm = Stored(op, left, "indexer.k_norm", prefix)
+        parts["indexer"] = IndexerWeights(
+            k_norm=LayerNorm(norm.need("weight"), norm.need("bias")),
+            pairing=family.indexer_pairing,
+            **{
+                x: projection_of(Stored(op, left, f"indexer.{name}", prefix), False)
+                for x, name in _INDEXER.items()
+            },
+        )
     if left:
         raise UnsupportedError(
             f"{op}: tensors has '{prefix}{next(iter(left))}', which is not supported: "
-            "it is no part of a dense MLA layer in a known form"
+            "it is no part of this family's MLA layer, in a known form"
         )
     heads = settings.get("num_attention_heads", None)
     if not isinstance(heads, int) or heads < 1:
@@ -121,5 +157,6 @@ def _assemble(
         pairing=settings.pairing(family),
         latent_scale=latent_scale,
         position_scaling=settings.position_scaling(family),
+        top_k=settings.top_k(family),
         **parts,
     )

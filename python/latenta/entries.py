@@ -34,13 +34,14 @@ def _round_up(count: int, step: int) -> int:
 
 class EntryLayout(NamedTuple):
     """The latent, float32 scales from a multiple of 4 bytes on, and rope from a multiple of 16,
-    padded to another."""
+    padded to another. If planar, a page holds all of its latents and then all of its scales."""
 
     stored: torch.dtype
     latent_dim: int
     groups: int
     dtype: torch.dtype
     rope_dim: int
+    planar: bool = False
 
     @classmethod
     def of(
@@ -70,15 +71,27 @@ class EntryLayout(NamedTuple):
 
     @property
     def size(self) -> int:
+        if self.planar:
+            return self.latent_dim + 4 * self.groups
         return _round_up(self.rope_offset + self.rope_dim * self.dtype.itemsize, 16)
 
     def numbers(self) -> list[int]:
         """As the registered operators take it."""
-        stored, latent_dim, groups, dtype, rope_dim = self
-        return [_NUMBERS[stored], latent_dim, groups, _NUMBERS[dtype], rope_dim]
+        stored, latent_dim, groups, dtype, rope_dim, planar = self
+        return [_NUMBERS[stored], latent_dim, groups, _NUMBERS[dtype], rope_dim, int(planar)]
 
     def views(self, entries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The latent, rope and scales of `entries` [..., size]."""
+        if self.planar:
+            rows = entries.shape[1]
+            codes, scales = entries.flatten(1).split(
+                [rows * self.latent_dim, rows * 4 * self.groups], 1
+            )
+            return (
+                codes.view(self.stored).unflatten(1, (rows, self.latent_dim)),
+                entries.new_empty(len(entries), rows, 0, dtype=self.dtype),
+                scales.view(torch.float32).unflatten(1, (rows, self.groups)),
+            )
 
         def part(offset: int, dtype: torch.dtype, width: int) -> Tensor:
             return entries.view(dtype).narrow(-1, offset // dtype.itemsize, width)

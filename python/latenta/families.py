@@ -16,13 +16,22 @@ class Family(NamedTuple):
     pairing: Pairing | None  # None: `rope_interleave` decides
     scales_by_rank: bool = False  # Query and latent grow by sqrt(hidden / rank)
     scales_by_position: bool = False  # Queries grow past the original context length
+    indexer_pairing: Pairing | None = None  # Of a sparse family
+    shares_indices: bool = False  # Some layers have no indexer, and attention returns indices too
 
 
 FAMILIES = {
     "axk1": Family("AXK1Attention", None),
     "deepseek_v2": Family("DeepseekV2Attention", "adjacent"),
     "deepseek_v3": Family("DeepseekV3Attention", None),
+    "deepseek_v32": Family("DeepseekV32Attention", "adjacent_to_halves", indexer_pairing="halves"),
     "glm4_moe_lite": Family("Glm4MoeLiteAttention", None),
+    "glm_moe_dsa": Family(
+        "GlmMoeDsaAttention",
+        "adjacent_to_halves",
+        indexer_pairing="adjacent_to_halves",
+        shares_indices=True,
+    ),
     "longcat_flash": Family("LongcatFlashMLA", "adjacent_to_halves", scales_by_rank=True),
     "minicpm3": Family("MiniCPM3Attention", "halves"),
     "mistral4": Family("Mistral4Attention", None, scales_by_position=True),
@@ -95,6 +104,13 @@ class Settings:
             return self.rope["llama_4_scaling_beta"], self.rope["original_max_position_embeddings"]
         except KeyError as missing:
             raise ValueError(f"MLAWeights: config's rope_parameters must have {missing}") from None
+
+    def top_k(self, family: Family) -> int | None:
+        if family.indexer_pairing is None:
+            return None
+        if not isinstance(top_k := self.get("index_topk", None), int):
+            raise ValueError(f"MLAWeights: config's index_topk must be a count, got {top_k!r}")
+        return top_k
 
     def softmax_scale(self, key_width: int) -> float:
         """key_width ** -0.5, times the square of YaRN's correction."""

@@ -14,13 +14,18 @@ from latenta.attention import AttentionState, merge_states, mla_decode, varlen_a
 from latenta.batch import Batch
 from latenta.bmm import bmm_transpose_fp8
 from latenta.cache import LatentCache, read_cache, slots_of
+from latenta.indexer import Indexer, Keys, Selection
 from latenta.preprocess import mla_preprocess
 from latenta.projections import project, project_heads
 from latenta.quantization import quantize
 from latenta.routing import Path, Route, Widths, routes_for
+from latenta.sparse import as_key_cache, sparse_mla
 from latenta.weights import MLAWeights
 
 CONTEXT_CHUNK = 2048
+
+# Tokens of a sparse prefill that are in the latent space at once.
+SPARSE_CHUNK = 256
 
 
 class Fp8Heads(NamedTuple):
@@ -70,8 +75,14 @@ class MLAAttention(torch.nn.Module):
         )
 
     def forward(
-        self, hidden: Tensor, cos_sin: Tensor | None, cache: LatentCache, batch: Batch
+        self,
+        hidden: Tensor,
+        cos_sin: Tensor | None,
+        cache: LatentCache,
+        batch: Batch,
+        key_cache: LatentCache | Tensor | None = None,
     ) -> Tensor:
+        """`key_cache` holds the keys of a layer's indexer, on pages like those of `cache`."""
         op = "MLAAttention"
         require(op, Tensor, hidden=hidden)
         require(op, LatentCache, cache=cache)
@@ -81,9 +92,27 @@ class MLAAttention(torch.nn.Module):
                 f"{op}: batch must use the cache's {cache.pages} pages of {cache.page_size}, "
                 f"got {batch.pages_needed} pages of {batch.page_size}"
             )
+        keys = self._keys(key_cache, cache, batch)
         with torch.no_grad():
-            out = run_layer(self.weights, hidden, cos_sin, cache, batch, self.options)
+            out = run_layer(self.weights, hidden, cos_sin, cache, batch, self.options, keys)
         return fail_in_backward(out, [hidden])
+
+    def _keys(
+        self, given: LatentCache | Tensor | None, cache: LatentCache, batch: Batch
+    ) -> Keys | None:
+        op, indexer = "MLAAttention", self.weights.indexer
+        if indexer is None and given is None:
+            return None
+        if indexer is None or given is None:
+            raise ValueError(f"{op}: key_cache must be given exactly when the layer has an indexer")
+        keys = as_key_cache(op, given, cache.dtype)
+        expected = (cache.pages, cache.page_size, indexer.width, 0, cache.dtype, cache.rope.device)
+        if (*keys.latent.shape, keys.rope_dim, keys.dtype, keys.rope.device) != expected:
+            raise ValueError(
+                f"{op}: key_cache must have the pages, dtype and device of cache, latent_dim="
+                f"{indexer.width} and rope_dim=0, got {keys} on {keys.rope.device}"
+            )
+        return Keys(keys, batch.block_table, batch.slots)
 
     def extra_repr(self) -> str:
         return repr(self.weights)
@@ -103,10 +132,24 @@ def run_layer(
     cache: LatentCache,
     batch: Batch,
     options: Options,
+    keys: Keys | None = None,
 ) -> Tensor:
-    routes = routes_for(batch, Widths(weights.latent_dim, weights.nope_dim, weights.value_dim))
-    absorb = len(routes) == 1 and routes[0].path is Path.ABSORBED and options.fp8_heads is None
-    q, q_rope, _ = mla_preprocess(
+    top_k = weights.top_k
+    routes = routes_for(
+        batch, Widths(weights.latent_dim, weights.nope_dim, weights.value_dim, top_k)
+    )
+    sparse = [route for route in routes if route.path is Path.SPARSE]
+    if sparse and weights.indexer is None and top_k not in batch.selections:
+        raise ValueError(
+            f"MLAAttention: batch must first pass a layer whose indexer has top_k={top_k}, "
+            "as this layer has none"
+        )
+    absorb = (
+        len(routes) == 1
+        and options.fp8_heads is None
+        and (routes[0].path is Path.ABSORBED or (bool(sparse) and len(hidden) <= SPARSE_CHUNK))
+    )
+    q, q_rope, q_inner = mla_preprocess(
         hidden,
         weights,
         cos_sin,
@@ -116,9 +159,19 @@ def run_layer(
         absorb=absorb,
         query_scale=batch.query_scale,
     )
+    if weights.indexer is not None:
+        assert keys is not None
+        assert q_inner is not None
+        assert top_k is not None
+        indexer = Indexer(
+            weights.indexer, hidden, cos_sin if weights.rope_dim else None, batch, keys
+        )
+        batch.selections[top_k] = {
+            tuple(x.sequences): indexer.select(x, q_inner, top_k) for x in sparse
+        }
     step = _Step(weights, cache, batch, options)
     if absorb:
-        values = step.absorbed(routes[0], q, q_rope)
+        values = (step.sparse if sparse else step.absorbed)(routes[0], q, q_rope)
     elif len(routes) == 1:
         values = step.attend(routes[0], q, q_rope)
     else:
@@ -141,6 +194,14 @@ class _Step:
     def attend(self, route: Route, q_nope: Tensor, q_rope: Tensor) -> Tensor:
         if route.path is Path.ABSORBED:
             return self.absorbed(route, self.into_latent(q_nope), q_rope)
+        if route.path is Path.SPARSE:
+            chunks = (
+                slice(start, start + SPARSE_CHUNK)
+                for start in range(0, max(len(q_nope), 1), SPARSE_CHUNK)
+            )
+            return torch.cat(
+                [self.sparse(route, self.into_latent(q_nope[x]), q_rope[x], x) for x in chunks]
+            )
         if route.path is Path.CONTINUED:
             return self.continued(route, q_nope, q_rope)
         slots = self.batch.slots[route.tokens]
@@ -156,6 +217,22 @@ class _Step:
             scale=self.weights.scale,
             cu_seqlens_q=route.cu_seqlens_q,
             causal=self.batch.causal,
+            round_probabilities=self.round_probabilities,
+        )
+        return self.out_of_latent(state.out)
+
+    def sparse(
+        self, route: Route, q_latent: Tensor, q_rope: Tensor, rows: slice = slice(None)
+    ) -> Tensor:
+        assert self.weights.top_k is not None
+        chosen: Selection = self.batch.selections[self.weights.top_k][tuple(route.sequences)]
+        state = sparse_mla(
+            q_latent,
+            q_rope,
+            self.cache,
+            chosen.slots[rows],
+            counts=chosen.counts[rows],
+            scale=self.weights.scale,
             round_probabilities=self.round_probabilities,
         )
         return self.out_of_latent(state.out)

@@ -132,7 +132,8 @@ def project(
     out = output(op, out, out_dtype, x, (*x.shape[:1], *projection.weight.shape[:1]))
     for name, rows in (("x", x), ("out", out)):
         if rows.dim() != 2:
-            raise ValueError(f"{op}: {name} must have shape [T, width], got {list(rows.shape)}")
+            got = f"{list(rows.shape)}, with {rows.dim()} axes"
+            raise ValueError(f"{op}: {name} must have shape [T, width], got {got}")
     _project(
         x[:, None],
         projection.weight,

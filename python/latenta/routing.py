@@ -9,21 +9,26 @@ from torch import Tensor
 
 from latenta.batch import Batch
 
+# New tokens up to which sparse sequences are scored together.
+FEW_TOKENS = 8
+
 
 class Widths(NamedTuple):
     latent: int
     nope: int
     value: int
+    top_k: int | None = None
 
 
 class Path(Enum):
     ABSORBED = auto()  # Attends in the latent space
     FRESH = auto()  # Expands its keys, all of which are new
     CONTINUED = auto()  # Expands its keys, the earlier ones in chunks
+    SPARSE = auto()  # Attends in the latent space, to the keys that an indexer chose
 
 
 class Route(NamedTuple):
-    """Sequences that run in one go. A continued sequence always runs alone."""
+    """Sequences that run in one go. A continued one runs alone, as does a long sparse prefill."""
 
     path: Path
     sequences: list[int]
@@ -35,6 +40,8 @@ class Route(NamedTuple):
 
 def path_for(new: int, length: int, causal: bool, widths: Widths) -> Path:
     """Counts multiply-adds for one head; the rope channels cost the same either way."""
+    if widths.top_k is not None and length > widths.top_k:
+        return Path.SPARSE
     pairs = new * length - (new * (new - 1) // 2 if causal else 0)
     projection = widths.latent * (widths.nope + widths.value)
     absorbed = new * projection + pairs * 2 * widths.latent
@@ -47,11 +54,19 @@ def path_for(new: int, length: int, causal: bool, widths: Widths) -> Path:
 def routes_for(batch: Batch, widths: Widths) -> list[Route]:
     if batch.decode_only:
         whole = (batch.cu_seqlens_q, batch.seq_lens, batch.block_table)
-        return [Route(Path.ABSORBED, [], slice(None), *whole)]
+        sparse = widths.top_k is not None and _longest(batch) > widths.top_k
+        return [Route(Path.SPARSE if sparse else Path.ABSORBED, [], slice(None), *whole)]
     if widths not in batch.routes:
         batch.routes[widths] = _plan(batch, widths)
     routes: list[Route] = batch.routes[widths]
     return routes
+
+
+def _longest(batch: Batch) -> int:
+    """On a GPU, a decode step may be captured, and replayed with any lengths that fit."""
+    if batch.slots.is_cpu:
+        return max(batch.lengths, default=0)
+    return batch.block_table.shape[1] * batch.page_size
 
 
 def _plan(batch: Batch, widths: Widths) -> list[Route]:
@@ -61,6 +76,9 @@ def _plan(batch: Batch, widths: Widths) -> list[Route]:
             members[path_for(new, length, batch.causal, widths)].append(b)
     groups = [(path, members[path]) for path in (Path.ABSORBED, Path.FRESH) if members[path]]
     groups += [(Path.CONTINUED, [b]) for b in members[Path.CONTINUED]]
+    if few := [b for b in members[Path.SPARSE] if batch.new_tokens[b] <= FEW_TOKENS]:
+        groups.append((Path.SPARSE, few))
+    groups += [(Path.SPARSE, [b]) for b in members[Path.SPARSE] if batch.new_tokens[b] > FEW_TOKENS]
     starts = [0, *accumulate(batch.new_tokens)]
     return [_route(batch, path, sequences, starts) for path, sequences in groups]
 

@@ -1,6 +1,7 @@
 """Seeded random layers and models in the shapes of real ones, for demos, checks and benchmarks."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from latenta.cache import LatentCache, write_cache
 from latenta.families import Pairing
+from latenta.indexer import IndexerWeights, LayerNorm
 from latenta.weights import MLAWeights, Projection, RMSNorm
 
 
@@ -70,6 +72,22 @@ class Random:
             out=projection(hidden, heads * value),
             pairing=pairing,
         )
+
+    def sparse(
+        self, weights: MLAWeights, top_k: int, heads: int = 64, width: int = 128
+    ) -> MLAWeights:
+        """The same layer with an indexer; by default in DeepSeek-V3.2's shape."""
+
+        def projection(outputs: int, inputs: int) -> Projection:
+            return Projection(self.normal(outputs, inputs, std=1 / math.sqrt(inputs)))
+
+        indexer = IndexerWeights(
+            q=projection(heads * width, weights.q_up.weight.shape[1]),
+            k=projection(width, weights.hidden_dim),
+            k_norm=LayerNorm(self.normal(width, std=0.2, mean=1), self.normal(width, std=0.3)),
+            head_weights=projection(heads, weights.hidden_dim),
+        )
+        return replace(weights, top_k=top_k, indexer=indexer)
 
     def paged(
         self,

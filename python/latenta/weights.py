@@ -13,6 +13,7 @@ from torch import Tensor
 from latenta import quantization
 from latenta._arguments import VALUE_DTYPES, allow, require, require_count
 from latenta.families import Pairing
+from latenta.indexer import IndexerWeights
 from latenta.projections import (
     AnyProjection,
     StaticInt8Projection,
@@ -53,6 +54,8 @@ class MLAWeights:
     pairing: Pairing = "halves"
     latent_scale: float = 1.0  # Multiplies the normalised latent
     position_scaling: tuple[float, int] | None = None  # (beta, length); see `query_scale`
+    top_k: int | None = None  # A sparse layer attends to so many keys
+    indexer: IndexerWeights | None = None  # Without one, it takes those of an earlier layer
 
     def __post_init__(self) -> None:
         op = "MLAWeights"
@@ -77,6 +80,35 @@ class MLAWeights:
                         f"{op}: {name} must be {dtype} like {like}, got {part.weight.dtype}"
                     )
         self._check_widths()
+        if self.top_k is not None:
+            require_count(op, 1, top_k=self.top_k)
+        if self.indexer is not None:
+            self._check_indexer(self.indexer)
+
+    def _check_indexer(self, indexer: IndexerWeights) -> None:
+        op = "MLAWeights"
+        require(op, IndexerWeights, indexer=indexer)
+        if self.top_k is None or self.q_down is None:
+            raise ValueError(f"{op}: indexer must come with top_k and q_down, which feeds it")
+        if indexer.width < self.rope_dim:
+            raise ValueError(
+                f"{op}: indexer must be at least R={self.rope_dim} wide, got {indexer.width}"
+            )
+        for name, part in indexer.projections().items():
+            _check_part(f"indexer.{name}", part, self.q_up.weight)
+            inputs = len(self.q_down.weight) if name == "q" else self.hidden_dim
+            if part.weight.shape[1] != inputs:
+                raise ValueError(
+                    f"{op}: indexer.{name} must have {inputs} inputs, got {part.weight.shape[1]}"
+                )
+            if (
+                name != "head_weights"
+                and isinstance(part, Projection)
+                and part.weight.dtype != self.dtype
+            ):
+                raise TypeError(
+                    f"{op}: indexer.{name} must be {self.dtype}, got {part.weight.dtype}"
+                )
 
     def _check_widths(self) -> None:
         """`mla_preprocess` checks its own weights, but by then the later steps' must be sound."""
@@ -193,10 +225,10 @@ class MLAWeights:
                 parts[name] = part._replace(weight=convert(part.weight), bias=bias)
             elif part is not None:
                 parts[name] = mapped(part, convert)
-        return replace(self, **parts)
+        return replace(self, indexer=self.indexer and self.indexer.map(convert), **parts)
 
     def quantize(self, form: str, *, calibration: Tensor | None = None) -> MLAWeights:
-        """The same layer with its plain projections in 8 bits.
+        """The same layer with its plain projections in 8 bits, but for an indexer's.
 
         Args:
             form: "fp8" for blocks, "int8" for W8A8 with a scale for each token, or "int8_static".
@@ -247,7 +279,7 @@ class MLAWeights:
 
 def _check_part(name: str, part: AnyProjection | RMSNorm, like: Tensor) -> None:
     weight, bias = part.weight, part.bias
-    matrix = name in _PROJECTIONS
+    matrix = not isinstance(part, RMSNorm)
     if not isinstance(weight, Tensor) or not (bias is None or isinstance(bias, Tensor)):
         raise TypeError(f"MLAWeights: {name} must hold tensors, got {[type(x) for x in part[:2]]}")
     for tensor in (weight,) if bias is None else (weight, bias):

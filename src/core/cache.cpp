@@ -24,6 +24,7 @@ Index EntryLayout::rope_offset() const {
 }
 
 Index EntryLayout::bytes() const {
+  if (planar) return latent_dim + 4 * groups;
   return round_up(rope_offset() + rope_dim * size_of(rope), kPartAlignment);
 }
 
@@ -45,8 +46,14 @@ LatentCache LatentCache::from_entries(const TensorView& entries, const EntryLayo
       entries.size() == 0 || (entries.strides[2] == 1 && steps_by_words(0) && steps_by_words(1)),
       "entries must be dense, and lie a multiple of 4 bytes apart, got strides ",
       entries.strides[0], ", ", entries.strides[1], " and ", entries.strides[2]);
+  require(!layout.planar || (layout.rope_dim == 0 && layout.latent_dim % 4 == 0 &&
+                             (entries.shape[1] == 1 || entries.strides[1] == layout.bytes())),
+          "planar entries must have no rope, a latent of whole words, and dense pages");
   const auto part = [&](Index offset, DType dtype, Index width) {
-    TensorView view = entries.narrow(2, offset, width * size_of(dtype));
+    TensorView view = entries;
+    if (entries.size() > 0)
+      view.data = entries.at(0, 0, layout.planar ? offset * entries.shape[1] : offset);
+    if (layout.planar) view.strides[1] = width * size_of(dtype);
     view.dtype = dtype;
     view.shape[2] = width;
     view.strides[0] /= size_of(dtype);
@@ -54,7 +61,7 @@ LatentCache LatentCache::from_entries(const TensorView& entries, const EntryLayo
     return view;
   };
   return {.latent = part(0, layout.latent, layout.latent_dim),
-          .rope = part(layout.rope_offset(), layout.rope, layout.rope_dim),
+          .rope = part(layout.planar ? 0 : layout.rope_offset(), layout.rope, layout.rope_dim),
           .scale = part(layout.scale_offset(), DType::kFloat32, layout.groups)};
 }
 

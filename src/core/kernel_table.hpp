@@ -6,11 +6,14 @@
 
 #include "latenta/bmm_transpose.hpp"
 #include "latenta/cache.hpp"
+#include "latenta/index_scores.hpp"
 #include "latenta/merge_states.hpp"
 #include "latenta/mla_decode.hpp"
 #include "latenta/mla_preprocess.hpp"
 #include "latenta/mrope.hpp"
 #include "latenta/project.hpp"
+#include "latenta/sparse_mla.hpp"
+#include "latenta/topk_indices.hpp"
 #include "latenta/varlen_attention.hpp"
 
 namespace latenta {
@@ -51,6 +54,9 @@ struct KernelTable {
   const Kernel<BmmTransposeFp8Args>* bmm_transpose_fp8;
   const Kernel<ProjectArgs>* project;
   const Kernel<MropeArgs>* mrope;
+  const Kernel<IndexScoresArgs>* index_scores;
+  const Kernel<TopkIndicesArgs>* topk_indices;
+  const Kernel<SparseMlaArgs>* sparse_mla;
   const Probes* probes;
 };
 

@@ -21,6 +21,12 @@ enum class BadIndex : std::uint8_t {
   kVarlenKeyOffsets,
   kVarlenLength,
   kMropePosition,
+  kIndexOffsets,
+  kIndexLength,
+  kIndexPage,
+  kTopkLength,
+  kSparseCount,
+  kSparseSlot,
 };
 
 }  // namespace latenta::cuda

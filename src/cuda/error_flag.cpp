@@ -49,6 +49,20 @@ std::string_view describe(cuda::BadIndex bad) {
       return "varlen_attention: k_lens or k_starts reached outside k, so a sequence's rows are NaN";
     case kMropePosition:
       return "mrope: positions had no row of cos_sin for a token, so its rotated channels are NaN";
+    case kIndexOffsets:
+      return "index_scores: cu_seqlens_q did not rise from 0 to the number of queries, so scores "
+             "are wrong";
+    case kIndexLength:
+      return "index_scores: seq_lens had a length that block_table or out cannot hold, so its rows "
+             "are NaN";
+    case kIndexPage:
+      return "index_scores: block_table had a page outside key_cache, so its scores are NaN";
+    case kTopkLength:
+      return "topk_indices: lengths had a length outside scores, so its row is -1";
+    case kSparseCount:
+      return "sparse_mla: counts had a count outside indices, so its rows are NaN";
+    case kSparseSlot:
+      return "sparse_mla: indices had a slot past the cache's end, so its rows are NaN";
   }
   return "ErrorFlag: something else overwrote it";
 }

@@ -37,8 +37,11 @@ LATENTA_DEVICE T shuffle_xor(T value, int mask) {
   return __shfl_xor_sync(~0U, value, mask);
 }
 
-/// In how many lanes `holds` is true.
-LATENTA_DEVICE int count_lanes(bool holds) { return __popc(__ballot_sync(~0U, holds)); }
+/// A bit for each lane in which `holds` is true.
+LATENTA_DEVICE unsigned lanes_where(bool holds) { return __ballot_sync(~0U, holds); }
+
+LATENTA_DEVICE int count_bits(unsigned bits) { return __popc(bits); }
+LATENTA_DEVICE int count_lanes(bool holds) { return count_bits(lanes_where(holds)); }
 
 LATENTA_DEVICE unsigned fetch_and_increment(unsigned* counter) { return atomicAdd(counter, 1U); }
 

@@ -213,6 +213,14 @@ void Check::cumulative(Named offsets, Index total, std::string_view of) const {
        previous);
 }
 
+void Check::lengths(Named lengths, Index most) const {
+  for (Index i = 0; lengths.view != nullptr && i < lengths.view->shape[0]; ++i) {
+    const Index length = index_at(*lengths.view, i);
+    that(length >= 0 && length <= most, lengths.name, "[", i, "] must be in [0, ", most, "], got ",
+         length);
+  }
+}
+
 void Check::slots(const TensorView& slots, const LatentCache& cache) const {
   const Index capacity = cache.latent.shape[0] * cache.latent.shape[1];
   for (Index t = 0; t < slots.shape[0]; ++t) {

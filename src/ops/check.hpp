@@ -96,6 +96,8 @@ class Check {
 
   /// Rises from 0 to `total`, the length of `of`.
   void cumulative(Named offsets, Index total, std::string_view of) const;
+  /// Each is in [0, most].
+  void lengths(Named lengths, Index most) const;
   void slots(const TensorView& slots, const LatentCache& cache) const;
 
  private:

@@ -6,6 +6,7 @@ add_executable(latenta_tests
   cuda_tiles_test.cpp
   mrope_test.cpp
   projection_test.cpp
+  quantised_test.cpp
   tensor_test.cpp)
 target_include_directories(latenta_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(latenta_tests PRIVATE ${LATENTA_WARNINGS})

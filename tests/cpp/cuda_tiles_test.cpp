@@ -53,6 +53,7 @@ TEST_P(OnEveryCard, AttentionGetsATileThatFits) {
     for (Index width = 0; width <= 512; width += 8) {
       for (const Index rope : {0, 32, 64}) {
         expect_tile_that_runs({true, {width, rope}, width, rows}, GetParam().limits);
+        expect_tile_that_runs({true, {width, rope}, width, rows, true}, GetParam().limits);
         if (width + rope > 256) continue;
         for (const Index value : {8, 128, 256}) {
           expect_tile_that_runs({false, {width, rope}, value, rows}, GetParam().limits);

@@ -83,6 +83,32 @@ def valid_call(op):
             "projection": to_static_int8(Projection(normal(5, 24), normal(5)), normal(9, 24)),
             "out": normal(3, 5),
         },
+        "index_scores": {
+            "q": normal(3, 2, 16),
+            "head_weights": normal(3, 2),
+            "key_cache": LatentCache(cache.latent.clone(), cache.rope[..., :0].clone()),
+            "block_table": table,
+            "seq_lens": torch.tensor([7, 8]),
+            "cu_seqlens_q": offsets([2, 1]),
+            "out": normal(3, 8),
+        },
+        "topk_indices": {
+            "scores": normal(3, 8),
+            "lengths": torch.tensor([8, 2, 5]),
+            "k": 4,
+            "out": torch.zeros(3, 4, dtype=torch.int32),
+        },
+        "sparse_mla": {
+            "q_latent": normal(3, 2, 16),
+            "q_rope": normal(3, 2, 4),
+            "cache": cache,
+            "indices": torch.tensor([[3, 9, 0], [15, -1, 2], [7, 7, 99]]),
+            "counts": torch.tensor([3, 3, 2]),
+            "sink": normal(2),
+            "max_logits": normal(3, 2),
+            "scale": 0.3,
+            **state,
+        },
         "mrope": {
             "q": normal(3, 2, 16),
             "k": normal(3, 1, 12),
@@ -123,6 +149,9 @@ RESULTS = {
     "bmm_transpose_fp8": ["out"],
     "project": ["out"],
     "mrope": ["q", "k"],
+    "index_scores": ["out"],
+    "topk_indices": ["out"],
+    "sparse_mla": ["out", "lse"],
 }
 
 

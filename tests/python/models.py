@@ -79,8 +79,21 @@ VARIANTS = {
 }
 
 
+# With so many indexer heads, no two scores tie at zero, where transformers' choice is open.
+SPARSE = EXPERTS | {
+    "num_hidden_layers": 3,
+    "index_topk": 12,
+    "index_head_dim": 16,
+    "index_n_heads": 24,
+}
+SPARSE_VARIANTS = {
+    "deepseek_v32": ("deepseek_v32", SPARSE | {"rope_parameters": YARN}),
+    "glm_moe_dsa": ("glm_moe_dsa", SPARSE | {"indexer_types": ["full", "shared", "full"]}),
+}
+
+
 def build(variant, dtype=torch.float32, seed=0, **overrides):
-    model_type, extra = VARIANTS[variant]
+    model_type, extra = (VARIANTS | SPARSE_VARIANTS)[variant]
     settings = {
         k: dict(v) if isinstance(v, dict) else v for k, v in (COMMON | extra | overrides).items()
     }

@@ -14,7 +14,10 @@ def test_continuous_batching(kernels, capsys):
     assert kernels["merge_states"] > 0
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/layer.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/operators.md", "docs/layer.md", "docs/quantisation.md", "docs/sparse.md"],
+)
 def test_the_python_in_the_docs_runs(page, kernels):
     # A block that needs a checkpoint says so on its first line.
     blocks = re.findall(r"```python\n(?!# With)(.*?)```", (ROOT / page).read_text(), re.DOTALL)

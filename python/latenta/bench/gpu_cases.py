@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 import latenta
-from latenta.bench import quantised_cases, rope_cases
+from latenta.bench import quantised_cases, rope_cases, sparse_cases
 from latenta.bench.attention_cases import (
     LATENT,
     ROPE,
@@ -190,5 +190,6 @@ CASES = [
         for tokens in (1, 128, 4096)
     ),
     *quantised_cases.cases([(32, 16, 8192), (32, 128, 8192)], (1, 128), (1, 128), "cuda"),
+    *sparse_cases.cases("cuda", 32),
     *rope_cases.cases((1, 16384), "cuda"),
 ]

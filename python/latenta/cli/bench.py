@@ -20,6 +20,7 @@ from latenta.bench import (
     quantised_cases,
     report,
     rope_cases,
+    sparse_cases,
 )
 from latenta.bench.case import Case, Result
 from latenta.bench.machine import keep_freed_memory
@@ -37,6 +38,7 @@ CASES = [
     *attention_cases.CASES,
     *projection_cases.CASES,
     *quantised_cases.CASES,
+    *sparse_cases.cases("cpu", 1),
     *rope_cases.CASES,
     *layer_cases.CASES,
     *plain_cases.CASES,

@@ -168,6 +168,28 @@ def _bmm_fp8(random: Random) -> float:
     )
 
 
+def _index_scores(random: Random) -> float:
+    keys, table = random.paged([300], 16, 128, 0)
+    inputs = random.normal(1, 32, 128), random.normal(1, 32), keys, table, torch.tensor([300])
+    got, exact = (each.index_scores(*inputs)[:, :300] for each in (latenta, reference))
+    return float(row_errors(got, exact).max())
+
+
+def _topk(random: Random) -> float:
+    inputs = random.normal(2, 9000), torch.tensor([9000, 40]), 100
+    return 2.0 * (latenta.topk_indices(*inputs) != reference.topk_indices(*inputs)).any().item()
+
+
+def _sparse(random: Random) -> float:
+    cache, _ = random.paged([320], 16)
+    inputs = (
+        *random.normal(2, 16, 576).split(512, 2),
+        cache,
+        random.permutation(320).view(2, -1) - 9,
+    )
+    return _state_error(*(each.sparse_mla(*inputs, scale=0.1) for each in (latenta, reference)))
+
+
 def _varlen(random: Random) -> float:
     offsets = torch.tensor([0, 150, 157])
     q, k, v = random.normal(157, 4, 192), random.normal(157, 2, 192), random.normal(157, 2, 128)
@@ -214,4 +236,7 @@ CHECKS: dict[str, Callable[[Random], float]] = {
     "bmm_transpose_fp8": _bmm_fp8,
     "project, in each form": _project,
     "mrope": _mrope,
+    "index_scores": _index_scores,
+    "topk_indices": _topk,
+    "sparse_mla": _sparse,
 }

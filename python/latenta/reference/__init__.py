@@ -7,10 +7,12 @@ from latenta.reference.attention import merge_states, mla_decode, varlen_attenti
 from latenta.reference.cache import read_cache, slots_of, write_cache
 from latenta.reference.projections import bmm_transpose, bmm_transpose_fp8, mla_preprocess, project
 from latenta.reference.rope import mrope
+from latenta.reference.sparse import index_scores, sparse_mla, topk_indices
 
 __all__ = [
     "bmm_transpose",
     "bmm_transpose_fp8",
+    "index_scores",
     "merge_states",
     "mla_decode",
     "mla_preprocess",
@@ -18,6 +20,8 @@ __all__ = [
     "project",
     "read_cache",
     "slots_of",
+    "sparse_mla",
+    "topk_indices",
     "varlen_attention",
     "write_cache",
 ]

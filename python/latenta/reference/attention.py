@@ -7,10 +7,10 @@ from torch import Tensor
 
 from latenta.attention import AttentionState
 from latenta.cache import LatentCache
-from latenta.reference.cache import read_cache
+from latenta.reference.cache import read_sequence
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> AttentionState:
+def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> AttentionState:
     """One sequence: q [Lq, H, Dk], k [Lk, Hkv, Dk], v [Lk, Hkv, Dv]."""
     groups = q.double().unflatten(1, (k.shape[1], q.shape[1] // k.shape[1]))
     scores = scale * torch.einsum("ighd,jgd->ghij", groups, k.double())
@@ -23,7 +23,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Atte
     return AttentionState(out.flatten(1, 2), lse.flatten(0, 1).T)
 
 
-def _pack(states: Iterable[AttentionState], q: Tensor, width: int) -> AttentionState:
+def pack(states: Iterable[AttentionState], q: Tensor, width: int) -> AttentionState:
     none = q.new_zeros(0, q.shape[1], width + 1, dtype=torch.float64)
     outs, lses = zip((none[..., 1:], none[..., 0]), *states, strict=True)
     return AttentionState(torch.cat(outs), torch.cat(lses))
@@ -44,11 +44,9 @@ def mla_decode(
     offsets = range(len(q) + 1) if cu_seqlens_q is None else cu_seqlens_q.tolist()
     states = []
     for b, (begin, end) in enumerate(pairwise(offsets)):
-        j = torch.arange(int(seq_lens[b]), device=q.device)
-        slots = block_table[b, j // cache.page_size].long() * cache.page_size + j % cache.page_size
-        latent, rope = (rows[:, None] for rows in read_cache(cache, slots))
-        states.append(_attend(q[begin:end], torch.cat([latent, rope], 2), latent, scale, causal))
-    return _pack(states, q, cache.latent_dim)
+        latent, rope = (x[:, None] for x in read_sequence(cache, block_table[b], int(seq_lens[b])))
+        states.append(attend(q[begin:end], torch.cat([latent, rope], 2), latent, scale, causal))
+    return pack(states, q, cache.latent_dim)
 
 
 def varlen_attention(
@@ -77,10 +75,10 @@ def varlen_attention(
         return tensor[b, :, start : start + int(k_lens[b])].transpose(0, 1)
 
     states = [
-        _attend(q[begin:end], keys_of(k, b), keys_of(v, b), scale, causal)
+        attend(q[begin:end], keys_of(k, b), keys_of(v, b), scale, causal)
         for b, (begin, end) in enumerate(pairwise(cu_seqlens_q.tolist()))
     ]
-    return _pack(states, q, v.shape[-1])
+    return pack(states, q, v.shape[-1])
 
 
 def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> AttentionState:

@@ -47,6 +47,13 @@ def read_cache(cache: LatentCache, slots: Tensor) -> CacheRows:
     return CacheRows(latent, gather(cache.rope))
 
 
+def read_sequence(cache: LatentCache, pages: Tensor, length: int) -> CacheRows:
+    j = torch.arange(length, device=pages.device)
+    return read_cache(
+        cache, pages[j // cache.page_size].long() * cache.page_size + j % cache.page_size
+    )
+
+
 def slots_of(
     positions: Tensor, block_table: Tensor, page_size: int, *, cu_seqlens: Tensor | None = None
 ) -> Tensor:

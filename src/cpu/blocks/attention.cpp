@@ -1,6 +1,7 @@
 #include "cpu/blocks/attention.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "cpu/blocks/attention_block.hpp"
@@ -77,8 +78,11 @@ struct Call {
 
   void finish(const AttentionTask& task, const State& state, Index row) const {
     const auto [token, head] = place_of(task, row);
-    write(attention.lse.at(token, head),
-          state.finish(row, attention.out.dtype, attention.out.at(token, head)));
+    const float sink = attention.sink ? read<float>(attention.sink->at(head)) : kMinusInfinity;
+    const float lse = state.finish(row, sink, attention.out.dtype, attention.out.at(token, head));
+    write(attention.lse.at(token, head), lse);
+    if (attention.max_logits)
+      write(attention.max_logits->at(token, head), std::isfinite(lse) ? state.max[row] : lse);
   }
 };
 

@@ -50,6 +50,8 @@ struct Attention {
   TensorView out;
   TensorView lse;
   std::optional<QuantisedKeys> quantised{};
+  std::optional<TensorView> sink{};
+  std::optional<TensorView> max_logits{};
 };
 
 std::size_t attention_workspace_size(const Attention& attention, int threads);

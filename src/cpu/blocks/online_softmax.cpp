@@ -111,7 +111,7 @@ void State::merge(Index row, const State& other) const {
   }
 }
 
-float State::finish(Index row, DType dtype, std::byte* target) const {
+float State::finish(Index row, float sink, DType dtype, std::byte* target) const {
   float* values = out + row * pitch;
   if (sum[row] == 0) {
     std::memset(values, 0, pitch * sizeof(float));
@@ -119,7 +119,9 @@ float State::finish(Index row, DType dtype, std::byte* target) const {
     return kMinusInfinity;
   }
   // Dividing by the rounded probabilities cancels what their errors have in common.
-  store_row(values, width, std::isnan(sum[row]) ? sum[row] : 1 / weight[row], dtype, target);
+  store_row(values, width,
+            std::isnan(sum[row]) ? sum[row] : 1 / (weight[row] + std::exp(sink - max[row])), dtype,
+            target);
   return max[row] + std::log(sum[row]);
 }
 

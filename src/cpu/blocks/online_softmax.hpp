@@ -23,8 +23,8 @@ struct State {
   /// Adds the keys of `other` to one row. Adding none changes no bit.
   void merge(Index row, const State& other) const;
 
-  /// Stores a row's output, and returns its LSE.
-  float finish(Index row, DType dtype, std::byte* target) const;
+  /// Stores a row's output, and returns its LSE. `sink` is a score that only the output counts.
+  float finish(Index row, float sink, DType dtype, std::byte* target) const;
 
   Index width;
   Index pitch;

@@ -15,6 +15,9 @@ constinit const KernelTable kTable{
     .bmm_transpose_fp8 = &kBmmTransposeFp8,
     .project = &kProject,
     .mrope = &kMrope,
+    .index_scores = &kIndexScores,
+    .topk_indices = &kTopkIndices,
+    .sparse_mla = &kSparseMla,
     .probes = &kProbes,
 };
 

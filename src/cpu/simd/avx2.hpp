@@ -71,6 +71,12 @@ inline Bits dot_int16(Vec a, Vec b) {
   return std::bit_cast<Bits>(_mm256_madd_epi16(_mm256_castps_si256(a), _mm256_castps_si256(b)));
 }
 
+/// A bit for each lane in which a comparison held.
+template <typename Mask>
+unsigned lanes_where(Mask holds) {
+  return _mm256_movemask_ps(std::bit_cast<__m256>(holds));
+}
+
 /// Keeps the compiler from loading `value` again at each use.
 inline Vec in_register(Vec value) {
   asm("" : "+x"(value));

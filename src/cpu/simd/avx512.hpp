@@ -83,6 +83,12 @@ Vec zip_bfloat16(Vec a, Vec b) {
 }
 #endif
 
+/// A bit for each lane in which a comparison held.
+template <typename Mask>
+unsigned lanes_where(Mask holds) {
+  return _mm512_movepi32_mask(std::bit_cast<__m512i>(holds));
+}
+
 /// Keeps the compiler from loading `value` again at each use.
 inline Vec in_register(Vec value) {
   asm("" : "+v"(value));

@@ -101,6 +101,12 @@ inline void transpose(std::array<Vec, kLanes>& rows) {
   rows[3] = Vec{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
 }
 
+/// A bit for each lane in which a comparison held.
+inline unsigned lanes_where(Ints holds) {
+  const Ints bits = holds & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+}
+
 inline Vec in_register(Vec value) { return value; }
 
 /// Four lanes are never cut into groups.

@@ -59,6 +59,8 @@ struct Setup {
     a.places = call.places;
     a.out = Strided(call.out);
     a.lse = Strided(call.lse);
+    a.sink = Strided(call.sink);
+    a.max_logits = Strided(call.max_logits);
     a.sequences = static_cast<int>(call.sequences);
     a.tokens = static_cast<int>(call.out.shape[0]);
     a.heads = static_cast<int>(call.out.shape[1]);

@@ -9,13 +9,15 @@
 
 namespace latenta::cuda {
 
-/// Where the keys are. Either `block_table` and `k_lens`, or `cu_seqlens_k`, or `k_lens`.
+/// Where the keys are. Either `block_table`, perhaps with `k_lens`; or `cu_seqlens_k`, or `k_lens`.
 struct KeyPlaces {
   Strided block_table;
   Strided cu_seqlens_k;
   Strided k_lens;
   Strided k_starts;
-  int pages = 0;
+  bool sparse = false;  ///< The table's entries are slots, or negative for none; otherwise pages
+  int entries = 0;      ///< That the cache has
+  int entry_keys = 0;
   int page_size = 0;
   int room = 0;  ///< Where keys must end
 };
@@ -35,6 +37,8 @@ struct AttentionCall {
   bool batch_invariant;
   TensorView out;
   TensorView lse;
+  std::optional<TensorView> sink{};
+  std::optional<TensorView> max_logits{};
 };
 
 struct Counts {
@@ -74,6 +78,8 @@ struct Attention {
   KeyPlaces places;
   Strided out;
   Strided lse;
+  Strided sink;
+  Strided max_logits;
   int sequences;
   int tokens;
   int heads;
@@ -100,6 +106,17 @@ struct Attention {
   RowTotals* partial_totals;
   std::int32_t* error_word;
 };
+
+LATENTA_DEVICE void store_totals(const Attention& a, int token, int head, RowTotals totals) {
+  a.lse.number(token, head) = totals.lse();
+  if (a.max_logits.present)
+    a.max_logits.number(token, head) = totals.sum > 0 ? totals.largest : totals.lse();
+}
+
+/// What a head's sink adds to the sum of a whole row.
+LATENTA_DEVICE float sink_weight(const Attention& a, int head, RowTotals totals) {
+  return a.sink.present ? fast_exp2((a.sink.number(head) - totals.largest) * kLog2E) : 0;
+}
 
 /// Launches kAttentionTiles[tile]. Each operator builds the tiles that it can use.
 using RunTile = void (*)(const Gpu& gpu, int tile, const Attention& attention, Index blocks);

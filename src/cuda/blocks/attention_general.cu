@@ -25,6 +25,7 @@ struct Shared {
   const std::byte* keys[2][kKeys];  ///< Null for a page that does not exist
   const std::byte* values[kKeys];
   const std::byte* scales[kKeys];
+  bool absent[kKeys];  ///< Its index is negative
   float key_tile[kKeys][kDepth + 1];
   PaddedColumn query_tile[kDepth];
   PaddedColumn weights[kKeys];
@@ -36,13 +37,17 @@ LATENTA_DEVICE void locate_key(const Attention& a, const Task& task, int key, Sh
   Index outer = task.sequence;
   int row = task.key_origin + key;
   bool exists = true;
+  bool absent = false;
   if (a.places.block_table.present) {
     const Page page(a.places, task.sequence, key);
     exists = page.exists(a.places);
-    if (!exists) report(a.error_word, BadIndex::kDecodePage);
-    outer = page.low;
-    row = key % a.places.page_size;
+    absent = page.is_none(a.places);
+    if (!exists && !absent) Page::report_missing(a);
+    const std::array<unsigned, 2> place = page.place(a.places, key);
+    outer = place[0];
+    row = static_cast<int>(place[1]);
   }
+  shared.absent[thread_id()] = absent;
   const auto address = [&](const Strided& tensor) {
     return exists ? tensor.at(outer, row, task.kv_head) : nullptr;
   };
@@ -62,7 +67,7 @@ class Channel {
         scale_offset_(is_quantised(dtype) ? channel / a.scale_width * a.k_scale.strides[2] : 0) {}
 
   [[nodiscard]] LATENTA_DEVICE float of(const std::byte* const* rows, int key) const {
-    if (rows[key] == nullptr) return kNaN;
+    if (rows[key] == nullptr) return shared_.absent[key] ? 0 : kNaN;
     if (!is_quantised(dtype_)) return load_value(dtype_, rows[key], channel_);
     return load_byte(dtype_, rows[key] + channel_) *
            *reinterpret_cast<const float*>(shared_.scales[key] + scale_offset_);
@@ -151,7 +156,11 @@ LATENTA_DEVICE void attend_columns(const Attention& a, const Task& task, int fir
     const int keys = lesser(kKeys, task.end_key - first);
     if (thread_id() < keys) locate_key(a, task, first + thread_id(), shared);
     sync_block();
-    shared.weights[thread_id()].rows = score(a, task, keys, shared);
+    Column products = score(a, task, keys, shared);
+    if (thread_id() < keys && shared.absent[thread_id()]) {
+      for (float& product : products.at) product = -kInfinity;
+    }
+    shared.weights[thread_id()].rows = products;
     sync_block();
     weigh(a, keys, lesser(greater(end_key, first) - first, keys), softmax, shared);
     sync_block();
@@ -170,8 +179,9 @@ LATENTA_DEVICE void attend_columns(const Attention& a, const Task& task, int fir
 
   const RowTotals totals{softmax.largest * a.scale.rest, sum_of_lanes<kRowThreads>(softmax.sum)};
   if (thread_id() % kRowThreads == 0 && own_row < task.rows) {
-    shared.sums.at[own_row] = totals.sum;
-    TaskRow(a, task, own_row).store(totals);
+    const TaskRow own(a, task, own_row);
+    shared.sums.at[own_row] = totals.sum == 0 ? 0 : own.divisor(totals);
+    own.store(totals);
   }
   sync_block();
 #pragma unroll

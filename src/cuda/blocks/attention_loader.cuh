@@ -140,16 +140,20 @@ class KeyLoader {
   }
 
   LATENTA_DEVICE void copy_row(int stage, int row, int key, Page page) const {
-    const bool real = key < task_.end_key;
+    const bool real = key < task_.end_key && !(Shape::kLatent && page.is_none(a_.places));
     if (Shape::kLatent && real && !page.exists(a_.places)) {
-      report(a_.error_word, BadIndex::kDecodePage);
+      Page::report_missing(a_);
       Shape::KeyTile::fill_row_with_nan(stage, row);
       if (has_scale()) *shared_at<float>(own_scale(stage, row)) = kNaN;
       return;
     }
     const auto address = [&](const Strided& tensor) {
-      return Shape::kLatent ? tensor.at(page.low, static_cast<unsigned>(key) % a_.places.page_size)
-                            : tensor.at(task_.sequence, task_.key_origin + key, task_.kv_head);
+      if constexpr (Shape::kLatent) {
+        const auto [outer, inner] = page.place(a_.places, key);
+        return tensor.at(outer, inner);
+      } else {
+        return tensor.at(task_.sequence, task_.key_origin + key, task_.kv_head);
+      }
     };
     const auto run = [&](const Strided& tensor, int column, int width) {
       return Run(address(tensor), column / kChunkValues, real ? width / kChunkValues : 0);

@@ -47,11 +47,11 @@ LATENTA_DEVICE void merge_columns(const Attention& a, Index merged_row, int firs
   if (lane_id() >= kColumnLanes) return;
   const int token = plan.first_token + row / a.heads;
   const int head = row % a.heads;
-  const float inverse = 1 / totals.sum;
+  const float inverse = 1 / (totals.sum + sink_weight(a, head, totals));
 #pragma unroll
   for (float& sum : sums.at) sum = normalised(sum, totals.sum, inverse);
   store_eight(a.out.dtype, a.out.at(token, head), column, a.value_width, sums);
-  if (column == 0) a.lse.number(token, head) = totals.lse();
+  if (column == 0) store_totals(a, token, head, totals);
 }
 
 __global__ void __launch_bounds__(kThreads, kLightResident<kThreads>)

@@ -33,6 +33,9 @@ class WarpAttention {
     }
     if (!sees_any) return;
     if (end_keys_[0] < first + Shape::kKeys) mask(first, products);
+    if constexpr (Shape::kLatent) {
+      if (a_.places.sparse) mask_absent(first, products);
+    }
     float keep[2];
     weigh(products, keep);
     accumulate<kTerms>(stage + Shape::kValuesInStage, products, keep);
@@ -44,12 +47,13 @@ class WarpAttention {
       const float sum = sum_of_lanes<4>(softmax_[lower].sum);
       if (Shape::row(lower) >= task_.rows) continue;
       const TaskRow row(a_, task_, Shape::row(lower));
-      if (Shape::own_column() == 0)
-        row.store({softmax_[lower].largest * a_.scale.rest, sum / (1 << kBoost)});
+      const RowTotals totals{softmax_[lower].largest * a_.scale.rest, sum / (1 << kBoost)};
+      if (Shape::own_column() == 0) row.store(totals);
       const DType dtype = row.out_dtype();
       std::byte* out = row.out() + Index{Shape::own_column()} * value_size(dtype);
       const int end = a_.value_width - Shape::own_column();
-      const float inverse = 1 / sum;
+      const float inverse =
+          1 / ((Shape::kLatent ? row.divisor(totals) : totals.sum) * (1 << kBoost));
 #pragma unroll
       for (int step = 0; step < Shape::kWidthSteps; ++step) {
 #pragma unroll
@@ -161,6 +165,19 @@ class WarpAttention {
         const int key = first + 8 * i + lane_id() % 4 * 2 + j % 2;
         if (key >= end_keys_[j / 2]) products[i / 2][i % 2][j] = -kInfinity;
       }
+    }
+  }
+
+  /// Each lane looks at the index of one key.
+  LATENTA_DEVICE void mask_absent(int first, Products& products) const {
+    static_assert(Shape::kKeys == kWarp);
+    const int key = first + lane_id();
+    const unsigned absent =
+        lanes_where(key < task_.end_key && a_.places.block_table.index(task_.sequence, key) < 0) >>
+        lane_id() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < 8 * Shape::kKeySteps; ++i) {
+      if ((absent >> (i / 4 * 8 + i % 2) & 1) != 0) products[i / 8][i / 4 % 2][i % 4] = -kInfinity;
     }
   }
 

@@ -46,7 +46,7 @@ LATENTA_DEVICE void fill_with_nan(const Attention& a, int token) {
   for (int head = 0; head < a.heads; ++head) {
     for (int i = 0; i < a.value_width; ++i)
       store_value(a.out.dtype, a.out.at(token, head), i, kNaN);
-    a.lse.number(token, head) = kNaN;
+    store_totals(a, token, head, {kNaN, kNaN});
   }
 }
 
@@ -85,12 +85,13 @@ LATENTA_DEVICE bool read_sequence(const Attention& a, int b, SequencePlan& plan)
     return false;
   }
   const Index start = places.k_starts.present ? places.k_starts.index(b) : 0;
-  const Index length = places.k_lens.index(b);
+  const Index length = places.k_lens.present ? places.k_lens.index(b) : places.room;
   if (start >= 0 && length >= 0 && length <= places.room - start) {
     plan.first_key = static_cast<int>(start);
     plan.keys = static_cast<int>(length);
   } else {
-    report(a.error_word, paged ? BadIndex::kDecodeLength : BadIndex::kVarlenLength);
+    const BadIndex in_cache = places.sparse ? BadIndex::kSparseCount : BadIndex::kDecodeLength;
+    report(a.error_word, paged ? in_cache : BadIndex::kVarlenLength);
     for (; plan.tokens > 0; --plan.tokens) fill_with_nan(a, plan.first_token + plan.tokens - 1);
   }
   return true;

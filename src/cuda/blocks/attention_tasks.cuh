@@ -113,11 +113,16 @@ class TaskRow {
     return a_.out.at(task_.first_token + token_, head_);
   }
 
+  /// What the weighted values are divided by. A sink waits for the merge of a split row.
+  [[nodiscard]] LATENTA_DEVICE float divisor(RowTotals totals) const {
+    return totals.sum + (is_split() ? 0 : sink_weight(a_, head_, totals));
+  }
+
   LATENTA_DEVICE void store(RowTotals totals) const {
     if (is_split()) {
       a_.partial_totals[partial()] = totals;
     } else {
-      a_.lse.number(task_.first_token + token_, head_) = totals.lse();
+      store_totals(a_, task_.first_token + token_, head_, totals);
     }
   }
 
@@ -144,13 +149,30 @@ struct Page {
   LATENTA_DEVICE Page(const KeyPlaces& places, int sequence, int key) {
     const Strided& table = places.block_table;
     const auto* words = reinterpret_cast<const std::uint32_t*>(
-        table.at(sequence, static_cast<unsigned>(key) / places.page_size));
+        table.at(sequence, static_cast<unsigned>(key) / places.entry_keys));
     low = words[0];
     if (table.dtype == DType::kInt64) high = words[1];
   }
 
   [[nodiscard]] LATENTA_DEVICE bool exists(const KeyPlaces& places) const {
-    return high == 0 && low < static_cast<std::uint32_t>(places.pages);
+    return high == 0 && low < static_cast<std::uint32_t>(places.entries);
+  }
+
+  /// Whether the entry stands for no key.
+  [[nodiscard]] LATENTA_DEVICE bool is_none(const KeyPlaces& places) const {
+    return places.sparse && (places.block_table.dtype == DType::kInt64 ? high : low) >> 31 != 0;
+  }
+
+  /// The page and the row of `key`, which this entry holds.
+  [[nodiscard]] LATENTA_DEVICE std::array<unsigned, 2> place(const KeyPlaces& places,
+                                                             int key) const {
+    const unsigned count = places.sparse ? low : key;
+    const unsigned pages = count / places.page_size;
+    return {places.sparse ? pages : low, count - pages * places.page_size};
+  }
+
+  LATENTA_DEVICE static void report_missing(const Attention& a) {
+    report(a.error_word, a.places.sparse ? BadIndex::kSparseSlot : BadIndex::kDecodePage);
   }
 };
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "cuda/blocks/sequences.cuh"
 #include "cuda/blocks/slots.cuh"
 #include "cuda/gpu.hpp"
 #include "cuda/kernels/kernels.hpp"
@@ -95,31 +96,16 @@ __global__ void __launch_bounds__(kThreads, kLightResident<kThreads>)
 struct SlotSearch {
   Strided positions;
   Strided block_table;
-  Strided cu_seqlens;
+  Sequences sequences;
   Strided out;
-  Index tokens;
-  Index sequences;
   Index columns;
   Index page_size;
   std::int32_t* error_word;
 };
 
-/// Negative if bad offsets leave the token in none.
-LATENTA_DEVICE Index sequence_of(const SlotSearch& s, Index token) {
-  if (!s.cu_seqlens.present) return token;
-  Range range{0, s.sequences};
-  while (range.end - range.begin > 1) {
-    const Index middle = (range.begin + range.end) / 2;
-    (s.cu_seqlens.index(middle) <= token ? range.begin : range.end) = middle;
-  }
-  return s.cu_seqlens.index(range.begin) <= token && token < s.cu_seqlens.index(range.end)
-             ? range.begin
-             : -1;
-}
-
 LATENTA_DEVICE Index slot_of(const SlotSearch& s, Index token) {
   const Index position = s.positions.index(token);
-  const Index sequence = sequence_of(s, token);
+  const Index sequence = s.sequences.of(token);
   if (position < 0 || sequence < 0) return -1;
   if (position / s.page_size >= s.columns) {
     report(s.error_word, BadIndex::kSlotsOfPosition);
@@ -136,13 +122,8 @@ LATENTA_DEVICE Index slot_of(const SlotSearch& s, Index token) {
 __global__ void __launch_bounds__(kThreads, kLightResident<kThreads>)
     slots_of_kernel(const __grid_constant__ SlotSearch s) {
   const Index i = grid_thread();
-  if (s.cu_seqlens.present && i <= s.sequences) {
-    const Index offset = s.cu_seqlens.index(i);
-    const bool rises = i == 0 ? offset == 0 : offset >= s.cu_seqlens.index(i - 1);
-    if (!rises || (i == s.sequences && offset != s.tokens))
-      report(s.error_word, BadIndex::kSlotsOfOffsets);
-  }
-  if (i < s.tokens) *reinterpret_cast<Index*>(s.out.at(i)) = slot_of(s, i);
+  if (s.sequences.is_bad(i)) report(s.error_word, BadIndex::kSlotsOfOffsets);
+  if (i < s.sequences.tokens) *reinterpret_cast<Index*>(s.out.at(i)) = slot_of(s, i);
 }
 
 void write_rows(const WriteCacheArgs& args, const Launch& launch) {
@@ -159,17 +140,19 @@ void read_rows(const ReadCacheArgs& args, const Launch& launch) {
 
 void find_slots(const SlotsOfArgs& args, const Launch& launch) {
   const Gpu gpu(launch);
-  const SlotSearch search{.positions = Strided(args.positions),
-                          .block_table = Strided(args.block_table),
-                          .cu_seqlens = Strided(args.cu_seqlens),
-                          .out = Strided(args.out),
-                          .tokens = args.positions.shape[0],
-                          .sequences = args.block_table.shape[0],
-                          .columns = args.block_table.shape[1],
-                          .page_size = args.page_size,
-                          .error_word = gpu.error_word()};
-  gpu.run(slots_of_kernel,
-          {ceil_div(std::max(search.tokens, search.sequences + 1), kThreads), kThreads}, search);
+  const SlotSearch search{
+      .positions = Strided(args.positions),
+      .block_table = Strided(args.block_table),
+      .sequences = {Strided(args.cu_seqlens), args.block_table.shape[0], args.positions.shape[0]},
+      .out = Strided(args.out),
+
+      .columns = args.block_table.shape[1],
+      .page_size = args.page_size,
+      .error_word = gpu.error_word()};
+  gpu.run(
+      slots_of_kernel,
+      {ceil_div(std::max(search.sequences.tokens, search.sequences.count + 1), kThreads), kThreads},
+      search);
 }
 
 }  // namespace

@@ -16,5 +16,8 @@ extern const Kernel<BmmTransposeArgs> kBmmTranspose;
 extern const Kernel<BmmTransposeFp8Args> kBmmTransposeFp8;
 extern const Kernel<ProjectArgs> kProject;
 extern const Kernel<MropeArgs> kMrope;
+extern const Kernel<IndexScoresArgs> kIndexScores;
+extern const Kernel<TopkIndicesArgs> kTopkIndices;
+extern const Kernel<SparseMlaArgs> kSparseMla;
 
 }  // namespace latenta::cuda

@@ -20,6 +20,9 @@ const KernelTable* cuda::kernels() {
       .bmm_transpose_fp8 = &kBmmTransposeFp8,
       .project = &kProject,
       .mrope = &kMrope,
+      .index_scores = &kIndexScores,
+      .topk_indices = &kTopkIndices,
+      .sparse_mla = &kSparseMla,
       .probes = nullptr,
   };
   return &kTable;

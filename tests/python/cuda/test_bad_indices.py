@@ -159,3 +159,51 @@ def test_latenta_check_raises_before_any_write(monkeypatch):
     monkeypatch.setenv("LATENTA_CHECK", "yes")
     with pytest.raises(ValueError, match="LATENTA_CHECK must be 0 or 1, got 'yes'"):
         latenta.mla_decode(**arguments)
+
+
+def retyped(op, dtype):
+    """Its valid call, with 16-bit values where tensor cores are to take it."""
+    random, arguments = Random(dtype), valid_call(op)
+    arguments |= {x: None for x in ("out", "lse") if x in arguments}
+    if op == "index_scores":
+        return arguments | {"q": random.normal(3, 2, 16), "key_cache": random.normal(4, 4, 16)}
+    cache, _ = random.paged([16], 4, 16, 8)
+    return arguments | {
+        "q_latent": random.normal(3, 2, 16),
+        "q_rope": random.normal(3, 2, 8),
+        "cache": cache,
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "bad"), [("indices", 16), ("indices", 2**40), ("counts", -1), ("counts", 4)]
+)
+def test_a_bad_sparse_row(name, bad, dtype):
+    arguments = retyped("sparse_mla", dtype)
+    good = latenta.sparse_mla(**arguments)
+    arguments[name][1] = bad
+    assert_only_these_are_nan(latenta.sparse_mla(**arguments), good, [1])
+    assert arguments["max_logits"].isnan().all(1).tolist() == [False, True, False]
+    assert_reported(f"sparse_mla: {name}")
+
+
+@pytest.mark.parametrize(
+    ("name", "bad"), [("block_table", 4), ("block_table", -1), ("seq_lens", 9), ("seq_lens", -1)]
+)
+def test_a_bad_sequence_of_the_indexer(name, bad, dtype):
+    arguments = retyped("index_scores", dtype)
+    good = latenta.index_scores(**arguments)
+    arguments[name][1] = bad
+    scores = latenta.index_scores(**arguments)
+    assert_same_bits([scores[:2]], [good[:2]])
+    assert scores[2].isnan().all()
+    assert_reported(f"index_scores: {name}")
+
+
+def test_bad_offsets_of_the_indexer_and_a_bad_length_of_top_k():
+    scores = latenta.index_scores(**valid_call("index_scores") | {"cu_seqlens_q": offsets([1, 1])})
+    assert scores[2].isnan().all()
+    assert_reported("index_scores: cu_seqlens_q")
+    out = latenta.topk_indices(scores, torch.tensor([9, 1, -1]), 2)
+    assert out.tolist() == [[-1, -1], [0, -1], [-1, -1]]
+    assert_reported("topk_indices: lengths")

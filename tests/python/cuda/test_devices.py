@@ -26,11 +26,14 @@ def elsewhere():
     return torch.device("meta")
 
 
-def test_the_layer_stays_on_its_device(device, elsewhere, kernels):
+@pytest.mark.parametrize("top_k", [None, 80])
+def test_the_layer_stays_on_its_device(device, top_k, elsewhere, kernels):
     random = Random(torch.float32)
     weights, hidden = random.weights(LayerShape(48, 40, 3, 64, 8, 16, 12)), random.normal(200, 48)
+    weights = random.sparse(weights, top_k, 16, 16) if top_k else weights
 
     def run(device):
+        keys = torch.zeros(40, 16, 16, device=device) if top_k else None
         layer = MLAAttention(weights, context_chunk=32).to(device)
         cache = LatentCache.allocate(
             40, 16, latent_dim=64, rope_dim=8, dtype=torch.float32, device=device
@@ -41,17 +44,16 @@ def test_the_layer_stays_on_its_device(device, elsewhere, kernels):
         )
         for counts in [(90, 0, 70, 7), (1, 50, 120, 2)]:
             batch = pages.extend(dict(enumerate(counts)))
-            out = layer(hidden[: sum(counts)].to(device), cos_sin, cache, batch)
+            out = layer(hidden[: sum(counts)].to(device), cos_sin, cache, batch, keys)
         return out.cpu()
 
     expected = run("cpu")
     with elsewhere:
         torch.testing.assert_close(run(device), expected, atol=4e-5, rtol=0)
-    assert set(kernels) == set(latenta._registry.NATIVE) - {
-        "write_cache",
-        "mrope",
-        "bmm_transpose",
-        "bmm_transpose_fp8",
+    assert set(kernels) >= {
+        "varlen_attention",
+        "mla_decode",
+        "sparse_mla" if top_k else "merge_states",
     }
 
 

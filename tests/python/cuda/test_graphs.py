@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import latenta
-from gpus import EMULATED, emulator, why_no_hardware
+from gpus import EMULATED, emulator, needs_hardware, why_no_hardware
 from latenta import Batch, LatentCache, MLAAttention, reference
 from latenta.synthetic import LayerShape, Random
 from support import NAN, assert_same_bits, assert_state_accurate, offsets
@@ -109,3 +109,37 @@ def test_a_decode_step_of_the_layer(capture, monkeypatch):
         getattr(batch, name).copy_(getattr(later, name).clone())
     replay()
     assert_same_bits([out], [layer(hidden, cos_sin, cache, later)])
+
+
+def test_the_sparse_operators_follow_new_lengths(capture):
+    random = Random(device=DEVICE)
+    (cache, table), keys = random.paged([300], 16, 64, 8), random.normal(19, 16, 32)
+    lengths, q = torch.tensor([5], device=DEVICE), random.normal(1, 4, 72).split(64, 2)
+    scoring = random.normal(1, 16, 32), random.normal(1, 16), keys, table, lengths
+
+    def step():
+        scores = latenta.index_scores(*scoring)
+        indices = latenta.topk_indices(scores, lengths, 40)
+        return scores, indices, *latenta.sparse_mla(*q, cache, indices, scale=0.2)
+
+    results, replay = capture(step)
+    for length in (300, 7, 41):
+        lengths.fill_(length)
+        replay()
+        assert_same_bits(results, step())
+
+
+@needs_hardware
+def test_a_decode_step_of_a_sparse_layer(capture):
+    random = Random(device=DEVICE)
+    layer = MLAAttention(
+        random.sparse(random.weights(LayerShape(48, 40, 3, 64, 8, 16, 16)), 24, 16, 16)
+    )
+    (cache, table), keys = random.paged([300, 300], 16, 64, 8), random.normal(38, 16, 16)
+    inputs = random.normal(2, 48), latenta.rope_table(300, 8, device=DEVICE), cache
+    batch, later = Batch.build(table, [5, 9], 16), Batch.build(table.flip(0), [300, 11], 16)
+    out, replay = capture(lambda: layer(*inputs, batch, keys))
+    for name in ("positions", "slots", "seq_lens", "block_table"):
+        getattr(batch, name).copy_(getattr(later, name).clone())
+    replay()
+    assert_same_bits([out], [layer(*inputs, later, keys)])

@@ -75,7 +75,25 @@ def merge_in_place():
     return state
 
 
+def scores():
+    random = Random()
+    keys, table = random.paged([100], 16, 32, 0)
+    inputs = random.normal(1, 80, 32), random.normal(1, 80), keys, table, torch.tensor([100])
+    out = latenta.index_scores(*inputs)[:, :100]
+    assert_accurate(out, reference.index_scores(*inputs)[:, :100])
+    return [out]
+
+
+def top_k():
+    inputs = Random().normal(1, 700), torch.tensor([700]), 90
+    out = latenta.topk_indices(*inputs)
+    assert torch.equal(out, reference.topk_indices(*inputs))
+    return [out]
+
+
 CHECKS = [
+    scores,
+    top_k,
     merge_in_place,
     product(torch.bfloat16, False),
     product(torch.bfloat16, True),

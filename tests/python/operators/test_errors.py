@@ -65,7 +65,9 @@ def test_a_tensor_that_is_one_short(op, name):
     assert_refused(op, ValueError, "must .*, got", **{name: lambda given: given[name][..., :-1]})
 
 
-@pytest.mark.parametrize(("op", "name"), [x for x in VALUES if x[1] not in ("lse", "query_scale")])
+@pytest.mark.parametrize(
+    ("op", "name"), [x for x in VALUES if x[1] not in ("lse", "query_scale", "sink", "max_logits")]
+)
 def test_a_last_axis_that_is_not_dense(op, name):
     change = {name: lambda given: every_other(given[name])}
     assert_refused(op, ValueError, f"{name} must have stride 1", **change)
@@ -219,6 +221,19 @@ BAD_VALUES = [
         "a part of outs",
         {"outs": lambda x: [x["outs"][0], x["out"].view(2, 3, 16).transpose(0, 1)]},
     ),
+    ("index_scores", r"block_table\[1, 1\] .* got 4", {"block_table": ints([0, 1], [2, 4])}),
+    ("index_scores", r"seq_lens\[0\] must be in \[0, 6\], got 7", {"out": torch.zeros(3, 6)}),
+    ("index_scores", "cu_seqlens_q must end at 3", {"cu_seqlens_q": ints(0, 1, 2)}),
+    (
+        "index_scores",
+        "key_cache must have no rope",
+        {"key_cache": valid_call("mla_decode")["cache"]},
+    ),
+    ("topk_indices", r"lengths\[1\] must be in \[0, 8\], got -1", {"lengths": ints(8, -1, 5)}),
+    ("topk_indices", "k must be at least 0, got -1", {"k": -1}),
+    ("sparse_mla", r"indices\[2, 2\] .* 16 slots, got 99", {"counts": None}),
+    ("sparse_mla", r"counts\[0\] must be in \[0, 3\], got 4", {"counts": ints(4, 0, 0)}),
+    ("sparse_mla", "max_logits is written, .* with lse", {"max_logits": lambda x: x["lse"]}),
     ("bmm_transpose", "out is written, .* with a", {"a": lambda x: x["out"][..., 8:]}),
 ]
 

@@ -17,6 +17,19 @@ class Recorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+@pytest.fixture(autouse=True)
+def _fp8_compared_as_floats(monkeypatch):
+    """opcheck looks for changed inputs with torch.allclose, which takes no fp8."""
+    allclose = torch.allclose
+
+    def widened(a, b, **options):
+        return allclose(
+            *(x.float() if x.dtype == torch.float8_e4m3fn else x for x in (a, b)), **options
+        )
+
+    monkeypatch.setattr(torch, "allclose", widened)
+
+
 @pytest.mark.parametrize("op", RESULTS)
 def test_opcheck(op):
     arguments = valid_call(op)
@@ -44,14 +57,15 @@ def test_a_compiled_call_gives_the_same_bits(op, owned, kernels):
     assert_same_bits(written(op, traced), written(op, eager))
 
 
-@pytest.mark.parametrize("op", ["write_cache", "read_cache", "mla_preprocess", "mla_decode"])
+@pytest.mark.parametrize(
+    "op", ["write_cache", "read_cache", "mla_preprocess", "mla_decode", "sparse_mla"]
+)
 @pytest.mark.parametrize("form", ["entries", "apart", "static"])
 def test_a_quantised_cache_is_checked_and_compiled(op, form, kernels):
     function, (eager, traced) = getattr(latenta, op), (quantised_call(op, form) for _ in range(2))
-    if form == "entries":  # opcheck cannot compare fp8 tensors.
-        with Recorder() as recorder:
-            function(**quantised_call(op, form))
-        assert set(torch.library.opcheck(*recorder.call).values()) == {"SUCCESS"}
+    with Recorder() as recorder:
+        function(**quantised_call(op, form))
+    assert set(torch.library.opcheck(*recorder.call).values()) == {"SUCCESS"}
     function(**eager)
     kernels.clear()
     torch.compiler.reset()

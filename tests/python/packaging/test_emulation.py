@@ -30,7 +30,7 @@ PARTS = [
             "varlen_attention",
         )
     ]
-    + ["quantised"],
+    + ["quantised", "sparse"],
 ]
 
 

@@ -108,9 +108,9 @@ def test_a_bad_cache(error, pattern, make):
         (
             ValueError,
             "entries must have the layout's 32 bytes",
-            (BYTES, None, None, None, [11, 8, 1, 0, 2]),
+            (BYTES, None, None, None, [11, 8, 1, 0, 2, 0]),
         ),
-        (ValueError, "layout.latent must be", (BYTES, None, None, None, [99, 8, 1, 0, 2])),
+        (ValueError, "layout.latent must be", (BYTES, None, None, None, [99, 8, 1, 0, 2, 0])),
     ],
 )
 def test_the_registered_operators_check_a_cache_themselves(error, pattern, operands):

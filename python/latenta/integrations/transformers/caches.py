@@ -17,6 +17,7 @@ from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
 from latenta.cache import LatentCache, write_cache
 from latenta.entries import EntryLayout
 from latenta.families import UnsupportedError
+from latenta.integrations.transformers import indexer_keys
 from latenta.weights import MLAWeights
 
 
@@ -28,6 +29,7 @@ class Rows(NamedTuple):
     past: int  # Columns in use before the step
     kept: bool  # Whether the cache outlives the step
     commit: Callable[[], object]  # Makes the step's tokens part of the cache
+    key_cache: LatentCache | None = None  # Of an indexer, with as many slots
 
 
 def open_rows(
@@ -41,9 +43,12 @@ def open_rows(
         layout = EntryLayout.of("latenta", stored, widths[0], None, hidden.dtype, widths[1])
     if past is None:
         packed = _new_rows(hidden, (batch * new, 1), layout, sum(widths))
-        return Rows(_cache_of(packed, layout, widths[0]), new, 0, False, lambda: None)
+        keys = weights.indexer and indexer_keys.key_cache_of(
+            hidden.new_empty(batch, new, weights.indexer.width)
+        )
+        return Rows(_cache_of(packed, layout, widths[0]), new, 0, False, lambda: None, keys)
 
-    layer = _layer_of(past, index)
+    layer = _layer_of(past, index, sparse=weights.top_k is not None)
     if layout is not None and type(layer) is StaticLayer:
         raise UnsupportedError("latenta: a StaticCache is not supported with cache_quant")
     if not layer.is_initialized:
@@ -55,7 +60,11 @@ def open_rows(
         return _static_rows(layer, length, new)
     if type(layer) is DynamicLayer:
         layer = past.layers[index] = RoomyLayer(layer)
+    elif type(layer) is indexer_keys.StockLayer:
+        layer = past.layers[index] = RoomySparseLayer(layer)
     rows: Rows = layer.open(hidden, widths, layout)
+    if weights.indexer is not None:
+        rows = layer.with_keys(rows, hidden, weights.indexer.width)
     return rows
 
 
@@ -73,17 +82,19 @@ def _cache_of(packed: Tensor, layout: EntryLayout | None, latent_dim: int) -> La
     return LatentCache.from_entries(packed, layout)
 
 
-def _layer_of(past: Any, index: int) -> Any:
+def _layer_of(past: Any, index: int, sparse: bool) -> Any:
     if not isinstance(past, Cache) or type(past).update is not Cache.update or past.offloading:
         kind = "an offloaded cache" if getattr(past, "offloading", False) else type(past).__name__
     else:
         while past.layer_class_to_replicate is not None and len(past.layers) <= index:
             past.layers.append(past.layer_class_to_replicate())
         layer = past.layers[index]
-        if type(layer) in (DynamicLayer, RoomyLayer, StaticLayer):
+        dense = (DynamicLayer, RoomyLayer, StaticLayer)
+        if type(layer) in ((indexer_keys.StockLayer, RoomySparseLayer) if sparse else dense):
             return layer
         kind = f"a cache of {type(layer).__name__}"
-    raise UnsupportedError(f"latenta: {kind} is not supported; use a DynamicCache or a StaticCache")
+    advice = "a DynamicCache(config=model.config)" if sparse else "a DynamicCache or a StaticCache"
+    raise UnsupportedError(f"latenta: {kind} is not supported; use {advice}")
 
 
 def _check_contents(layer: Any, hidden: Tensor, weights: MLAWeights) -> None:
@@ -121,9 +132,10 @@ class RoomyLayer(DynamicLayer):
 
     keys: Any
     values: Any
+    stock: Any = DynamicLayer
 
     def __init__(self, layer: DynamicLayer | None = None) -> None:
-        vars(self).update(vars(layer or DynamicLayer()))
+        vars(self).update(vars(layer or self.stock()))
         self.layout: EntryLayout | None = None  # Of `keys`, if they are quantised entries
         self._packed: Tensor | None = None  # [B, 1, capacity, C + R or an entry]
         self._cache: LatentCache | None = None
@@ -186,16 +198,16 @@ class RoomyLayer(DynamicLayer):
         super().reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle of plain contents is a DynamicLayer, which opens without latenta."""
+        """A copy or a pickle of plain contents is transformers' own, and needs no latenta."""
         state = {
             name: value.clone() if isinstance(value, Tensor) else value
             for name, value in vars(self).items()
-            if name not in ("_packed", "_cache", "_lent")
+            if name not in ("_packed", "_cache", "_lent", "_key_buffer")
         }
         if self.layout is not None:
-            return RoomyLayer, (), state
+            return type(self), (), state
         del state["layout"]
-        return DynamicLayer, (), state
+        return self.stock, (), state
 
     def _can_grow(self, length: int, total: int) -> bool:
         if self._packed is None or length == 0 or total > self._packed.shape[2]:
@@ -227,3 +239,31 @@ class RoomyLayer(DynamicLayer):
     def _show(self, length: int) -> None:
         self.keys, self.values = self._views(length)
         self._lent += [weakref.ref(self.keys), weakref.ref(self.values)]
+
+
+class RoomySparseLayer(RoomyLayer, indexer_keys.StockLayer):  # type: ignore[misc]
+    """Its indexer keys grow in place too."""
+
+    stock = indexer_keys.StockLayer
+    _key_buffer: Tensor | None = None
+
+    def with_keys(self, rows: Rows, hidden: Tensor, width: int) -> Rows:
+        shape, total = (len(hidden), rows.capacity, width), rows.past + hidden.shape[1]
+        buffer = self._key_buffer = indexer_keys.with_room(
+            self, self._key_buffer, rows.past, shape, hidden
+        )
+
+        def commit() -> None:
+            rows.commit()
+            indexer_keys.hold_keys(self, buffer[:, :total])
+
+        return rows._replace(commit=commit, key_cache=indexer_keys.key_cache_of(buffer))
+
+    def _allocate(self, like: Tensor, batch: int, total: int, latent: int, rope: int) -> None:
+        self._key_buffer = None  # Whoever still holds the old latents may hold the old keys.
+        super()._allocate(like, batch, total, latent, rope)
+
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        super().reorder_cache(beam_idx)
+        if self.get_seq_length() > 0 and (keys := indexer_keys.held_keys(self)) is not None:
+            indexer_keys.hold_keys(self, keys[beam_idx.to(keys.device)])

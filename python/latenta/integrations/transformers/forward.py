@@ -8,6 +8,7 @@ from torch import Tensor
 
 from latenta._gradients import fail_in_backward
 from latenta.families import UnsupportedError, family_of_module
+from latenta.indexer import Keys
 from latenta.integrations.transformers.arguments import by_name
 from latenta.integrations.transformers.caches import open_rows
 from latenta.integrations.transformers.step import Step
@@ -32,6 +33,8 @@ def _check_request(attention: Any, arguments: dict[str, Any]) -> None:
         problem = "output_attentions is not supported, as the attention matrix is never formed"
     elif arguments.get("is_causal") is False or not vars(config).get("is_causal", True):
         problem = "is_causal=False is not supported"
+    elif arguments.get("cu_seq_lens_q") is not None and hasattr(attention, "indexer"):
+        problem = "cu_seq_lens_q is not supported in a sparse model"
     elif attention.training and attention.attention_dropout > 0:
         problem = "attention dropout is not supported; call model.eval()"
     else:
@@ -46,14 +49,22 @@ def before_decoder(
     arguments = by_name(decoder, args, kwargs)
     arguments[_STEP] = Step(arguments.get("attention_mask"), from_decoder=True)
     # transformers passes any 4-D mask on untouched.
-    arguments["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool)
+    mask = arguments["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool)
+    if hasattr(
+        decoder.layers[0].self_attn, "indexer"
+    ):  # A sparse model, only one for each type of layer
+        arguments["attention_mask"] = dict.fromkeys(decoder.config.layer_types, mask)
     return (), arguments
 
 
 def attention_forward(
     attention: Any, options: Options, /, *args: Any, **kwargs: Any
-) -> tuple[Tensor, None]:
-    return _attend(attention, options, by_name(attention, args, kwargs)), None
+) -> tuple[Tensor | None, ...]:
+    out = _attend(attention, options, by_name(attention, args, kwargs))
+    # Shared indices travel with the step.
+    return (
+        (out, None, None) if family_of_module("enable", attention).shares_indices else (out, None)
+    )
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -73,14 +84,17 @@ def _attend(attention: Any, options: Options, arguments: dict[str, Any]) -> Tens
         tokens = hidden.flatten(0, 1)
         if tokens.stride(1) != 1:
             tokens = tokens.contiguous()
+        keys = [rows.key_cache and Keys(rows.key_cache, *places) for places in plan.key_places]
         if len(plan.passes) == 1:
-            out = run_layer(weights, tokens, plan.cos_sin, rows.cache, plan.passes[0], options)
+            out = run_layer(
+                weights, tokens, plan.cos_sin, rows.cache, plan.passes[0], options, keys[0]
+            )
         else:
             out = tokens.new_empty(len(tokens), weights.out.weight.shape[0])
-            for batch in plan.passes:
+            for batch, own in zip(plan.passes, keys, strict=True):
                 chosen = tokens[batch.positions]
                 out[batch.positions] = run_layer(
-                    weights, chosen, plan.cos_sin, rows.cache, batch, options
+                    weights, chosen, plan.cos_sin, rows.cache, batch, options, own
                 )
         rows.commit()
     out = out.unflatten(0, hidden.shape[:2])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from latenta.batch import Batch
+from latenta.integrations.transformers import indexer_keys
 from latenta.integrations.transformers.arguments import angle_table
 from latenta.integrations.transformers.caches import Rows
 from latenta.integrations.transformers.masks import Layout, read_mask
@@ -18,6 +19,7 @@ class Plan(NamedTuple):
 
     cos_sin: Tensor
     passes: list[Batch]  # The real tokens, then any padding
+    key_places: list[tuple[Tensor, Tensor]]  # Each pass's block table and slots, for an indexer
 
 
 class Step:
@@ -33,7 +35,8 @@ class Step:
         if key not in self._plans:
             batch, new = hidden.shape[:2]
             positions = arguments.get("position_ids")
-            may_pack = self._from_decoder and not rows.kept
+            compacted = weights.top_k is not None and indexer_keys.COMPACTED
+            may_pack = self._from_decoder and not rows.kept and not compacted
             mask = self._mask.to(hidden.device) if isinstance(self._mask, Tensor) else self._mask
             layout = read_mask(mask, batch, rows.past, new, positions if may_pack else None)
             scale = weights.query_scale(positions)
@@ -42,7 +45,12 @@ class Step:
             cos_sin = (
                 angle_table(arguments["position_embeddings"]).expand(batch, new, -1).flatten(0, 1)
             )
-            self._plans[key] = Plan(cos_sin, _passes(layout, rows, batch, new, scale))
+            passes = _passes(layout, rows, batch, new, scale)
+            places = [(each.block_table, each.slots) for each in passes]
+            if compacted and layout.real is not None:
+                moved = indexer_keys.key_slots(layout.real, rows.capacity)
+                places = [(moved[table], moved[slots]) for table, slots in places]
+            self._plans[key] = Plan(cos_sin, passes, places)
         return self._plans[key]
 
 

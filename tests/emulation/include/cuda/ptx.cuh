@@ -53,16 +53,22 @@ T shuffle_xor(T value, int mask, Site site = Site::here()) {
                  site);
 }
 
-inline int count_lanes(bool holds, Site site = Site::here()) {
-  int own = holds ? 1 : 0;
-  const auto count = [](const emulation::Operands& lanes) -> const char* {
-    int total = 0;
-    for (void* each : lanes) total += *static_cast<int*>(each);
-    for (void* each : lanes) *static_cast<int*>(each) = total;
+inline unsigned lanes_where(bool holds, Site site = Site::here()) {
+  unsigned own = holds ? 1 : 0;
+  const auto vote = [](const emulation::Operands& lanes) -> const char* {
+    unsigned all = 0;
+    for (int lane = 0; lane < emulation::kLanes; ++lane)
+      all |= *static_cast<unsigned*>(lanes[lane]) << lane;
+    for (void* each : lanes) *static_cast<unsigned*>(each) = all;
     return nullptr;
   };
-  emulation::warp_wide(count, &own, site);
+  emulation::warp_wide(vote, &own, site);
   return own;
+}
+
+inline int count_bits(unsigned bits) { return __builtin_popcount(bits); }
+inline int count_lanes(bool holds, Site site = Site::here()) {
+  return count_bits(lanes_where(holds, site));
 }
 
 inline unsigned fetch_and_increment(unsigned* counter) { return (*counter)++; }

@@ -1,0 +1,88 @@
+// Keys that lie in a cache. All heads share one, whose latent part is also the value.
+#pragma once
+
+#include "cpu/blocks/attention.hpp"
+#include "cpu/blocks/slots.hpp"
+
+namespace latenta::cpu::LATENTA_ISA {
+
+/// A copy of a cache's strides, which stores to KeyRows cannot alias: with pages of one token, the
+/// loops that use it are hot.
+class RowFinder {
+ public:
+  explicit RowFinder(const LatentCache& cache)
+      : latent_(cache.latent), rope_(cache.rope), scale_(cache.scale.value_or(TensorView{})) {}
+
+  void find(Index page, Index row, Index j, KeyRows& rows) const {
+    rows.key[0][j] = rows.value[j] = latent_.at(page, row);
+    rows.key[1][j] = rope_.at(page, row);
+    if (scale_.data != nullptr) rows.scale[j] = scale_.at(page, row);
+  }
+
+ private:
+  struct Part {
+    explicit Part(const TensorView& view)
+        : data(static_cast<const std::byte*>(view.data)),
+          page_bytes(view.strides[0] * size_of(view.dtype)),
+          row_bytes(view.strides[1] * size_of(view.dtype)) {}
+
+    [[nodiscard]] const std::byte* at(Index page, Index row) const {
+      return data + (page * page_bytes + row * row_bytes);
+    }
+
+    const std::byte* data;
+    Index page_bytes;
+    Index row_bytes;
+  };
+
+  Part latent_;
+  Part rope_;
+  Part scale_;
+};
+
+class PagedKeys final : public KeySource {
+ public:
+  PagedKeys(const LatentCache& cache, const TensorView& block_table, const TensorView& seq_lens)
+      : cache_(cache), block_table_(block_table), seq_lens_(seq_lens) {}
+
+  [[nodiscard]] Range keys_of(Index sequence) const override {
+    return {0, index_at(seq_lens_, sequence)};
+  }
+
+  void locate(Index sequence, Index /*kv_head*/, Range keys, KeyRows& rows) const override {
+    const TensorView table = block_table_;
+    const RowFinder finder(cache_);
+    const Index page_size = cache_.latent.shape[1];
+    Index row = keys.begin % page_size;
+    for (Index column = keys.begin / page_size, j = 0; j < keys.size(); ++column, row = 0) {
+      const Index page = index_at(table, sequence, column);
+      for (; row < page_size && j < keys.size(); ++row, ++j) finder.find(page, row, j, rows);
+    }
+  }
+
+ private:
+  const LatentCache& cache_;
+  const TensorView& block_table_;
+  const TensorView& seq_lens_;
+};
+
+/// What dense and sparse MLA have in common.
+template <typename Args>
+Attention latent_attention(const Args& args, Index sequences) {
+  const LatentCache& cache = args.cache;
+  return {.q = {args.q_latent, args.q_rope},
+          .cu_seqlens_q = std::nullopt,
+          .sequences = sequences,
+          .kv_heads = 1,
+          .min_split = 512,
+          .scale = args.scale,
+          .causal = false,
+          .round_probabilities = args.round_probabilities,
+          .out = args.out,
+          .lse = args.lse,
+          .quantised = cache.scale ? std::optional(QuantisedKeys{cache.latent.dtype,
+                                                                 scales_of(cache, nullptr)})
+                                   : std::nullopt};
+}
+
+}  // namespace latenta::cpu::LATENTA_ISA

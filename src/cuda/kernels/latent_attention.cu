@@ -1,0 +1,70 @@
+// mla_decode and sparse_mla, which run the same kernels on other rows of the cache.
+#include <algorithm>
+
+#include "cuda/backend.hpp"
+#include "cuda/blocks/attention_mma.cuh"
+#include "cuda/kernels/kernels.hpp"
+
+namespace latenta::cuda {
+namespace {
+
+/// All heads share one key, whose latent part is also the value. A row of `table` is a sequence.
+template <typename Args>
+AttentionCall latent_call(const Args& args, const TensorView& table, bool sparse) {
+  const TensorView latent = args.cache.latent.split(2, 1);
+  const Index page_size = latent.shape[1];
+  const Index entry_keys = sparse ? 1 : page_size;
+  KeyPlaces places;
+  places.block_table = Strided(table);
+  places.sparse = sparse;
+  places.entries = static_cast<int>(latent.shape[0] * page_size / entry_keys);
+  places.entry_keys = static_cast<int>(entry_keys);
+  places.page_size = static_cast<int>(page_size);
+  places.room = static_cast<int>(std::min(table.shape[1] * entry_keys, kMaxCount));
+  return {.q = {args.q_latent, args.q_rope},
+          .k = {latent, args.cache.rope.split(2, 1)},
+          .v = latent,
+          .k_scale = args.cache.scale,
+          .cu_seqlens_q = std::nullopt,
+          .places = places,
+          .sequences = table.shape[0],
+          .scale = args.scale,
+          .causal = false,
+          .round_probabilities = args.round_probabilities,
+          .batch_invariant = args.batch_invariant,
+          .out = args.out,
+          .lse = args.lse};
+}
+
+AttentionCall call_of(const MlaDecodeArgs& args) {
+  AttentionCall call = latent_call(args, args.block_table, false);
+  call.places.k_lens = Strided(args.seq_lens);
+  call.cu_seqlens_q = args.cu_seqlens_q;
+  call.causal = args.causal;
+  return call;
+}
+
+AttentionCall call_of(const SparseMlaArgs& args) {
+  AttentionCall call = latent_call(args, args.indices, true);
+  call.places.k_lens = Strided(args.counts);
+  call.sink = args.sink;
+  call.max_logits = args.max_logits;
+  return call;
+}
+
+template <typename Args>
+void run(const Args& args, const Launch& launch) {
+  attend(call_of(args), launch, run_tile<true>);
+}
+
+template <typename Args>
+std::size_t scratch_size(const Args& args, const Launch& launch) {
+  return attention_workspace_size(call_of(args), launch);
+}
+
+}  // namespace
+
+constinit const Kernel<MlaDecodeArgs> kMlaDecode{run, scratch_size};
+constinit const Kernel<SparseMlaArgs> kSparseMla{run, scratch_size};
+
+}  // namespace latenta::cuda

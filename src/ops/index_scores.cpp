@@ -1,0 +1,45 @@
+#include "latenta/index_scores.hpp"
+
+#include "ops/launch.hpp"
+#include "ops/pages.hpp"
+
+namespace latenta {
+namespace {
+
+Check check_shapes(const IndexScoresArgs& args) {
+  const Check check("index_scores", {"key_cache", args.key_cache.latent});
+  const CacheShape cache = check.cache(args.key_cache);
+  check.that(cache.rope_dim == 0, "key_cache must have no rope part, got R=", cache.rope_dim);
+  check.values({"q", args.q}, {{"T"}, {"H"}, {"D", cache.latent_dim}},
+               {"key_cache", args.key_cache.rope});
+  const Dim tokens{"T", args.q.shape[0]};
+  check.values({"head_weights", args.head_weights}, {tokens, {"H", args.q.shape[1]}});
+  check_sequences(check, args, {"q", args.q});
+  check.values({"out", args.out}, {tokens, {"N"}});
+  check.exactly(DType::kFloat32, {"out", args.out}, {tokens, {"N"}});
+  return check;
+}
+
+}  // namespace
+
+void index_scores(const IndexScoresArgs& args, const Context& context) {
+  const Check check = check_shapes(args);
+  check.results({{"out", args.out}}, {{"q", args.q},
+                                      {"head_weights", args.head_weights},
+                                      {"key_cache.latent", args.key_cache.latent},
+                                      {"key_cache.scale", args.key_cache.scale},
+                                      {"block_table", args.block_table},
+                                      {"seq_lens", args.seq_lens},
+                                      {"cu_seqlens_q", args.cu_seqlens_q}});
+  if (HostIndices host(check, context); host.readable()) {
+    const IndexScoresArgs read = check_pages(check, host, args, {"q", args.q}, args.key_cache);
+    check.lengths({"seq_lens", read.seq_lens}, args.out.shape[1]);
+  }
+  launch(check, &KernelTable::index_scores, args, context);
+}
+
+std::size_t workspace_size(const IndexScoresArgs& args, const Context& context) {
+  return scratch_size(check_shapes(args), &KernelTable::index_scores, args, context);
+}
+
+}  // namespace latenta

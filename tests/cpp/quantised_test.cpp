@@ -1,0 +1,119 @@
+// 8-bit and sparse kernels at the edges of their tiles, where a sanitizer sees any stray access.
+#include <numeric>
+
+#include "support.hpp"
+
+namespace latenta::test {
+namespace {
+
+/// Whole numbers in [-3, 3].
+Tensor codes(DType dtype, std::initializer_list<Index> shape) {
+  constexpr std::array<std::uint8_t, 7> kFloat8{0xC4, 0xC0, 0xB8, 0, 0x38, 0x40, 0x44};
+  Tensor tensor(dtype, shape);
+  for (Index i = 0; i < tensor.view().size(); ++i) {
+    write(tensor.view().at(0) + i,
+          dtype == DType::kInt8 ? static_cast<std::uint8_t>(i * i % 7 - 3) : kFloat8[i * i % 7]);
+  }
+  return tensor;
+}
+
+double code_at(const TensorView& view, Index i, Index j) {
+  const Index place = i * view.strides[0] + j * view.strides[1];
+  return static_cast<double>(place * place % 7 - 3);
+}
+
+class Quantised : public KernelTest {
+ protected:
+  void expect_exact_projection(DType stored, Index tokens, Index inputs, Index outputs,
+                               bool transposed) {
+    const Tensor x = random({tokens, 1, inputs});
+    const Tensor weight =
+        transposed ? codes(stored, {inputs, outputs}) : codes(stored, {outputs, inputs});
+    const bool fp8 = stored == DType::kFloat8E4M3;
+    const Tensor scale =
+        fp8 ? Tensor::random(DType::kFloat32, {ceil_div(outputs, 128), ceil_div(inputs, 128)}, 1)
+            : Tensor::random(DType::kFloat32, {outputs}, 1);
+    const float step = 0.125F;
+    Projection projection{.weight = transposed ? weight.view().transpose(0, 1) : weight.view(),
+                          .scale = scale.view()};
+    if (!fp8) projection.input_scale = TensorView::dense(&step, DType::kFloat32, {1});
+    const Tensor out(DType::kFloat32, {tokens, 1, outputs});
+    run(project, {.x = x.view(), .projection = projection, .out = out.view()});
+    for (Index n = outputs - 1; n >= 0; n -= 7) {
+      double sum = 0;
+      for (Index k = 0; k < inputs; ++k) {
+        const double factor =
+            fp8 ? value_at(scale.view(), n / 128, k / 128) : value_at(scale.view(), n) / step;
+        sum += value_at(x.view(), tokens - 1, 0, k) * code_at(projection.weight, n, k) * factor;
+      }
+      ASSERT_EQ(value_at(out.view(), tokens - 1, 0, n), sum)
+          << tokens << " x " << inputs << ", column " << n;
+    }
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Kernels, Quantised, all_kernels(), kernel_name);
+
+TEST_P(Quantised, ProjectionsAreExactInEveryForm) {
+  for (const DType stored : {DType::kFloat8E4M3, DType::kInt8}) {
+    for (const Index tokens : {1, 7, 33}) {
+      for (const bool transposed : {false, true}) {
+        expect_exact_projection(stored, tokens, 3, 5, transposed);
+        expect_exact_projection(stored, tokens, 147, 131, transposed);
+      }
+    }
+  }
+}
+
+TEST_P(Quantised, EntriesAreScoredChosenAndAttended) {
+  constexpr Index kKeys = 75;
+  constexpr Index kWidth = 69;
+  const EntryLayout layout{DType::kInt8, kWidth, 3, dtype(), 0};
+  const Tensor entries(DType::kUInt8, {kKeys, 1, layout.bytes()});
+  const LatentCache cache = LatentCache::from_entries(entries.view(), layout);
+  std::vector<Index> slots(kKeys);
+  std::iota(slots.begin(), slots.end(), 0);
+  const Tensor keys = random({kKeys, kWidth});
+  write_cache({keys.view(), keys.view().narrow(1, 0, 0), cache, indices(slots)});
+
+  // Only key 40 meets itself as a query.
+  const TensorView q = keys.view().narrow(0, 40, 1).split(0, 1);
+  const float one = 1;
+  const std::vector<Index> length{kKeys};
+  const Tensor scores(DType::kFloat32, {1, kKeys});
+  run(index_scores, {.q = q,
+                     .head_weights = TensorView::dense(&one, DType::kFloat32, {1, 1}),
+                     .key_cache = cache,
+                     .block_table = indices(slots).split(0, 1),
+                     .seq_lens = indices(length),
+                     .out = scores.view()});
+  const Tensor chosen(DType::kInt32, {1, 1});
+  run(topk_indices, {scores.view(), indices(length), chosen.view()});
+  ASSERT_EQ(index_at(chosen.view(), 0), 40);
+
+  const Tensor out(DType::kFloat32, {1, 1, kWidth});
+  const Tensor lse(DType::kFloat32, {1, 1});
+  run(sparse_mla, {.q_latent = q,
+                   .q_rope = q.narrow(2, 0, 0),
+                   .cache = cache,
+                   .indices = chosen.view(),
+                   .scale = 1,
+                   .out = out.view(),
+                   .lse = lse.view()});
+  for (Index i = 0; i < kWidth; ++i)
+    ASSERT_NEAR(value_at(out.view(), 0, 0, i), value_at(q, 0, 0, i), 0.5 / 126);
+}
+
+TEST_P(Quantised, TopKOfALongRowEndsWithinIt) {
+  const Tensor scores = random({1, 9001});
+  const std::vector<Index> length{9001};
+  const Tensor chosen(DType::kInt32, {1, 300});
+  run(topk_indices, {scores.view(), indices(length), chosen.view()});
+  for (Index i = 0, place = 0; i < 300; ++i, ++place) {
+    while (value_at(scores.view(), 0, place) != 1) ++place;
+    ASSERT_EQ(index_at(chosen.view(), 0, i), place);
+  }
+}
+
+}  // namespace
+}  // namespace latenta::test
