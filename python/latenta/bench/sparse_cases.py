@@ -1,5 +1,6 @@
 """The indexer, top-k and sparse attention in DeepSeek-V3.2's shape, beside dense decode."""
 
+import math
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -31,7 +32,7 @@ def scoring(batch: int, length: int, quant: str | None, device: str) -> Race:
         rows = each.latent[table].flatten(1, 2).to(dtype)
         scores = weights.to(dtype)[:, None] @ (q.to(dtype) @ rows.mT).relu_()
         scales = 1 if each.scale is None else each.scale[table].flatten(1)
-        return scores[:, 0].float() * scales / (INDEX_HEADS * INDEX_WIDTH) ** 0.5
+        return scores[:, 0].float() * scales / math.sqrt(INDEX_HEADS * INDEX_WIDTH)
 
     flops = 2 * length * q.numel()
     return Race(

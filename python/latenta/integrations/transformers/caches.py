@@ -43,9 +43,9 @@ def open_rows(
         layout = EntryLayout.of("latenta", stored, widths[0], None, hidden.dtype, widths[1])
     if past is None:
         packed = _new_rows(hidden, (batch * new, 1), layout, sum(widths))
-        keys = weights.indexer and indexer_keys.key_cache_of(
-            hidden.new_empty(batch, new, weights.indexer.width)
-        )
+        keys = None
+        if weights.indexer is not None:
+            keys = indexer_keys.key_cache_of(hidden.new_empty(batch, new, weights.indexer.width))
         return Rows(_cache_of(packed, layout, widths[0]), new, 0, False, lambda: None, keys)
 
     layer = _layer_of(past, index, sparse=weights.top_k is not None)

@@ -84,7 +84,10 @@ def _attend(attention: Any, options: Options, arguments: dict[str, Any]) -> Tens
         tokens = hidden.flatten(0, 1)
         if tokens.stride(1) != 1:
             tokens = tokens.contiguous()
-        keys = [rows.key_cache and Keys(rows.key_cache, *places) for places in plan.key_places]
+        keys = [
+            None if rows.key_cache is None else Keys(rows.key_cache, *places)
+            for places in plan.key_places
+        ]
         if len(plan.passes) == 1:
             out = run_layer(
                 weights, tokens, plan.cos_sin, rows.cache, plan.passes[0], options, keys[0]
