@@ -115,7 +115,7 @@ def test_one_unsupported_layer_leaves_the_model_as_it_was(pattern, spoil):
 
 @pytest.mark.parametrize(
     ("model_type", "pattern"),
-    [("llama", "has no MLA attention"), ("deepseek_v32", "DeepseekV32Attention is not supported")],
+    [("llama", "has no MLA attention"), ("axk2", "AXK2Attention is not supported")],
 )
 def test_another_architecture_is_refused(model_type, pattern):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **COMMON | V3))

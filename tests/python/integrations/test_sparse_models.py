@@ -56,6 +56,8 @@ def test_generation_across_top_k(pair, options):
 
 def test_a_padded_cache_crosses_enable_and_disable(pair):
     (stock, ours), (ids, mask) = pair, padded([50, 31]).values()
+    if cache_of(stock(ids[:, :1], use_cache=True)).layers[0].keys.shape[1] > 1:
+        pytest.skip("this release of transformers caches expanded keys in sparse models")
     expected, past, start = stock(ids, attention_mask=mask).logits, None, 0
     for model, end in [(stock, 25), (ours, 26), (ours, 37), (stock, 39), (ours, 48), (ours, 50)]:
         result = model(

@@ -46,7 +46,7 @@ def test_yarn_enters_the_softmax_scale(strength, scale):
         (
             TypeError,
             "out must be float32, bfloat16",
-            {"layer.o_proj.weight": WEIGHTS.out.weight.char()},
+            {"layer.o_proj.weight": WEIGHTS.out.weight.short()},
             {},
         ),
     ],
