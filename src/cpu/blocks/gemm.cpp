@@ -65,7 +65,7 @@ Index in_place_work(Index tokens) {
 Index words_in_step(const Gemm& gemm) {
   const Index tokens = gemm.a.shape[0];
   if (!in_place(gemm)) return kDepth;
-  if (gemm.b_scales)
+  if (gemm.b_scales && tokens > 1)
     return kScaledInPlaceWords / std::min(tokens, kMaxScaledVectors) / kDepth * kDepth;
   return kInPlaceWords / in_place_work(tokens) / kLanes * kLanes;
 }
