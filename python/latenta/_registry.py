@@ -42,19 +42,20 @@ def register(name: str, arguments: str) -> Callable[..., None]:
             if isinstance(tensor, torch.Tensor)
         ]
 
-    def run(*args: Any) -> None:
+    def call(lent: tuple[Any, ...], args: tuple[Any, ...]) -> None:
         if torch.is_grad_enabled():
             refuse_gradients(name, named_tensors(args))
-        NATIVE[name](lend_cpu(), *args, *defaults[len(args) :])
+        NATIVE[name](lent, *args, *defaults[len(args) :])
+
+    def run(*args: Any) -> None:
+        call(lend_cpu(), args)
 
     def run_on_gpu(*args: Any) -> None:
-        if torch.is_grad_enabled():
-            refuse_gradients(name, named_tensors(args))
         # A call with tensors on several devices is refused, so any of them will do.
         first = args[0][0] if isinstance(args[0], list) and args[0] else args[0]
         if not getattr(first, "is_cuda", False):
             first = next(tensor for _, tensor in named_tensors(args) if tensor.is_cuda)
-        NATIVE[name](_cuda.lend(first.get_device()), *args, *defaults[len(args) :])
+        call(_cuda.lend(first.get_device()), args)
 
     def fake(*args: Any) -> None:
         tensors = named_tensors(args)

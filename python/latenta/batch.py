@@ -111,6 +111,11 @@ class Batch:
             pages_needed=pages_needed,
         )
 
+    @property
+    def capacity(self) -> int:
+        """The longest sequence that the block table can hold."""
+        return self.block_table.shape[1] * self.page_size
+
 
 def _counts(name: str, given: Sequence[int] | Tensor) -> tuple[int, ...]:
     counts = given.tolist() if isinstance(given, Tensor) else given

@@ -101,13 +101,8 @@ class Indexer:
         batch: Batch,
         keys: Keys,
     ) -> None:
-        self.weights, self.hidden, self.cos_sin, self.batch, self.keys = (
-            weights,
-            hidden,
-            cos_sin,
-            batch,
-            keys,
-        )
+        self.weights, self.hidden, self.cos_sin = weights, hidden, cos_sin
+        self.batch, self.keys = batch, keys
         # The position of a token that is not cached may hold anything.
         self.positions = batch.positions * (batch.slots >= 0)
         gain, shift, eps = weights.k_norm
@@ -131,7 +126,7 @@ class Indexer:
         if batch.causal:
             visible = visible + tokens + 1 - route.cu_seqlens_q[sequences + 1]
         if batch.decode_only:  # A captured step may be replayed with any lengths.
-            table, width = self.keys.block_table, batch.block_table.shape[1] * batch.page_size
+            table, width = self.keys.block_table, batch.capacity
         else:
             table = self.keys.block_table[route.sequences]
             width = max(batch.lengths[b] for b in route.sequences)

@@ -64,9 +64,7 @@ def routes_for(batch: Batch, widths: Widths) -> list[Route]:
 
 def _longest(batch: Batch) -> int:
     """On a GPU, a decode step may be captured, and replayed with any lengths that fit."""
-    if batch.slots.is_cpu:
-        return max(batch.lengths, default=0)
-    return batch.block_table.shape[1] * batch.page_size
+    return max(batch.lengths, default=0) if batch.slots.is_cpu else batch.capacity
 
 
 def _plan(batch: Batch, widths: Widths) -> list[Route]:

@@ -50,9 +50,8 @@ def before_decoder(
     arguments[_STEP] = Step(arguments.get("attention_mask"), from_decoder=True)
     # transformers passes any 4-D mask on untouched.
     mask = arguments["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool)
-    if hasattr(
-        decoder.layers[0].self_attn, "indexer"
-    ):  # A sparse model, only one for each type of layer
+    if hasattr(decoder.layers[0].self_attn, "indexer"):
+        # A sparse model does so only if given one for each type of layer.
         arguments["attention_mask"] = dict.fromkeys(decoder.config.layer_types, mask)
     return (), arguments
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import cache_utils
 
 from latenta.cache import LatentCache
+from latenta.sparse import as_key_cache
 
 COMPACTED = hasattr(cache_utils, "DynamicCompressedLayer")
 StockLayer: Any = getattr(
@@ -60,8 +61,7 @@ def with_room(
 
 
 def key_cache_of(buffer: Tensor) -> LatentCache:
-    rows = buffer.flatten(0, 1)[:, None]
-    return LatentCache(rows, rows[..., :0])
+    return as_key_cache("latenta", buffer.flatten(0, 1)[:, None], buffer.dtype)
 
 
 def key_slots(real: Tensor, capacity: int) -> Tensor:
