@@ -140,20 +140,21 @@ void bind_mla_decode(const Lent& lent, Tensor q_latent, Tensor q_rope, Tensor ca
                      Optional cache_rope, Tensor block_table, Tensor seq_lens,
                      Optional cu_seqlens_q, float scale, bool causal, bool round_probabilities,
                      bool batch_invariant, Tensor out, Tensor lse, Optional cache_scale,
-                     Optional static_scale, Entry entry) {
+                     Optional static_scale, Entry entry, Optional visible) {
   call(mla_decode, lent,
        {q_latent, q_rope, cache_of(cache_latent, cache_rope, cache_scale, static_scale, entry),
         block_table, seq_lens, cu_seqlens_q, scale, causal, round_probabilities, batch_invariant,
-        out, lse});
+        out, lse, visible});
 }
 
 void bind_varlen_attention(const Lent& lent, Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q,
                            Optional cu_seqlens_k, Optional k_lens, Optional k_starts,
                            Optional q_rope, Optional k_rope, float scale, bool causal,
-                           bool round_probabilities, bool batch_invariant, Tensor out, Tensor lse) {
+                           bool round_probabilities, bool batch_invariant, Tensor out, Tensor lse,
+                           Optional visible) {
   call(varlen_attention, lent,
        {q, k, v, cu_seqlens_q, cu_seqlens_k, k_lens, k_starts, q_rope, k_rope, scale, causal,
-        round_probabilities, batch_invariant, out, lse});
+        round_probabilities, batch_invariant, out, lse, visible});
 }
 
 void bind_merge_states(const Lent& lent, const std::vector<TensorView>& outs,

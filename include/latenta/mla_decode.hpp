@@ -26,6 +26,8 @@ struct MlaDecodeArgs {
   bool batch_invariant = false;
   TensorView out{};  ///< Result [T, H, C], any value dtype
   TensorView lse{};  ///< Result [T, H], float32, natural log
+  /// [T]. Query t sees no more than the first `visible[t]` keys of its sequence.
+  std::optional<TensorView> visible{};
 };
 
 /// Attention in the latent space, over a paged cache:

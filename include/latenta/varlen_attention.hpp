@@ -30,6 +30,8 @@ struct VarlenAttentionArgs {
   bool batch_invariant = false;
   TensorView out{};  ///< Result [T, H, Dv], any value dtype
   TensorView lse{};  ///< Result [T, H], float32, natural log
+  /// [T]. Query t sees no more than the first `visible[t]` keys of its sequence.
+  std::optional<TensorView> visible{};
 };
 
 /// out = softmax(scale * (q . k + q_rope . k_rope)) . v within each sequence.

@@ -8,7 +8,7 @@ V value width.
 import torch  # noqa: F401
 
 # isort: split
-from latenta import _native, reference
+from latenta import _native, context_parallel, reference
 from latenta._cuda import check_indices
 from latenta.attention import AttentionState, merge_states, mla_decode, varlen_attention
 from latenta.batch import Batch
@@ -62,6 +62,7 @@ __all__ = [
     "bmm_transpose",
     "bmm_transpose_fp8",
     "check_indices",
+    "context_parallel",
     "cuda_architectures",
     "disable",
     "enable",

@@ -71,3 +71,14 @@ def register(name: str, arguments: str) -> Callable[..., None]:
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"latenta::{name}", fake, lib=_library)
     return op  # type: ignore[no-any-return]
+
+
+def register_in_python(
+    name: str, schema: str, function: Callable[..., Any], fake: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Defines an operator that has no native function; `fake` allocates its result."""
+    _library.define(name + schema)
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"latenta::{name}", fake, lib=_library)
+    op: Callable[..., Any] = getattr(torch.ops.latenta, name).default
+    return op

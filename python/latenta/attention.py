@@ -15,13 +15,15 @@ _mla_decode = register(
     "Tensor q_latent, Tensor q_rope, Tensor cache_latent, Tensor? cache_rope, Tensor block_table, "
     "Tensor seq_lens, Tensor? cu_seqlens_q, float scale, bool causal, "
     "bool round_probabilities, bool batch_invariant, Tensor(a!) out, Tensor(b!) lse, "
-    + scale_schema(),
+    + scale_schema()
+    + ", Tensor? visible=None",
 )
 _varlen_attention = register(
     "varlen_attention",
     "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? k_lens, "
     "Tensor? k_starts, Tensor? q_rope, Tensor? k_rope, float scale, bool causal, "
-    "bool round_probabilities, bool batch_invariant, Tensor(a!) out, Tensor(b!) lse",
+    "bool round_probabilities, bool batch_invariant, Tensor(a!) out, Tensor(b!) lse, "
+    "Tensor? visible=None",
 )
 _merge_states = register(
     "merge_states", "Tensor[] outs, Tensor[] lses, Tensor(a!) out, Tensor(b!) lse"
@@ -59,6 +61,7 @@ def mla_decode(
     scale: float,
     cu_seqlens_q: Tensor | None = None,
     causal: bool = True,
+    visible: Tensor | None = None,
     round_probabilities: bool = False,
     batch_invariant: bool = False,
     out: Tensor | None = None,
@@ -74,6 +77,7 @@ def mla_decode(
         seq_lens: [B], the new tokens included.
         cu_seqlens_q: [B + 1], from 0 to T. Without it, each sequence has one query.
         causal: Query i of Lq sees key j of Lk when `j <= i + Lk - Lq`.
+        visible: [T]. Query t sees no more than the first `visible[t]` keys of its sequence.
         round_probabilities: Lets a kernel round probabilities to the inputs' 16 bits where that is
             faster. An output may then be off by a further 2^-8 * (sum(p * |value|) + |out|).
         batch_invariant: On a GPU, gives a row the same bits whatever its batch mates, at some cost
@@ -89,12 +93,12 @@ def mla_decode(
     require_number(op, "scale", scale)
     require(op, bool, causal=causal, round_probabilities=round_probabilities)
     require(op, bool, batch_invariant=batch_invariant)
-    allow(op, Tensor, cu_seqlens_q=cu_seqlens_q)
+    allow(op, Tensor, cu_seqlens_q=cu_seqlens_q, visible=visible)
     state = new_state(op, q_latent, q_latent.shape, out, lse, out_dtype)
     parts, scales = cache.operands()
     pages = (*parts, block_table, seq_lens)
     options = (scale, causal, round_probabilities, batch_invariant)
-    _mla_decode(q_latent, q_rope, *pages, cu_seqlens_q, *options, *state, *scales)
+    _mla_decode(q_latent, q_rope, *pages, cu_seqlens_q, *options, *state, *scales, visible=visible)
     return state
 
 
@@ -107,6 +111,7 @@ def varlen_attention(
     *,
     scale: float,
     causal: bool = True,
+    visible: Tensor | None = None,
     round_probabilities: bool = False,
     batch_invariant: bool = False,
     k_lens: Tensor | None = None,
@@ -130,7 +135,7 @@ def varlen_attention(
             start (by default at 0).
         q_rope, k_rope: Further channels of q and k that lie elsewhere, as MLA's do. `k_rope` may
             have one head, which all share.
-        round_probabilities, batch_invariant: As in `mla_decode`.
+        visible, round_probabilities, batch_invariant: As in `mla_decode`.
         out, lse: Tensors to write the results to, [T, H, Dv] and [T, H].
         out_dtype: By default the queries'. Keep a state that is still to be merged in float32.
     """
@@ -140,11 +145,11 @@ def varlen_attention(
     require(op, bool, causal=causal, round_probabilities=round_probabilities)
     require(op, bool, batch_invariant=batch_invariant)
     allow(op, Tensor, cu_seqlens_k=cu_seqlens_k, k_lens=k_lens, k_starts=k_starts)
-    allow(op, Tensor, q_rope=q_rope, k_rope=k_rope)
+    allow(op, Tensor, q_rope=q_rope, k_rope=k_rope, visible=visible)
     state = new_state(op, q, (*q.shape[:2], *v.shape[-1:]), out, lse, out_dtype)
     lengths = (cu_seqlens_q, cu_seqlens_k, k_lens, k_starts)
     options = (scale, causal, round_probabilities, batch_invariant)
-    _varlen_attention(q, k, v, *lengths, q_rope, k_rope, *options, *state)
+    _varlen_attention(q, k, v, *lengths, q_rope, k_rope, *options, *state, visible)
     return state
 
 

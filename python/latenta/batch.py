@@ -66,17 +66,10 @@ class Batch:
         require(op, Tensor, block_table=block_table)
         require_count(op, 1, page_size=page_size)
         allow(op, Tensor, positions=positions, query_scale=query_scale, slots=slots)
-        lengths = _counts("seq_lens", seq_lens)
-        new = (1,) * len(lengths) if new_tokens is None else _counts("new_tokens", new_tokens)
-        if len(new) != len(lengths):
-            raise ValueError(f"{op}: new_tokens must have {len(lengths)} entries, got {len(new)}")
         causal = slots is None
-        for b, (count, length) in enumerate(zip(new, lengths, strict=True)):
-            if causal and count > length:
-                raise ValueError(
-                    f"{op}: new_tokens[{b}] must be at most seq_lens[{b}], {length}, got {count}"
-                )
-        pages_needed = _pages_needed(block_table, lengths, page_size)
+        lengths, new = checked_counts(op, seq_lens, new_tokens, causal)
+        require_per_token(op, sum(new), positions=positions, query_scale=query_scale, slots=slots)
+        needed = pages_needed(op, block_table, lengths, page_size)
 
         device = block_table.device
         offsets = [0, *accumulate(new)]
@@ -87,15 +80,6 @@ class Batch:
         places += shifts.repeat_interleave(cu_seqlens_q.diff(), output_size=offsets[-1])
         if slots is None:
             slots = slots_of(places, block_table, page_size, cu_seqlens=cu_seqlens_q)
-        for name, given in (
-            ("positions", positions),
-            ("query_scale", query_scale),
-            ("slots", slots),
-        ):
-            if given is not None and given.shape != places.shape:
-                raise ValueError(
-                    f"{op}: {name} must have shape [T={len(places)}], got {list(given.shape)}"
-                )
         return cls(
             positions=places if positions is None else positions,
             slots=slots,
@@ -108,7 +92,7 @@ class Batch:
             new_tokens=new,
             lengths=lengths,
             decode_only=max(new, default=0) <= 1,
-            pages_needed=pages_needed,
+            pages_needed=needed,
         )
 
     @property
@@ -117,17 +101,47 @@ class Batch:
         return self.block_table.shape[1] * self.page_size
 
 
-def _counts(name: str, given: Sequence[int] | Tensor) -> tuple[int, ...]:
+def causal_lengths(seq_lens: Tensor, cu_seqlens_q: Tensor, tokens: int) -> Tensor:
+    """How many keys each new token sees. It reads nothing on the host, nor out of bounds."""
+    places = torch.arange(tokens, dtype=cu_seqlens_q.dtype, device=cu_seqlens_q.device)
+    sequences = torch.searchsorted(cu_seqlens_q[1:-1].contiguous(), places, right=True)
+    return (seq_lens - cu_seqlens_q[1:])[sequences] + places + 1
+
+
+def checked_counts(
+    op: str,
+    seq_lens: Sequence[int] | Tensor,
+    new_tokens: Sequence[int] | Tensor | None,
+    causal: bool,
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    lengths = _counts(op, "seq_lens", seq_lens)
+    new = (1,) * len(lengths) if new_tokens is None else _counts(op, "new_tokens", new_tokens)
+    if len(new) != len(lengths):
+        raise ValueError(f"{op}: new_tokens must have {len(lengths)} entries, got {len(new)}")
+    for b, (count, length) in enumerate(zip(new, lengths, strict=True)):
+        if causal and count > length:
+            raise ValueError(
+                f"{op}: new_tokens[{b}] must be at most seq_lens[{b}], {length}, got {count}"
+            )
+    return lengths, new
+
+
+def _counts(op: str, name: str, given: Sequence[int] | Tensor) -> tuple[int, ...]:
     counts = given.tolist() if isinstance(given, Tensor) else given
     if not isinstance(counts, Sequence):
-        raise TypeError(f"Batch.build: {name} must be a sequence, got {type(counts).__name__}")
-    require_count("Batch.build", 0, **{f"{name}[{b}]": count for b, count in enumerate(counts)})
+        raise TypeError(f"{op}: {name} must be a sequence, got {type(counts).__name__}")
+    require_count(op, 0, **{f"{name}[{b}]": count for b, count in enumerate(counts)})
     return tuple(counts)
 
 
-def _pages_needed(block_table: Tensor, lengths: tuple[int, ...], page_size: int) -> int:
+def require_per_token(op: str, tokens: int, **arguments: Tensor | None) -> None:
+    for name, given in arguments.items():
+        if given is not None and given.shape != (tokens,):
+            raise ValueError(f"{op}: {name} must have shape [T={tokens}], got {list(given.shape)}")
+
+
+def pages_needed(op: str, block_table: Tensor, lengths: Sequence[int], page_size: int) -> int:
     """Checks the table now, so that a layer cannot fail on it after it has written the cache."""
-    op = "Batch.build"
     if block_table.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{op}: block_table must be int32 or int64, got {block_table.dtype}")
     used = [-(-length // page_size) for length in lengths]

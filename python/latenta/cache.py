@@ -261,9 +261,14 @@ class LatentCache:
         if self.scale is None:
             return Operands(parts, ())
         if self.static_scale:
-            groups = self.scale.shape[-1] if self.scale.dim() else 1
-            return Operands(parts, (None, self.scale.expand(*self.latent.shape[:2], groups), None))
+            scale = self.scale.expand(*self.latent.shape[:2], self.groups)
+            return Operands(parts, (None, scale, None))
         return Operands(parts, (self.scale, None, None))
+
+    @property
+    def groups(self) -> int:
+        """Scales for each token."""
+        return 0 if self.scale is None else (1, *self.scale.shape)[-1]
 
     @property
     def pages(self) -> int:

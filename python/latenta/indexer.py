@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import layer_norm
 
 from latenta._arguments import require, require_count
-from latenta.batch import Batch
+from latenta.batch import Batch, causal_lengths
 from latenta.cache import LatentCache, slots_of, write_cache
 from latenta.families import Pairing
 from latenta.projections import AnyProjection, Projection, check_form, mapped, project
@@ -76,6 +76,41 @@ class IndexerWeights:
         norm = LayerNorm(convert(weight), convert(bias), eps)
         return replace(self, q=q, k=k, head_weights=head_weights, k_norm=norm)
 
+    def keys(self, hidden: Tensor, cos_sin: Tensor | None, positions: Tensor) -> Tensor:
+        """[T, W]"""
+        gain, shift, eps = self.k_norm
+        k = project(hidden, self.k, out_dtype=torch.float32)
+        k = layer_norm(k, gain.shape, gain.float(), shift.float(), eps)
+        return self._rotated(k[:, None], cos_sin, positions)[:, 0].to(hidden.dtype)
+
+    def queries(
+        self, hidden: Tensor, q_inner: Tensor, cos_sin: Tensor | None, positions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """[T, I, W], and the heads' weights [T, I]."""
+        q = project(q_inner, self.q).unflatten(1, (self.heads, self.width))
+        if isinstance(self.head_weights, Projection):
+            hidden = hidden.to(self.head_weights.weight.dtype)
+        head_weights = project(hidden, self.head_weights, out_dtype=torch.float32)
+        return self._rotated(q, cos_sin, positions), head_weights
+
+    def _rotated(self, rows: Tensor, cos_sin: Tensor | None, positions: Tensor) -> Tensor:
+        if cos_sin is None:
+            return rows
+        if self.pairing == "adjacent_to_halves":
+            front = rows[..., : cos_sin.shape[1]]
+            front.copy_(torch.cat([front[..., 0::2], front[..., 1::2]], 2))
+        adjacent = self.pairing == "adjacent"
+        mrope(rows, None, positions, cos_sin, pairing="adjacent" if adjacent else "halves")
+        return rows
+
+
+def require_selection(selections: Container[int], top_k: int | None) -> None:
+    if top_k not in selections:
+        raise ValueError(
+            f"MLAAttention: batch must first pass a layer whose indexer has top_k={top_k}, "
+            "as this layer has none"
+        )
+
 
 class Keys(NamedTuple):
     """Where a batch's indexer keys lie; usually at the places of its latents."""
@@ -105,26 +140,20 @@ class Indexer:
         self.batch, self.keys = batch, keys
         # The position of a token that is not cached may hold anything.
         self.positions = batch.positions * (batch.slots >= 0)
-        gain, shift, eps = weights.k_norm
-        k = project(hidden, weights.k, out_dtype=torch.float32)
-        k = layer_norm(k, gain.shape, gain.float(), shift.float(), eps)
-        k = self._rotated(k[:, None], self.positions)[:, 0].to(hidden.dtype)
+        k = weights.keys(hidden, cos_sin, self.positions)
         write_cache(k, k[:, :0], keys.cache, keys.slots)
 
     def select(self, route: Route, q_inner: Tensor, top_k: int) -> Selection:
-        weights, batch = self.weights, self.batch
-        q = project(q_inner[route.tokens], weights.q).unflatten(1, (weights.heads, weights.width))
-        q = self._rotated(q, self.positions[route.tokens])
-        hidden = self.hidden[route.tokens]
-        if isinstance(weights.head_weights, Projection):
-            hidden = hidden.to(weights.head_weights.weight.dtype)
-        head_weights = project(hidden, weights.head_weights, out_dtype=torch.float32)
-
-        tokens = torch.arange(len(q), device=q.device)
-        sequences = torch.searchsorted(route.cu_seqlens_q, tokens, right=True) - 1
-        visible = route.seq_lens[sequences]
+        batch, tokens = self.batch, route.tokens
+        q, head_weights = self.weights.queries(
+            self.hidden[tokens], q_inner[tokens], self.cos_sin, self.positions[tokens]
+        )
         if batch.causal:
-            visible = visible + tokens + 1 - route.cu_seqlens_q[sequences + 1]
+            visible = causal_lengths(route.seq_lens, route.cu_seqlens_q, len(q))
+        else:
+            visible = route.seq_lens.repeat_interleave(
+                route.cu_seqlens_q.diff(), output_size=len(q)
+            )
         if batch.decode_only:  # A captured step may be replayed with any lengths.
             table, width = self.keys.block_table, batch.capacity
         else:
@@ -153,13 +182,3 @@ class Indexer:
         offsets = route.cu_seqlens_q * top_k
         slots = slots_of(places.flatten(), route.block_table, batch.page_size, cu_seqlens=offsets)
         return Selection(slots.view_as(places), visible.clamp(max=top_k))
-
-    def _rotated(self, rows: Tensor, positions: Tensor) -> Tensor:
-        if self.cos_sin is None:
-            return rows
-        if self.weights.pairing == "adjacent_to_halves":
-            front = rows[..., : self.cos_sin.shape[1]]
-            front.copy_(torch.cat([front[..., 0::2], front[..., 1::2]], 2))
-        adjacent = self.weights.pairing == "adjacent"
-        mrope(rows, None, positions, self.cos_sin, pairing="adjacent" if adjacent else "halves")
-        return rows

@@ -3,49 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from latenta._arguments import require, require_count
 from latenta._gradients import fail_in_backward
-from latenta.attention import AttentionState, merge_states, mla_decode, varlen_attention
+from latenta.attention import AttentionState, merge_states, mla_decode
 from latenta.batch import Batch
-from latenta.bmm import bmm_transpose_fp8
 from latenta.cache import LatentCache, read_cache, slots_of
-from latenta.indexer import Indexer, Keys, Selection
+from latenta.context_parallel import GridBatch
+from latenta.context_parallel.layer import begin_layer, run_on_grid
+from latenta.heads import CONTEXT_CHUNK, SPARSE_CHUNK, Fp8Heads, Heads, Options
+from latenta.indexer import Indexer, Keys, Selection, require_selection
 from latenta.preprocess import mla_preprocess
-from latenta.projections import project, project_heads
-from latenta.quantization import quantize
+from latenta.projections import project
 from latenta.routing import Path, Route, Widths, routes_for
 from latenta.sparse import as_key_cache, sparse_mla
 from latenta.weights import MLAWeights
-
-CONTEXT_CHUNK = 2048
-
-# Tokens of a sparse prefill that are in the latent space at once.
-SPARSE_CHUNK = 256
-
-
-class Fp8Heads(NamedTuple):
-    """W_uk and W_uv, each with a scale for each head."""
-
-    absorb: tuple[Tensor, Tensor]
-    expand: tuple[Tensor, Tensor]
-
-    @classmethod
-    def of(cls, weights: MLAWeights) -> Fp8Heads:
-        both = (weights.w_uk.mT.contiguous().mT, weights.w_uv)  # Dense along the summed axis
-        pairs = (quantize(each, torch.float8_e4m3fn, (1, 2)) for each in both)
-        return cls(*((codes, scale.flatten()) for codes, scale in pairs))
-
-
-class Options(NamedTuple):
-    context_chunk: int = CONTEXT_CHUNK
-    round_probabilities: bool = False
-    fp8_heads: Fp8Heads | None = None
-    stored: torch.dtype | None = None  # Of the latent, for a caller that makes the caches
 
 
 class MLAAttention(torch.nn.Module):
@@ -79,27 +54,46 @@ class MLAAttention(torch.nn.Module):
         hidden: Tensor,
         cos_sin: Tensor | None,
         cache: LatentCache,
-        batch: Batch,
+        batch: Batch | GridBatch,
         key_cache: LatentCache | Tensor | None = None,
     ) -> Tensor:
         """`key_cache` holds the keys of a layer's indexer, on pages like those of `cache`."""
+        weights, options = self.weights, self.options
+        with torch.no_grad():
+            if isinstance(batch, GridBatch):
+                world = begin_layer(weights, cache, key_cache, batch, options)
+                share = batch.grid.decode_rank, batch.grid.decode_ranks
+                self._check(hidden, cache, batch, share)
+                own = self._keys(key_cache, cache)
+                out = run_on_grid(
+                    world, Heads(weights, options), hidden, cos_sin, cache, batch, own
+                )
+            else:
+                require("MLAAttention", Batch, batch=batch)
+                self._check(hidden, cache, batch, (0, 1))
+                own = self._keys(key_cache, cache)
+                keys = None if own is None else Keys(own, batch.block_table, batch.slots)
+                out = run_layer(weights, hidden, cos_sin, cache, batch, options, keys)
+        return fail_in_backward(out, [hidden])
+
+    def _check(
+        self, hidden: Tensor, cache: LatentCache, batch: Batch | GridBatch, share: tuple[int, int]
+    ) -> None:
         op = "MLAAttention"
         require(op, Tensor, hidden=hidden)
         require(op, LatentCache, cache=cache)
-        require(op, Batch, batch=batch)
         if batch.page_size != cache.page_size or batch.pages_needed > cache.pages:
             raise ValueError(
                 f"{op}: batch must use the cache's {cache.pages} pages of {cache.page_size}, "
                 f"got {batch.pages_needed} pages of {batch.page_size}"
             )
-        keys = self._keys(key_cache, cache, batch)
-        with torch.no_grad():
-            out = run_layer(self.weights, hidden, cos_sin, cache, batch, self.options, keys)
-        return fail_in_backward(out, [hidden])
+        if self.weights.head_share != share:
+            raise ValueError(
+                f"{op}: weights must be share {share} of the heads for this batch, as Grid.share "
+                f"gives them, got share {self.weights.head_share}"
+            )
 
-    def _keys(
-        self, given: LatentCache | Tensor | None, cache: LatentCache, batch: Batch
-    ) -> Keys | None:
+    def _keys(self, given: LatentCache | Tensor | None, cache: LatentCache) -> LatentCache | None:
         op, indexer = "MLAAttention", self.weights.indexer
         if indexer is None and given is None:
             return None
@@ -112,7 +106,7 @@ class MLAAttention(torch.nn.Module):
                 f"{op}: key_cache must have the pages, dtype and device of cache, latent_dim="
                 f"{indexer.width} and rope_dim=0, got {keys} on {keys.rope.device}"
             )
-        return Keys(keys, batch.block_table, batch.slots)
+        return keys
 
     def extra_repr(self) -> str:
         return repr(self.weights)
@@ -139,11 +133,8 @@ def run_layer(
         batch, Widths(weights.latent_dim, weights.nope_dim, weights.value_dim, top_k)
     )
     sparse = [route for route in routes if route.path is Path.SPARSE]
-    if sparse and weights.indexer is None and top_k not in batch.selections:
-        raise ValueError(
-            f"MLAAttention: batch must first pass a layer whose indexer has top_k={top_k}, "
-            "as this layer has none"
-        )
+    if sparse and weights.indexer is None:
+        require_selection(batch.selections, top_k)
     absorb = (
         len(routes) == 1
         and options.fp8_heads is None
@@ -182,14 +173,14 @@ def run_layer(
     return project(values.flatten(1), weights.out)
 
 
-class _Step:
+class _Step(Heads):
     """The paths from queries to values [T, H, V]. The new keys are in the cache already."""
 
     def __init__(
         self, weights: MLAWeights, cache: LatentCache, batch: Batch, options: Options
     ) -> None:
-        self.weights, self.cache, self.batch = weights, cache, batch
-        self.chunk, self.round_probabilities, self.fp8_heads, _ = options
+        super().__init__(weights, options)
+        self.cache, self.batch = cache, batch
 
     def attend(self, route: Route, q_nope: Tensor, q_rope: Tensor) -> Tensor:
         if route.path is Path.ABSORBED:
@@ -204,8 +195,9 @@ class _Step:
             )
         if route.path is Path.CONTINUED:
             return self.continued(route, q_nope, q_rope)
-        slots = self.batch.slots[route.tokens]
-        return self.expanded(route, q_nope, q_rope, slots, route.cu_seqlens_q, True, None).out
+        keys = read_cache(self.cache, self.batch.slots[route.tokens])
+        offsets = route.cu_seqlens_q
+        return self.attend_expanded(q_nope, q_rope, keys, offsets, offsets).out
 
     def absorbed(self, route: Route, q_latent: Tensor, q_rope: Tensor) -> Tensor:
         state = mla_decode(
@@ -214,10 +206,9 @@ class _Step:
             self.cache,
             route.block_table,
             route.seq_lens,
-            scale=self.weights.scale,
             cu_seqlens_q=route.cu_seqlens_q,
             causal=self.batch.causal,
-            round_probabilities=self.round_probabilities,
+            **self.softmax,
         )
         return self.out_of_latent(state.out)
 
@@ -232,29 +223,15 @@ class _Step:
             self.cache,
             chosen.slots[rows],
             counts=chosen.counts[rows],
-            scale=self.weights.scale,
-            round_probabilities=self.round_probabilities,
+            **self.softmax,
         )
         return self.out_of_latent(state.out)
-
-    def into_latent(self, q_nope: Tensor) -> Tensor:
-        if self.fp8_heads is not None:
-            return bmm_transpose_fp8(q_nope, *self.fp8_heads.absorb)
-        return project_heads(q_nope, self.weights.kv_up, range(self.weights.nope_dim), True)
-
-    def out_of_latent(self, out: Tensor) -> Tensor:
-        if self.fp8_heads is not None:
-            return bmm_transpose_fp8(out, *self.fp8_heads.expand)
-        first = self.weights.nope_dim
-        return project_heads(
-            out, self.weights.kv_up, range(first, first + self.weights.value_dim), False
-        )
 
     def continued(self, route: Route, q_nope: Tensor, q_rope: Tensor) -> Tensor:
         length = self.batch.lengths[route.sequences[0]]
         context = length - len(q_nope) if self.batch.causal else length
-        starts = range(0, context, self.chunk)
-        chunks = [(start, min(start + self.chunk, context)) for start in starts]
+        size = self.options.context_chunk
+        chunks = [(start, min(start + size, context)) for start in range(0, context, size)]
         if context < length:
             chunks.append((context, length))
         total: AttentionState | None = None
@@ -262,42 +239,18 @@ class _Step:
             offsets = route.cu_seqlens_q.new_tensor([0, end - start])
             places = torch.arange(start, end, device=offsets.device)
             slots = slots_of(places, route.block_table, self.batch.page_size, cu_seqlens=offsets)
-            own = start == context
-            state = self.expanded(route, q_nope, q_rope, slots, offsets, own, torch.float32)
+            state = self.attend_expanded(
+                q_nope,
+                q_rope,
+                read_cache(self.cache, slots),
+                route.cu_seqlens_q,
+                offsets,
+                causal=start == context,
+                out_dtype=torch.float32,
+            )
             if total is not None:
                 outs, lses = zip(total, state, strict=True)
                 merge_states(outs, lses, out=state.out, lse=state.lse)
             total = state
         assert total is not None, "a continued sequence has keys"
         return total.out.to(q_nope.dtype)
-
-    def expanded(
-        self,
-        route: Route,
-        q_nope: Tensor,
-        q_rope: Tensor,
-        slots: Tensor,
-        cu_seqlens_k: Tensor,
-        causal: bool,
-        out_dtype: torch.dtype | None,
-    ) -> AttentionState:
-        """Attention over the keys at `slots`, expanded for each head."""
-        weights = self.weights
-        latent, rope = read_cache(self.cache, slots)
-        rows = range(len(weights.kv_up.weight))
-        both = project_heads(latent[:, None], weights.kv_up, rows, False)
-        both = both[:, 0].unflatten(1, (weights.heads, -1))
-        k_nope, v = both.split([weights.nope_dim, weights.value_dim], dim=2)
-        return varlen_attention(
-            q_nope,
-            k_nope,
-            v,
-            route.cu_seqlens_q,
-            cu_seqlens_k,
-            scale=weights.scale,
-            causal=causal,
-            round_probabilities=self.round_probabilities,
-            q_rope=q_rope,
-            k_rope=rope[:, None],
-            out_dtype=out_dtype,
-        )

@@ -1,24 +1,24 @@
 """A small page allocator, enough to drive `MLAAttention`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 from latenta._arguments import require, require_count
 from latenta.batch import Batch
+
+Step = TypeVar("Step")
 
 
 class OutOfPagesError(MemoryError):
     """The cache has too few free pages; nothing was changed."""
 
 
-class PageAllocator:
-    """Lends the pages of a cache to sequences. One allocator serves the caches of all layers.
-
-    A sequence is named by any hashable key, and starts when it is first extended. Batches are
-    built on `device`.
-    """
+class Pages(ABC, Generic[Step]):
+    """The book-keeping of an allocator, whatever describes its steps."""
 
     def __init__(self, pages: int, page_size: int, *, device: torch.device | str = "cpu") -> None:
         require_count("PageAllocator", 0, pages=pages)
@@ -39,7 +39,7 @@ class PageAllocator:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def extend(self, new_tokens: Mapping[Any, int]) -> Batch:
+    def extend(self, new_tokens: Mapping[Any, int]) -> Step:
         """Makes room for each sequence's new tokens, and returns their batch, in that order."""
         op = "PageAllocator.extend"
         require(op, Mapping, new_tokens=new_tokens)
@@ -61,9 +61,10 @@ class PageAllocator:
         rows = [self._pages[key] + [-1] * (width - len(self._pages[key])) for key in lengths]
         table = torch.tensor(rows, dtype=torch.int32, device=self.device)
         table = table.reshape(len(rows), width)
-        return Batch.build(
-            table, list(lengths.values()), self.page_size, new_tokens=list(new_tokens.values())
-        )
+        return self._batch(table, list(lengths.values()), list(new_tokens.values()))
+
+    @abstractmethod
+    def _batch(self, table: Tensor, lengths: list[int], new: list[int]) -> Step: ...
 
     def truncate(self, sequence: Hashable, length: int) -> None:
         """Forgets a sequence's tokens from `length` on, as after a rejected draft."""
@@ -85,3 +86,14 @@ class PageAllocator:
         if sequence not in self._pages:
             raise ValueError(f"{op}: sequence must be one that was extended, got {sequence!r}")
         return self._pages[sequence]
+
+
+class PageAllocator(Pages[Batch]):
+    """Lends the pages of a cache to sequences. One allocator serves the caches of all layers.
+
+    A sequence is named by any hashable key, and starts when it is first extended. Batches are
+    built on `device`.
+    """
+
+    def _batch(self, table: Tensor, lengths: list[int], new: list[int]) -> Batch:
+        return Batch.build(table, lengths, self.page_size, new_tokens=new)

@@ -56,6 +56,7 @@ class MLAWeights:
     position_scaling: tuple[float, int] | None = None  # (beta, length); see `query_scale`
     top_k: int | None = None  # A sparse layer attends to so many keys
     indexer: IndexerWeights | None = None  # Without one, it takes those of an earlier layer
+    head_share: tuple[int, int] = (0, 1)  # Which of how many shares of a layer's heads these are
 
     def __post_init__(self) -> None:
         op = "MLAWeights"

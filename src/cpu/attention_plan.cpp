@@ -65,7 +65,7 @@ AttentionTask AttentionPlan::task(Index i) const {
   const Index end_row = std::min(first_row + shape_.block_rows, plan.tokens.size() * shape_.group);
   const Index first_key = local % plan.pieces * plan.task_keys;
   const Index end_key =
-      std::clamp(visible_keys(b, end_row - 1), first_key, first_key + plan.task_keys);
+      std::clamp(most_visible_keys(b, {first_row, end_row}), first_key, first_key + plan.task_keys);
   return {.sequence = b,
           .kv_head = unit / plan.blocks,
           .rows = {first_row, end_row},
@@ -80,8 +80,17 @@ AttentionTask AttentionPlan::task_of_partial(Index i) const {
 
 Index AttentionPlan::visible_keys(Index b, Index row) const {
   const SequencePlan& plan = sequences_[b];
-  if (!shape_.causal) return plan.keys.size();
-  return std::max<Index>(0, row / shape_.group + 1 + plan.keys.size() - plan.tokens.size());
+  const Index token = plan.tokens.begin + row / shape_.group;
+  Index keys = plan.keys.size() - (shape_.causal ? plan.tokens.end - 1 - token : 0);
+  if (shape_.visible != nullptr) keys = std::min(keys, index_at(*shape_.visible, token));
+  return std::max<Index>(keys, 0);
+}
+
+Index AttentionPlan::most_visible_keys(Index b, Range rows) const {
+  Index most = visible_keys(b, rows.end - 1);
+  for (Index row = rows.begin; shape_.visible != nullptr && row < rows.end; row += shape_.group)
+    most = std::max(most, visible_keys(b, row));
+  return most;
 }
 
 }  // namespace latenta::cpu

@@ -29,6 +29,7 @@ struct AttentionShape {
   Index block_rows = 1;  ///< Most rows in a block
   Index min_split = kKeyTile;
   bool causal = false;
+  const TensorView* visible = nullptr;  ///< If set, the most keys that each token sees
 };
 
 struct SequencePlan {
@@ -71,6 +72,8 @@ class AttentionPlan {
   [[nodiscard]] Index visible_keys(Index b, Index row) const;
 
  private:
+  [[nodiscard]] Index most_visible_keys(Index b, Range rows) const;
+
   AttentionShape shape_;
   std::span<SequencePlan> sequences_;
   Index tasks_ = 0;

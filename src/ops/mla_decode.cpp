@@ -16,6 +16,7 @@ Check check_shapes(const MlaDecodeArgs& args) {
   const Dim heads{"H", args.q_latent.shape[1]};
   check.values({"q_rope", args.q_rope}, {tokens, heads, {"R", cache.rope_dim}}, like);
   check_sequences(check, args, {"q_latent", args.q_latent});
+  check.indices({"visible", args.visible}, {tokens});
   check.finite("scale", args.scale);
   check.values({"out", args.out}, {tokens, heads, {"C", cache.latent_dim}});
   check.exactly(DType::kFloat32, {"lse", args.lse}, {tokens, heads});
@@ -33,7 +34,8 @@ void mla_decode(const MlaDecodeArgs& args, const Context& context) {
                                                          {"cache.scale", args.cache.scale},
                                                          {"block_table", args.block_table},
                                                          {"seq_lens", args.seq_lens},
-                                                         {"cu_seqlens_q", args.cu_seqlens_q}});
+                                                         {"cu_seqlens_q", args.cu_seqlens_q},
+                                                         {"visible", args.visible}});
   if (HostIndices host(check, context); host.readable()) {
     check_pages(check, host, args, {"q_latent", args.q_latent}, args.cache);
   }

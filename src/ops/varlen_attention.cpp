@@ -62,6 +62,7 @@ Check check_shapes(const VarlenAttentionArgs& args) {
     check.that(args.k_rope->shape[1] == kv_heads || args.k_rope->shape[1] == 1,
                "k_rope must have one head or k's ", kv_heads, ", got ", args.k_rope->shape[1]);
   }
+  check.indices({"visible", args.visible}, {tokens});
   check.finite("scale", args.scale);
   check.values({"out", args.out}, {tokens, heads, {"Dv", args.v.shape[args.v.rank - 1]}});
   check.exactly(DType::kFloat32, {"lse", args.lse}, {tokens, heads});
@@ -95,7 +96,8 @@ void varlen_attention(const VarlenAttentionArgs& args, const Context& context) {
                                                          {"cu_seqlens_q", args.cu_seqlens_q},
                                                          {"cu_seqlens_k", args.cu_seqlens_k},
                                                          {"k_lens", args.k_lens},
-                                                         {"k_starts", args.k_starts}});
+                                                         {"k_starts", args.k_starts},
+                                                         {"visible", args.visible}});
   if (HostIndices host(check, context); host.readable()) {
     using Args = VarlenAttentionArgs;
     check_lengths(check, host.fetch(args, &Args::cu_seqlens_q, &Args::cu_seqlens_k, &Args::k_lens,

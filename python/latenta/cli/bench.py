@@ -15,6 +15,7 @@ from latenta.bench import (
     attention_cases,
     gpu_cases,
     layer_cases,
+    parallel_cases,
     plain_cases,
     projection_cases,
     quantised_cases,
@@ -42,6 +43,7 @@ CASES = [
     *rope_cases.CASES,
     *layer_cases.CASES,
     *plain_cases.CASES,
+    *parallel_cases.CASES,
 ]
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 

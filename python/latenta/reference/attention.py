@@ -10,13 +10,19 @@ from latenta.cache import LatentCache
 from latenta.reference.cache import read_sequence
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> AttentionState:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, visible: Tensor | None = None
+) -> AttentionState:
     """One sequence: q [Lq, H, Dk], k [Lk, Hkv, Dk], v [Lk, Hkv, Dv]."""
     groups = q.double().unflatten(1, (k.shape[1], q.shape[1] // k.shape[1]))
     scores = scale * torch.einsum("ighd,jgd->ghij", groups, k.double())
     if causal:
         sees = scores.new_ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
         scores = scores.masked_fill(~sees, -math.inf)
+    if visible is not None:
+        scores = scores.masked_fill(
+            torch.arange(len(k), device=k.device) >= visible[:, None], -math.inf
+        )
     lse = scores.logsumexp(-1)
     probabilities = scores.softmax(-1).masked_fill(lse[..., None] == -math.inf, 0)
     out = torch.einsum("ghij,jgd->ighd", probabilities, v.double())
@@ -39,13 +45,15 @@ def mla_decode(
     scale: float,
     cu_seqlens_q: Tensor | None = None,
     causal: bool = True,
+    visible: Tensor | None = None,
 ) -> AttentionState:
     q = torch.cat([q_latent, q_rope], dim=2)
     offsets = range(len(q) + 1) if cu_seqlens_q is None else cu_seqlens_q.tolist()
     states = []
     for b, (begin, end) in enumerate(pairwise(offsets)):
         latent, rope = (x[:, None] for x in read_sequence(cache, block_table[b], int(seq_lens[b])))
-        states.append(attend(q[begin:end], torch.cat([latent, rope], 2), latent, scale, causal))
+        mask = causal, None if visible is None else visible[begin:end]
+        states.append(attend(q[begin:end], torch.cat([latent, rope], 2), latent, scale, *mask))
     return pack(states, q, cache.latent_dim)
 
 
@@ -58,6 +66,7 @@ def varlen_attention(
     *,
     scale: float,
     causal: bool = True,
+    visible: Tensor | None = None,
     k_lens: Tensor | None = None,
     k_starts: Tensor | None = None,
     q_rope: Tensor | None = None,
@@ -74,10 +83,10 @@ def varlen_attention(
         start = 0 if k_starts is None else int(k_starts[b])
         return tensor[b, :, start : start + int(k_lens[b])].transpose(0, 1)
 
-    states = [
-        attend(q[begin:end], keys_of(k, b), keys_of(v, b), scale, causal)
-        for b, (begin, end) in enumerate(pairwise(cu_seqlens_q.tolist()))
-    ]
+    states = []
+    for b, (begin, end) in enumerate(pairwise(cu_seqlens_q.tolist())):
+        mask = causal, None if visible is None else visible[begin:end]
+        states.append(attend(q[begin:end], keys_of(k, b), keys_of(v, b), scale, *mask))
     return pack(states, q, v.shape[-1])
 
 

@@ -23,7 +23,8 @@ AttentionShape shape_of(const Attention& attention) {
           .group = attention.out.shape[1] / std::max<Index>(attention.kv_heads, 1),
           .block_rows = std::clamp<Index>(rows / 64 * 64, 64, kMaxBlockRows),
           .min_split = attention.min_split,
-          .causal = attention.causal};
+          .causal = attention.causal,
+          .visible = attention.visible ? &*attention.visible : nullptr};
 }
 
 BlockShape block_shape_of(const Attention& attention, const AttentionShape& shape) {

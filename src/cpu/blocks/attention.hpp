@@ -52,6 +52,7 @@ struct Attention {
   std::optional<QuantisedKeys> quantised{};
   std::optional<TensorView> sink{};
   std::optional<TensorView> max_logits{};
+  std::optional<TensorView> visible{};
 };
 
 std::size_t attention_workspace_size(const Attention& attention, int threads);

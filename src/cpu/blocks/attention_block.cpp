@@ -46,11 +46,15 @@ void AttentionBlock::load_queries(
   const Format format = shape_.score_format;
   in_place_ = rows <= kMaxDotVectors && !shape_.quantised;
   panel_count_ = 0;
-  for (Index row = 0; row < rows; row += kPanel) {
+  for (Index row = 0, most_so_far = 0; row < rows; row += kPanel) {
     const Index count = std::min(kPanel, rows - row);
+    const auto [least, most] = std::ranges::minmax(std::span(visible + row, count));
+    most_so_far = std::max(most_so_far, most);
     const Panel& panel = panels_[panel_count_++] = {.first_row = row,
                                                     .rows = count,
                                                     .pitch = round_up(count, kLanes),
+                                                    .least_visible = least,
+                                                    .most_visible = most_so_far,
                                                     .keys = 0,
                                                     .queries = queries_ + row * query_words_,
                                                     .scores = scores_ + row * kKeyTile};
@@ -72,10 +76,8 @@ void AttentionBlock::load_queries(
 
 void AttentionBlock::attend(const KeyRows& stored, Range keys, const State& state, bool first,
                             const PrefetchList& next) {
-  for (Panel& panel : panels()) {
-    const Index seen = visible_[panel.first_row + panel.rows - 1] - keys.begin;
-    panel.keys = std::clamp<Index>(seen, 0, keys.size());
-  }
+  for (Panel& panel : panels())
+    panel.keys = std::clamp<Index>(panel.most_visible - keys.begin, 0, keys.size());
   Prefetcher ahead = next.spread_over(work_for(keys.size()));
   if (in_place_) {
     score_in_place(stored, keys.size(), ahead);
@@ -158,7 +160,7 @@ void AttentionBlock::score(const KeyRows& stored, Index keys, Prefetcher& ahead)
 void AttentionBlock::softmax(const Panel& panel, Index first_key, const State& state) {
   if (panel.keys == 0) return;
   const Index* visible = visible_ + panel.first_row;
-  const bool masked = visible[0] - first_key < panel.keys;
+  const bool masked = panel.least_visible - first_key < panel.keys;
   std::array<float, kPanel> seen{};
   for (Index row = 0; masked && row < panel.rows; ++row) {
     seen[row] = static_cast<float>(std::clamp<Index>(visible[row] - first_key, 0, panel.keys));

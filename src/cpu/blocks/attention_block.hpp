@@ -25,8 +25,8 @@ class AttentionBlock {
  public:
   AttentionBlock(Arena& arena, const BlockShape& shape);
 
-  /// Starts a block. `queries[part][row]` is a stored row; `visible[row]`, which must not fall
-  /// from row to row and must outlive the block, counts the keys that it sees.
+  /// Starts a block. `queries[part][row]` is a stored row; `visible[row]`, which must outlive
+  /// the block, counts the keys that it sees.
   void load_queries(const std::array<std::array<const std::byte*, kMaxBlockRows>, kParts>& queries,
                     const Index* visible, Index rows, float scale);
 
@@ -36,14 +36,16 @@ class AttentionBlock {
               const PrefetchList& next);
 
  private:
-  /// Up to kPanel rows, and the keys of the current tile that any of them sees.
+  /// Up to kPanel rows.
   struct Panel {
     Index first_row;
     Index rows;
     Index pitch;
-    Index keys;
-    float* queries;  ///< [word][pitch], or as dot vectors if keys are read in place
-    float* scores;   ///< [key][pitch]
+    Index least_visible;
+    Index most_visible;  ///< Of this panel and those before it
+    Index keys;          ///< Those of them in the current tile
+    float* queries;      ///< [word][pitch], or as dot vectors if keys are read in place
+    float* scores;       ///< [key][pitch]
   };
 
   [[nodiscard]] Index work_for(Index keys) const;

@@ -43,7 +43,8 @@ Attention attention_of(const VarlenAttentionArgs& args) {
           .causal = args.causal,
           .round_probabilities = args.round_probabilities,
           .out = args.out,
-          .lse = args.lse};
+          .lse = args.lse,
+          .visible = args.visible};
 }
 
 void run(const VarlenAttentionArgs& args, const Launch& launch) {

@@ -61,6 +61,7 @@ struct Setup {
     a.lse = Strided(call.lse);
     a.sink = Strided(call.sink);
     a.max_logits = Strided(call.max_logits);
+    a.visible = Strided(call.visible);
     a.sequences = static_cast<int>(call.sequences);
     a.tokens = static_cast<int>(call.out.shape[0]);
     a.heads = static_cast<int>(call.out.shape[1]);

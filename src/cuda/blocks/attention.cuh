@@ -39,6 +39,7 @@ struct AttentionCall {
   TensorView lse;
   std::optional<TensorView> sink{};
   std::optional<TensorView> max_logits{};
+  std::optional<TensorView> visible{};
 };
 
 struct Counts {
@@ -80,6 +81,7 @@ struct Attention {
   Strided lse;
   Strided sink;
   Strided max_logits;
+  Strided visible;
   int sequences;
   int tokens;
   int heads;

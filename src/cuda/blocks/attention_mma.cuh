@@ -23,7 +23,8 @@ class WarpAttention {
   /// Takes in the tile of keys from `first` on. The whole block must call it.
   template <int kTerms>
   LATENTA_DEVICE void attend(int first, int stage) {
-    const bool sees_any = count_lanes(Shape::first_row() < task_.rows && first < end_keys_[1]) > 0;
+    const bool sees_any = count_lanes(Shape::first_row() < task_.rows &&
+                                      first < greater(end_keys_[0], end_keys_[1])) > 0;
     Products products = {};
     if (sees_any) score(stage, products);
     if constexpr (Shape::kColumnWarps > 1) {
@@ -32,7 +33,7 @@ class WarpAttention {
       if (sees_any) gather(products);
     }
     if (!sees_any) return;
-    if (end_keys_[0] < first + Shape::kKeys) mask(first, products);
+    if (lesser(end_keys_[0], end_keys_[1]) < first + Shape::kKeys) mask(first, products);
     if constexpr (Shape::kLatent) {
       if (a_.places.sparse) mask_absent(first, products);
     }

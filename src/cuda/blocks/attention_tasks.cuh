@@ -37,6 +37,22 @@ struct Task {
 
 static_assert(sizeof(Task) + sizeof(unsigned) <= kTaskBytes);
 
+/// How many of `keys` the call's `visible` leaves to a token.
+LATENTA_DEVICE int limited(const Attention& a, int token, int keys) {
+  if (!a.visible.present) return keys;
+  return static_cast<int>(lesser<Index>(greater<Index>(a.visible.index(token), 0), keys));
+}
+
+/// The most of that for the tokens from `first` to `last`. A whole warp calls it.
+LATENTA_DEVICE int most_limited(const Attention& a, int first, int last, int keys) {
+  if (!a.visible.present) return keys;
+  int most = 0;
+  for (int token = first + lane_id(); token <= last; token += kWarp)
+    most = greater(most, limited(a, token, keys));
+  for (int mask = kWarp / 2; mask > 0; mask /= 2) most = greater(most, shuffle_xor(most, mask));
+  return most;
+}
+
 LATENTA_DEVICE Task task_at(const Attention& a, Index i) {
   const int b = owner_of<&Counts::tasks>(a, i);
   const SequencePlan plan = a.plans[b];
@@ -48,7 +64,9 @@ LATENTA_DEVICE Task task_at(const Attention& a, Index i) {
   const int first_row = (blocks - 1 - local / a.kv_heads % blocks) * a.tile_rows;
   const int end_row = lesser(first_row + a.tile_rows, rows);
   const int context = a.causal ? plan.keys - plan.tokens + 1 : plan.keys;
-  const int seen = a.causal ? context + (end_row - 1) / a.group : context;
+  const int last = (end_row - 1) / a.group;
+  const int seen = most_limited(a, plan.first_token + first_row / a.group, plan.first_token + last,
+                                a.causal ? context + last : context);
   const int first_key = split * plan.split_keys;
   return {.sequence = b,
           .kv_head = local % a.kv_heads,
@@ -100,7 +118,8 @@ class TaskRow {
 
   /// It sees the task's keys before this one.
   [[nodiscard]] LATENTA_DEVICE int end_key() const {
-    return a_.causal ? lesser(task_.end_key, task_.context + token_) : task_.end_key;
+    const int end = a_.causal ? lesser(task_.end_key, task_.context + token_) : task_.end_key;
+    return limited(a_, task_.first_token + token_, end);
   }
 
   [[nodiscard]] LATENTA_DEVICE DType out_dtype() const {

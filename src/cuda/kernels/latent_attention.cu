@@ -41,6 +41,7 @@ AttentionCall call_of(const MlaDecodeArgs& args) {
   call.places.k_lens = Strided(args.seq_lens);
   call.cu_seqlens_q = args.cu_seqlens_q;
   call.causal = args.causal;
+  call.visible = args.visible;
   return call;
 }
 

@@ -26,7 +26,8 @@ AttentionCall call_of(const VarlenAttentionArgs& args) {
           .round_probabilities = args.round_probabilities,
           .batch_invariant = args.batch_invariant,
           .out = args.out,
-          .lse = args.lse};
+          .lse = args.lse,
+          .visible = args.visible};
 }
 
 void run(const VarlenAttentionArgs& args, const Launch& launch) {

@@ -14,6 +14,7 @@ from support import (
     assert_same_bits,
     assert_state_accurate,
     assert_surroundings_intact,
+    every_other,
     exactly,
     scattered,
     through_decode,
@@ -50,6 +51,20 @@ def test_an_empty_sequence_overwrites_its_outputs(attend, dtype):
     assert state.out is given["out"]
     assert state.lse is given["lse"]
     assert_rows(state, [0, 1.5], [-INF, math.log(4)])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("heads", "width"), [(1, 64), (5, 36), (16, 128)])
+def test_each_query_sees_no_more_than_its_visible_keys(attend, dtype, heads, width, causal):
+    random, counts = Random(dtype), [150 // heads, 0, 3]
+    keys = [random.normal(length, width) for length in (1300, 5, 70)]
+    q = random.normal(sum(counts), heads, width)
+    in_any_order = torch.randint(-200, 1400, (len(q),), generator=random.generator)
+    in_any_order[-3:] = torch.tensor([2**40, 1, -(2**40)])
+    for visible in (in_any_order, every_other((torch.arange(len(q)) // 2).int())):
+        options = {"scale": 0.3, "causal": causal, "visible": visible}
+        exact = exactly(q, keys, counts, **options)
+        assert_state_accurate(attend(q, keys, counts, **options), exact)
 
 
 def test_a_page_tail_of_nan_is_not_used(dtype):

@@ -14,10 +14,10 @@ from torch import nn
 from latenta._arguments import require
 from latenta.entries import stored_dtype
 from latenta.families import QWEN_VL, SUPPORTED, UnsupportedError
+from latenta.heads import Options
 from latenta.integrations.transformers import qwen_vl
 from latenta.integrations.transformers.registration import register_with_transformers
 from latenta.integrations.transformers.version import require_transformers
-from latenta.layer import Options
 from latenta.runtime import cuda_architectures
 
 __all__ = ["UnsupportedError", "disable", "enable"]

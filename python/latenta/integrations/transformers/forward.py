@@ -8,11 +8,12 @@ from torch import Tensor
 
 from latenta._gradients import fail_in_backward
 from latenta.families import UnsupportedError, family_of_module
+from latenta.heads import Options
 from latenta.indexer import Keys
 from latenta.integrations.transformers.arguments import by_name
 from latenta.integrations.transformers.caches import open_rows
 from latenta.integrations.transformers.step import Step
-from latenta.layer import Options, run_layer
+from latenta.layer import run_layer
 from latenta.weights import MLAWeights
 
 _STEP = "latenta_step"
