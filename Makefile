@@ -1,13 +1,14 @@
 # Each target does all of its own set-up, into .venv. ARGS goes to the command that it runs.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+ENGINE := $(CURDIR)/build/vllm-engine
 OWN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 LIBRARY := CMakeLists.txt pyproject.toml $(shell find bindings cmake include src -type f)
 CPP := $(shell find bindings examples include src tests -name '*.[ch]pp' -o -name '*.cu*' -o -name '*.h')
 
-.PHONY: demo test bench doctor gpu lint format install
+.PHONY: demo test bench doctor gpu lint format install vllm-classes test-vllm bench-vllm
 
 demo bench doctor: install
 	"$(BIN)/latenta" $@ $(ARGS)
@@ -18,6 +19,16 @@ test: install
 # On a machine with an NVIDIA GPU, in the environment at hand, which has a CUDA build of PyTorch.
 gpu:
 	PATH="$(OWN_PATH)" PYTHON="$(PYTHON)" tools/gpu.sh $(ARGS)
+
+# With these, `make test` also runs the plugin in vLLM's real layers.
+vllm-classes: build/vllm-classes/stamp
+
+# These two run the whole engine, from a third party's build, in an environment of its own.
+test-vllm: $(ENGINE)/latenta.stamp
+	PATH="$(ENGINE)/bin:$(PATH)" PYTHONPATH=tests/vllm pytest tests/vllm $(ARGS)
+
+bench-vllm: $(ENGINE)/latenta.stamp
+	PATH="$(ENGINE)/bin:$(PATH)" python tools/bench_vllm.py
 
 lint: install
 	"$(BIN)/ruff" format --check
@@ -44,3 +55,16 @@ install: .venv/latenta.stamp
 		-Ccmake.define.LATENTA_WERROR=$(if $(CI),ON,OFF) \
 		--editable .
 	touch $@
+
+build/vllm-classes/stamp: tools/install_vllm.sh | .venv/requirements.stamp
+	$< classes $(@D)
+	touch $@
+
+$(ENGINE)/stamp: tools/install_vllm.sh | .venv/requirements.stamp
+	$< engine "$(@D)"
+	touch "$@"
+
+$(ENGINE)/latenta.stamp: $(ENGINE)/stamp $(LIBRARY)
+	PATH="$(ENGINE)/bin:$(PATH)" LATENTA_CUDA=OFF pip install --disable-pip-version-check \
+		--no-build-isolation --no-deps -Cbuild-dir="$(ENGINE)/build" --editable .
+	touch "$@"

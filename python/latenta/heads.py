@@ -10,7 +10,7 @@ from torch import Tensor
 from latenta.attention import AttentionState, varlen_attention
 from latenta.bmm import bmm_transpose_fp8
 from latenta.cache import CacheRows
-from latenta.projections import project_heads
+from latenta.projections import Projection, project_heads
 from latenta.quantization import quantize
 from latenta.weights import MLAWeights
 
@@ -40,8 +40,20 @@ class Options(NamedTuple):
     stored: torch.dtype | None = None  # Of the latent, for a caller that makes the caches
 
 
+class HeadWeights(NamedTuple):
+    """The part of `MLAWeights` that follows `mla_preprocess`, but for the output projection."""
+
+    kv_up: Projection
+    heads: int
+    latent_dim: int
+    nope_dim: int
+    value_dim: int
+    scale: float
+    top_k: int | None
+
+
 class Heads:
-    def __init__(self, weights: MLAWeights, options: Options) -> None:
+    def __init__(self, weights: MLAWeights | HeadWeights, options: Options) -> None:
         self.weights, self.options = weights, options
         # What every attention operator is told
         self.softmax: dict[str, Any] = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -112,6 +112,16 @@ def require_selection(selections: Container[int], top_k: int | None) -> None:
         )
 
 
+class Projections(Protocol):
+    """What `IndexerWeights` does, and an engine's own modules may do in its place."""
+
+    def keys(self, hidden: Tensor, cos_sin: Tensor | None, positions: Tensor) -> Tensor: ...
+
+    def queries(
+        self, hidden: Tensor, q_inner: Tensor, cos_sin: Tensor | None, positions: Tensor
+    ) -> tuple[Tensor, Tensor]: ...
+
+
 class Keys(NamedTuple):
     """Where a batch's indexer keys lie; usually at the places of its latents."""
 
@@ -130,7 +140,7 @@ class Indexer:
 
     def __init__(
         self,
-        weights: IndexerWeights,
+        weights: Projections,
         hidden: Tensor,
         cos_sin: Tensor | None,
         batch: Batch,

@@ -1,11 +1,12 @@
-from collections import Counter
-
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import gpus
 import latenta
+from fixtures import kernels, missing, root, run
+
+__all__ = ["kernels", "missing", "root", "run"]
 
 pytest.register_assert_rewrite("preprocessing", "support")
 
@@ -62,20 +63,6 @@ def set_threads(backend):
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
-
-
-@pytest.fixture
-def kernels(monkeypatch):
-    """Counts the calls that reach the native library and return, by operator."""
-    calls = Counter()
-    for name, native in latenta._registry.NATIVE.items():
-
-        def counted(*args, name=name, native=native):
-            native(*args)
-            calls[name] += 1
-
-        monkeypatch.setitem(latenta._registry.NATIVE, name, counted)
-    return calls
 
 
 @pytest.fixture

@@ -16,7 +16,10 @@ def test_continuous_batching(kernels, capsys):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/operators.md", "docs/layer.md", "docs/quantisation.md", "docs/sparse.md"],
+    [
+        "README.md",
+        *(f"docs/{x}.md" for x in ("operators", "layer", "quantisation", "sparse", "flash-mla")),
+    ],
 )
 def test_the_python_in_the_docs_runs(page, kernels):
     # A block that needs a checkpoint says so on its first line.

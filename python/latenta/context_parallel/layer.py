@@ -37,14 +37,15 @@ def begin_layer(
 
 def run_on_grid(
     world: Link,
-    heads: Heads,
+    weights: MLAWeights,
+    options: Options,
     hidden: Tensor,
     cos_sin: Tensor | None,
     cache: LatentCache,
     batch: GridBatch,
     key_cache: LatentCache | None,
 ) -> Tensor:
-    weights, top_k, count = heads.weights, heads.weights.top_k, len(batch.tokens)
+    heads, top_k, count = Heads(weights, options), weights.top_k, len(batch.tokens)
     if hidden.shape[:1] != (count,):
         raise ValueError(
             f"MLAAttention: hidden must have this rank's {count} rows, which batch.local picks, "
@@ -56,7 +57,7 @@ def run_on_grid(
     # A token's key may be another rank's to store, so all keys first go to a page of their own.
     page = cache.rope.new_empty(1, max(count, 1), cache.latent_dim + cache.rope_dim)
     new = LatentCache.from_packed(page, latent_dim=cache.latent_dim)
-    absorb = batch.prefilled is None and heads.options.fp8_heads is None
+    absorb = batch.prefilled is None and options.fp8_heads is None
     q, q_rope, q_inner = mla_preprocess(
         hidden,
         weights,

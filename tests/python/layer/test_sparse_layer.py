@@ -56,7 +56,7 @@ def test_a_mixed_batch_through_a_layer_and_one_that_shares_its_indices(
     backend, pairing, monkeypatch
 ):
     monkeypatch.setattr(indexer, "CHUNK_SCORES", 1500)
-    monkeypatch.setattr(latenta.layer, "SPARSE_CHUNK", 32)
+    monkeypatch.setattr(latenta.paths, "SPARSE_CHUNK", 32)
     random, steps = Random(torch.float32), [(70, 0, 23, 30, 5), (1, 20, 3, 45, 1), (1, 1, 0, 1, 1)]
     first = sparse_weights(random)
     first = replace(first, indexer=replace(first.indexer, pairing=pairing))

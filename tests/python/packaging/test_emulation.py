@@ -16,6 +16,7 @@ PARTS = [
         "operators/test_bmm_transpose.py",
         "operators/test_errors.py",
         "layer/test_layer.py::test_one_batch_mixes_prefill_chunked_prefill_and_decode",
+        "integrations/test_flash_mla.py",
         "integrations/test_families.py::test_16_bit_models_err_no_more_than_stock_ones",
         "integrations/test_qwen_vl.py::test_16_bit_models_err_no_more_than_stock_ones",
     ],

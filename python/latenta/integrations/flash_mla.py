@@ -1,0 +1,327 @@
+"""FlashMLA's functions, on any device and for any shape. Only conventions are translated here.
+
+B is sequences, Q queries in each, H query heads and Hk key heads. An LSE is a natural log that
+leaves the sink out, and is +inf for a row without keys.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latenta._arguments import allow, require, require_count
+from latenta.attention import AttentionState, merge_states, mla_decode, varlen_attention
+from latenta.cache import LatentCache
+from latenta.sparse import sparse_mla
+
+__all__ = [
+    "FlashMLASchedMeta",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "get_mla_metadata",
+]
+
+FP8_ENTRY_BYTES = 656
+
+
+class FlashMLASchedMeta:
+    """Holds nothing: each call plans its own work, on the device."""
+
+
+def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
+    """Takes the arguments of any FlashMLA release. Its result serves all shapes and lengths."""
+    return FlashMLASchedMeta(), None
+
+
+def flash_mla_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor | None,
+    head_dim_v: int,
+    tile_scheduler_metadata: object,
+    num_splits: object = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    is_fp8_kvcache: bool = False,
+    indices: Tensor | None = None,
+    attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the output [B, Q, H, head_dim_v] and the LSE [B, H, Q].
+
+    Args:
+        q: [B, Q, H, D].
+        k_cache: [pages, page_size, Hk, D], whose first `head_dim_v` channels are also the value;
+            with `is_fp8_kvcache`, entries of 656 bytes.
+        block_table, cache_seqlens: [B, pages] and [B]; not read if there are `indices`.
+        indices, topk_length: Slots [B, Q, k], of which a negative one is none; and how many of
+            them each sequence reads, [B].
+        attn_sink: [H], float32.
+        extra_k_cache, extra_indices_in_kvcache, extra_topk_length: More keys, in the same forms.
+    """
+    op = "flash_mla_with_kvcache"
+    batch, queries, heads, width = _shape(op, "q", q, "B, Q, H, D")
+    require(op, bool, causal=causal, is_fp8_kvcache=is_fp8_kvcache)
+    _check_value_width(op, "head_dim_v", head_dim_v, width)
+    _check_sink(op, attn_sink, heads)
+    scopes = [("", k_cache, "indices", indices, topk_length)]
+    if extra_k_cache is not None or extra_indices_in_kvcache is not None:
+        extra = "extra_indices_in_kvcache", extra_indices_in_kvcache
+        scopes.append(("extra_", extra_k_cache, *extra, extra_topk_length))  # type: ignore[arg-type]
+    elif extra_topk_length is not None:
+        raise ValueError(f"{op}: extra_topk_length must come with extra_k_cache")
+    if indices is None and (topk_length is not None or len(scopes) > 1):
+        raise ValueError(f"{op}: topk_length and extra_k_cache must come with indices")
+    if indices is not None and causal:
+        raise ValueError(f"{op}: causal must be False with indices")
+
+    out = _result(op, out, q, (batch, queries, heads, head_dim_v))
+    if batch > 1 and queries > 1 and out.stride(0) != queries * out.stride(1):
+        raise ValueError(f"{op}: out must have its queries evenly spaced, got {out.stride()}")
+    rows, scale = q.flatten(0, 1), _scale(softmax_scale, width)
+    # The kernels apply a sink only to a state that is neither dense nor merged.
+    sinks_later = attn_sink is not None and (indices is None or len(scopes) > 1)
+    exact = sinks_later or len(scopes) > 1
+
+    states = []
+    for prefix, pages, name, slots, counts in scopes:
+        values = out.new_empty(out.shape, dtype=torch.float32) if exact else out
+        state = AttentionState(values.flatten(0, 1), _new_lse(rows, len(rows), heads))
+        caches = _caches(op, f"{prefix}k_cache", pages, rows, head_dim_v, is_fp8_kvcache)
+        for cache, own in zip(caches, _groups(heads, len(caches)), strict=True):
+            parts = rows[:, own, :head_dim_v], rows[:, own, head_dim_v:], cache
+            results: dict[str, Any] = {"out": state.out[:, own], "lse": state.lse[:, own]}
+            if indices is None:
+                require(op, Tensor, block_table=block_table, cache_seqlens=cache_seqlens)
+                places: Any = block_table, cache_seqlens
+                if queries != 1:
+                    results["cu_seqlens_q"] = torch.arange(batch + 1, device=q.device) * queries
+                mla_decode(*parts, *places, scale=scale, causal=causal, **results)
+                continue
+            _shape(op, name, slots, "B, Q, k", batch, queries)
+            assert slots is not None
+            if counts is not None:
+                _shape(op, f"{prefix}topk_length", counts, "B", batch)
+                results["counts"] = counts[:, None].expand(batch, queries).flatten()
+            if attn_sink is not None and not sinks_later:
+                results["sink"] = attn_sink[own]
+            sparse_mla(*parts, slots.flatten(0, 1), scale=scale, **results)
+        states.append(state)
+
+    state = states[0] if len(states) == 1 else merge_states(*zip(*states, strict=True))
+    if attn_sink is not None and sinks_later:
+        share = torch.sigmoid(state.lse - attn_sink).where(state.lse != -torch.inf, 0)
+        state.out.mul_(share[..., None])
+    if exact:
+        out.copy_(state.out.view(out.shape))
+    lse = _mark_empty(state.lse).view(batch, queries, heads).transpose(1, 2)
+    return out, lse.contiguous()
+
+
+def flash_mla_sparse_fwd(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the output [T, H, d_v], each row's largest score [T, H], and the LSE [T, H].
+
+    Args:
+        q, kv: [T, H, D] and [S, Hk, D].
+        indices: [T, Hk, k] rows of `kv`; one that is negative or past its end is none.
+        topk_length: [T], how many of its indices each token reads.
+    """
+    op = "flash_mla_sparse_fwd"
+    tokens, heads, width = _shape(op, "q", q, "T, H, D")
+    length, key_heads, _ = _shape(op, "kv", kv, "S, Hk, D")
+    _shape(op, "indices", indices, "T, Hk, k", tokens, key_heads)
+    _check_value_width(op, "d_v", d_v, width)
+    _check_sink(op, attn_sink, heads)
+    if topk_length is not None:
+        _shape(op, "topk_length", topk_length, "T", tokens)
+    caches = _caches(op, "kv", kv[:, None], q, d_v, False)
+    out = _result(op, out, q, (tokens, heads, d_v))
+    largest, lse = _new_lse(q, tokens, heads), _new_lse(q, tokens, heads)
+    indices = indices.where(indices < length, -1)
+    for head, (cache, own) in enumerate(zip(caches, _groups(heads, key_heads), strict=True)):
+        sparse_mla(
+            q[:, own, :d_v],
+            q[:, own, d_v:],
+            cache,
+            indices[:, head],
+            scale=sm_scale,
+            counts=topk_length,
+            sink=None if attn_sink is None else attn_sink[own],
+            out=out[:, own],
+            lse=lse[:, own],
+            max_logits=largest[:, own],
+        )
+    return out, largest, _mark_empty(lse)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_qo: Tensor,
+    cu_seqlens_kv: Tensor,
+    max_seqlen_qo: int,
+    max_seqlen_kv: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    deterministic: bool = False,
+    is_varlen: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Returns the output [T, H, Dv] and the LSE [T, H], which is dense along T. Forward only.
+
+    The offsets alone give the lengths, and every call is deterministic.
+    """
+    op = "flash_attn_varlen_func"
+    tokens, heads, width = _shape(op, "q", q, "T, H, D")
+    require(op, Tensor, cu_seqlens_qo=cu_seqlens_qo, cu_seqlens_kv=cu_seqlens_kv)
+    if dropout_p != 0:
+        raise ValueError(f"{op}: dropout_p must be 0, got {dropout_p}")
+    options: dict[str, Any] = {"scale": _scale(softmax_scale, width), "causal": causal}
+    lse = _new_lse(q, heads, tokens).T
+    out = varlen_attention(q, k, v, cu_seqlens_qo, cu_seqlens_kv, lse=lse, **options).out
+    return out, _mark_empty(lse)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    head_dim_qk: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    deterministic: bool = False,
+    is_varlen: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """`qkv` is [T, H, 2 * head_dim_qk + Dv]."""
+    q, k, v = _unpacked("flash_attn_varlen_qkvpacked_func", "qkv", qkv, head_dim_qk, 2)
+    lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    return flash_attn_varlen_func(q, k, v, *lengths, dropout_p, softmax_scale, causal)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_qo: Tensor,
+    cu_seqlens_kv: Tensor,
+    max_seqlen_qo: int,
+    max_seqlen_kv: int,
+    head_dim_qk: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    deterministic: bool = False,
+    is_varlen: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """`kv` is [Tk, Hk, head_dim_qk + Dv]."""
+    k, v = _unpacked("flash_attn_varlen_kvpacked_func", "kv", kv, head_dim_qk, 1)
+    lengths = cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo, max_seqlen_kv
+    return flash_attn_varlen_func(q, k, v, *lengths, dropout_p, softmax_scale, causal)
+
+
+def _shape(op: str, name: str, tensor: Any, axes: str, *first: int) -> tuple[int, ...]:
+    """Of a tensor that must have these axes, the first ones of given sizes."""
+    require(op, Tensor, **{name: tensor})
+    names = axes.split(", ")
+    if tensor.dim() != len(names) or tensor.shape[: len(first)] != first:
+        known = [f"{axis}={size}" for axis, size in zip(names, first, strict=False)]
+        expected = ", ".join([*known, *names[len(first) :]])
+        raise ValueError(f"{op}: {name} must have shape [{expected}], got {list(tensor.shape)}")
+    return tuple(tensor.shape)
+
+
+def _check_value_width(op: str, name: str, value_width: int, width: int) -> None:
+    require_count(op, 0, **{name: value_width})
+    if value_width > width:
+        raise ValueError(f"{op}: {name} must be at most q's width, {width}, got {value_width}")
+
+
+def _check_sink(op: str, sink: Tensor | None, heads: int) -> None:
+    if sink is not None:
+        _shape(op, "attn_sink", sink, "H", heads)
+        if sink.dtype != torch.float32:
+            raise TypeError(f"{op}: attn_sink must be float32, got {sink.dtype}")
+
+
+def _caches(
+    op: str, name: str, pages: Tensor, q: Tensor, value_width: int, is_fp8: bool
+) -> list[LatentCache]:
+    """Views, one for each key head."""
+    *_, key_heads, size = _shape(op, name, pages, "pages, page_size, Hk, D")
+    heads, width = q.shape[1:]
+    if key_heads == 0 or heads % key_heads:
+        raise ValueError(f"{op}: {name} must have heads that divide q's {heads}, got {key_heads}")
+    if is_fp8 and (size, pages.element_size(), width, value_width) != (
+        FP8_ENTRY_BYTES,
+        1,
+        576,
+        512,
+    ):
+        raise ValueError(
+            f"{op}: with is_fp8_kvcache, {name} must have entries of {FP8_ENTRY_BYTES} bytes, for "
+            f"keys of 576 and values of 512; got {size} of {pages.dtype}, for {width} and "
+            f"{value_width}"
+        )
+    if is_fp8 and q.dtype != torch.bfloat16:
+        raise TypeError(f"{op}: with is_fp8_kvcache, q must be bfloat16, got {q.dtype}")
+    if not is_fp8 and pages.dtype != q.dtype:
+        raise TypeError(f"{op}: {name} must be {q.dtype} like q, got {pages.dtype}")
+    if not is_fp8 and size != width:
+        raise ValueError(f"{op}: {name} must have q's width, {width}, got {size}")
+    heads_pages = (pages.view(torch.uint8) if is_fp8 else pages).unbind(2)
+    return [LatentCache.from_packed(each, latent_dim=value_width) for each in heads_pages]
+
+
+def _groups(heads: int, key_heads: int) -> Iterator[slice]:
+    size = heads // key_heads
+    return (slice(head * size, (head + 1) * size) for head in range(key_heads))
+
+
+def _unpacked(op: str, name: str, packed: Tensor, width: int, keys: int) -> list[Tensor]:
+    """Into so many parts of `width`, and the value."""
+    total = _shape(op, name, packed, "T, H, D")[2]
+    require_count(op, 0, head_dim_qk=width)
+    if keys * width > total:
+        raise ValueError(f"{op}: head_dim_qk must be at most {total // keys}, got {width}")
+    return list(packed.split([*[width] * keys, total - keys * width], 2))
+
+
+def _result(op: str, out: Tensor | None, q: Tensor, shape: tuple[int, ...]) -> Tensor:
+    allow(op, Tensor, out=out)
+    if out is not None and (out.shape, out.dtype) != (shape, q.dtype):
+        raise ValueError(
+            f"{op}: out must be {q.dtype} of shape {list(shape)}, "
+            f"got {out.dtype} of shape {list(out.shape)}"
+        )
+    return q.new_empty(shape) if out is None else out
+
+
+def _scale(given: float | None, width: int) -> float:
+    return float(max(width, 1) ** -0.5) if given is None else given
+
+
+def _new_lse(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.float32)
+
+
+def _mark_empty(lse: Tensor) -> Tensor:
+    return lse.masked_fill_(lse == -torch.inf, torch.inf)

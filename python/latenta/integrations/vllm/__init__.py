@@ -1,0 +1,41 @@
+"""The vLLM plugin. vLLM calls `register` in each of its processes; LATENTA_VLLM switches it on."""
+
+import os
+from importlib import import_module
+
+from latenta.families import UnsupportedError
+
+SWITCH = "LATENTA_VLLM"
+PARTS = ("decode", "prefill", "mrope")
+
+# The plugin builds on vLLM's inner classes, which change with each release.
+RELEASE = "0.32"
+
+
+def chosen_parts() -> frozenset[str]:
+    value = os.environ.get(SWITCH, "").strip()
+    if value in ("", "0", "1"):
+        return frozenset(PARTS if value == "1" else ())
+    parts = frozenset(part.strip() for part in value.split(","))
+    if not parts <= set(PARTS):
+        raise ValueError(
+            f"{SWITCH} must be 0, 1 or a list of {', '.join(PARTS)} with commas, got {value!r}"
+        )
+    return parts
+
+
+def whole_layer() -> bool:
+    """With both, nothing of vLLM's is left between a layer's input and its output projection."""
+    return {"decode", "prefill"} <= chosen_parts()
+
+
+def register() -> None:
+    if not chosen_parts():
+        return
+    version: str = import_module("vllm").__version__
+    if not version.startswith(f"{RELEASE}."):
+        raise UnsupportedError(
+            f"latenta's plugin knows vLLM {RELEASE}, and this is {version}. "
+            f"Install 'vllm=={RELEASE}.*', or unset {SWITCH}."
+        )
+    import_module(f"{__name__}.install").install()

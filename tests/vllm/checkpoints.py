@@ -1,0 +1,25 @@
+"""Small seeded models in the widths that vLLM's own CPU kernel needs."""
+
+from models import YARN, build
+
+WIDTHS = {
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+    "hidden_size": 128,
+    "intermediate_size": 64,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 9,  # A router that rounds another way would hide everything else.
+}
+INDEXER = {"index_head_dim": 128, "index_topk": 24}
+
+
+def model_of(variant, dtype, **overrides):
+    """With YaRN, as DeepSeek's are: for plain RoPE, vLLM's CPU kernel turns only the first head."""
+    overrides = {"rope_parameters": YARN} | overrides
+    sparse = variant in ("deepseek_v32", "glm_moe_dsa")
+    if variant == "glm_moe_dsa":
+        overrides |= {"index_topk_pattern": "FSF", "indexer_rope_interleave": True}
+        del overrides["rope_parameters"]
+    return build(variant, dtype, **WIDTHS | (INDEXER if sparse else {}) | overrides)

@@ -1,0 +1,3 @@
+from fixtures import kernels
+
+__all__ = ["kernels"]

@@ -1,0 +1,138 @@
+"""The whole engine, with and without the plugin, against transformers. `make test-vllm` runs it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from checkpoints import model_of
+from models import tokens
+
+SHARED = tokens(70, seed=9).tolist()
+PROMPTS = [
+    SHARED + tokens(130).tolist(),
+    [5],
+    tokens(33, seed=1).tolist(),
+    tokens(90, seed=2).tolist(),
+    SHARED + tokens(100, seed=3).tolist(),
+]
+WHOLE = {"mla_preprocess", "mla_decode", "varlen_attention", "project"}
+
+
+@pytest.fixture
+def generate(tmp_path):
+    def run(model, switch, **options):
+        folder, result = tmp_path / "model", tmp_path / "result.json"
+        if not folder.exists():
+            model.save_pretrained(folder)
+        settings = {"dtype": str(model.dtype).removeprefix("torch."), "max_num_seqs": 3} | options
+        arguments = [folder, json.dumps(PROMPTS), json.dumps(settings), result]
+        variables = {
+            "LATENTA_VLLM": switch,
+            "VLLM_ENABLE_V1_MULTIPROCESSING": str(int("tensor_parallel_size" in options)),
+            "VLLM_CACHE_ROOT": str(tmp_path / "cache"),
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "HF_HUB_OFFLINE": "1",
+        }
+        done = subprocess.run(
+            [sys.executable, Path(__file__).with_name("engine.py"), *arguments],
+            env=os.environ | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            check=False,
+        )
+        assert done.returncode == 0, done.stdout[-6000:]
+        return json.loads(result.read_text()) | {"log": done.stdout}
+
+    return run
+
+
+@torch.no_grad()
+def errors(model, result):
+    """Of each generated token's log-probability, against transformers in float32."""
+    dtype, found = model.dtype, []
+    for prompt, sequence in zip(PROMPTS, result["sequences"], strict=True):
+        ids = torch.tensor([prompt + sequence["tokens"]])
+        exact = model.float()(input_ids=ids).logits[0, len(prompt) - 1 : -1].log_softmax(1)
+        found.append(
+            exact.gather(1, ids[:, len(prompt) :].T)[:, 0] - torch.tensor(sequence["logprobs"])
+        )
+    model.to(dtype)
+    return torch.cat(found).abs()
+
+
+@pytest.mark.parametrize("variant", ["deepseek_v3", "deepseek_v2 lite"])
+def test_log_probabilities_match_stock_vllm_and_transformers(generate, variant):
+    model = model_of(variant, torch.float32)
+    stock, ours = generate(model, ""), generate(model, "1")
+    assert not stock["kernels"]
+    assert "LatentaMLA" not in stock["classes"]
+    assert {"LatentaMLA", "WholeAttention"} <= set(ours["classes"])
+    assert set(ours["kernels"]) >= WHOLE
+    assert ours["log"].count("latenta replaces MLA's decode, prefill") == 1
+    for theirs, own in zip(stock["sequences"], ours["sequences"], strict=True):
+        assert own["tokens"] == theirs["tokens"]
+        assert own["logprobs"] == pytest.approx(theirs["logprobs"], abs=3e-4)
+    assert errors(model, ours).max() < 3e-4
+
+
+@pytest.mark.parametrize(
+    ("switch", "kernels"),
+    [("prefill", {"varlen_attention"}), ("decode", {"mla_decode", "write_cache", "bmm_transpose"})],
+)
+def test_prefill_and_decode_switch_separately(generate, switch, kernels):
+    model = model_of("deepseek_v3", torch.float32)
+    result = generate(model, switch)
+    assert set(result["kernels"]) == kernels
+    assert errors(model, result).max() < 3e-4
+
+
+def test_chunked_prefill_prefix_caching_and_any_width(generate):
+    model = model_of("deepseek_v3", torch.float32, kv_lora_rank=200, qk_rope_head_dim=24)
+    result = generate(model, "1", max_num_batched_tokens=64, block_size=32)
+    assert result["sequences"][4]["cached"] == 64
+    assert result["kernels"]["merge_states"] > 0
+    assert errors(model, result).max() < 3e-4
+
+
+def test_a_compiled_model_does_not_take_the_stock_graph_from_the_cache(generate):
+    model = model_of("deepseek_v3", torch.bfloat16)
+    stock, ours = (generate(model, switch, enforce_eager=False) for switch in ("0", "1"))
+    assert set(ours["kernels"]) >= WHOLE
+    assert errors(model, ours).mean() < 1.5 * errors(model, stock).mean()
+
+
+def test_tensor_parallel_ranks(generate):
+    model = model_of("deepseek_v3", torch.float32)
+    result = generate(model, "1", tensor_parallel_size=2)
+    assert set(result["kernels"]) >= WHOLE
+    assert errors(model, result).max() < 3e-4
+
+
+def test_speculative_decoding(generate):
+    model = model_of("deepseek_v3", torch.float32)
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    result = generate(model, "1", speculative_config=drafts | {"prompt_lookup_max": 2})
+    assert errors(model, result).max() < 3e-4
+
+
+def test_the_fp8_cache(generate):
+    model = model_of("deepseek_v3", torch.bfloat16)
+    assert errors(model, generate(model, "1", kv_cache_dtype="fp8_ds_mla")).mean() < 0.08
+
+
+@pytest.mark.parametrize("variant", ["deepseek_v32", "glm_moe_dsa"])
+def test_sparse_models(generate, variant):
+    model = model_of(variant, torch.float32)
+    result = generate(model, "1", max_num_batched_tokens=128)
+    assert set(result["kernels"]) >= {"index_scores", "topk_indices", "sparse_mla"}
+    # vLLM caches the indexer's keys in fp8, so a few choices at the edge differ from transformers'.
+    assert errors(model, result).median() < 0.05

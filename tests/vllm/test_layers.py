@@ -1,0 +1,154 @@
+"""vLLM's real layers with the plugin. They need none of vLLM's compiled code."""
+
+import pytest
+import torch
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
+from vllm.plugins import load_general_plugins
+
+import latenta
+from checkpoints import model_of
+from harness import loaded
+from latenta.integrations.vllm import modules
+from latenta.synthetic import Random
+
+# A prompt alone; a decode beside prompts; decodes beside a prompt's second chunk; decodes.
+STEPS = [
+    [range(40)],
+    [range(40, 41), range(150), range(3)],
+    [range(41, 42), range(150, 151), range(3, 170)],
+    [range(42, 43), range(151, 152), range(170, 171)],
+]
+
+
+@pytest.fixture(autouse=True)
+def switch(monkeypatch):
+    monkeypatch.setenv("LATENTA_VLLM", "1")
+    load_general_plugins()
+    return lambda value: monkeypatch.setenv("LATENTA_VLLM", value)
+
+
+def hidden_states(model):
+    random = Random(model.dtype)
+    return [random.normal(171, model.config.hidden_size) for _ in range(3)]
+
+
+@torch.no_grad()
+def by_transformers(model, hidden):
+    layer, outs = model.model.layers[0].self_attn, []
+    hooks = [
+        layer.register_forward_pre_hook(
+            lambda _, args, named: (args, named | {"hidden_states": hidden[len(outs)][None]}),
+            with_kwargs=True,
+        ),
+        layer.register_forward_hook(lambda _, args, out: outs.append(out[0][0])),
+    ]
+    for rows in hidden:
+        model.model(inputs_embeds=rows[None])
+    for hook in hooks:
+        hook.remove()
+    return outs
+
+
+def errors(model, runner, steps=STEPS, **options):
+    """Of each token, as a share of the largest output."""
+    hidden = hidden_states(model)
+    exact, found = by_transformers(model, hidden), []
+    for spans in steps:
+        wanted = torch.cat([x[s.start : s.stop] for x, s in zip(exact, spans, strict=False)])
+        got = runner.step(hidden, spans, **options)
+        found.append((got - wanted).float().abs().amax(1) / wanted.abs().max())
+    return torch.cat(found)
+
+
+@pytest.mark.parametrize("variant", ["deepseek_v3", "deepseek_v2 lite"])
+def test_the_layer_is_ours_and_agrees_with_transformers(variant, tmp_path, kernels):
+    model = model_of(variant, torch.float32)
+    with loaded(model, tmp_path) as runner:
+        assert type(runner.attention.mla_attn).__name__ == "LatentaMLA"
+        assert errors(model, runner).max() < 1e-4
+    assert kernels["mla_preprocess"] == len(STEPS)
+    assert {"mla_decode", "varlen_attention"} <= set(kernels)
+
+
+def test_decode_alone(switch, tmp_path, kernels):
+    switch("decode")
+    model = model_of("deepseek_v3", torch.float32)
+    with loaded(model, tmp_path) as runner:
+        steps = [[range(t, t + 1)] * 2 for t in range(20)]
+        assert errors(model, runner, steps).max() < 1e-4
+    assert kernels == dict.fromkeys(["write_cache", "mla_decode", "bmm_transpose"], 20)
+
+
+def test_prefill_alone(switch, tmp_path, kernels, monkeypatch):
+    switch("prefill")
+    monkeypatch.setattr("vllm.v1.attention.backends.registry._ATTN_OVERRIDES", {})
+    model = model_of("deepseek_v3", torch.float32)
+    with loaded(model, tmp_path) as runner:
+        assert errors(model, runner, [[range(40), range(150)]]).max() < 1e-4
+    assert kernels == {"varlen_attention": 1}
+
+
+@pytest.mark.parametrize("plain_rotations", [modules._PLAIN_ROTATIONS, ()])
+def test_projections_that_cannot_be_fused_stay_with_vllm(
+    tmp_path, kernels, monkeypatch, plain_rotations
+):
+    monkeypatch.setattr(modules, "_PLAIN_ROTATIONS", plain_rotations)
+    monkeypatch.setattr(modules, "UnquantizedLinearMethod", None)  # All then count as quantised.
+    model = model_of("deepseek_v3", torch.float32)
+    with loaded(model, tmp_path) as runner:
+        assert errors(model, runner).max() < 1e-4
+    assert ("mrope" in kernels) == bool(plain_rotations)
+    assert kernels["write_cache"] == len(STEPS)
+    assert "mla_preprocess" not in kernels
+
+
+def test_the_padding_of_a_captured_graph_changes_nothing(tmp_path):
+    model = model_of("deepseek_v3", torch.float32)
+    hidden = hidden_states(model)
+    with loaded(model, tmp_path) as runner:
+        runner.step(hidden, [range(40)])
+        plain, padded = (runner.step(hidden, [range(40, 41)], padding) for padding in (0, 2))
+    assert len(padded) == 3
+    torch.testing.assert_close(padded[:1], plain)
+
+
+def test_a_scale_for_each_query(tmp_path):
+    model = model_of("deepseek_v3", torch.float32)
+    with loaded(model, tmp_path) as runner:
+        model.model.layers[0].self_attn.scaling *= 1.5
+        assert errors(model, runner, query_scale=lambda x: torch.full(x.shape, 1.5)).max() < 1e-4
+
+
+def test_a_sparse_layer(tmp_path, kernels):
+    model = model_of("deepseek_v32", torch.float32)
+    with loaded(model, tmp_path) as runner:
+        found = errors(model, runner)
+    # vLLM caches the indexer's keys in fp8, so some tokens choose other keys at the edge.
+    assert (found < 1e-4).float().mean() > 0.5
+    assert {"index_scores", "topk_indices", "sparse_mla"} <= set(kernels)
+
+
+def test_half_a_switch_is_refused_for_a_sparse_model(switch, tmp_path):
+    switch("decode")
+    with (
+        pytest.raises(latenta.UnsupportedError, match="both decode and prefill"),
+        loaded(model_of("deepseek_v32", torch.float32), tmp_path),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("shape", [(3, 9), (9,)])
+def test_mrope(kernels, interleaved, shape):
+    with set_current_vllm_config(VllmConfig()):
+        rope = MRotaryEmbedding(
+            32, 32, 64, 1e4, True, torch.float32, [6, 5, 5], mrope_interleaved=interleaved
+        )
+    assert type(rope).__name__ == "LatentaMRotaryEmbedding"
+    random = Random(torch.float32)
+    positions = torch.randint(64, shape, generator=random.generator)
+    q, k = random.normal(9, 6 * 32).split([4 * 32, 2 * 32], 1)
+    stock = MRotaryEmbedding.forward_native(rope, positions, q, k)
+    torch.testing.assert_close(rope(positions, q, k), stock)
+    assert kernels == {"mrope": 1}
