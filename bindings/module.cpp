@@ -5,8 +5,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <array>
 
 #include "cpu/probe.hpp"
@@ -23,15 +25,34 @@ using Optional = const std::optional<TensorView>&;
 /// What Python lends to a call: a function from a size to a tensor of bytes and a thread count;
 /// for a GPU also a stream, an error flag, and a function that gives cuBLAS's handle and library.
 using LentGpu = std::tuple<std::uintptr_t, ErrorFlag*, nb::callable>;
-using Lent = std::tuple<nb::callable, int, std::optional<LentGpu>>;
+using ToRun = std::tuple<nb::callable, int, std::optional<LentGpu>>;
+/// Or, to a call that only checks: a function from a GPU's address and a size to a tensor of bytes.
+using ToCheck = std::tuple<std::optional<nb::callable>>;
+using Lent = std::variant<ToRun, ToCheck>;
 
 void* pointer(std::uintptr_t address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
+Context checking(const std::optional<nb::callable>& read) {
+  Context context{.check_only = true};
+  if (read) {
+    context.copy_to_host = [&read = *read](const std::byte* source, std::span<std::byte> target) {
+      const nb::object bytes = read(reinterpret_cast<std::uintptr_t>(source), target.size());
+      std::copy_n(nb::cast<TensorView>(bytes).at(0), target.size(), target.data());
+    };
+  }
+  return context;
+}
+
 /// Runs an operator without the interpreter's lock.
 template <typename Args>
-void call(void (*op)(const Args&, const Context&), const Lent& lent, const Args& args) {
+void call(void (*op)(const Args&, const Context&), const Lent& either, const Args& args) {
+  if (const ToCheck* to_check = std::get_if<ToCheck>(&either)) {
+    op(args, checking(std::get<0>(*to_check)));
+    return;
+  }
+  const auto& lent = std::get<ToRun>(either);
   nb::object workspace;
   const auto allocate = [&](std::size_t bytes) {
     const nb::gil_scoped_acquire locked;

@@ -38,7 +38,7 @@ def kernel(batch: int, heads: int, length: int) -> Result:
         _custom_ops.mla_decode_kvcache_cpu(out, q, pages, SCALE, *places)
         return out
 
-    decode = partial(latenta.mla_decode, *q.split(512, 2), scale=SCALE)
+    decode = partial(latenta.mla_decode, q[..., :512], q[..., 512:], scale=SCALE)
     caches = [latenta.LatentCache.from_packed(each) for each in buffers]
     ours = rotating(lambda each: decode(each, *places).out, caches)
     race = Race(ours, {"vLLM": rotating(theirs, buffers)}, None)

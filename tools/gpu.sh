@@ -11,6 +11,11 @@ LATENTA_CUDA=ON CUDAARCHS=${CUDAARCHS:-native} "$python" -m pip install \
   --no-build-isolation --no-deps -Cbuild-dir=build/gpu .
 "$python" -m latenta doctor
 "$python" -m pytest -k cuda -m "not build"
+if "$python" -c 'import triton' 2>/dev/null; then
+  LATENTA_BACKEND=triton "$python" -m latenta doctor
+  LATENTA_BACKEND=triton "$python" -m pytest --hypothesis-profile=quick \
+    tests/python/{operators,quantised,sparse,layer,cuda/test_bad_indices.py}
+fi
 
 # PyTorch's caching allocator would hide the ends of tensors, but a graph cannot do without it.
 for tool in memcheck racecheck synccheck; do

@@ -32,6 +32,13 @@ struct Context {
 
   /// If set, called before a product that cuBLAS does faster than latenta's own GPU kernels.
   std::function<Cublas()> cublas{};
+
+  /// Makes a call check its arguments and run nothing, for a caller with kernels of its own. Any
+  /// build then takes tensors on a GPU.
+  bool check_only = false;
+
+  /// With `check_only`: copies bytes from the GPU, so that LATENTA_CHECK=1 can check index values.
+  std::function<void(const std::byte* source, std::span<std::byte> target)> copy_to_host{};
 };
 
 }  // namespace latenta

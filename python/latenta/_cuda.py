@@ -3,15 +3,21 @@
 import ctypes
 import os
 from functools import cache, partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from latenta import _native
 from latenta._arguments import allow
 
-# By device and stream. They are never dropped, since a captured graph may point to them.
-_error_flags: dict[tuple[int, int], _native.ErrorFlag] = {}
+
+class Flag(Protocol):
+    def check(self) -> None: ...
+
+
+# By device and stream; one for all streams has None. They are never dropped, since a captured graph
+# may point to them.
+error_flags: dict[tuple[int, int | None], Flag] = {}
 
 
 def _allocate(index: int, size: int) -> torch.Tensor:
@@ -41,9 +47,9 @@ def _cublas(index: int) -> tuple[int, int]:
 
 def lend(index: int) -> tuple[Any, ...]:
     stream = _current_stream(index)
-    flag = _error_flags.get((index, stream))
+    flag = error_flags.get((index, stream))
     if flag is None:
-        flag = _error_flags.setdefault((index, stream), _native.ErrorFlag(index))
+        flag = error_flags.setdefault((index, stream), _native.ErrorFlag(index))
     return partial(_allocate, index), 1, (stream, flag, partial(_cublas, index))
 
 
@@ -54,12 +60,12 @@ def check_indices(stream: torch.cuda.Stream | None = None) -> None:
     was captured. On the CPU there is nothing to check: a bad index raises at its call.
     """
     allow("check_indices", torch.cuda.Stream, stream=stream)
-    flags = dict(_error_flags)
+    flags = dict(error_flags)
     if stream is None:
-        for index in {index for index, _ in flags}:
+        for index in {index for index, _ in flags if index >= 0}:
             torch.cuda.synchronize(index)
     else:
         stream.synchronize()
-    for key, flag in flags.items():
-        if stream is None or key == (stream.device_index, stream.cuda_stream):
+    for (index, own), flag in flags.items():
+        if stream is None or (index == stream.device_index and own in (None, stream.cuda_stream)):
             flag.check()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from latenta import _cuda, _native
+from latenta import _backend, _cuda, _native
 from latenta._gradients import refuse_gradients
 
 _library = torch.library.Library("latenta", "DEF")
@@ -42,20 +42,24 @@ def register(name: str, arguments: str) -> Callable[..., None]:
             if isinstance(tensor, torch.Tensor)
         ]
 
-    def call(lent: tuple[Any, ...], args: tuple[Any, ...]) -> None:
+    def call(gpu: int | None, args: tuple[Any, ...]) -> None:
         if torch.is_grad_enabled():
             refuse_gradients(name, named_tensors(args))
-        NATIVE[name](lent, *args, *defaults[len(args) :])
+        args += defaults[len(args) :]
+        if _backend.goes_to_triton(name, gpu is not None):
+            _backend.run_in_triton(name, NATIVE[name], args, [x for _, x in named_tensors(args)])
+        else:
+            NATIVE[name](lend_cpu() if gpu is None else _cuda.lend(gpu), *args)
 
     def run(*args: Any) -> None:
-        call(lend_cpu(), args)
+        call(None, args)
 
     def run_on_gpu(*args: Any) -> None:
         # A call with tensors on several devices is refused, so any of them will do.
         first = args[0][0] if isinstance(args[0], list) and args[0] else args[0]
         if not getattr(first, "is_cuda", False):
             first = next(tensor for _, tensor in named_tensors(args) if tensor.is_cuda)
-        call(_cuda.lend(first.get_device()), args)
+        call(first.get_device(), args)
 
     def fake(*args: Any) -> None:
         tensors = named_tensors(args)

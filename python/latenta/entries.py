@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -79,6 +80,12 @@ class EntryLayout(NamedTuple):
         """As the registered operators take it."""
         stored, latent_dim, groups, dtype, rope_dim, planar = self
         return [_NUMBERS[stored], latent_dim, groups, _NUMBERS[dtype], rope_dim, int(planar)]
+
+    @classmethod
+    def from_numbers(cls, numbers: Sequence[int]) -> EntryLayout:
+        dtypes = {number: dtype for dtype, number in _NUMBERS.items()}
+        stored, latent_dim, groups, dtype, rope_dim, planar = numbers
+        return cls(dtypes[stored], latent_dim, groups, dtypes[dtype], rope_dim, bool(planar))
 
     def views(self, entries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The latent, rope and scales of `entries` [..., size]."""

@@ -60,6 +60,12 @@ struct KernelTable {
   const Probes* probes;
 };
 
+/// A variable's value; empty if it is not set.
+std::string_view environment(const char* name);
+
+/// For errors: the devices that this build has kernels for.
+std::string_view devices_built();
+
 /// The CPU kernels in use. Throws Error if the environment asks for some that cannot run.
 const KernelTable& active_kernels();
 

@@ -5,7 +5,6 @@
 #include <array>
 #include <atomic>
 #include <cstdlib>
-#include <optional>
 
 #include "core/kernel_table.hpp"
 #include "core/message.hpp"
@@ -82,26 +81,20 @@ const KernelTable& table_named(std::string_view source, std::string_view name) {
               message(source, " must be one of ", names, ", got '", name, "'"));
 }
 
-std::string_view environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
-/// The only device that LATENTA_BACKEND allows, if it is set.
-std::optional<Device> read_backend() {
+/// LATENTA_BACKEND. Python sends calls to Triton before they get here.
+std::string read_backend() {
   const std::string_view backend = environment("LATENTA_BACKEND");
-  if (backend.empty()) return std::nullopt;
-  if (backend == "cpu") return Device::kCpu;
-  const bool built = cuda::kernels() != nullptr;
-  if (backend == "cuda" && built) return Device::kCuda;
-  throw Error(Error::Kind::kValue,
-              message("LATENTA_BACKEND must be ",
-                      built ? "cpu or cuda" : "cpu, as this build was made without nvcc", ", got '",
-                      backend, "'"));
+  if (backend.empty() || backend == "triton-prefill") return "";
+  if (backend == "cpu" || backend == "triton" ||
+      (backend == "cuda" && cuda::kernels() != nullptr)) {
+    return std::string(backend);
+  }
+  throw Error(Error::Kind::kValue, message("LATENTA_BACKEND must be triton, triton-prefill, or ",
+                                           devices_built(), ", got '", backend, "'"));
 }
 
-std::optional<Device> forced_backend() {
-  static const std::optional<Device> forced = read_backend();
+std::string_view forced_backend() {
+  static const std::string forced = read_backend();
   return forced;
 }
 
@@ -116,6 +109,15 @@ std::atomic<const KernelTable*> selected{nullptr};
 
 }  // namespace
 
+std::string_view environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+std::string_view devices_built() {
+  return cuda::kernels() != nullptr ? "cpu or cuda" : "cpu, as this build was made without nvcc";
+}
+
 const KernelTable& active_kernels() {
   if (const KernelTable* table = selected.load()) return *table;
   static const KernelTable& by_default = default_table();
@@ -123,9 +125,14 @@ const KernelTable& active_kernels() {
 }
 
 const KernelTable& kernels_for(std::string_view op, Device device) {
-  if (const std::optional<Device> forced = forced_backend(); forced && *forced != device) {
+  const std::string_view forced = forced_backend();
+  if (forced == "triton") {
     throw Error(Error::Kind::kValue,
-                message(op, ": the tensors must be on ", name_of(*forced),
+                message(op, ": LATENTA_BACKEND is triton, which runs only from Python"));
+  }
+  if (!forced.empty() && forced != name_of(device)) {
+    throw Error(Error::Kind::kValue,
+                message(op, ": the tensors must be on ", forced,
                         ", which LATENTA_BACKEND forces, got ", name_of(device)));
   }
   return device == Device::kCuda ? *cuda::kernels() : active_kernels();

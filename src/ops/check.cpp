@@ -47,12 +47,16 @@ std::string place_of(const TensorView& view) {
 }  // namespace
 
 Check::Check(std::string_view op, Named lead) : op_(op), lead_(lead) {
-  const Device device = lead.view->device;
-  const bool built = cuda::kernels() != nullptr;
-  if (device == Device::kCpu || (device == Device::kCuda && built)) return;
-  refuse(lead.name, " must be on ",
-         built ? "cpu or cuda" : "cpu, as this build was made without nvcc", ", got ",
-         place_of(*lead.view));
+  if (lead.view->device == Device::kOther) refuse_device();
+}
+
+const KernelTable& Check::kernels() const {
+  if (lead().device == Device::kCuda && cuda::kernels() == nullptr) refuse_device();
+  return kernels_for(op_, lead().device);
+}
+
+void Check::refuse_device() const {
+  refuse(lead_.name, " must be on ", devices_built(), ", got ", place_of(lead()));
 }
 
 void Check::fail(Error::Kind kind, const std::string& text) const {

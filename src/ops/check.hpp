@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "core/index.hpp"
+#include "core/kernel_table.hpp"
 #include "core/message.hpp"
 #include "latenta/cache.hpp"
 #include "latenta/error.hpp"
@@ -100,7 +101,11 @@ class Check {
   void lengths(Named lengths, Index most) const;
   void slots(const TensorView& slots, const LatentCache& cache) const;
 
+  /// Those for the lead's device.
+  [[nodiscard]] const KernelTable& kernels() const;
+
  private:
+  [[noreturn]] void refuse_device() const;
   [[noreturn]] void fail(Error::Kind kind, const std::string& text) const;
   void layout(Named tensor, Shape shape) const;
   void rows(Named tensor, Shape shape) const;

@@ -1,6 +1,5 @@
 #include "ops/host_indices.hpp"
 
-#include <cstdlib>
 #include <string_view>
 
 #include "cuda/backend.hpp"
@@ -10,11 +9,15 @@ namespace latenta {
 namespace {
 
 bool asked_to_check(const Check& check) {
-  const char* value = std::getenv("LATENTA_CHECK");
-  const std::string_view text = value == nullptr ? "" : value;
+  const std::string_view text = environment("LATENTA_CHECK");
   check.that(text.empty() || text == "0" || text == "1", "LATENTA_CHECK must be 0 or 1, got '",
              text, "'");
   return text == "1";
+}
+
+bool can_copy(const Launch& launch) {
+  if (launch.context->check_only) return launch.context->copy_to_host != nullptr;
+  return cuda::kernels() != nullptr && !cuda::is_capturing(launch);
 }
 
 }  // namespace
@@ -22,7 +25,7 @@ bool asked_to_check(const Check& check) {
 HostIndices::HostIndices(const Check& check, const Context& context)
     : launch_(launch_of(check, context)),
       readable_(check.lead().device == Device::kCpu ||
-                (asked_to_check(check) && !cuda::is_capturing(launch_))) {}
+                (asked_to_check(check) && can_copy(launch_))) {}
 
 TensorView HostIndices::operator()(const TensorView& indices) {
   if (indices.device == Device::kCpu || indices.size() == 0) return indices;
@@ -33,7 +36,12 @@ TensorView HostIndices::operator()(const TensorView& indices) {
     (reach < 0 ? bytes.begin : bytes.end) += reach;
   }
   std::vector<std::byte>& copy = copies_.emplace_back(bytes.size());
-  cuda::copy_to_host(launch_, indices.at(0) + bytes.begin, copy);
+  const std::byte* source = indices.at(0) + bytes.begin;
+  if (launch_.context->check_only) {
+    launch_.context->copy_to_host(source, copy);
+  } else {
+    cuda::copy_to_host(launch_, source, copy);
+  }
   TensorView view = indices;
   view.data = copy.data() - bytes.begin;
   view.device = Device::kCpu;

@@ -27,14 +27,15 @@ inline Launch launch_of(const Check& check, const Context& context) {
 template <typename Args>
 std::size_t scratch_size(const Check& check, Entry<Args> entry, const Args& args,
                          const Context& context) {
-  const Kernel<Args>* kernel = kernels_for(check.op(), check.lead().device).*entry;
+  const Kernel<Args>* kernel = check.kernels().*entry;
   if (kernel->workspace_size == nullptr) return 0;
   return kernel->workspace_size(args, launch_of(check, context));
 }
 
 template <typename Args>
 void launch(const Check& check, Entry<Args> entry, const Args& args, const Context& context) {
-  const Kernel<Args>* kernel = kernels_for(check.op(), check.lead().device).*entry;
+  if (context.check_only) return;
+  const Kernel<Args>* kernel = check.kernels().*entry;
   Launch launch = launch_of(check, context);
   const std::size_t bytes = kernel->workspace_size ? kernel->workspace_size(args, launch) : 0;
   if (bytes > 0 && context.allocate) {

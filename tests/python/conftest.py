@@ -23,23 +23,25 @@ settings.register_profile("quick", settings.get_profile("seeded"), max_examples=
 settings.load_profile("seeded")
 
 
-SETS = {} if gpus.EMULATED else {each.name: each for each in latenta.instruction_sets()}
+SETS = (
+    {} if gpus.EMULATED or gpus.TRITON else {each.name: each for each in latenta.instruction_sets()}
+)
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """Sends calls on CPU tensors to the CUDA kernels, on hardware or emulated."""
-    with gpus.emulated() if gpus.EMULATED else gpus.mirrored(monkeypatch):
+    """Sends calls on CPU tensors to the CUDA or Triton kernels, with or without hardware."""
+    with gpus.kernels_of_a_gpu(monkeypatch):
         yield
     latenta.check_indices()
 
 
-@pytest.fixture(params=[*SETS, "cuda"])
+@pytest.fixture(params=[*SETS, "triton" if gpus.TRITON else "cuda"])
 def backend(request):
     """Runs a test on each build of the kernels."""
-    if request.param == "cuda":
+    if request.param in gpus.BACKENDS:
         request.getfixturevalue("gpu")
-        yield "cuda"
+        yield request.param
         return
     name, features, supported = SETS[request.param]
     if not supported:
@@ -58,7 +60,7 @@ def dtype(request):
 
 @pytest.fixture
 def set_threads(backend):
-    if backend == "cuda":
+    if backend in gpus.BACKENDS:
         pytest.skip("a GPU does not use the CPU's threads")
     before = torch.get_num_threads()
     yield torch.set_num_threads

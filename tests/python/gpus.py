@@ -1,4 +1,4 @@
-"""Two ways to run the CUDA kernels under a test that is written with CPU tensors."""
+"""Ways to run GPU kernels under a test that is written with CPU tensors."""
 
 import sys
 from contextlib import contextmanager
@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import latenta
-from latenta import _cuda, _registry
+from latenta import _backend, _cuda, _registry
 
+BACKENDS = ("cuda", "triton")
+TRITON = _backend.choice == "triton"
 EMULATED = latenta.cuda_architectures() == ["emulated"]
 emulator = sys.modules["emulator"] if EMULATED else None
 
@@ -36,10 +38,10 @@ def emulated():
     emulator.reset()
 
 
-def _through_gpu(native):
+def _through_gpu(function):
     """Copies whole storages there and back, which keeps strides, aliases and surroundings."""
 
-    def call(lent, *args):
+    def call(*args):
         copies = {}
 
         def moved(arg):
@@ -55,7 +57,7 @@ def _through_gpu(native):
                 copies[storage.data_ptr()][1], arg.storage_offset(), arg.shape, arg.stride()
             )
 
-        native(_cuda.lend(torch.cuda.current_device()), *map(moved, args))
+        function(*map(moved, args))
         for storage, copy in copies.values():
             storage.copy_(copy)
 
@@ -67,5 +69,49 @@ def mirrored(monkeypatch):
     if reason := why_no_hardware():
         pytest.skip(reason)
     for name, native in _registry.NATIVE.items():
-        monkeypatch.setitem(_registry.NATIVE, name, _through_gpu(native))
+
+        def on_gpu(_, *args, native=native):
+            native(_cuda.lend(torch.cuda.current_device()), *args)
+
+        monkeypatch.setitem(_registry.NATIVE, name, _through_gpu(on_gpu))
     yield
+
+
+def _hurry_interpreter(monkeypatch):
+    """It would patch the whole language again for each call of a device function."""
+    from triton.runtime import interpreter
+
+    patched = set()
+
+    def launch(executor, *args, run=interpreter.GridExecutor.__call__, **named):
+        patched.clear()
+        return run(executor, *args, **named)
+
+    def patch(function, patch=interpreter._patch_lang):
+        is_ours = function.__module__.startswith("latenta")
+        if is_ours not in patched:
+            patched.add(is_ours)
+            return patch(function)
+        return None
+
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch)
+
+
+@contextmanager
+def in_triton(monkeypatch):
+    """The native library only checks here, so any result is this back end's."""
+    backend = _backend.triton_backend()
+    if backend.launch.INTERPRETED:
+        _hurry_interpreter(monkeypatch)
+    else:
+        monkeypatch.setattr(backend.launch, "INTERPRETED", True)  # Lets CPU tensors in.
+        for name, function in backend.OPERATORS.items():
+            monkeypatch.setitem(backend.OPERATORS, name, _through_gpu(function))
+    yield
+
+
+def kernels_of_a_gpu(monkeypatch):
+    if TRITON:
+        return in_triton(monkeypatch)
+    return emulated() if EMULATED else mirrored(monkeypatch)

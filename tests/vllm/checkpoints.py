@@ -1,5 +1,10 @@
 """Small seeded models in the widths that vLLM's own CPU kernel needs."""
 
+import pytest
+import torch
+from transformers import Cache
+
+from latenta.quantization import quantize
 from models import YARN, build
 
 WIDTHS = {
@@ -23,3 +28,15 @@ def model_of(variant, dtype, **overrides):
         overrides |= {"index_topk_pattern": "FSF", "indexer_rope_interleave": True}
         del overrides["rope_parameters"]
     return build(variant, dtype, **WIDTHS | (INDEXER if sparse else {}) | overrides)
+
+
+@pytest.fixture
+def fp8_indexer_keys(monkeypatch):
+    """Makes transformers choose by the keys that vLLM's cache holds."""
+    update = Cache.update_indexer
+
+    def rounded(cache, keys, layer):
+        codes, scale = quantize(keys, torch.float8_e4m3fn, (-1,))
+        return update(cache, (codes.float() * scale).to(keys.dtype), layer)
+
+    monkeypatch.setattr(Cache, "update_indexer", rounded)

@@ -130,9 +130,8 @@ def test_the_fp8_cache(generate):
 
 
 @pytest.mark.parametrize("variant", ["deepseek_v32", "glm_moe_dsa"])
-def test_sparse_models(generate, variant):
+def test_sparse_models(generate, variant, fp8_indexer_keys):
     model = model_of(variant, torch.float32)
     result = generate(model, "1", max_num_batched_tokens=128)
     assert set(result["kernels"]) >= {"index_scores", "topk_indices", "sparse_mla"}
-    # vLLM caches the indexer's keys in fp8, so a few choices at the edge differ from transformers'.
-    assert errors(model, result).median() < 0.05
+    assert errors(model, result).max() < 3e-4

@@ -9,6 +9,7 @@ from vllm.plugins import load_general_plugins
 import latenta
 from checkpoints import model_of
 from harness import loaded
+from latenta._backend import chosen, triton_backend
 from latenta.integrations.vllm import modules
 from latenta.synthetic import Random
 
@@ -89,6 +90,26 @@ def test_prefill_alone(switch, tmp_path, kernels, monkeypatch):
     assert kernels == {"varlen_attention": 1}
 
 
+def test_prefill_in_triton_and_the_rest_native(tmp_path, kernels, monkeypatch):
+    """test_vllm_layers.py turns on the interpreter."""
+    pytest.importorskip("triton")
+    if not triton_backend().launch.INTERPRETED:
+        pytest.skip("needs TRITON_INTERPRET=1")
+    launched = []
+    launch = triton_backend().attention.launch
+    monkeypatch.setattr(
+        triton_backend().attention,
+        "launch",
+        lambda *args, **named: launched.append(named.get("table")) or launch(*args, **named),
+    )
+    model = model_of("deepseek_v3", torch.float32)
+    with chosen("triton-prefill"), loaded(model, tmp_path) as runner:
+        assert errors(model, runner).max() < 1e-4
+    assert len(launched) >= kernels["varlen_attention"] > 0
+    assert kernels["mla_decode"] > 0
+    assert not any(launched)  # None had a block table.
+
+
 @pytest.mark.parametrize("plain_rotations", [modules._PLAIN_ROTATIONS, ()])
 def test_projections_that_cannot_be_fused_stay_with_vllm(
     tmp_path, kernels, monkeypatch, plain_rotations
@@ -120,12 +141,10 @@ def test_a_scale_for_each_query(tmp_path):
         assert errors(model, runner, query_scale=lambda x: torch.full(x.shape, 1.5)).max() < 1e-4
 
 
-def test_a_sparse_layer(tmp_path, kernels):
+def test_a_sparse_layer(tmp_path, kernels, fp8_indexer_keys):
     model = model_of("deepseek_v32", torch.float32)
     with loaded(model, tmp_path) as runner:
-        found = errors(model, runner)
-    # vLLM caches the indexer's keys in fp8, so some tokens choose other keys at the edge.
-    assert (found < 1e-4).float().mean() > 0.5
+        assert errors(model, runner).max() < 1e-4
     assert {"index_scores", "topk_indices", "sparse_mla"} <= set(kernels)
 
 

@@ -1,6 +1,7 @@
 """GPU-sized cases, beside cuDNN, cuBLAS and, where installed, FlashMLA and FlashInfer."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
 from itertools import accumulate, pairwise
@@ -12,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 import latenta
+from latenta import _backend
 from latenta.bench import quantised_cases, rope_cases, sparse_cases
 from latenta.bench.attention_cases import (
     LATENT,
@@ -142,7 +144,17 @@ def prefill(lengths: list[int], heads: int, device: str = "cuda", **options: Any
     )
 
 
-CASES = [
+def beside_triton(prepare: Callable[[], Any]) -> Race:
+    race: Race = prepare()
+
+    def in_triton() -> Tensor:
+        with _backend.chosen("triton"):
+            return race.latenta()
+
+    return replace(race, optional=race.optional | {"latenta's Triton": in_triton})
+
+
+_CASES = [
     *(
         Case(f"mla_decode B={batch} H={heads} L={length}", partial(decode, heads, [length] * batch))
         for heads in (16, 64, 128)
@@ -192,4 +204,11 @@ CASES = [
     *quantised_cases.cases([(32, 16, 8192), (32, 128, 8192)], (1, 128), (1, 128), "cuda"),
     *sparse_cases.cases("cuda", 32),
     *rope_cases.cases((1, 16384), "cuda"),
+]
+_IN_TRITON = ("mla_decode", "varlen_attention", "merge_states", "bmm_transpose")
+CASES = [
+    Case(case.name, partial(beside_triton, case.prepare))
+    if case.name.startswith(_IN_TRITON) and find_spec("triton")
+    else case
+    for case in _CASES
 ]

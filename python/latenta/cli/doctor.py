@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.table import Table
 
 import latenta
-from latenta import _native, reference
+from latenta import _backend, _native, reference
+from latenta._registry import NATIVE
 from latenta.accuracy import EPSILON, lse_errors, row_errors
 from latenta.attention import AttentionState
 from latenta.bench.machine import processor
@@ -29,10 +30,13 @@ def run(options: argparse.Namespace) -> int:
     console = open_console()
     _describe_cpu(console)
     devices = ["cpu", *_describe_gpus(console)]
-    if forced := os.environ.get("LATENTA_BACKEND"):
-        devices = [device for device in devices if device.startswith(forced)]
-        if not devices:
-            raise CommandError(f"LATENTA_BACKEND is {forced}, which cannot run here")
+    if any(_backend.goes_to_triton(op, True) for op in NATIVE):
+        devices = _describe_triton(console, devices)
+    else:
+        console.print("Triton: not in use; LATENTA_BACKEND=triton selects it")
+        devices = [device for device in devices if device.startswith(_backend.choice)]
+    if not devices:
+        raise CommandError(f"LATENTA_BACKEND is {_backend.choice}, which cannot run here")
     failed = [f"{name} on {device}" for device in devices for name in _check(console, device)]
     if failed:
         raise CommandError(f"wrong results from {', '.join(failed)}")
@@ -89,6 +93,28 @@ def _describe_gpus(console: Console) -> list[str]:
         if gpu.major >= 8:
             usable.append(f"cuda:{index}")
     return usable
+
+
+def _describe_triton(console: Console, native_devices: list[str]) -> list[str]:
+    """Returns the devices that all operators can use."""
+    try:
+        backend = _backend.triton_backend()
+    except ImportError as error:
+        raise CommandError(error) from error
+    console.print(f"Triton {backend.triton.__version__}:")
+    console.print("  Its kernels have passed the interpreter, and have not yet run on any GPU.")
+    for how, operators in (("Triton", backend.IN_TRITON), ("PyTorch", backend.IN_PYTORCH)):
+        if names := [op for op in operators if _backend.goes_to_triton(op, True)]:
+            console.print(f"  In {how}: {', '.join(names)}")
+    on_cpu = backend.launch.INTERPRETED or not _backend.goes_to_triton("varlen_attention", False)
+    devices = ["cpu"] * on_cpu
+    for device in (f"cuda:{index}" for index in range(torch.cuda.device_count())):
+        name = backend.launch.architecture_of(torch.device(device))
+        known = name in backend.options.ARCHITECTURES
+        console.print(f"  {device}: {name}, with {'its own' if known else 'safe'} options")
+        if device in native_devices or _backend.goes_to_triton("mla_decode", True):
+            devices.append(device)
+    return devices
 
 
 def _state_error(got: AttentionState, exact: AttentionState) -> float:

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from latenta.cache import LatentCache
+from latenta.cache import CacheRows, LatentCache
 from latenta.preprocess import Queries
 from latenta.projections import AnyProjection, Int8Projection, StaticInt8Projection
 from latenta.quantization import dequantize, narrow, quantize, scale_for
@@ -28,10 +28,10 @@ def bmm_transpose_fp8(
 
 
 def project(x: Tensor, projection: AnyProjection) -> Tensor:
-    return _project(x.double(), projection)
+    return apply(x.double(), projection)
 
 
-def _project(x: Tensor, projection: AnyProjection) -> Tensor:
+def apply(x: Tensor, projection: AnyProjection) -> Tensor:
     """Inputs are quantised in float32, whatever their dtype."""
     bias = None if projection.bias is None else projection.bias.to(x.dtype)
     if isinstance(projection, Int8Projection):
@@ -67,31 +67,51 @@ def mla_preprocess(
     dtype: torch.dtype = torch.float64,
 ) -> Queries:
     """With a narrower `dtype`, these are the unfused steps that a PyTorch model takes."""
-    x, q_inner = hidden.to(dtype), None
+    x = hidden.to(dtype)
+    write_cache(*keys_of(x, weights, cos_sin, positions), cache, slots)
+    return queries_of(x, weights, cos_sin, positions, absorb, query_scale)
+
+
+def _rotated(
+    x: Tensor, weights: MLAWeights, cos_sin: Tensor | None, positions: Tensor | None
+) -> Tensor:
+    if weights.pairing == "none" or weights.rope_dim == 0:
+        return x
+    assert cos_sin is not None
+    assert positions is not None
+    # Only an uncached token may lie outside the table; it is left unrotated.
+    inside = (positions >= 0) & (positions < len(cos_sin))
+    turned = rotate(x, cos_sin[positions * inside][:, None], weights.pairing)
+    return turned.where(inside[:, None, None], x)
+
+
+def keys_of(
+    x: Tensor, weights: MLAWeights, cos_sin: Tensor | None, positions: Tensor | None
+) -> CacheRows:
+    latent, rope = apply(x, weights.kv_down).split([weights.latent_dim, weights.rope_dim], dim=1)
+    latent = _normalise(latent, weights.kv_norm) * weights.latent_scale
+    return CacheRows(latent, _rotated(rope[:, None], weights, cos_sin, positions)[:, 0])
+
+
+def queries_of(
+    x: Tensor,
+    weights: MLAWeights,
+    cos_sin: Tensor | None,
+    positions: Tensor | None,
+    absorb: bool,
+    query_scale: Tensor | None,
+) -> Queries:
+    q_inner = None
     if weights.q_down is not None and weights.q_norm is not None:
-        q_inner = _normalise(_project(x, weights.q_down), weights.q_norm)
-    q = _project(x if q_inner is None else q_inner, weights.q_up)
+        q_inner = _normalise(apply(x, weights.q_down), weights.q_norm)
+    q = apply(x if q_inner is None else q_inner, weights.q_up)
     q = q.unflatten(1, (weights.heads, weights.nope_dim + weights.rope_dim))
     if query_scale is None:
         query_scale = weights.query_scale(positions)
     if query_scale is not None:
-        q = q * query_scale.to(dtype)[:, None, None]
+        q = q * query_scale.to(x.dtype)[:, None, None]
     q, q_rope = q.split([weights.nope_dim, weights.rope_dim], dim=2)
-
-    latent, rope = _project(x, weights.kv_down).split([weights.latent_dim, weights.rope_dim], dim=1)
-    latent = _normalise(latent, weights.kv_norm) * weights.latent_scale
-    if weights.pairing != "none" and weights.rope_dim > 0:
-        assert cos_sin is not None
-        assert positions is not None
-        # Only an uncached token may lie outside the table; it is left unrotated.
-        inside = (positions >= 0) & (positions < len(cos_sin))
-        angles = cos_sin[positions * inside][:, None]
-        turned = rotate(q_rope, angles, weights.pairing)
-        q_rope = turned.where(inside[:, None, None], q_rope)
-        rope = rotate(rope, angles[:, 0], weights.pairing)
-    write_cache(latent, rope, cache, slots)
-
     if absorb:
-        by_head = dequantize(weights.kv_up, dtype).unflatten(0, (weights.heads, -1))
+        by_head = dequantize(weights.kv_up, x.dtype).unflatten(0, (weights.heads, -1))
         q = torch.einsum("thn,hnc->thc", q, by_head[:, : weights.nope_dim])
-    return Queries(q, q_rope, q_inner)
+    return Queries(q, _rotated(q_rope, weights, cos_sin, positions), q_inner)

@@ -1,14 +1,27 @@
 """A bad index stays in bounds on a GPU: a read gives NaN, a write is dropped, both report."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+import gpus
 import latenta
 from calls import valid_call, written
+from latenta import _backend
+from latenta._registry import NATIVE
 from latenta.synthetic import Random
 from support import assert_same_bits, offsets, quantised_like
 
 pytestmark = pytest.mark.usefixtures("gpu")
+
+
+@pytest.fixture(autouse=True)
+def unchecked(monkeypatch):
+    """On their way to Triton these tensors are the CPU's, whose index values would be checked."""
+    for name in NATIVE if gpus.TRITON else ():
+        monkeypatch.setitem(NATIVE, name, lambda *_: None)
+
 
 FAR = [2**31 - 1, 2**32, 2**62]
 
@@ -148,6 +161,7 @@ def test_slots_of_gives_none(name, value):
     assert_reported(f"slots_of: {name}")
 
 
+@pytest.mark.skipif(gpus.TRITON, reason="on a CPU, index values are always checked")
 def test_latenta_check_raises_before_any_write(monkeypatch):
     monkeypatch.setenv("LATENTA_CHECK", "1")
     arguments = valid_call("mla_decode") | {"block_table": torch.tensor([[0, 2], [1, 4]]).T}
@@ -159,6 +173,22 @@ def test_latenta_check_raises_before_any_write(monkeypatch):
     monkeypatch.setenv("LATENTA_CHECK", "yes")
     with pytest.raises(ValueError, match="LATENTA_CHECK must be 0 or 1, got 'yes'"):
         latenta.mla_decode(**arguments)
+
+
+@gpus.needs_emulation
+def test_a_call_that_only_checks_reads_indices_through_its_caller(monkeypatch):
+    """As for the Triton back end on a GPU."""
+    backend = SimpleNamespace(launch=SimpleNamespace(INTERPRETED=True), OPERATORS={})
+    backend.OPERATORS["mla_decode"] = lambda *_: None
+    monkeypatch.setattr(_backend, "triton_backend", lambda: backend)
+    arguments = valid_call("mla_decode") | {"block_table": torch.tensor([[0, 2], [1, 4]]).T}
+    before = written("mla_decode", arguments)
+    with _backend.chosen("triton"):
+        latenta.mla_decode(**arguments)
+        monkeypatch.setenv("LATENTA_CHECK", "1")
+        with pytest.raises(ValueError, match=r"^mla_decode: block_table\[1, 1\] .* got 4"):
+            latenta.mla_decode(**arguments)
+    assert_same_bits(written("mla_decode", arguments), before)
 
 
 def retyped(op, dtype):

@@ -36,14 +36,14 @@ def test_a_call_runs_on_its_tensors_device_and_the_current_stream(op, current):
     assert emulator.runtime.used == {(3, 0x1230)}
 
 
-def test_streams_have_error_flags_of_their_own():
+def test_streams_haveerror_flags_of_their_own():
     emulator.stream = 0x1230
     latenta.read_cache(**valid_call("read_cache"))
     emulator.stream = 0x4560
     latenta.read_cache(**valid_call("read_cache") | {"slots": torch.tensor([0, 99, 0])})
-    _cuda._error_flags[0, 0x1230].check()
+    _cuda.error_flags[0, 0x1230].check()
     with pytest.raises(ValueError, match="read_cache: slots"):
-        _cuda._error_flags[0, 0x4560].check()
+        _cuda.error_flags[0, 0x4560].check()
 
 
 @pytest.mark.parametrize("op", RESULTS)

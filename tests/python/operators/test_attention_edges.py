@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 
+import gpus
 from latenta.synthetic import Random
 from support import (
     INF,
@@ -149,7 +150,7 @@ def test_a_nan_shows_in_its_own_rows_and_no_others(attend, dtype, heads):
 
 @pytest.mark.parametrize(("heads", "queries"), [(16, 1), (3, 1), (8, 40)])
 def test_a_row_has_the_same_bits_alone_and_in_a_batch(attend, backend, dtype, heads, queries):
-    random, attend = Random(dtype), partial(attend, batch_invariant=backend == "cuda")
+    random, attend = Random(dtype), partial(attend, batch_invariant=backend in gpus.BACKENDS)
     counts = [queries, *([1, 0, 3] * 11)][:32]
     keys = [random.normal(n, 96) for n in [2048, *(i * 397 % 3000 for i in range(31))]]
     q = random.normal(sum(counts), heads, 96)
@@ -217,5 +218,5 @@ def test_rounded_probabilities_err_no_more_than_stated(
     reach = (inputs[1][0].abs().amax(0) + exact.out.abs()).double()  # At least sum(p * |v|) + |out|
     assert (error <= 2**-8 * reach).all()
     assert_state_accurate(state._replace(out=state.out.bfloat16()), exact)
-    rounds = backend == "avx512_bf16" or (backend == "cuda" and width % 8 == 0)
+    rounds = backend in ("avx512_bf16", "triton") or (backend == "cuda" and width % 8 == 0)
     assert (error.max() > 1e-4) == (rounds and length > 1)

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import gpus
 import latenta
 from latenta import LatentCache, reference
 from latenta.synthetic import Random
@@ -49,7 +50,7 @@ def test_writing_and_reading_any_slots(
     slots = every_other(
         torch.randint(-3, pages * page_size, (tokens,), generator=random.generator).to(index)
     )
-    if backend == "cuda":  # There a repeated slot may get a mixture of its tokens.
+    if backend in gpus.BACKENDS:  # There a repeated slot may get a mixture of its tokens.
         slots[(slots[:, None] == slots).tril(-1).any(1)] = -1
     latenta.write_cache(*rows, cache, slots)
     reference.write_cache(*rows, expected, slots)

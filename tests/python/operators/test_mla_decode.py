@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import gpus
 import latenta
 from latenta import LatentCache, reference
 from latenta.bench.measure import peak_memory
@@ -117,7 +118,7 @@ def test_a_page_beyond_two_to_the_32_bytes():
 
 
 def test_scratch_memory_does_not_grow_with_queries_or_keys(backend):
-    if backend == "cuda":
+    if backend in gpus.BACKENDS:
         pytest.skip("the profiler does not see a GPU's memory; tests/python/cuda checks the size")
 
     def scratch(queries, length):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import gpus
 import latenta
 from calls import RESULTS, quantised_call, valid_call, written
 from latenta import _native, _registry
@@ -88,6 +89,7 @@ def test_compiled_mrope_writes_through_slices_of_one_tensor(kernels):
     assert kernels == {"mrope": 2}
 
 
+@pytest.mark.skipif(gpus.TRITON, reason="the native kernels are switched off")
 def test_tensors_with_only_the_older_dlpack_protocol_are_taken():
     class Older:
         def __init__(self, tensor):

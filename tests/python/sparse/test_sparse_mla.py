@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import gpus
 import latenta
 from latenta import LatentCache, reference
 from latenta.accuracy import lse_errors
@@ -89,6 +90,7 @@ def test_the_sink_counts_once_however_the_keys_are_split(k, dtype):
     assert lse[0].tolist() == pytest.approx([math.log(k)] * 4)
 
 
+@pytest.mark.skipif(gpus.TRITON, reason="PyTorch runs one operator there, and Triton the other")
 def test_a_whole_sequence_gives_the_bits_of_dense_decode_whatever_its_batch_mates():
     random = Random()
     cache, table = random.paged([1100], 16, 64, 8)

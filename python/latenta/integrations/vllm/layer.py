@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers import mla
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.attention.attention import get_attention_context
@@ -72,11 +73,14 @@ class WholeAttention(MLAAttention):
             hidden.new_empty(tokens, self.num_heads, self.qk_head_dim + self.v_head_dim)
             return output.zero_()
         rows = slice(len(metadata.everything.slots))
+        # Layers without an indexer have metadata of their own, but the same pages.
+        pages = f"latenta {metadata.everything.block_table.data_ptr()}"
         batch = replace(
             metadata.everything,
             positions=positions[rows],
             slots=get_attention_context(self.layer_name)[3][rows],
             query_scale=query_scale[rows] if len(query_scale) else None,
+            selections=get_forward_context().additional_kwargs.setdefault(pages, {}),
         )
         heads, cache = self.impl.head_weights, self.impl.cache_of(kv_cache)
         paths = Paths(heads, cache, batch, Options())
