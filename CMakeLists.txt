@@ -10,6 +10,14 @@ option(LATENTA_EMULATION "Build the CUDA kernels for the host, for the Python te
 option(LATENTA_SANITIZE "Build with ASan and UBSan" OFF)
 option(LATENTA_WERROR "Treat warnings, and register spills in GPU kernels, as errors" OFF)
 
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(isas avx2 avx512 avx512_bf16 amx)
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  set(isas neon neon_bf16)
+endif()
+set(LATENTA_ISAS "${isas}" CACHE STRING "The CPU kernels to build, besides portable")
+set(LATENTA_MODELLED_ISAS "" CACHE STRING "For tests: further AVX-512 or AMX sets, on a model")
+
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "latenta needs GCC or Clang, got ${CMAKE_CXX_COMPILER_ID}")
 endif()

@@ -264,6 +264,7 @@ void define(nb::module_& module) {
   module.def("version", version);
   module.def("compiler", compiler);
   module.def("active_isa", active_isa);
+  module.def("has_run_on_hardware", has_run_on_hardware);
   module.def("select_isa", select_isa);
   module.def("instruction_sets", [] {
     std::vector<std::tuple<std::string, std::string, bool>> sets;

@@ -1,8 +1,10 @@
 add_library(latenta STATIC
   core/cache.cpp
+  core/instruction_sets.cpp
   core/matmul.cpp
   core/overlap.cpp
   core/runtime.cpp
+  core/self_check.cpp
   core/tensor.cpp
   cpu/attention_plan.cpp
   cpu/probe.cpp
@@ -49,13 +51,28 @@ else()
   target_sources(latenta PRIVATE cuda/absent.cpp)
 endif()
 
-# Builds the CPU kernels for one instruction set; further arguments are its compiler flags.
-function(latenta_add_isa name)
+# The macros that choose each instruction set's code, and its compiler flags.
+set(avx2_macros LATENTA_AVX2)
+set(avx2_flags -mavx2 -mfma -mf16c)
+set(avx512_macros LATENTA_AVX512)
+set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+set(avx512_bf16_macros ${avx512_macros} LATENTA_BFLOAT16_DOT)
+set(avx512_bf16_flags ${avx512_flags} -mavx512bf16 -mavx512vnni)
+set(amx_macros ${avx512_bf16_macros} LATENTA_AMX)
+set(amx_flags ${avx512_bf16_flags} -mamx-tile -mamx-bf16 -mamx-int8)
+set(neon_macros LATENTA_NEON)
+set(neon_flags -march=armv8.2-a+dotprod)
+set(neon_bf16_macros ${neon_macros} LATENTA_BFLOAT16_DOT)
+set(neon_bf16_flags -march=armv8.2-a+dotprod+bf16)
+
+# Builds the CPU kernels for one set, which runs where the function `supported` says so.
+function(latenta_add_isa name supported)
   add_library(latenta_${name} OBJECT
     cpu/blocks/attention.cpp
     cpu/blocks/attention_block.cpp
     cpu/blocks/dots.cpp
     cpu/blocks/gemm.cpp
+    cpu/blocks/matrix_unit.cpp
     cpu/blocks/microkernel.cpp
     cpu/blocks/online_softmax.cpp
     cpu/blocks/quantise.cpp
@@ -75,7 +92,13 @@ function(latenta_add_isa name)
     cpu/kernels/topk_indices.cpp
     cpu/kernels/varlen_attention.cpp)
   target_include_directories(latenta_${name} PRIVATE . ${PROJECT_SOURCE_DIR}/include)
-  target_compile_definitions(latenta_${name} PRIVATE LATENTA_ISA=${name} LATENTA_ISA_NAME="${name}")
+  target_compile_definitions(latenta_${name} PRIVATE
+    LATENTA_ISA=${name} LATENTA_ISA_NAME="${name}" ${${name}_macros})
+  string(TOUPPER ${name} macro)
+  set_property(SOURCE core/instruction_sets.cpp APPEND PROPERTY
+    COMPILE_DEFINITIONS LATENTA_HAS_${macro}=${supported})
+  # Each file alone would spend most of its time on the same headers.
+  set_target_properties(latenta_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
   # Kernels are optimised in every build type: that inlines the helpers that all sets share, of
   # which the linker would otherwise keep any one set's copy. They say where they fuse a multiply
   # and an add, so that a result's bits never depend on how a loop was unrolled.
@@ -85,12 +108,14 @@ function(latenta_add_isa name)
   target_sources(latenta PRIVATE $<TARGET_OBJECTS:latenta_${name}>)
 endfunction()
 
-latenta_add_isa(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  target_compile_definitions(latenta PRIVATE LATENTA_X86)
-  set(avx2 -mavx2 -mfma -mf16c)
-  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  latenta_add_isa(avx2 ${avx2})
-  latenta_add_isa(avx512 ${avx512})
-  latenta_add_isa(avx512_bf16 ${avx512} -mavx512bf16)
-endif()
+latenta_add_isa(portable always)
+foreach(name IN LISTS LATENTA_ISAS)
+  if(NOT DEFINED ${name}_flags)
+    message(FATAL_ERROR "LATENTA_ISAS must name instruction sets, got ${name}")
+  endif()
+  latenta_add_isa(${name} has_${name} ${${name}_flags})
+endforeach()
+foreach(name IN LISTS LATENTA_MODELLED_ISAS)
+  latenta_add_isa(${name} always -march=native -Wno-psabi)
+  target_include_directories(latenta_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests/emulation/x86)
+endforeach()

@@ -16,6 +16,10 @@ struct InstructionSet {
 /// Every set in this build, fastest first.
 [[nodiscard]] std::vector<InstructionSet> instruction_sets();
 
+/// Whether the tests of a set have passed on a real processor. Any other set is chosen by default
+/// only after it agrees with `portable` on a few small calls in this process.
+[[nodiscard]] bool has_run_on_hardware(std::string_view name);
+
 /// The set that operators run on: the one given to `select_isa`, else the one that LATENTA_ISA
 /// names, else the fastest that is supported. Throws Error, as every operator then does, if
 /// LATENTA_ISA or LATENTA_BACKEND asks for something that cannot run. Both are read at first use.

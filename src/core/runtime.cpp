@@ -2,74 +2,21 @@
 #include "latenta/runtime.hpp"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <cstdlib>
 
+#include "core/instruction_sets.hpp"
 #include "core/kernel_table.hpp"
 #include "core/message.hpp"
 #include "cuda/backend.hpp"
 #include "latenta/error.hpp"
 
-#ifdef LATENTA_X86
-#include <cpuid.h>
-#endif
-
 namespace latenta {
-
-// One table for each build of src/cpu/kernels.
-namespace cpu {
-namespace portable {
-extern const KernelTable kTable;
-}
-namespace avx2 {
-extern const KernelTable kTable;
-}
-namespace avx512 {
-extern const KernelTable kTable;
-}
-namespace avx512_bf16 {
-extern const KernelTable kTable;
-}
-}  // namespace cpu
-
 namespace {
-
-#ifdef LATENTA_X86
-// __builtin_cpu_supports also checks that the operating system saves the wide registers.
-bool has_avx2() {
-  std::array<unsigned, 4> id{};
-  const bool f16c =
-      __get_cpuid(1, id.data(), &id[1], &id[2], &id[3]) != 0 && (id[2] & bit_F16C) != 0;
-  return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-}
-
-bool has_avx512() {
-  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-}
-
-bool has_avx512_bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
-#endif
-
-struct Candidate {
-  const KernelTable* table;
-  const char* features;
-  bool (*supported)();
-};
-
-constexpr std::array kCandidates{
-#ifdef LATENTA_X86
-    Candidate{&cpu::avx512_bf16::kTable, "AVX-512 F, BW, DQ, VL and BF16", has_avx512_bf16},
-    Candidate{&cpu::avx512::kTable, "AVX-512 F, BW, DQ and VL", has_avx512},
-    Candidate{&cpu::avx2::kTable, "AVX2, FMA and F16C", has_avx2},
-#endif
-    Candidate{&cpu::portable::kTable, "any processor", [] { return true; }},
-};
 
 const KernelTable& table_named(std::string_view source, std::string_view name) {
   std::string names;
-  for (const Candidate& candidate : kCandidates) {
+  for (const Candidate& candidate : candidates()) {
     names += message(names.empty() ? "" : ", ", candidate.table->name);
     if (candidate.table->name != name) continue;
     if (candidate.supported()) return *candidate.table;
@@ -102,7 +49,7 @@ const KernelTable& default_table() {
   forced_backend();
   const std::string_view forced = environment("LATENTA_ISA");
   if (!forced.empty()) return table_named("LATENTA_ISA", forced);
-  return *std::ranges::find_if(kCandidates, [](const auto& set) { return set.supported(); })->table;
+  return first_trusted(candidates());
 }
 
 std::atomic<const KernelTable*> selected{nullptr};
@@ -140,11 +87,17 @@ const KernelTable& kernels_for(std::string_view op, Device device) {
 
 std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;
-  sets.reserve(kCandidates.size());
-  for (const Candidate& candidate : kCandidates) {
+  sets.reserve(candidates().size());
+  for (const Candidate& candidate : candidates()) {
     sets.push_back({candidate.table->name, candidate.features, candidate.supported()});
   }
   return sets;
+}
+
+bool has_run_on_hardware(std::string_view name) {
+  return std::ranges::any_of(candidates(), [&](const Candidate& set) {
+    return set.table->name == name && set.has_run_on_hardware;
+  });
 }
 
 std::string active_isa() { return active_kernels().name; }

@@ -24,6 +24,12 @@ void parallel(int threads, const Body& body) {
   body(omp_get_thread_num());
 }
 
+/// Within `parallel` on several threads: waits for them all, and returns how many OpenMP gave.
+inline int wait_for_team() {
+#pragma omp barrier
+  return omp_get_num_threads();
+}
+
 /// Runs body(i, thread) for i in [0, count), each thread taking one stretch.
 template <typename Body>
 void parallel_for(Index count, int threads, const Body& body) {

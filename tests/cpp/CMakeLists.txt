@@ -1,4 +1,10 @@
-find_package(GTest REQUIRED)
+set(LATENTA_GOOGLETEST "" CACHE PATH "GoogleTest's source, where none is built for the target")
+if(LATENTA_GOOGLETEST)
+  set(BUILD_GMOCK OFF CACHE BOOL "")
+  add_subdirectory(${LATENTA_GOOGLETEST} googletest EXCLUDE_FROM_ALL)
+else()
+  find_package(GTest REQUIRED)
+endif()
 
 add_executable(latenta_tests
   attention_plan_test.cpp
@@ -7,6 +13,7 @@ add_executable(latenta_tests
   mrope_test.cpp
   projection_test.cpp
   quantised_test.cpp
+  self_check_test.cpp
   tensor_test.cpp)
 target_include_directories(latenta_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(latenta_tests PRIVATE ${LATENTA_WARNINGS})

@@ -28,6 +28,7 @@ def mixed_lengths(shortest: int, longest: int) -> list[int]:
 def attention_work(pairs: int, key_width: int, value_width: int, size: int, rounded: bool) -> Work:
     """Probabilities are float32 unless rounded, and so is their product with the values."""
     flops = 2 * pairs * (key_width + value_width)
+    rounded = rounded or latenta.active_isa() == "amx"  # Its terms are all bfloat16.
     return Work(flops, size, float32_flops=0 if rounded else 2 * pairs * value_width)
 
 

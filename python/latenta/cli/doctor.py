@@ -68,12 +68,19 @@ def _describe_cpu(console: Console) -> None:
     console.print(f"torch {torch.__version__}; transformers {transformers}")
     console.print(f"CPU: {processor()}, {torch.get_num_threads()} threads")
     for name, features, supported in latenta.instruction_sets():
-        console.print(f"  {name:12} {'can run' if supported else 'cannot run':11} needs {features}")
+        tested = "on hardware" if _native.has_run_on_hardware(name) else "only emulated"
+        verdict = "can run" if supported else "cannot run"
+        console.print(f"  {name:12} {verdict:11} tested {tested:14} needs {features}")
     try:
         chosen = latenta.active_isa()
     except ValueError as error:
         raise CommandError(error) from error
-    why = "LATENTA_ISA asks for it" if os.environ.get("LATENTA_ISA") else "the fastest that can run"
+    fastest = next(each.name for each in latenta.instruction_sets() if each.supported)
+    why = "the fastest that can run"
+    if os.environ.get("LATENTA_ISA"):
+        why = "LATENTA_ISA asks for it"
+    elif not _native.has_run_on_hardware(fastest):
+        why += " and passes a self-check against portable"
     console.print(f"  Chosen: {chosen} ({why})")
 
 

@@ -10,8 +10,21 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
+/// 8-bit codes are exact in bfloat16 too, and their scales then multiply each group's sums.
 Format score_format(const Attention& attention) {
-  return attention.quantised ? Format::kFloat : format_for(attention.q[0].dtype);
+  const bool floats = attention.quantised && attention.quantised->scales.group % kByteRun != 0;
+  return floats ? Format::kFloat : format_for(attention.q[0].dtype);
+}
+
+Format value_format(const Attention& attention) {
+  const bool pairs = (attention.round_probabilities || kHasMatrixUnit) && !attention.quantised;
+  return pairs ? score_format(attention) : Format::kFloat;
+}
+
+/// On a matrix unit, a probability is a sum of so many bfloat16 values.
+int probability_terms(const Attention& attention) {
+  if (attention.round_probabilities) return 1;
+  return attention.out.dtype == DType::kFloat32 ? 3 : 2;
 }
 
 AttentionShape shape_of(const Attention& attention) {
@@ -35,7 +48,8 @@ BlockShape block_shape_of(const Attention& attention, const AttentionShape& shap
           .key_widths = {attention.q[0].shape[2], attention.q[1].shape[2]},
           .value_width = attention.out.shape[2],
           .score_format = score_format(attention),
-          .value_format = attention.round_probabilities ? score_format(attention) : Format::kFloat,
+          .value_format = value_format(attention),
+          .probability_terms = probability_terms(attention),
           .quantised = attention.quantised};
 }
 
@@ -195,6 +209,7 @@ class Worker {
     }
   }
 
+  [[maybe_unused]] MatrixUnit unit_;
   const Call& call_;
   Tickets& tickets_;
   ThreadScratch scratch_;
@@ -222,22 +237,18 @@ void merge_pieces(const Call& call, const AttentionTask& task, Range rows) {
   for (Index row = rows.begin; row < rows.end; ++row) call.finish(task, result, row);
 }
 
-void merge_partials(const Call& call, int threads) {
-  Tickets tickets;
-  parallel(threads, [&](int /*thread*/) {
-    constexpr Index kRowsPerTicket = 4;
-    Index mine = tickets.take();
-    Index ticket = 0;
-    for (Index first = 0; first < call.plan.partials();) {
-      const AttentionTask task = call.plan.task_of_partial(first);
-      for (Index row = 0; row < task.rows.size(); row += kRowsPerTicket) {
-        if (ticket++ != mine) continue;
-        merge_pieces(call, task, {row, std::min(row + kRowsPerTicket, task.rows.size())});
-        mine = tickets.take();
-      }
-      first += call.plan.sequence(task.sequence).pieces;
+/// Each thread takes an even share of the rows that were cut into pieces.
+void merge_partials(const Call& call, int thread, int threads) {
+  Index turn = 0;
+  for (Index first = 0; first < call.plan.partials();) {
+    const AttentionTask task = call.plan.task_of_partial(first);
+    const Index share = ceil_div(task.rows.size(), threads);
+    for (Index row = 0; row < task.rows.size(); row += share) {
+      if (turn++ % threads == thread)
+        merge_pieces(call, task, {row, std::min(row + share, task.rows.size())});
     }
-  });
+    first += call.plan.sequence(task.sequence).pieces;
+  }
 }
 
 }  // namespace
@@ -265,10 +276,9 @@ void attend(const Attention& attention, const KeySource& source, const Launch& l
   const Call call{attention, source, scratch, plan};
   Tickets tickets;
   parallel(plan.tasks() > 1 ? threads : 1, [&](int thread) {
-    Worker worker(call, tickets, thread);
-    worker.run();
+    Worker(call, tickets, thread).run();
+    if (plan.partials() > 0) merge_partials(call, thread, wait_for_team());
   });
-  if (plan.partials() > 0) merge_partials(call, threads);
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -4,14 +4,14 @@
 #include <cmath>
 
 #include "cpu/blocks/dots.hpp"
+#include "cpu/blocks/matrix_unit.hpp"
 #include "cpu/blocks/microkernel.hpp"
 #include "cpu/blocks/tile_loader.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-/// Keys that are loaded and then scored at once, while they are still in L1 (14 KB).
-constexpr Index kKeyGroup = 24;
+static_assert(kKeyTile <= 2 * kTermWords);
 
 /// Exact, since `factor` is a power of two.
 void scale_words(Format format, float* words, Index count, float factor) {
@@ -31,7 +31,8 @@ AttentionBlock::AttentionBlock(Arena& arena, const BlockShape& shape)
                    round_up(words_for(shape.score_format, shape.key_widths[1]), kLanes)),
       queries_(arena.take<float>(shape.rows * query_words_)),
       scores_(arena.take<float>(shape.rows * kKeyTile)),
-      operand_(arena.take<float>(std::max(kKeyGroup * kRowPitch, kKeyTile * kPanel))),
+      operand_(arena.take<float>(std::max(kRowGroup * kRowPitch, kKeyTile * kPanel))),
+      terms_(arena.take<float>(on_matrix_unit(shape.value_format) ? shape.rows * kRowPitch : 0)),
       rescale_(arena.take<float>(shape.rows)),
       panels_(arena.take<Panel>(ceil_div(shape.rows, kPanel))) {}
 
@@ -44,7 +45,7 @@ void AttentionBlock::load_queries(
   scale_ = scale / power;
   visible_ = visible;
   const Format format = shape_.score_format;
-  in_place_ = rows <= kMaxDotVectors && !shape_.quantised;
+  in_place_ = rows <= (on_matrix_unit(format) ? 4 : kMaxDotVectors) && !shape_.quantised;
   panel_count_ = 0;
   for (Index row = 0, most_so_far = 0; row < rows; row += kPanel) {
     const Index count = std::min(kPanel, rows - row);
@@ -129,12 +130,18 @@ void AttentionBlock::score(const KeyRows& stored, Index keys, Prefetcher& ahead)
   Index word = 0;
   for (int part = 0; part < kParts; ++part) {
     for (Index first = 0; first < shape_.key_widths[part];) {
-      const Index width =
-          std::min(kDepth * values_per_word(format), shape_.key_widths[part] - first);
+      Index width = std::min(kDepth * values_per_word(format), shape_.key_widths[part] - first);
+      const bool codes = part == 0 && shape_.quantised && format != Format::kFloat;
+      if (codes)
+        width = std::min(width,
+                         shape_.quantised->scales.group - first % shape_.quantised->scales.group);
       Source source{shape_.dtype, stored.key[part].data(), keys, first, width};
       if (part == 0) source = stored_as(stored, source);
-      for (Index key = 0; key < keys; key += kKeyGroup) {
-        const Index count = std::min(kKeyGroup, keys - key);
+      std::array<float, kKeyTile> factors;
+      for (Index key = 0, place = codes ? source.first_scale() : 0; codes && key < keys; ++key)
+        factors[key] = source.factor_of(key, place);
+      for (Index key = 0; key < keys; key += kRowGroup) {
+        const Index count = std::min(kRowGroup, keys - key);
         load_rows(format, source.with_rows(key, count), operand_, kRowPitch, ahead);
         for (const Panel& panel : panels()) {
           if (key >= panel.keys) continue;
@@ -147,7 +154,8 @@ void AttentionBlock::score(const KeyRows& stored, Index keys, Prefetcher& ahead)
                            .b_pitch = panel.pitch,
                            .c = panel.scores + key * panel.pitch,
                            .c_pitch = panel.pitch,
-                           .accumulate = word > 0},
+                           .accumulate = word > 0,
+                           .factors = codes ? &factors[key] : nullptr},
                    ahead);
         }
       }
@@ -171,13 +179,21 @@ void AttentionBlock::softmax(const Panel& panel, Index first_key, const State& s
                       .rows = panel.rows,
                       .scale = scale_,
                       .visible = masked ? seen.data() : nullptr};
-  update_softmax(scores, shape_.value_format, state, panel.first_row, rescale_ + panel.first_row);
+  const bool split = on_matrix_unit(shape_.value_format);
+  update_softmax(scores, split ? Format::kFloat : shape_.value_format, state, panel.first_row,
+                 rescale_ + panel.first_row);
+  if constexpr (kHasMatrixUnit) {
+    if (split)
+      split_into_terms(panel.scores, panel.keys, panel.pitch, shape_.probability_terms,
+                       terms_ + panel.first_row * kRowPitch);
+  }
 }
 
 // out[row][value] = rescale[row] * out + probabilities . values, for one panel of values at a time.
 void AttentionBlock::accumulate(const KeyRows& stored, Index keys, const State& state, bool first,
                                 Prefetcher& ahead) {
   const Format format = shape_.value_format;
+  const bool split = on_matrix_unit(format);
   for (Index value = 0; value < shape_.value_width; value += kPanel) {
     const Index width = std::min(kPanel, shape_.value_width - value);
     // The last panel of rows sees every key, so it is the one to lay the values out.
@@ -187,14 +203,15 @@ void AttentionBlock::accumulate(const KeyRows& stored, Index keys, const State& 
                             .rows = panel.rows,
                             .columns = width,
                             .depth = words_for(format, panel.keys),
-                            .a = panel.scores,
-                            .a_step = panel.pitch,
+                            .a = split ? terms_ + panel.first_row * kRowPitch : panel.scores,
+                            .a_step = split ? 0 : panel.pitch,
                             .b = operand_,
                             .b_pitch = kPanel,
                             .c = state.out + panel.first_row * state.pitch + value,
                             .c_pitch = state.pitch,
                             .accumulate = !first,
-                            .rescale = rescale_ + panel.first_row};
+                            .rescale = rescale_ + panel.first_row,
+                            .terms = shape_.probability_terms};
       if (i + 1 == panel_count_) {
         load_and_multiply(
             stored_as(stored, {shape_.dtype, stored.value.data(), keys, value, width}), product,

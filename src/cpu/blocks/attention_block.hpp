@@ -17,6 +17,7 @@ struct BlockShape {
   Index value_width;
   Format score_format;
   Format value_format;
+  int probability_terms;
   std::optional<QuantisedKeys> quantised;
 };
 
@@ -66,6 +67,7 @@ class AttentionBlock {
   float* queries_;
   float* scores_;
   float* operand_;  ///< The keys or values being multiplied
+  float* terms_;    ///< The probabilities, as a matrix unit takes them
   float* rescale_;
   Panel* panels_;
   Index panel_count_ = 0;

@@ -34,21 +34,6 @@ using Line = std::array<std::byte, kCacheLine>;
   return tails;
 }
 
-/// `sum_groups`, for sums of any format in the first kHeld registers.
-template <Format kFormat, int kHeld, int kGroups>
-Vec total_of(const std::array<Vec, 4>& sums) {
-  if constexpr (kFormat == Format::kInt16Pair) {
-    Bits totals{};
-#pragma GCC unroll 64
-    for (int i = 0; i < kHeld * kLanes; ++i)
-      totals[i % kLanes / (kLanes / kGroups) * 4 + i / kLanes] +=
-          bits_of(sums[i / kLanes])[i % kLanes];
-    return from_bits(totals);
-  } else {
-    return sum_groups<kGroups>(sums);
-  }
-}
-
 template <typename Reader, int kHeld, int kGroups>
 [[gnu::noinline]] void multiply_dots(const Dots& dots, Prefetcher& shared) {
   constexpr Index kStepBytes = Reader::kValues * Reader::kSize / kGroups;
@@ -69,7 +54,7 @@ template <typename Reader, int kHeld, int kGroups>
         const Vec vector = in_register(load(vectors));
 #pragma GCC unroll 6
         for (Index m = 0; m < kRows; ++m) {
-          sums[m][v] = multiply_add<Reader::kFormat>(words[m], vector, sums[m][v]);
+          sums[m][v] = multiply_add<Reader::kFormat>(vector, words[m], sums[m][v]);
         }
       }
     };
@@ -101,8 +86,9 @@ template <typename Reader, int kHeld, int kGroups>
 #pragma GCC unroll 6
     for (Index m = 0; m < kRows; ++m) {
       if (row + m < total)
-        store(dots.c + (row + m) * kMaxDotVectors,
-              total_of<Reader::kFormat, kHeld, kGroups>(sums[m]));
+        store(dots.c + (row + m) * kMaxDotVectors, sum_groups<kGroups>(sums[m], [](Vec a, Vec b) {
+                return add_sums(Reader::kFormat, a, b);
+              }));
     }
   }
   shared = ahead;

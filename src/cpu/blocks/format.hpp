@@ -10,7 +10,7 @@ namespace latenta::cpu::LATENTA_ISA {
 enum class Format : std::uint8_t {
   kFloat,         ///< One float
   kBFloat16Pair,  ///< Two bfloat16 values that follow each other along the summed axis
-  kInt16Pair,     ///< Two int8 values likewise, as int16. Sums are int32.
+  kIntegers,      ///< kIntegersPerWord int8 values likewise. Sums are int32.
 };
 
 #ifdef LATENTA_BFLOAT16_DOT
@@ -24,23 +24,30 @@ constexpr Format format_for(DType dtype) {
   return dtype == DType::kBFloat16 ? kBFloat16Format : Format::kFloat;
 }
 
-constexpr Index values_per_word(Format format) { return format == Format::kFloat ? 1 : 2; }
+constexpr bool on_matrix_unit(Format format) { return kHasMatrixUnit && format != Format::kFloat; }
+
+constexpr Index values_per_word(Format format) {
+  if (format == Format::kIntegers) return kIntegersPerWord;
+  return format == Format::kFloat ? 1 : 2;
+}
 
 constexpr Index words_for(Format format, Index values) {
+  if (format == Format::kIntegers) return ceil_div(values, kIntegersPerWord);
   return format == Format::kFloat ? values : (values + 1) / 2;
 }
 
+/// Each integer of `b` counts as kWeightOffset more than it is.
 template <Format kFormat>
 Vec multiply_add(Vec a, Vec b, Vec sum) {
 #ifdef LATENTA_BFLOAT16_DOT
   if constexpr (kFormat == Format::kBFloat16Pair) return dot_bfloat16(a, b, sum);
 #endif
-  if constexpr (kFormat == Format::kInt16Pair) return from_bits(dot_int16(a, b) + bits_of(sum));
+  if constexpr (kFormat == Format::kIntegers) return from_bits(dot_integers(a, b, bits_of(sum)));
   return fma(a, b, sum);
 }
 
 inline Vec add_sums(Format format, Vec a, Vec b) {
-  return format == Format::kInt16Pair ? from_bits(bits_of(a) + bits_of(b)) : a + b;
+  return format == Format::kIntegers ? from_bits(bits_of(a) + bits_of(b)) : a + b;
 }
 
 inline Vec first_of_pair(Vec words) { return from_bits(bits_of(words) << 16); }

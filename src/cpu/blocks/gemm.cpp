@@ -33,7 +33,7 @@ Index widest_task(Index tokens, Index unit) {
 }
 
 Format format_of(const Gemm& gemm) {
-  if (gemm.integers) return Format::kInt16Pair;
+  if (gemm.integers) return Format::kIntegers;
   return gemm.b_scales ? Format::kFloat : format_for(gemm.a.dtype);
 }
 
@@ -54,8 +54,8 @@ static_assert(kInPlaceColumns * kMaxDotVectors <= kDepth * kPanel);
 constexpr Index kLeadBytes = Index{16} << 10;
 
 bool in_place(const Gemm& gemm) {
-  return gemm.a.shape[0] <= (gemm.b_scales ? kScaledInPlaceTokens : kInPlaceTokens) &&
-         gemm.dense_along_k();
+  const Index most = gemm.b_scales ? kScaledInPlaceTokens : kInPlaceTokens;
+  return gemm.dense_along_k() && gemm.a.shape[0] <= (on_matrix_unit(format_of(gemm)) ? 4 : most);
 }
 
 Index in_place_work(Index tokens) {
@@ -186,8 +186,21 @@ RowScales b_scales(const Step& step, Range columns, const BlockScales& blocks,
   return {rows, inner.stride, inner.block, inner.first};
 }
 
+/// What kWeightOffset has added to each of a token's sums.
+std::uint32_t surplus_of(const Gemm& gemm, Index token) {
+  if (kWeightOffset == 0 || (kHasMatrixUnit && !in_place(gemm))) return 0;
+  Vec sums{};
+  for (Index i = 0, end = gemm.a.shape[2]; i < end; i += Index{sizeof(Vec)})
+    sums = multiply_add<Format::kIntegers>(load_first<Vec>(gemm.a.at(token, 0, i), end - i), Vec{},
+                                           sums);
+  std::uint32_t total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += bits_of(sums)[lane];
+  return total;
+}
+
 /// Turns a row of int32 sums into floats.
-void scale_integers(const IntegerScales& scales, Index token, Range columns, float* sums) {
+void scale_integers(const IntegerScales& scales, Index token, Range columns, std::uint32_t surplus,
+                    float* sums) {
   using Signed = std::int32_t __attribute__((vector_size(sizeof(Vec))));
   using Doubles = double __attribute__((vector_size(2 * sizeof(Vec))));
   const auto factor = read<float>(scales.row_scale.at(token));
@@ -199,9 +212,10 @@ void scale_integers(const IntegerScales& scales, Index token, Range columns, flo
       for (Index i = 0; i < count; ++i) some[i] = read<std::int32_t>(words.at(n + i));
       return some;
     };
-    Vec values = __builtin_convertvector(load<Signed>(sums), Vec);
+    const auto exact = std::bit_cast<Signed>(load<Bits>(sums) - surplus);
+    Vec values = __builtin_convertvector(exact, Vec);
     if (scales.bias) {  // Which may take a sum past 32 bits
-      values = __builtin_convertvector(__builtin_convertvector(load<Signed>(sums), Doubles) +
+      values = __builtin_convertvector(__builtin_convertvector(exact, Doubles) +
                                            __builtin_convertvector(gather(*scales.bias), Doubles),
                                        Vec);
     }
@@ -209,9 +223,9 @@ void scale_integers(const IntegerScales& scales, Index token, Range columns, flo
   }
 }
 
-class Worker {
+class GemmWorker {
  public:
-  Worker(const GemmScratch& scratch, int thread) : tiles_(scratch[thread]), thread_(thread) {}
+  GemmWorker(const GemmScratch& scratch, int thread) : tiles_(scratch[thread]), thread_(thread) {}
 
   void run(const Schedule& schedule, Tickets& tickets) {
     for (Step step = schedule.task(tickets.take()); step.gemm != nullptr;) {
@@ -383,7 +397,7 @@ class Worker {
     float* sums = tiles_.sums;
     for (Index token = step.tokens.begin; token < step.tokens.end; ++token) {
       if (const auto& scales = step.gemm->integers)
-        scale_integers(*scales, token, step.columns, sums);
+        scale_integers(*scales, token, step.columns, surplus_of(*step.gemm, token), sums);
       if (bias) {
         add_row(bias->dtype, bias->at(step.head, step.columns.begin), step.columns.size(), 1, sums);
       }
@@ -392,6 +406,7 @@ class Worker {
     }
   }
 
+  [[maybe_unused]] MatrixUnit unit_;
   GemmTiles tiles_;
   int thread_;
   Step loaded_;  ///< Whose activations `tiles_.a` holds
@@ -414,11 +429,11 @@ void StoreSink::take(const GemmRow& row) const {
 }
 
 GemmTiles::GemmTiles(Arena& arena, const GemmShape& shape)
-    : a(arena.take<float>(
-          std::max(std::min(shape.tokens, kTaskTokens) * kRowPitch, kInPlaceWords))),
+    : a(arena.take<float>(std::max(
+          round_up(std::min(shape.tokens, kTaskTokens), kLanes) * kRowPitch, kInPlaceWords))),
       b(arena.take<float>(kDepth * kPanel)),
       sums(arena.take<float>(sums_for(shape))),
-      rows(arena.take<const std::byte*>(std::max(kTaskTokens, 2 * kDepth))),
+      rows(arena.take<const std::byte*>(std::max(kTaskTokens, kIntegersPerWord * kDepth))),
       scales(arena.take<const std::byte*>(kDepth)) {}
 
 void run_gemms(std::span<const Gemm> gemms, const GemmScratch& scratch, int threads) {
@@ -430,7 +445,7 @@ void run_gemms(std::span<const Gemm> gemms, const GemmScratch& scratch, int thre
   const Schedule schedule(gemms, threads);
   Tickets tickets;
   parallel(threads, [&](int thread) {
-    Worker worker(scratch, thread);
+    GemmWorker worker(scratch, thread);
     worker.run(schedule, tickets);
   });
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <type_traits>
 
+#include "cpu/blocks/matrix_unit.hpp"
 #include "cpu/blocks/readers.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
@@ -88,24 +89,9 @@ template <typename Reader, bool kRowMajorA, int kRows, int kVectors>
   }
   shared = ahead;
 
-  float* c = product.c + row * product.c_pitch + column;
-  const Index c_pitch = product.c_pitch;
-  const bool accumulate = product.accumulate;
-  const float* rescale = product.rescale;
+  const Ending<kFormat> ending(product);
 #pragma GCC unroll 16
-  for (Index m = 0; m < kRows; ++m, c += c_pitch) {
-    const Vec keep = splat(rescale == nullptr ? 1 : rescale[row + m]);
-#pragma GCC unroll 4
-    for (Index v = 0; v < kVectors; ++v) {
-      Vec sum = sums[m][v];
-      if (accumulate) {
-        const Vec before = load(c + v * kLanes);
-        sum =
-            kFormat == Format::kInt16Pair ? add_sums(kFormat, before, sum) : fma(before, keep, sum);
-      }
-      store(c + v * kLanes, sum);
-    }
-  }
+  for (Index m = 0; m < kRows; ++m) ending.take(row + m, column, sums[m]);
 }
 
 /// Covers the rows from `row` on: with tiles of kRows, then of smaller powers of two.
@@ -161,23 +147,27 @@ void multiply_with(const Product& product, const Source* source, Prefetcher& ahe
 void multiply(const Product& product, Prefetcher& ahead) {
   if (product.format == Format::kFloat) {
     multiply_with<LaidOut<Format::kFloat>>(product, nullptr, ahead);
-  } else if (product.format == Format::kInt16Pair) {
-    multiply_strips<LaidOut<Format::kInt16Pair>, true>(product, nullptr, ahead);
+  } else if constexpr (kHasMatrixUnit) {
+    multiply_on_tiles(product, ahead);
+  } else if (product.format == Format::kIntegers) {
+    multiply_strips<LaidOut<Format::kIntegers>, true>(product, nullptr, ahead);
   } else {
     multiply_with<LaidOut<kBFloat16Format>>(product, nullptr, ahead);
   }
 }
 
 void load_and_multiply(const Source& rows, const Product& product, Prefetcher& ahead) {
-  const bool whole =
-      rows.width == kPanel && rows.count == product.depth * values_per_word(product.format);
+  const bool whole = rows.width == kPanel &&
+                     rows.count == product.depth * values_per_word(product.format) &&
+                     !on_matrix_unit(product.format);
   if (whole && rows.is_scaled() && rows.has_one_scale()) {
     with_byte_dtype(rows.dtype, [&]<DType kType>() {
       multiply_with<ScaledReader<kType>>(product, &rows, ahead);
     });
   } else if (whole && size_of(rows.dtype) > 1) {
     with_reader(product.format, rows.dtype, [&]<typename Reader>() {
-      if constexpr (Reader::kSize > 1) multiply_with<Reader>(product, &rows, ahead);
+      if constexpr (Reader::kSize > 1 && !on_matrix_unit(Reader::kFormat))
+        multiply_with<Reader>(product, &rows, ahead);
     });
   } else {
     load_panel(product.format, rows, product.b, ahead);

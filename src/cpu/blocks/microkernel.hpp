@@ -17,6 +17,10 @@ inline constexpr Index kDepth = 128;
 /// an odd number of cache lines, so that they fall in different sets.
 inline constexpr Index kRowPitch = kDepth + 16;
 
+/// Rows of A that are laid out and then multiplied at once, while they are still in L1: whole
+/// register tiles, or whole tiles of a matrix unit.
+inline constexpr Index kRowGroup = kHasMatrixUnit ? 32 : 24;
+
 /// C[m][n] = sum_k A(m, k) * B[k][n]. Each sum runs over k in order, from zero, so an element's
 /// bits do not depend on its place in the tile or on the tile's size.
 struct Product {
@@ -33,6 +37,48 @@ struct Product {
   Index c_pitch;
   bool accumulate;                 ///< Add to C rather than replace it
   const float* rescale = nullptr;  ///< If set, row m of C is first multiplied by rescale[m]
+  const float* factors =
+      nullptr;    ///< If set, row m of A . B is multiplied by factors[m]; only bfloat16
+  int terms = 1;  ///< On a matrix unit, A may be a sum of several
+};
+
+/// Takes a product's sums to C. A copy of what it needs, which stores to C cannot alias.
+template <Format kFormat>
+class Ending {
+ public:
+  explicit Ending(const Product& product)
+      : c_(product.c),
+        pitch_(product.c_pitch),
+        accumulate_(product.accumulate),
+        rescale_(product.rescale),
+        factors_(product.factors) {}
+
+  template <std::size_t kVectors>
+  [[gnu::always_inline]] void take(Index row, Index column, std::array<Vec, kVectors> sums) const {
+    float* c = c_ + row * pitch_ + column;
+    if (kFormat == Format::kBFloat16Pair && factors_ != nullptr) {
+#pragma GCC unroll 4
+      for (Vec& sum : sums) sum *= factors_[row];
+    }
+    if (accumulate_) {
+      const Vec keep = splat(rescale_ == nullptr ? 1 : rescale_[row]);
+#pragma GCC unroll 4
+      for (std::size_t v = 0; v < kVectors; ++v) {
+        const Vec before = load(c + v * kLanes);
+        sums[v] = kFormat == Format::kIntegers ? add_sums(kFormat, before, sums[v])
+                                               : fma(before, keep, sums[v]);
+      }
+    }
+#pragma GCC unroll 4
+    for (std::size_t v = 0; v < kVectors; ++v) store(c + v * kLanes, sums[v]);
+  }
+
+ private:
+  float* c_;
+  Index pitch_;
+  bool accumulate_;
+  const float* rescale_;
+  const float* factors_;
 };
 
 void multiply(const Product& product, Prefetcher& ahead);

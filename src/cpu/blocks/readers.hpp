@@ -74,18 +74,37 @@ struct PairReader {
 };
 
 struct Int8Reader {
-  static constexpr Format kFormat = Format::kInt16Pair;
-  static constexpr Index kValues = Index{2} * kLanes;
+  static constexpr Format kFormat = Format::kIntegers;
+  static constexpr Index kValues = Index{kIntegersPerWord} * kLanes;
   static constexpr Index kSize = 1;
+  using Stored = std::conditional_t<kIntegersPerWord == 2, Shorts, Vec>;
+
+  static Vec as_words(Shorts bytes) { return std::bit_cast<Vec>(widen_bytes(bytes)); }
+  static Vec as_words(Vec bytes) { return bytes; }
+
   static Vec read(const std::byte* source, Index left) {
-    return std::bit_cast<Vec>(widen_bytes(load_first<Shorts>(source, left)));
+    return as_words(load_first<Stored>(source, left));
   }
 
   template <int kGroups>
   static Vec repeat(const std::byte* source) {
-    return std::bit_cast<Vec>(widen_bytes(load_for_groups<Shorts, kGroups>(source)));
+    return as_words(load_for_groups<Stored, kGroups>(source));
   }
 };
+
+#ifdef LATENTA_BFLOAT16_DOT
+/// 8-bit codes as bfloat16, which holds them all, in kRunUnit.
+template <DType kType>
+struct CodeReader {
+  static constexpr Index kValues = kByteRun;
+  static constexpr Index kSize = 1;
+  static Vec read(const std::byte* source, Index left) {
+    const auto [low, high] =
+        left >= kValues ? widen_run<kType>(source) : widen_run<kType>(source, left);
+    return pack_bfloat16(low, high);
+  }
+};
+#endif
 
 /// Only makes rows of panels, which the caller multiplies by kUnit times their scale.
 template <DType kType>
@@ -114,7 +133,7 @@ void with_reader(Format format, DType dtype, const Body& body) {
   if constexpr (kBFloat16Format == Format::kBFloat16Pair) {
     if (format == Format::kBFloat16Pair) return body.template operator()<PairReader>();
   }
-  if (format == Format::kInt16Pair) return body.template operator()<Int8Reader>();
+  if (format == Format::kIntegers) return body.template operator()<Int8Reader>();
   with_dtype(dtype, [&]<DType kType>() { body.template operator()<FloatReader<kType>>(); });
 }
 

@@ -111,22 +111,19 @@ void pair_rows(const Source source, float* tile, Prefetcher& shared) {
 }
 #endif
 
-/// The same for int8 rows.
-void pair_int8_rows(const Source source, float* tile) {
-  for (Index row = 0; row < source.count; row += 2, tile += kPanel) {
-    for (Index i = 0; i < source.width; i += Int8Reader::kValues) {
-      const auto halves = [&](Index r) {
-        const Vec words = r == source.count ? Vec{}
-                                            : Int8Reader::read(source.rows[r] + source.first + i,
-                                                               source.width - i);
-        return halves_of(std::bit_cast<Pairs>(words));
-      };
-      const std::array<Shorts, 2> even = halves(row);
-      const std::array<Shorts, 2> odd = halves(row + 1);
-      for (Index half = 0; half < 2; ++half) {
-        store(tile + i + half * kLanes, __builtin_convertvector(even[half], Bits) |
-                                            __builtin_convertvector(odd[half], Bits) << 16);
+/// The same for as many int8 rows as fill a word.
+void join_int8_rows(const Source source, float* tile) {
+  using Signed = std::int8_t __attribute__((vector_size(kLanes)));
+  constexpr int kBits = 32 / kIntegersPerWord;
+  for (Index row = 0; row < source.count; row += kIntegersPerWord, tile += kPanel) {
+    for (Index i = 0; i < source.width; i += kLanes) {
+      Bits words{};
+      for (int r = 0; r < std::min<Index>(kIntegersPerWord, source.count - row); ++r) {
+        const auto codes =
+            load_first<Signed>(source.rows[row + r] + source.first + i, source.width - i);
+        words |= (__builtin_convertvector(codes, Bits) & ((1U << kBits) - 1)) << r * kBits;
       }
+      store(tile + i, words);
     }
   }
 }
@@ -148,6 +145,13 @@ void transpose_scaled(const Source& source, float* tile, Index pitch, Prefetcher
 }  // namespace
 
 void load_rows(Format format, const Source& source, float* tile, Index pitch, Prefetcher& ahead) {
+#ifdef LATENTA_BFLOAT16_DOT
+  if (format == Format::kBFloat16Pair && size_of(source.dtype) == 1) {
+    return with_byte_dtype(source.dtype, [&]<DType kType>() {
+      copy_rows<CodeReader<kType>>(source, tile, pitch, ahead);
+    });
+  }
+#endif
   if (source.is_scaled()) return widen_rows(source, tile, pitch, ahead);
   with_reader(format, source.dtype,
               [&]<typename Reader>() { copy_rows<Reader>(source, tile, pitch, ahead); });
@@ -169,7 +173,7 @@ void load_panel(Format format, const Source& source, float* tile, Prefetcher& ah
 #ifdef LATENTA_BFLOAT16_DOT
   if (format == Format::kBFloat16Pair) return pair_rows(source, tile, ahead);
 #endif
-  if (format == Format::kInt16Pair) return pair_int8_rows(source, tile);
+  if (format == Format::kIntegers) return join_int8_rows(source, tile);
   load_rows(format, source, tile, kPanel, ahead);
 }
 

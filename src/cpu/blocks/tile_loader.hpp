@@ -4,6 +4,7 @@
 
 #include "cpu/blocks/format.hpp"
 #include "cpu/blocks/prefetch.hpp"
+#include "cpu/simd/bytes.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
@@ -34,6 +35,12 @@ struct Source {
     return (scales.offset + first) / scales.group * scales.stride;
   }
 
+  /// Of a row with one scale.
+  [[nodiscard]] float factor_of(Index row, Index place) const {
+    const float unit = dtype == DType::kInt8 ? 1 : kRunUnit<DType::kFloat8E4M3>;
+    return read<float>(scales.rows[row] + place) * unit;
+  }
+
   [[nodiscard]] Source with_rows(Index from, Index how_many) const {
     Source part = *this;
     part.rows += from;
@@ -44,6 +51,7 @@ struct Source {
 };
 
 /// Rows that are summed along their length, each padded to whole vectors: tile[row * pitch + word].
+/// As pairs of bfloat16, 8-bit rows are still to be multiplied by `factor_of`.
 void load_rows(Format format, const Source& source, float* tile, Index pitch, Prefetcher& ahead);
 
 /// The same, transposed: tile[word * pitch + row]. Scaled rows have at most kDepth values.

@@ -14,13 +14,12 @@ namespace {
 
 constexpr Index kTaskKeys = 1024;
 
-/// Whole register tiles, which fill 14 KB of L1; two of them are located at a time.
-constexpr Index kGroup = 24;
-constexpr Index kTile = 2 * kGroup;
+/// Keys that are located at a time.
+constexpr Index kTile = 2 * kRowGroup;
 static_assert(kTile <= kKeyTile);
 
-struct Shape {
-  explicit Shape(const IndexScoresArgs& args)
+struct ScoreShape {
+  explicit ScoreShape(const IndexScoresArgs& args)
       : format(args.key_cache.scale ? Format::kFloat : format_for(args.q.dtype)),
         heads(args.q.shape[1]),
         width(args.q.shape[2]),
@@ -31,12 +30,12 @@ struct Shape {
   Index heads, width, pitch, words;
 };
 
-struct Tiles {
-  Tiles(Arena& arena, const Shape& shape)
+struct ScoreTiles {
+  ScoreTiles(Arena& arena, const ScoreShape& shape)
       : queries(arena.take<float>(shape.pitch * shape.words)),
         weights(arena.take<float>(shape.pitch)),
-        keys(arena.take<float>(kGroup * kRowPitch)),
-        products(arena.take<float>(kGroup * shape.pitch)) {}
+        keys(arena.take<float>(kRowGroup * kRowPitch)),
+        products(arena.take<float>(kRowGroup * shape.pitch)) {}
 
   float* queries;  ///< [panel][word][kPanel]
   float* weights;
@@ -44,9 +43,9 @@ struct Tiles {
   float* products;  ///< [key][pitch]
 };
 
-class Worker {
+class Scorer {
  public:
-  Worker(const IndexScoresArgs& args, const Tiles& tiles)
+  Scorer(const IndexScoresArgs& args, const ScoreTiles& tiles)
       : args_(args),
         shape_(args),
         tiles_(tiles),
@@ -74,8 +73,8 @@ class Worker {
                           0,
                           0,
                           scales_of(cache, rows->scale.data())};
-      for (Index j = 0; j < stored.count; j += kGroup) {
-        const Index count = std::min(kGroup, stored.count - j);
+      for (Index j = 0; j < stored.count; j += kRowGroup) {
+        const Index count = std::min(kRowGroup, stored.count - j);
         multiply_heads(stored.with_rows(j, count), ahead);
         weigh(count, args_.out.at(token, key + j));
       }
@@ -135,9 +134,10 @@ class Worker {
     }
   }
 
+  [[maybe_unused]] MatrixUnit unit_;
   const IndexScoresArgs& args_;
-  Shape shape_;
-  Tiles tiles_;
+  ScoreShape shape_;
+  ScoreTiles tiles_;
   PagedKeys source_;
   Index loaded_ = -1;
   std::array<KeyRows, 2> both_rows_;
@@ -146,13 +146,13 @@ class Worker {
 
 void run(const IndexScoresArgs& args, const Launch& launch) {
   Arena arena(launch.workspace);
-  const Repeated<Tiles, Shape> tiles(arena, launch.threads, Shape(args));
+  const Repeated<ScoreTiles, ScoreShape> tiles(arena, launch.threads, ScoreShape(args));
   const Index columns = args.out.shape[1];
   const Index across = ceil_div(columns, kTaskKeys);
   const double work = static_cast<double>(args.q.size()) * static_cast<double>(columns);
   Tickets tickets;
   parallel(threads_for(work, launch.threads), [&](int thread) {
-    Worker worker(args, tiles[thread]);
+    Scorer worker(args, tiles[thread]);
     Index sequence = 0;  // A thread's tickets only rise.
     for (Index task = tickets.take(); task < args.q.shape[0] * across; task = tickets.take()) {
       const Index token = task / across;
@@ -170,7 +170,7 @@ void run(const IndexScoresArgs& args, const Launch& launch) {
 
 std::size_t scratch_size(const IndexScoresArgs& args, const Launch& launch) {
   Arena arena;
-  const Repeated<Tiles, Shape> tiles(arena, launch.threads, Shape(args));
+  const Repeated<ScoreTiles, ScoreShape> tiles(arena, launch.threads, ScoreShape(args));
   return arena.workspace_size();
 }
 

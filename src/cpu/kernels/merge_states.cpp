@@ -18,8 +18,8 @@ struct Term {
   DType dtype;
 };
 
-struct RowScratch {
-  RowScratch(Arena& arena, const MergeStatesArgs* args)
+struct Shares {
+  Shares(Arena& arena, const MergeStatesArgs* args)
       : terms(arena.take<Term>(std::ssize(args->outs))),
         weights(arena.take<float>(std::ssize(args->outs) * kLanes)) {}
 
@@ -27,7 +27,7 @@ struct RowScratch {
   float* weights;  ///< [state][row]
 };
 
-using Scratch = Repeated<RowScratch, const MergeStatesArgs*>;
+using MergeScratch = Repeated<Shares, const MergeStatesArgs*>;
 
 /// Marks an empty state among the weights.
 constexpr float kNotRead = -1;
@@ -94,7 +94,7 @@ template <int kVectors>
   });
 }
 
-void merge_heads(const MergeStatesArgs& args, Index token, Range heads, const RowScratch& scratch) {
+void merge_heads(const MergeStatesArgs& args, Index token, Range heads, const Shares& scratch) {
   constexpr Index kWide = Index{8} * kLanes;
   const Index width = args.out.shape[2];
   const DType dtype = args.out.dtype;
@@ -124,7 +124,7 @@ void merge_heads(const MergeStatesArgs& args, Index token, Range heads, const Ro
 
 void run(const MergeStatesArgs& args, const Launch& launch) {
   Arena arena(launch.workspace);
-  const Scratch scratch(arena, launch.threads, &args);
+  const MergeScratch scratch(arena, launch.threads, &args);
   const Index heads = args.out.shape[1];
   const auto work = static_cast<double>(args.out.size() * std::ssize(args.outs));
   parallel_for(args.out.shape[0], threads_for(work, launch.threads), [&](Index token, int thread) {
@@ -136,7 +136,7 @@ void run(const MergeStatesArgs& args, const Launch& launch) {
 
 std::size_t scratch_size(const MergeStatesArgs& args, const Launch& launch) {
   Arena arena;
-  const Scratch scratch(arena, launch.threads, &args);
+  const MergeScratch scratch(arena, launch.threads, &args);
   return arena.workspace_size();
 }
 

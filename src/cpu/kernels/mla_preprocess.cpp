@@ -48,8 +48,8 @@ TensorView take_tensor(Arena& arena, DType dtype, Index tokens, Index heads, Ind
   return TensorView::dense(data, dtype, {tokens, heads, width});
 }
 
-struct Scratch {
-  Scratch(Arena& arena, const MlaPreprocessArgs& args, int threads)
+struct StageScratch {
+  StageScratch(Arena& arena, const MlaPreprocessArgs& args, int threads)
       : widths(args),
         tokens(std::min(kStageTokens, args.hidden.shape[0])),
         c_q(take_tensor(arena, DType::kFloat32, tokens, 1, widths.inner)),
@@ -95,7 +95,7 @@ void rms_norm(const RmsNorm& norm, const float* source, Index width, float* targ
 /// The stages for one stretch of tokens. As a sink, it takes the projected queries.
 class Stages final : public GemmSink {
  public:
-  Stages(const MlaPreprocessArgs& args, const Scratch& scratch, Range tokens, int threads)
+  Stages(const MlaPreprocessArgs& args, const StageScratch& scratch, Range tokens, int threads)
       : args_(args),
         scratch_(scratch),
         widths_(scratch.widths),
@@ -216,7 +216,7 @@ class Stages final : public GemmSink {
   }
 
   const MlaPreprocessArgs& args_;
-  const Scratch& scratch_;
+  const StageScratch& scratch_;
   const Widths& widths_;
   Range tokens_;
   int threads_;
@@ -225,14 +225,14 @@ class Stages final : public GemmSink {
 
 void run(const MlaPreprocessArgs& args, const Launch& launch) {
   Arena arena(launch.workspace);
-  const Scratch scratch(arena, args, launch.threads);
+  const StageScratch scratch(arena, args, launch.threads);
   in_stretches(args.hidden.shape[0], kStageTokens,
                [&](Range tokens) { Stages(args, scratch, tokens, launch.threads).run(); });
 }
 
 std::size_t scratch_size(const MlaPreprocessArgs& args, const Launch& launch) {
   Arena arena;
-  const Scratch scratch(arena, args, launch.threads);
+  const StageScratch scratch(arena, args, launch.threads);
   return arena.workspace_size();
 }
 

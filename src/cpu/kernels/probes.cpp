@@ -29,7 +29,7 @@ double run_multiply_adds(Index rounds) {
     for (Vec& sum : sums) {
       sum = kFormat == Format::kFloat
                 ? fma(sum, factor, factor)
-                : multiply_add<kFormat>(kFormat == Format::kInt16Pair ? sum : factor, factor, sum);
+                : multiply_add<kFormat>(kFormat == Format::kIntegers ? sum : factor, factor, sum);
     }
   }
 #pragma GCC unroll 24
@@ -38,8 +38,29 @@ double run_multiply_adds(Index rounds) {
   return static_cast<double>(rounds * kChains * kLanes * 2 * values_per_word(kFormat));
 }
 
+#ifdef LATENTA_AMX
+template <Format kFormat>
+double run_tiles(Index rounds) {
+  using Unit = Tiles<kFormat == Format::kIntegers, 2, 2>;
+  constexpr Index kPitch = Index{2} * kLanes;
+  const MatrixUnit unit;
+  alignas(kCacheLine) std::array<float, kPitch * kPitch> words;
+  words.fill(0.3F);
+  finish_stores();
+  Unit::clear();
+  Unit::load_b(words.data(), kPitch);
+  const Index turns = ceil_div(rounds, 4);
+  for (Index turn = 0; turn < turns; ++turn) Unit::multiply(words.data(), kPitch);
+  return static_cast<double>(turns * kPitch * kPitch * kLanes * 2 * values_per_word(kFormat));
+}
+#endif
+
 double probe_multiply_add(DType dtype, Index rounds) {
-  if (dtype == DType::kInt8) return run_multiply_adds<Format::kInt16Pair>(rounds);
+#ifdef LATENTA_AMX
+  if (dtype == DType::kInt8) return run_tiles<Format::kIntegers>(rounds);
+  if (dtype == DType::kBFloat16) return run_tiles<Format::kBFloat16Pair>(rounds);
+#endif
+  if (dtype == DType::kInt8) return run_multiply_adds<Format::kIntegers>(rounds);
   return format_for(dtype) == Format::kFloat ? run_multiply_adds<Format::kFloat>(rounds)
                                              : run_multiply_adds<kBFloat16Format>(rounds);
 }

@@ -10,8 +10,8 @@ namespace {
 /// Tokens that are quantised together; it bounds the scratch memory.
 constexpr Index kStageTokens = 512;
 
-struct Scratch {
-  Scratch(Arena& arena, const ProjectArgs& args, int threads)
+struct ProjectScratch {
+  ProjectScratch(Arena& arena, const ProjectArgs& args, int threads)
       : quantised(take_quantised_rows(
             arena, args.head_rows ? 0 : std::min(kStageTokens, args.x.shape[0]), args.projection)),
         gemm(arena, threads, {.tokens = args.x.shape[0], .column_unit = 1}) {}
@@ -22,7 +22,7 @@ struct Scratch {
 
 void run(const ProjectArgs& args, const Launch& launch) {
   Arena arena(launch.workspace);
-  const Scratch scratch(arena, args, launch.threads);
+  const ProjectScratch scratch(arena, args, launch.threads);
   for_each_product(args, kStageTokens, scratch.quantised, [&](const ProjectStretch& stretch) {
     if (stretch.matmul.integers)
       quantise_input(stretch.input, args.projection, scratch.quantised, launch.threads);
@@ -34,7 +34,7 @@ void run(const ProjectArgs& args, const Launch& launch) {
 
 std::size_t scratch_size(const ProjectArgs& args, const Launch& launch) {
   Arena arena;
-  const Scratch scratch(arena, args, launch.threads);
+  const ProjectScratch scratch(arena, args, launch.threads);
   return arena.workspace_size();
 }
 

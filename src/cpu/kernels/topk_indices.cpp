@@ -82,7 +82,7 @@ void select(const std::byte* row, Index length, Index k, Candidates candidates) 
   }
 }
 
-using Scratch = Repeated<Candidates, Index>;
+using TopkScratch = Repeated<Candidates, Index>;
 
 int threads_of(const TopkIndicesArgs& args, const Launch& launch) {
   return args.scores.shape[0] > 1
@@ -93,7 +93,7 @@ int threads_of(const TopkIndicesArgs& args, const Launch& launch) {
 void run(const TopkIndicesArgs& args, const Launch& launch) {
   Arena arena(launch.workspace);
   const int threads = threads_of(args, launch);
-  const Scratch scratch(arena, threads, args.scores.shape[1]);
+  const TopkScratch scratch(arena, threads, args.scores.shape[1]);
   const Index k = args.out.shape[1];
   if (k == 0) return;
   parallel_for(args.scores.shape[0], threads, [&](Index token, int thread) {
@@ -115,7 +115,7 @@ void run(const TopkIndicesArgs& args, const Launch& launch) {
 
 std::size_t scratch_size(const TopkIndicesArgs& args, const Launch& launch) {
   Arena arena;
-  const Scratch scratch(arena, threads_of(args, launch), args.scores.shape[1]);
+  const TopkScratch scratch(arena, threads_of(args, launch), args.scores.shape[1]);
   return arena.workspace_size();
 }
 

@@ -6,6 +6,7 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <functional>
 
 namespace latenta::cpu::LATENTA_ISA {
 
@@ -65,10 +66,13 @@ inline Vec from_int8(const void* source) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(source)));
 }
 
-/// a.low * b.low + a.high * b.high, for the two int16 values in each lane. The multiply-add of
-/// bytes would be faster, but it saturates.
-inline Bits dot_int16(Vec a, Vec b) {
-  return std::bit_cast<Bits>(_mm256_madd_epi16(_mm256_castps_si256(a), _mm256_castps_si256(b)));
+// The multiply-add of bytes would be faster, but it saturates.
+inline constexpr int kIntegersPerWord = 2;
+inline constexpr int kWeightOffset = 0;
+
+inline Bits dot_integers(Vec inputs, Vec weights, Bits sums) {
+  return sums + std::bit_cast<Bits>(
+                    _mm256_madd_epi16(_mm256_castps_si256(inputs), _mm256_castps_si256(weights)));
 }
 
 /// A bit for each lane in which a comparison held.
@@ -105,14 +109,15 @@ Vec repeat_bfloat16(const void* source) {
 }
 
 /// Lane 4g + i is the sum of the lanes in group g of four[i]; lanes after those are zero.
-template <int kGroups>
-Vec sum_groups(const std::array<Vec, 4>& four) {
+template <int kGroups, typename Add = std::plus<>>
+Vec sum_groups(const std::array<Vec, 4>& four, Add add = {}) {
   const auto& [a, b, c, d] = four;
-  const Vec ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
-  const Vec cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
-  const Vec sums = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xEE);
+  const Vec ab = add(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+  const Vec cd = add(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+  const Vec sums = add(_mm256_shuffle_ps(ab, cd, 0x44), _mm256_shuffle_ps(ab, cd, 0xEE));
   if constexpr (kGroups == 2) return sums;
-  return _mm256_zextps128_ps256(_mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1));
+  return add(_mm256_zextps128_ps256(_mm256_castps256_ps128(sums)),
+             _mm256_zextps128_ps256(_mm256_extractf128_ps(sums, 1)));
 }
 
 [[gnu::always_inline]] inline void transpose(std::array<Vec, kLanes>& rows) {

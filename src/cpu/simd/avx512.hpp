@@ -1,4 +1,4 @@
-// Primitives for AVX-512, with or without its bfloat16 dot product.
+// Primitives for AVX-512, with or without its bfloat16 and int8 dot products.
 #pragma once
 
 // GCC 12 reports the deliberately undefined operands inside its own AVX-512 intrinsics.
@@ -14,6 +14,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 
 namespace latenta::cpu::LATENTA_ISA {
 
@@ -60,13 +61,23 @@ inline Vec from_int8(const void* source) {
   return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_epi8(source)));
 }
 
-/// a.low * b.low + a.high * b.high, for the two int16 values in each lane.
-inline Bits dot_int16(Vec a, Vec b) {
-  return std::bit_cast<Bits>(_mm512_madd_epi16(_mm512_castps_si512(a), _mm512_castps_si512(b)));
-}
+#ifndef LATENTA_BFLOAT16_DOT
+inline constexpr int kIntegersPerWord = 2;
+inline constexpr int kWeightOffset = 0;
 
-#ifdef __AVX512BF16__
-#define LATENTA_BFLOAT16_DOT 1
+inline Bits dot_integers(Vec inputs, Vec weights, Bits sums) {
+  return sums + std::bit_cast<Bits>(
+                    _mm512_madd_epi16(_mm512_castps_si512(inputs), _mm512_castps_si512(weights)));
+}
+#else
+inline constexpr int kIntegersPerWord = 4;
+inline constexpr int kWeightOffset = 128;  // VNNI takes one operand unsigned.
+
+inline Bits dot_integers(Vec inputs, Vec weights, Bits sums) {
+  const auto raised = std::bit_cast<__m512i>(std::bit_cast<Bits>(weights) ^ 0x80808080);
+  return std::bit_cast<Bits>(
+      _mm512_dpbusd_epi32(std::bit_cast<__m512i>(sums), raised, _mm512_castps_si512(inputs)));
+}
 
 /// c + a.low * b.low + a.high * b.high, for the two bfloat16 values in each lane.
 inline Vec dot_bfloat16(Vec a, Vec b, Vec c) {
@@ -81,6 +92,9 @@ Vec zip_bfloat16(Vec a, Vec b) {
   return std::bit_cast<Vec>(_mm512_permutex2var_epi16(
       std::bit_cast<__m512i>(a), std::bit_cast<__m512i>(places), std::bit_cast<__m512i>(b)));
 }
+
+/// The values of `a` and then of `b`, which bfloat16 must hold exactly.
+inline Vec pack_bfloat16(Vec a, Vec b) { return std::bit_cast<Vec>(_mm512_cvtne2ps_pbh(b, a)); }
 #endif
 
 /// A bit for each lane in which a comparison held.
@@ -91,7 +105,9 @@ unsigned lanes_where(Mask holds) {
 
 /// Keeps the compiler from loading `value` again at each use.
 inline Vec in_register(Vec value) {
+#ifdef __AVX512F__
   asm("" : "+v"(value));
+#endif
   return value;
 }
 
@@ -116,14 +132,14 @@ Vec repeat_bfloat16(const void* source) {
 }
 
 /// Lane 4g + i is the sum of the lanes in group g of four[i]; lanes after those are zero.
-template <int kGroups>
-Vec sum_groups(const std::array<Vec, 4>& four) {
+template <int kGroups, typename Add = std::plus<>>
+Vec sum_groups(const std::array<Vec, 4>& four, Add add = {}) {
   const auto& [a, b, c, d] = four;
-  const Vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
-  const Vec cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
-  Vec sums = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xEE);
+  const Vec ab = add(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+  const Vec cd = add(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+  Vec sums = add(_mm512_shuffle_ps(ab, cd, 0x44), _mm512_shuffle_ps(ab, cd, 0xEE));
   for (int groups = 4; groups > kGroups; groups /= 2) {
-    sums = _mm512_shuffle_f32x4(sums, Vec{}, 0x88) + _mm512_shuffle_f32x4(sums, Vec{}, 0xDD);
+    sums = add(_mm512_shuffle_f32x4(sums, Vec{}, 0x88), _mm512_shuffle_f32x4(sums, Vec{}, 0xDD));
   }
   return sums;
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <functional>
 
 #ifdef __aarch64__
 #include <arm_neon.h>
@@ -76,16 +77,18 @@ inline Vec from_int8(const void* source) {
   return __builtin_convertvector((Ints{values[0], values[1], values[2], values[3]}), Vec);
 }
 
-/// a.low * b.low + a.high * b.high, for the two int8 values that each lane holds as int16.
-inline Bits dot_int16(Vec a, Vec b) {
+inline constexpr int kIntegersPerWord = 2;
+inline constexpr int kWeightOffset = 0;
+
+inline Bits dot_integers(Vec a, Vec b, Bits sums) {
 #ifdef __aarch64__
-  return std::bit_cast<Bits>(
-      vpaddlq_s16(vmulq_s16(vreinterpretq_s16_f32(a), vreinterpretq_s16_f32(b))));
+  return sums + std::bit_cast<Bits>(
+                    vpaddlq_s16(vmulq_s16(vreinterpretq_s16_f32(a), vreinterpretq_s16_f32(b))));
 #elif defined(__SSE2__)
-  return std::bit_cast<Bits>(_mm_madd_epi16(_mm_castps_si128(a), _mm_castps_si128(b)));
+  return sums + std::bit_cast<Bits>(_mm_madd_epi16(_mm_castps_si128(a), _mm_castps_si128(b)));
 #else
   const auto products = std::bit_cast<Ints>(std::bit_cast<Pairs>(a) * std::bit_cast<Pairs>(b));
-  return std::bit_cast<Bits>((products << 16 >> 16) + (products >> 16));
+  return sums + std::bit_cast<Bits>((products << 16 >> 16) + (products >> 16));
 #endif
 }
 
@@ -116,10 +119,10 @@ template <int kGroups>
 Vec repeat_bfloat16(const void* source) = delete;
 
 /// Lane i is the sum of the lanes of four[i].
-template <int kGroups>
-Vec sum_groups(std::array<Vec, 4> four) {
+template <int kGroups, typename Add = std::plus<>>
+Vec sum_groups(std::array<Vec, 4> four, Add add = {}) {
   transpose(four);
-  return (four[0] + four[1]) + (four[2] + four[3]);
+  return add(add(four[0], four[1]), add(four[2], four[3]));
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

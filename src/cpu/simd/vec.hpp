@@ -2,10 +2,14 @@
 // the namespace that the build names in LATENTA_ISA, so that the linker never merges two sets.
 #pragma once
 
-#ifdef __AVX512F__
+#ifdef LATENTA_AMX
+#include "cpu/simd/amx.hpp"
+#elif defined(LATENTA_AVX512)
 #include "cpu/simd/avx512.hpp"
-#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#elif defined(LATENTA_AVX2)
 #include "cpu/simd/avx2.hpp"
+#elif defined(LATENTA_NEON)
+#include "cpu/simd/neon.hpp"
 #else
 #include "cpu/simd/portable.hpp"
 #endif
@@ -20,6 +24,13 @@
 #include "core/index.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
+
+#ifdef LATENTA_AMX
+inline constexpr bool kHasMatrixUnit = true;
+#else
+inline constexpr bool kHasMatrixUnit = false;
+struct MatrixUnit {};
+#endif
 
 inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 

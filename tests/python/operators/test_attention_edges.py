@@ -218,5 +218,7 @@ def test_rounded_probabilities_err_no_more_than_stated(
     reach = (inputs[1][0].abs().amax(0) + exact.out.abs()).double()  # At least sum(p * |v|) + |out|
     assert (error <= 2**-8 * reach).all()
     assert_state_accurate(state._replace(out=state.out.bfloat16()), exact)
-    rounds = backend in ("avx512_bf16", "triton") or (backend == "cuda" and width % 8 == 0)
+    rounds = backend in ("avx512_bf16", "amx", "neon_bf16", "triton") or (
+        backend == "cuda" and width % 8 == 0
+    )
     assert (error.max() > 1e-4) == (rounds and length > 1)

@@ -1,3 +1,4 @@
+import platform
 import sys
 
 import pytest
@@ -10,6 +11,11 @@ def sanitized(root, run):
     def build(target, option):
         folder = root / "build/sanitize"
         options = ["-DLATENTA_SANITIZE=ON", "-DLATENTA_CUDA=OFF", f"-D{option}=ON"]
+        # Widths of 4, 8 and 16 lanes. A sanitizer sees into the model's loads, but not into AMX's.
+        options += [
+            f"-DLATENTA_ISAS={'avx2' if platform.machine() == 'x86_64' else ''}",
+            "-DLATENTA_MODELLED_ISAS=avx512;avx512_bf16;amx",
+        ]
         run(
             "cmake",
             "-S",

@@ -3,10 +3,13 @@
 import platform
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
 pytestmark = pytest.mark.build
+
+GOOGLETEST = "/usr/src/googletest"  # Where Debian's libgtest-dev puts it
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +56,7 @@ class TestOlderProcessors:
         assert "'avx512', which cannot run here" in run(*emulated, fails=True, LATENTA_ISA="avx512")
 
     @pytest.mark.usefixtures("installed")
-    @pytest.mark.parametrize("name", ["avx2", "avx512", "avx512_bf16"])
+    @pytest.mark.parametrize("name", ["avx2", "avx512", "avx512_bf16", "amx"])
     def test_no_wide_code_can_stand_in_for_a_shared_function(self, root, run, name):
         objects = list((root / f"build/release/src/CMakeFiles/latenta_{name}.dir").rglob("*.o"))
         symbols = run("nm", "--demangle", "--extern-only", "--defined-only", *objects)
@@ -73,4 +76,50 @@ def test_the_cpp_tests_pass_under_asan_and_ubsan(run, sanitized, missing, tmp_pa
     ):
         missing("GoogleTest is not installed (Debian: libgtest-dev)")
     build = sanitized("latenta_tests", "LATENTA_TESTS")
-    assert re.search(r"\[  PASSED  \] [1-9]\d+ tests", run(build / "tests/cpp/latenta_tests"))
+    output = run(build / "tests/cpp/latenta_tests")
+    assert {"portable", "avx512", "avx512_bf16", "amx"} <= sets_that_passed(output)
+
+
+def sets_that_passed(output):
+    return set(re.findall(r"\[       OK \] \S+DecodeMatchesPlainLoops/(\w+)_bfloat16", output))
+
+
+# By this machine: the other architecture, the sets to test there, and what QEMU's processors get.
+OTHER = {
+    "x86_64": (
+        "aarch64",
+        ["neon", "neon_bf16"],
+        {"cortex-a53": "portable", "neoverse-n1": "neon", "max": "neon_bf16"},
+    ),
+    "aarch64": ("x86_64", ["avx2"], {"Nehalem": "portable", "Haswell": "avx2"}),
+}
+
+
+def test_the_other_architecture_passes_under_qemu(root, run, missing):
+    machine, sets, processors = OTHER[platform.machine()]
+    compiler, qemu = f"{machine}-linux-gnu-g++", f"qemu-{machine}"
+    if not (shutil.which(compiler) and shutil.which(qemu) and Path(GOOGLETEST).is_dir()):
+        missing(f"{compiler}, qemu-user or GoogleTest's source is not installed")
+    build = root / "build" / machine
+    options = {
+        "CMAKE_SYSTEM_NAME": "Linux",
+        "CMAKE_SYSTEM_PROCESSOR": machine,
+        "CMAKE_CXX_COMPILER": compiler,
+        "CMAKE_C_COMPILER": f"{machine}-linux-gnu-gcc",
+        "CMAKE_CXX_FLAGS_RELEASE": "-O0",  # The kernels keep their own level.
+        "LATENTA_CUDA": "OFF",
+        "LATENTA_ISAS": ";".join(sets),
+        "LATENTA_TESTS": "ON",
+        "LATENTA_WERROR": "ON",
+        "LATENTA_GOOGLETEST": GOOGLETEST,
+    }
+    run("cmake", "-S", root, "-B", build, "-G", "Ninja", *(f"-D{k}={v}" for k, v in options.items()))
+    run("cmake", "--build", build, "--target", "latenta_tests")
+
+    def tests(processor, *arguments):
+        emulated = qemu, "-L", f"/usr/{machine}-linux-gnu", "-cpu", processor
+        return run(*emulated, build / "tests/cpp/latenta_tests", *arguments)
+
+    assert sets_that_passed(tests("max", "--gtest_filter=Kernels/*")) == {"portable", *sets}
+    for processor, chosen in processors.items():
+        assert f"By default: {chosen}\n" in tests(processor, "--gtest_filter=SelfCheck.Every*")

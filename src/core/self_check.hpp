@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/kernel_table.hpp"
+
+namespace latenta {
+
+/// Whether two sets of CPU kernels give the same results, within rounding, on a few small calls
+/// that reach each of their micro-kernels.
+bool kernels_agree(const KernelTable& first, const KernelTable& second);
+
+}  // namespace latenta

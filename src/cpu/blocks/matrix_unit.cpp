@@ -1,0 +1,108 @@
+#include "cpu/blocks/matrix_unit.hpp"
+
+#ifdef LATENTA_AMX
+
+#include <algorithm>
+#include <array>
+
+namespace latenta::cpu::LATENTA_ISA {
+namespace {
+
+constexpr Index kSide = Index{2} * kLanes;
+
+/// B's last rows, and zeros up to a whole tile.
+using Tail = std::array<float, kLanes * kSide>;
+
+template <Format kFormat, int kDown, int kAcross>
+void multiply_square(const Product& product, Index row, Index column, const Tail& tail,
+                     Prefetcher& ahead) {
+  using Unit = Tiles<kFormat == Format::kIntegers, kDown, kAcross>;
+  const Pace pace = ahead.pace_for(Index{kDown} * kAcross * kLanes * kLanes);
+  const float* a = product.a + row * kRowPitch;
+  finish_stores();
+  Unit::clear();
+  for (Index word = 0; word < product.depth; word += kLanes) {
+    if (word + kLanes <= product.depth) {
+      Unit::load_b(product.b + word * product.b_pitch + column, product.b_pitch);
+    } else {
+      Unit::load_b(tail.data(), kSide);
+    }
+    for (Index term = 0; term < product.terms; ++term)
+      Unit::multiply(a + term * kTermWords + word, kRowPitch);
+    ahead.step(pace);
+  }
+
+  alignas(kCacheLine) std::array<float, kSide * kSide> sums;
+  Unit::store(sums.data(), kSide);
+  const Ending<kFormat> ending(product);
+  for (Index m = 0; m < std::min(Index{kDown} * kLanes, product.rows - row); ++m) {
+    ending.take(row + m, column, load<std::array<Vec, kAcross>>(&sums[m * kSide]));
+  }
+}
+
+template <Format kFormat, int kAcross>
+void multiply_squares(const Product& product, Index column, Prefetcher& ahead) {
+  alignas(kCacheLine) Tail tail;
+  const Index whole = product.depth / kLanes * kLanes;
+  for (Index i = 0; whole < product.depth && i < kLanes; ++i) {
+    using Row = std::array<Vec, kAcross>;
+    const Index word = whole + i;
+    store(&tail[i * kSide],
+          word < product.depth ? load<Row>(product.b + word * product.b_pitch + column) : Row{});
+  }
+  for (Index row = 0; row < product.rows; row += kSide) {
+    if (product.rows - row > kLanes) {
+      multiply_square<kFormat, 2, kAcross>(product, row, column, tail, ahead);
+    } else {
+      multiply_square<kFormat, 1, kAcross>(product, row, column, tail, ahead);
+    }
+  }
+}
+
+template <Format kFormat>
+void multiply_as(const Product& product, Prefetcher& ahead) {
+  for (Index column = 0; column < product.columns; column += kSide) {
+    if (product.columns - column > kLanes) {
+      multiply_squares<kFormat, 2>(product, column, ahead);
+    } else {
+      multiply_squares<kFormat, 1>(product, column, ahead);
+    }
+  }
+}
+
+}  // namespace
+
+void multiply_on_tiles(const Product& product, Prefetcher& ahead) {
+  if (product.format == Format::kIntegers) {
+    multiply_as<Format::kIntegers>(product, ahead);
+  } else {
+    multiply_as<Format::kBFloat16Pair>(product, ahead);
+  }
+}
+
+void split_into_terms(const float* values, Index depth, Index pitch, int terms, float* a) {
+  for (Index row = 0; row < pitch; row += kLanes) {
+    for (Index first = 0; first < depth; first += kSide) {
+      std::array<Vec, kSide> rest{};
+      for (Index i = 0; i < std::min(kSide, depth - first); ++i)
+        rest[i] = load(values + (first + i) * pitch + row);
+      for (Index term = 0; term < terms; ++term) {
+        std::array<Vec, kLanes> square{};
+        for (Index i = 0; i < kLanes; ++i) {
+          const Vec even = round_to_bfloat16(rest[2 * i]);
+          const Vec odd = round_to_bfloat16(rest[2 * i + 1]);
+          square[i] = make_pair(even, odd);
+          rest[2 * i] -= even;
+          rest[2 * i + 1] -= odd;
+        }
+        transpose(square);
+        for (Index i = 0; i < kLanes; ++i)
+          store(a + (row + i) * kRowPitch + term * kTermWords + first / 2, square[i]);
+      }
+    }
+  }
+}
+
+}  // namespace latenta::cpu::LATENTA_ISA
+
+#endif
