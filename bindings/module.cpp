@@ -161,11 +161,11 @@ void bind_mla_decode(const Lent& lent, Tensor q_latent, Tensor q_rope, Tensor ca
                      Optional cache_rope, Tensor block_table, Tensor seq_lens,
                      Optional cu_seqlens_q, float scale, bool causal, bool round_probabilities,
                      bool batch_invariant, Tensor out, Tensor lse, Optional cache_scale,
-                     Optional static_scale, Entry entry, Optional visible) {
+                     Optional static_scale, Entry entry, Optional visible, bool integer_products) {
   call(mla_decode, lent,
        {q_latent, q_rope, cache_of(cache_latent, cache_rope, cache_scale, static_scale, entry),
         block_table, seq_lens, cu_seqlens_q, scale, causal, round_probabilities, batch_invariant,
-        out, lse, visible});
+        out, lse, visible, integer_products});
 }
 
 void bind_varlen_attention(const Lent& lent, Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q,
@@ -276,8 +276,8 @@ void define(nb::module_& module) {
   module.def("run_multiply_adds", [](Tensor like, Index rounds, int threads) {
     return cpu::run_multiply_adds(like.dtype, rounds, threads);
   });
-  module.def("read_memory", [](Tensor dense, int streams, bool prefetch, int threads) {
-    cpu::read_memory(dense.at(0), dense.size() * size_of(dense.dtype), streams, prefetch, threads);
+  module.def("read_memory", [](Tensor dense, int streams, int level, int threads) {
+    cpu::read_memory(dense.at(0), dense.size() * size_of(dense.dtype), streams, level, threads);
   });
 }
 

@@ -70,6 +70,7 @@ function(latenta_add_isa name supported)
   add_library(latenta_${name} OBJECT
     cpu/blocks/attention.cpp
     cpu/blocks/attention_block.cpp
+    cpu/blocks/attention_integers.cpp
     cpu/blocks/dots.cpp
     cpu/blocks/gemm.cpp
     cpu/blocks/matrix_unit.cpp

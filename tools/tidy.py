@@ -1,7 +1,7 @@
 """Runs clang-tidy on the C++ files given, or on all of them."""
 
 import os
-import platform
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -11,15 +11,21 @@ from pathlib import Path
 import nanobind
 
 ROOT = Path(__file__).parents[1]
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512_BF16 = [*AVX2, *(f"-mavx512{x}" for x in ("f", "bw", "dq", "vl", "bf16"))]
-X86 = platform.machine() == "x86_64"
+KERNELS = sorted(x for part in ("blocks", "kernels") for x in (ROOT / "src/cpu" / part).glob("*.cpp"))
+X86, ARM = (f"--target={machine}-linux-gnu" for machine in ("x86_64", "aarch64"))
+AVX512 = [X86, "-march=sapphirerapids", "-DLATENTA_AVX512"]
 
 # The kernels are one source, so the narrowest and the widest set take every branch of it. Of the
 # others only the vector layer differs, which any one file includes.
-SETS = {"portable": [], "avx512_bf16": AVX512_BF16} if X86 else {"portable": []}
-SAMPLED_SETS = {"avx2": AVX2} if X86 else {}
+SETS = {"portable": [], "amx": [*AVX512, "-DLATENTA_BFLOAT16_DOT", "-DLATENTA_AMX"]}
+SAMPLED_SETS = {
+    "avx2": [X86, "-march=haswell", "-DLATENTA_AVX2"],
+    "avx512": AVX512,
+    "neon_bf16": [ARM, "-march=armv8.6-a", "-DLATENTA_NEON", "-DLATENTA_BFLOAT16_DOT"],
+}
 SAMPLE = ROOT / "src/cpu/kernels/probes.cpp"
+CHOOSER = ROOT / "src/core/instruction_sets.cpp"
+CHOICES = [[X86, "-DLATENTA_HAS_AMX=has_amx"], [ARM, "-DLATENTA_HAS_NEON_BF16=has_neon_bf16"]]
 
 # GPU code is read as the emulation builds it, which needs no CUDA toolkit.
 EMULATION = ROOT / "tests/emulation"
@@ -37,18 +43,26 @@ FLAGS = [
     *(f"-I{ROOT / folder}" for folder in ("include", "src")),
     *(f"-isystem{x}" for x in (nanobind.include_dir(), sysconfig.get_path("include"))),
     *('-DLATENTA_VERSION=""', '-DLATENTA_COMPILER=""', '-DLATENTA_ISA_NAME=""'),
-    *(["-DLATENTA_X86"] if X86 else []),
 ]
+
+
+def flags_of(sets: dict[str, list[str]]) -> list[list[str]]:
+    return [[f"-DLATENTA_ISA={name}", *flags] for name, flags in sets.items()]
 
 
 def builds_of(file: Path) -> list[list[str]]:
     """The flags of each way in which `file` is compiled."""
     if file.is_relative_to(ROOT / "src/cuda") or file.is_relative_to(EMULATION):
         return [EMULATED]
-    if file.parent.parent != ROOT / "src/cpu":
-        return [[]]
-    sets = SETS | SAMPLED_SETS if file == SAMPLE else SETS
-    return [[f"-DLATENTA_ISA={name}", *flags] for name, flags in sets.items()]
+    if file in KERNELS:
+        return flags_of(SETS | SAMPLED_SETS if file == SAMPLE else SETS)
+    return CHOICES if file == CHOOSER else [[]]
+
+
+def has_headers(flags: list[str]) -> bool:
+    """Another architecture's come with its cross compiler."""
+    compilers = [x.removeprefix("--target=") + "-g++" for x in flags if x in (X86, ARM)]
+    return all(map(shutil.which, compilers))
 
 
 def is_clean(file: Path, flags: list[str]) -> bool:
@@ -67,7 +81,10 @@ def main() -> int:
         for file in sorted((ROOT / folder).rglob("*"))
         if file.suffix in (".cpp", ".cu")
     ]
-    jobs = [(file, flags) for file in files for flags in builds_of(file)]
+    wanted = [(file, flags) for file in files for flags in builds_of(file)]
+    jobs = [job for job in wanted if has_headers(job[1])]
+    if len(jobs) < len(wanted):
+        print(f"clang-tidy: {len(wanted) - len(jobs)} compilations lack a cross compiler")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         clean = list(pool.map(lambda job: is_clean(*job), jobs))
     print(f"clang-tidy: {sum(clean)} of {len(jobs)} compilations are clean")

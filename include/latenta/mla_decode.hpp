@@ -28,6 +28,9 @@ struct MlaDecodeArgs {
   TensorView lse{};  ///< Result [T, H], float32, natural log
   /// [T]. Query t sees no more than the first `visible[t]` keys of its sequence.
   std::optional<TensorView> visible{};
+  /// Needs an int8 cache. Where its groups are multiples of 128, lets a CPU round `q_latent` and the
+  /// probabilities to int8 too, which is faster and about doubles the cache's error.
+  bool integer_products = false;
 };
 
 /// Attention in the latent space, over a paged cache:

@@ -3,7 +3,7 @@
 Each writes into tensors that its caller owns and returns nothing, so tracing needs no shape rules.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ _library = torch.library.Library("latenta", "DEF")
 # The native function behind each operator.
 NATIVE: dict[str, Callable[..., None]] = {}
 
+_SCALARS = {type(None), bool, int, float, str}
+
 
 def _allocate(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu")
@@ -25,8 +27,32 @@ def lend_cpu() -> tuple[Any, ...]:
     return _allocate, torch.get_num_threads(), None
 
 
+def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
+    """Whether anything watches or traces the call, or a tensor is more than plain CPU memory."""
+    if (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+    ):
+        return True
+    return not _are_plain(args, torch.is_grad_enabled())
+
+
+def _are_plain(args: Iterable[Any], with_gradients: bool) -> bool:
+    for arg in args:
+        kind = type(arg)
+        if kind is torch.Tensor or kind is torch.nn.Parameter:
+            if not arg.is_cpu or arg.is_neg() or (with_gradients and arg.requires_grad):
+                return False
+        elif kind not in _SCALARS and not (kind is list and _are_plain(arg, with_gradients)):
+            return False
+    return True
+
+
 def register(name: str, arguments: str) -> Callable[..., None]:
-    """Defines an operator from its schema's arguments, and returns it."""
+    """Defines an operator from its schema's arguments, and returns a function that calls it."""
     _library.define(f"{name}({arguments}) -> ()")
     op: Any = getattr(torch.ops.latenta, name).default
     names = [argument.name for argument in op._schema.arguments]
@@ -70,11 +96,18 @@ def register(name: str, arguments: str) -> Callable[..., None]:
         if torch.is_grad_enabled():
             refuse_gradients(name, tensors)
 
+    def entry(*args: Any) -> None:
+        # The way through the dispatcher takes three times as long as a small kernel.
+        if torch.compiler.is_compiling() or _backend.choice or _needs_dispatcher(args):
+            op(*args)
+        else:
+            NATIVE[name](lend_cpu(), *args, *defaults[len(args) :])
+
     _library.impl(name, run_on_gpu, "CUDA")
     # Every other device comes here, so that one without a back end is refused by name.
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"latenta::{name}", fake, lib=_library)
-    return op  # type: ignore[no-any-return]
+    return entry
 
 
 def register_in_python(

@@ -16,7 +16,7 @@ _mla_decode = register(
     "Tensor seq_lens, Tensor? cu_seqlens_q, float scale, bool causal, "
     "bool round_probabilities, bool batch_invariant, Tensor(a!) out, Tensor(b!) lse, "
     + scale_schema()
-    + ", Tensor? visible=None",
+    + ", Tensor? visible=None, bool integer_products=False",
 )
 _varlen_attention = register(
     "varlen_attention",
@@ -63,6 +63,7 @@ def mla_decode(
     causal: bool = True,
     visible: Tensor | None = None,
     round_probabilities: bool = False,
+    integer_products: bool = False,
     batch_invariant: bool = False,
     out: Tensor | None = None,
     lse: Tensor | None = None,
@@ -80,6 +81,8 @@ def mla_decode(
         visible: [T]. Query t sees no more than the first `visible[t]` keys of its sequence.
         round_probabilities: Lets a kernel round probabilities to the inputs' 16 bits where that is
             faster. An output may then be off by a further 2^-8 * (sum(p * |value|) + |out|).
+        integer_products: With an int8 cache, lets a CPU round `q_latent` and the probabilities to
+            int8 too, which is faster and about doubles the cache's error.
         batch_invariant: On a GPU, gives a row the same bits whatever its batch mates, at some cost
             in speed. The CPU always does.
         out, lse: Tensors to write the results to, [T, H, C] and [T, H].
@@ -92,13 +95,14 @@ def mla_decode(
     require(op, LatentCache, cache=cache)
     require_number(op, "scale", scale)
     require(op, bool, causal=causal, round_probabilities=round_probabilities)
-    require(op, bool, batch_invariant=batch_invariant)
+    require(op, bool, integer_products=integer_products, batch_invariant=batch_invariant)
     allow(op, Tensor, cu_seqlens_q=cu_seqlens_q, visible=visible)
     state = new_state(op, q_latent, q_latent.shape, out, lse, out_dtype)
     parts, scales = cache.operands()
     pages = (*parts, block_table, seq_lens)
     options = (scale, causal, round_probabilities, batch_invariant)
-    _mla_decode(q_latent, q_rope, *pages, cu_seqlens_q, *options, *state, *scales, visible=visible)
+    last = (*scales, visible, integer_products)
+    _mla_decode(q_latent, q_rope, *pages, cu_seqlens_q, *options, *state, *last)
     return state
 
 

@@ -45,7 +45,7 @@ class Operands(NamedTuple):
     """A cache as the registered operators take it."""
 
     parts: tuple[Tensor, Tensor | None]
-    scales: tuple[Any, ...]  # Their last arguments; none for a plain cache
+    scales: tuple[Any, ...]  # The arguments of `scale_schema`
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -259,7 +259,7 @@ class LatentCache:
             return Operands((entries, None), (None, None, layout.numbers()))
         parts = self.latent, self.rope
         if self.scale is None:
-            return Operands(parts, ())
+            return Operands(parts, (None, None, None))
         if self.static_scale:
             scale = self.scale.expand(*self.latent.shape[:2], self.groups)
             return Operands(parts, (None, scale, None))

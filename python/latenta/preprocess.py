@@ -73,7 +73,7 @@ def mla_preprocess(
     q_down, q_up, kv_down = weights.q_down, weights.q_up, weights.kv_down
     if weights.is_quantized:
         each = (q_down, q_up, kv_down, weights.kv_up)
-        scales = (*(scales or [None] * 3), [x for part in each for x in scales_of(part)])
+        scales = (*scales, [x for part in each for x in scales_of(part)])
     _mla_preprocess(
         hidden,
         weights.heads,

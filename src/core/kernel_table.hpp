@@ -38,7 +38,7 @@ struct Probes {
   /// Runs `rounds` of multiply-adds for inputs of `dtype`, on one thread; returns the flops done.
   double (*multiply_add)(DType dtype, std::int64_t rounds);
   /// Reads `bytes` on one thread, as one or four streams.
-  void (*read)(const std::byte* data, std::int64_t bytes, int streams, bool prefetch);
+  void (*read)(const std::byte* data, std::int64_t bytes, int streams, int level);
 };
 
 struct KernelTable {

@@ -12,11 +12,11 @@ double run_multiply_adds(DType dtype, Index rounds, int threads) {
   return flops;
 }
 
-void read_memory(const std::byte* data, Index bytes, int streams, bool prefetch, int threads) {
+void read_memory(const std::byte* data, Index bytes, int streams, int level, int threads) {
   const Probes& probes = *active_kernels().probes;
   const Index share = bytes / threads / 64 * 64;
   parallel_for(threads, threads, [&](Index part, int /*thread*/) {
-    probes.read(data + part * share, share, streams, prefetch);
+    probes.read(data + part * share, share, streams, level);
   });
 }
 

@@ -18,6 +18,8 @@ Check check_shapes(const MlaDecodeArgs& args) {
   check_sequences(check, args, {"q_latent", args.q_latent});
   check.indices({"visible", args.visible}, {tokens});
   check.finite("scale", args.scale);
+  check.that(!args.integer_products || args.cache.latent.dtype == DType::kInt8,
+             "integer_products needs an int8 cache, got ", name_of(args.cache.latent.dtype));
   check.values({"out", args.out}, {tokens, heads, {"C", cache.latent_dim}});
   check.exactly(DType::kFloat32, {"lse", args.lse}, {tokens, heads});
   return check;

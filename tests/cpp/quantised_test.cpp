@@ -104,6 +104,44 @@ TEST_P(Quantised, EntriesAreScoredChosenAndAttended) {
     ASSERT_NEAR(value_at(out.view(), 0, 0, i), value_at(q, 0, 0, i), 0.5 / 126);
 }
 
+TEST_P(Quantised, IntegerProductsStayNearFloatOnes) {
+  constexpr Index kKeys = 75;
+  constexpr Index kWidth = 256;
+  constexpr Index kHeads = 19;
+  const EntryLayout layout{DType::kInt8, kWidth, 2, dtype(), 3};
+  const Tensor entries(DType::kUInt8, {kKeys, 1, layout.bytes()});
+  const LatentCache cache = LatentCache::from_entries(entries.view(), layout);
+  std::vector<Index> slots(kKeys);
+  std::iota(slots.begin(), slots.end(), 0);
+  write_cache({random({kKeys, kWidth}).view(), random({kKeys, 3}).view(), cache, indices(slots)});
+
+  const Tensor q = random({1, kHeads, kWidth + 3});
+  const std::vector<Index> length{kKeys};
+  const Tensor out(DType::kFloat32, {2, kHeads, kWidth});
+  const Tensor lse(DType::kFloat32, {2, kHeads});
+  for (const Index integers : {0, 1}) {
+    run(mla_decode, {.q_latent = q.view().narrow(2, 0, kWidth),
+                     .q_rope = q.view().narrow(2, kWidth, 3),
+                     .cache = cache,
+                     .block_table = indices(slots).split(0, 1),
+                     .seq_lens = indices(length),
+                     .scale = 0.2F,
+                     .out = out.view().narrow(0, integers, 1),
+                     .lse = lse.view().narrow(0, integers, 1),
+                     .integer_products = integers != 0});
+  }
+  double largest = 0;
+  for (Index head = 0; head < kHeads; ++head) {
+    ASSERT_NEAR(value_at(lse.view(), 1, head), value_at(lse.view(), 0, head), 0.01);
+    for (Index i = 0; i < kWidth; ++i) {
+      const double error = value_at(out.view(), 1, head, i) - value_at(out.view(), 0, head, i);
+      ASSERT_NEAR(error, 0, 0.02) << "head " << head << ", value " << i;
+      largest = std::max(largest, std::abs(error));
+    }
+  }
+  EXPECT_GT(largest, 1e-3) << "nothing was rounded";
+}
+
 TEST_P(Quantised, TopKOfALongRowEndsWithinIt) {
   const Tensor scores = random({1, 9001});
   const std::vector<Index> length{9001};

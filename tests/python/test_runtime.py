@@ -61,10 +61,12 @@ def test_selecting_an_unknown_set_changes_nothing():
 
 
 def test_each_set_runs_kernels_of_its_own():
-    # Each sums in another order, which leaves its mark on the last bits.
+    # Each sums in another order, which leaves its mark on the last bits. What amx and neon add to
+    # the set below them is for other products.
     random, before = Random(), latenta.active_isa()
     a, b = random.normal(1, 1, 4096), random.normal(1, 64, 4096).mT
-    names, results = [x.name for x in SETS if x.supported], set()
+    names = [x.name for x in SETS if x.supported and x.name not in ("amx", "neon")]
+    results = set()
     for name in names:
         latenta.select_isa(name)
         results.add(latenta.bmm_transpose(a, b, out_dtype=torch.float32).numpy().tobytes())

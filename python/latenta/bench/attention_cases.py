@@ -172,8 +172,7 @@ CASES = [
     *(
         Case(f"mla_decode B={batch} H={heads} L={length}", partial(decode, heads, [length] * batch))
         for batch, heads, length in [
-            (1, 16, 4096),
-            (1, 16, 32768),
+            *((1, 16, 4096 << doublings) for doublings in range(6)),
             (8, 16, 4096),
             (1, 128, 4096),
             (4, 128, 8192),

@@ -47,6 +47,21 @@ class Step:
         layers = [(MLAAttention(w), LatentCache.from_packed(packed)) for w, packed in self.copies]
         return rotating(lambda x: x[0](self.hidden, self.cos_sin, x[1], self.batch), layers)
 
+    def operators(self) -> Call:
+        """What the layer calls in a decode step, with nothing in between."""
+        batch, lengths = self.batch, torch.tensor([self.length])
+
+        def run(layer: tuple[MLAWeights, LatentCache]) -> Tensor:
+            weights, cache = layer
+            q, q_rope, _ = latenta.mla_preprocess(
+                self.hidden, weights, self.cos_sin, batch.positions, cache, batch.slots
+            )
+            state = latenta.mla_decode(q, q_rope, cache, self.table, lengths, scale=weights.scale)
+            values = latenta.bmm_transpose(state.out, weights.w_uv)
+            return latenta.project(values.flatten(1), weights.out)
+
+        return rotating(run, [(w, LatentCache.from_packed(packed)) for w, packed in self.copies])
+
     def absorbed(self, form: Form) -> Call:
         def run(copy: tuple[MLAWeights, Tensor]) -> Tensor:
             weights, packed = copy

@@ -85,7 +85,7 @@ def memory_probes(copies: bool, in_place: bool, device: torch.device) -> list[Pr
         return [copy, Probe(buffer.bitwise_not_, 2 * buffer.nbytes)] if in_place else [copy]
     threads = torch.get_num_threads()
     return [
-        Probe(partial(_native.read_memory, buffer, streams, prefetch, threads), buffer.nbytes)
+        Probe(partial(_native.read_memory, buffer, streams, level, threads), buffer.nbytes)
         for streams in (1, 4)
-        for prefetch in (False, True)
+        for level in (0, 1, 2)
     ]

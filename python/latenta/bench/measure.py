@@ -32,7 +32,7 @@ class DisagreementError(RuntimeError):
     """A peer's result differs from latenta's, so their times say nothing."""
 
 
-def _turn(call: Callable[[], object]) -> float:
+def cpu_turn(call: Callable[[], object]) -> float:
     times: list[float] = []
     while sum(times) < TURN_SECONDS:
         start = time.perf_counter()
@@ -92,7 +92,7 @@ def _alternate(
 
     for _ in range(rounds):
         for label in [label for label in calls if not given_up(label)]:
-            times[label].append((_gpu_turn if on_gpu else _turn)(calls[label]))
+            times[label].append((_gpu_turn if on_gpu else cpu_turn)(calls[label]))
     return {label: timing_of(samples) for label, samples in times.items()}
 
 

@@ -20,7 +20,7 @@ from latenta.weights import FORMS
 OWN = "latenta bf16"
 
 
-def decode(batch: int, heads: int, length: int, quant: str, device: str) -> Race:
+def decode(batch: int, heads: int, length: int, quant: str, device: str, integers: bool = False) -> Race:
     random = Random(device=device)
     plain, table = random.paged([length] * batch, 64)
     cache = quantised(plain, quant)
@@ -29,13 +29,19 @@ def decode(batch: int, heads: int, length: int, quant: str, device: str) -> Race
     lengths = table.new_full((batch,), length)
 
     def ours(each: LatentCache) -> Tensor:
-        return latenta.mla_decode(q[0], q[1], each, table, lengths, scale=SCALE).out
+        inputs = q[0], q[1], each, table, lengths
+        rounds = integers and each.scale is not None
+        return latenta.mla_decode(*inputs, scale=SCALE, integer_products=rounds).out
 
-    size, flops = cache.entries.nbytes, 2 * batch * length * heads * (2 * LATENT + ROPE)
+    pairs = batch * length * heads
+    # Without integers, the scores take bfloat16's instructions and the values float32's.
+    in_floats = 0 if integers else 2 * pairs * LATENT
+    size = cache.entries.nbytes
     return Race(
         rotating(ours, copies_of(cache, size, deepcopy)),
         {OWN: rotating(ours, copies_of(plain, plain.latent.nbytes, deepcopy))},
-        Work(flops, size, float32_flops=flops),
+        Work(2 * pairs * (2 * LATENT + ROPE), size, float32_flops=in_floats),
+        dtype=torch.int8 if integers else torch.bfloat16,
         lossy=True,
     )
 
@@ -113,4 +119,14 @@ def cases(
     ]
 
 
-CASES = cases([(1, 16, 4096), (1, 16, 32768), (1, 128, 4096)], (1, 8, 128), (1, 32, 512), "cpu")
+DECODES = [(1, 16, 4096), (1, 16, 32768), (1, 128, 4096)]
+CASES = [
+    *cases(DECODES, (1, 8, 128), (1, 32, 512), "cpu"),
+    *(
+        Case(
+            f"mla_decode B={b} H={h} L={n} cache=int8 integers",
+            partial(decode, b, h, n, "int8", "cpu", integers=True),
+        )
+        for b, h, n in DECODES
+    ),
+]

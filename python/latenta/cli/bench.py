@@ -21,6 +21,7 @@ from latenta.bench import (
     quantised_cases,
     report,
     rope_cases,
+    scaling_cases,
     sparse_cases,
 )
 from latenta.bench.case import Case, Result
@@ -42,6 +43,7 @@ CASES = [
     *sparse_cases.cases("cpu", 1),
     *rope_cases.CASES,
     *layer_cases.CASES,
+    *scaling_cases.CASES,
     *plain_cases.CASES,
     *parallel_cases.CASES,
 ]

@@ -51,7 +51,7 @@ def mla_decode(
     offsets: Tensor | None,
     *rest: Any,
 ) -> None:
-    *options, scale, static_scale, entry, visible = rest
+    *options, scale, static_scale, entry, visible, _integer_products = rest
     cache = cache_of(latents, ropes, scale, static_scale, entry)
     latent, room = cache.latent[:, None], table.shape[1] * cache.page_size
     keys = Keys(latent, cache.rope[:, None], latent, room, lengths, table=table, scales=cache.scale)

@@ -50,7 +50,9 @@ BlockShape block_shape_of(const Attention& attention, const AttentionShape& shap
           .score_format = score_format(attention),
           .value_format = value_format(attention),
           .probability_terms = probability_terms(attention),
-          .quantised = attention.quantised};
+          .quantised = attention.quantised,
+          .integers = attention.integer_products && attention.quantised &&
+                      attention.quantised->scales.group % kIntegerRun == 0};
 }
 
 struct ThreadScratch {
@@ -125,11 +127,30 @@ class Worker {
                                            : scratch_.states[level];
   }
 
-  void load_queries(const AttentionTask& task) {
-    if (task.sequence == loaded_.sequence && task.kv_head == loaded_.kv_head &&
-        task.rows.begin == loaded_.rows.begin) {
-      return;
+  [[nodiscard]] bool has_queries_of(const AttentionTask& task) const {
+    return task.sequence == loaded_.sequence && task.kv_head == loaded_.kv_head &&
+           task.rows.begin == loaded_.rows.begin;
+  }
+
+  void prefetch_rows(const AttentionTask& task, const TensorView& tensor) {
+    const Index bytes = tensor.shape[2] * size_of(tensor.dtype);
+    for (Index row = 0; bytes > 0 && row < task.rows.size(); ++row) {
+      const auto [token, head] = call_.place_of(task, row);
+      prefetch_.add(tensor.at(token, head), bytes);
     }
+  }
+
+  void prefetch_queries(const AttentionTask& task) {
+    if (has_queries_of(task)) return;
+    for (const TensorView& part : call_.attention.q) prefetch_rows(task, part);
+  }
+
+  void prefetch_results(const AttentionTask& task) {
+    if (task.partial < 0) prefetch_rows(task, call_.attention.out);
+  }
+
+  void load_queries(const AttentionTask& task) {
+    if (has_queries_of(task)) return;
     loaded_ = task;
     for (Index row = 0; row < task.rows.size(); ++row) {
       const auto [token, head] = call_.place_of(task, row);
@@ -171,7 +192,11 @@ class Worker {
         locate_next_tile(task, tile.end);
       } else {
         claim_next_task();
+        prefetch_queries(next_task_);
       }
+      // The last tile has the next task to fetch, and under a causal mask little work.
+      if (key == task.keys.begin + std::max<Index>(task.keys.size() - kKeyTile - 1, 0) / kKeyTile * kKeyTile)
+        prefetch_results(task);
       scratch_.block.attend(*rows_, tile, state, key == keys.begin, prefetch_);
     }
   }

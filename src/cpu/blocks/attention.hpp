@@ -53,6 +53,7 @@ struct Attention {
   std::optional<TensorView> sink{};
   std::optional<TensorView> max_logits{};
   std::optional<TensorView> visible{};
+  bool integer_products = false;
 };
 
 std::size_t attention_workspace_size(const Attention& attention, int threads);

@@ -32,7 +32,9 @@ AttentionBlock::AttentionBlock(Arena& arena, const BlockShape& shape)
       queries_(arena.take<float>(shape.rows * query_words_)),
       scores_(arena.take<float>(shape.rows * kKeyTile)),
       operand_(arena.take<float>(std::max(kRowGroup * kRowPitch, kKeyTile * kPanel))),
-      terms_(arena.take<float>(on_matrix_unit(shape.value_format) ? shape.rows * kRowPitch : 0)),
+      terms_(arena.take<float>(on_matrix_unit(shape.value_format) || shape.integers ? shape.rows * kRowPitch : 0)),
+      sums_(arena.take<float>(shape.integers ? std::max(kRowGroup, kPanel) * kPanel : 0)),
+      query_steps_(arena.take<float>(shape.integers ? shape.value_width / kIntegerRun * shape.rows : 0)),
       rescale_(arena.take<float>(shape.rows)),
       panels_(arena.take<Panel>(ceil_div(shape.rows, kPanel))) {}
 
@@ -59,9 +61,11 @@ void AttentionBlock::load_queries(
                                                     .keys = 0,
                                                     .queries = queries_ + row * query_words_,
                                                     .scores = scores_ + row * kKeyTile};
-    float* tile = panel.queries;
+    if (shape_.integers) round_queries(&queries[0][row], panel, power);
+    float* const floats = panel.queries + integer_words() * panel.pitch;
+    float* tile = floats;
     Prefetcher nothing;
-    for (int part = 0; part < kParts; ++part) {
+    for (int part = shape_.integers ? 1 : 0; part < kParts; ++part) {
       const Source source{shape_.dtype, &queries[part][row], count, 0, shape_.key_widths[part]};
       if (in_place_) {
         load_dot_vectors(format, source, tile);
@@ -71,7 +75,7 @@ void AttentionBlock::load_queries(
         tile += words_for(format, source.width) * panel.pitch;
       }
     }
-    scale_words(format, panel.queries, tile - panel.queries, power);
+    scale_words(format, floats, tile - floats, power);
   }
 }
 
@@ -83,21 +87,28 @@ void AttentionBlock::attend(const KeyRows& stored, Range keys, const State& stat
   if (in_place_) {
     score_in_place(stored, keys.size(), ahead);
   } else {
+    if (shape_.integers) score_integers(stored, keys.size(), ahead);
     score(stored, keys.size(), ahead);
   }
   for (const Panel& panel : panels()) softmax(panel, keys.begin, state);
-  accumulate(stored, keys.size(), state, first, ahead);
+  if (shape_.integers) {
+    accumulate_integers(stored, keys.size(), state, first, ahead);
+  } else {
+    accumulate(stored, keys.size(), state, first, ahead);
+  }
 }
 
 Index AttentionBlock::work_for(Index keys) const {
-  const Index value_words = words_for(shape_.value_format, shape_.value_width);
+  const Index value_words =
+      words_for(shape_.integers ? Format::kIntegers : shape_.value_format, shape_.value_width);
+  const Index key_words = shape_.integers ? integer_words() + words_for(shape_.score_format, shape_.key_widths[1]) : query_words_;
   const Index loaded =
       shape_.value_width + (in_place_ ? 0 : shape_.key_widths[0] + shape_.key_widths[1]);
-  Index work = shape_.quantised ? work_to_widen(keys * loaded)
-                                : work_to_load(keys * loaded * size_of(shape_.dtype));
+  Index work = shape_.quantised && !shape_.integers ? work_to_widen(keys * loaded)
+                                : work_to_load(keys * loaded * (shape_.integers ? 1 : size_of(shape_.dtype)));
   for (const Panel& panel : panels()) {
     const Index scored = in_place_ ? dot_work(panel.rows) : panel.pitch;
-    work += panel.keys * (scored * query_words_ + panel.rows * value_words) / kLanes;
+    work += panel.keys * (scored * key_words + panel.rows * value_words) / kLanes;
   }
   return work;
 }
@@ -127,8 +138,8 @@ void AttentionBlock::score_in_place(const KeyRows& stored, Index keys, Prefetche
 void AttentionBlock::score(const KeyRows& stored, Index keys, Prefetcher& ahead) {
   const Format format = shape_.score_format;
   if (query_words_ == 0) std::memset(scores_, 0, shape_.rows * kKeyTile * sizeof(float));
-  Index word = 0;
-  for (int part = 0; part < kParts; ++part) {
+  Index word = integer_words();
+  for (int part = shape_.integers ? 1 : 0; part < kParts; ++part) {
     for (Index first = 0; first < shape_.key_widths[part];) {
       Index width = std::min(kDepth * values_per_word(format), shape_.key_widths[part] - first);
       const bool codes = part == 0 && shape_.quantised && format != Format::kFloat;

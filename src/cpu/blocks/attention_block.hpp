@@ -10,6 +10,9 @@ namespace latenta::cpu::LATENTA_ISA {
 
 inline constexpr Index kMaxBlockRows = 256;
 
+/// Values of a query that share a scale when it is rounded to int8.
+inline constexpr Index kIntegerRun = 128;
+
 struct BlockShape {
   Index rows;  ///< A multiple of kLanes
   DType dtype;
@@ -19,6 +22,7 @@ struct BlockShape {
   Format value_format;
   int probability_terms;
   std::optional<QuantisedKeys> quantised;
+  bool integers;  ///< The products with the latent are in int8
 };
 
 /// A thread's scratch memory for the block that it works on. Rows are kept in panels of kPanel.
@@ -58,6 +62,16 @@ class AttentionBlock {
   void accumulate(const KeyRows& stored, Index keys, const State& state, bool first,
                   Prefetcher& ahead);
 
+  // The same with `shape_.integers`, for the first part.
+  void round_queries(const std::byte* const* queries, const Panel& panel, float power);
+  void score_integers(const KeyRows& stored, Index keys, Prefetcher& ahead);
+  void accumulate_integers(const KeyRows& stored, Index keys, const State& state, bool first,
+                           Prefetcher& ahead);
+
+  [[nodiscard]] Index integer_words() const {
+    return shape_.integers ? words_for(Format::kIntegers, shape_.value_width) : 0;
+  }
+
   [[nodiscard]] std::span<Panel> panels() const {
     return {panels_, static_cast<std::size_t>(panel_count_)};
   }
@@ -67,7 +81,9 @@ class AttentionBlock {
   float* queries_;
   float* scores_;
   float* operand_;  ///< The keys or values being multiplied
-  float* terms_;    ///< The probabilities, as a matrix unit takes them
+  float* terms_;    ///< The probabilities, as a matrix unit or integer products take them
+  float* sums_;     ///< Of one integer product
+  float* query_steps_;  ///< [run][row]: what 1 stands for in a rounded query
   float* rescale_;
   Panel* panels_;
   Index panel_count_ = 0;

@@ -18,17 +18,17 @@ namespace {
 /// A task's sums fill at most 256 KB of L2 and its slice of `a` 144 KB. Each weight that it loads
 /// then serves 256 tokens, and each activation 256 columns.
 constexpr Index kTaskTokens = 256;
-constexpr Index kTaskInPlaceColumns = 256;
+constexpr Index kTaskColumns = 256;
 
 /// With few tokens the sums are small, and whole rows of `b` stream better than parts of them.
 constexpr Index kFewTokens = 64;
-constexpr Index kWideTaskInPlaceColumns = 512;
+constexpr Index kWideTaskColumns = 512;
 
 /// Room for a last whole vector, and an odd number of cache lines.
 constexpr Index pitch_for(Index columns) { return round_up(columns, 32) + 16; }
 
 Index widest_task(Index tokens, Index unit) {
-  const Index columns = tokens <= kFewTokens ? kWideTaskInPlaceColumns : kTaskInPlaceColumns;
+  const Index columns = tokens <= kFewTokens ? kWideTaskColumns : kTaskColumns;
   return std::max(unit, columns / unit * unit);
 }
 
@@ -51,7 +51,7 @@ constexpr Index kInPlaceColumns = 48;
 static_assert(kInPlaceColumns * kMaxDotVectors <= kDepth * kPanel);
 
 /// How far the prefetcher then runs ahead.
-constexpr Index kLeadBytes = Index{16} << 10;
+constexpr Index kLeadBytes = Index{32} << 10;
 
 bool in_place(const Gemm& gemm) {
   const Index most = gemm.b_scales ? kScaledInPlaceTokens : kInPlaceTokens;
@@ -245,9 +245,8 @@ class GemmWorker {
 
  private:
   void prefetch(const Block& block, Range rows) {
-    for (Index row = rows.begin; row < std::min(rows.end, block.count); ++row) {
-      prefetch_.add(block.origin + row * block.stride, block.row_bytes());
-    }
+    prefetch_.add_rows(block.origin + rows.begin * block.stride, block.stride,
+                       std::min(rows.end, block.count) - rows.begin, block.row_bytes());
   }
 
   /// Rows of `b` that are prefetched before a step starts.
@@ -269,10 +268,11 @@ class GemmWorker {
            step.tokens.begin == other.tokens.begin && step.depth.begin == other.depth.begin;
   }
 
-  [[nodiscard]] Source source_of(const Block& block) const {
-    for (Index row = 0; row < block.count; ++row)
-      tiles_.rows[row] = block.origin + row * block.stride;
-    return {block.dtype, tiles_.rows, block.count, 0, block.width};
+  /// By value: stores of addresses could alias anything that is behind a reference.
+  [[nodiscard]] Source source_of(const Block block) const {
+    const std::byte** rows = tiles_.rows;
+    for (Index row = 0; row < block.count; ++row) rows[row] = block.origin + row * block.stride;
+    return {block.dtype, rows, block.count, 0, block.width};
   }
 
   [[nodiscard]] Source weights_of(const Step& step, Range columns) const {
@@ -302,6 +302,8 @@ class GemmWorker {
     const Index tokens = step.tokens.size();
     const Index loaded = step.columns.size() * step.depth.size();
     prefetch_start_of(next, step);
+    if (step.depth.end == step.gemm->a.shape[2])
+      step.gemm->sink->expect(step.tokens, step.head, step.columns, prefetch_);
     Prefetcher ahead = prefetch_.spread_over(
         tokens * step.columns.size() * words / kLanes +
         work_to_load(tokens * step.depth.size() * size_of(step.gemm->a.dtype)) +
@@ -426,6 +428,11 @@ Index sums_for(const GemmShape& shape) {
 void StoreSink::take(const GemmRow& row) const {
   store_row(row.sums, row.columns.size(), 1, out_.dtype,
             out_.at(row.token, row.head, row.columns.begin));
+}
+
+void StoreSink::expect(Range tokens, Index head, Range columns, PrefetchList& list) const {
+  list.add_rows(out_.at(tokens.begin, head, columns.begin), out_.strides[0] * size_of(out_.dtype),
+                tokens.size(), columns.size() * size_of(out_.dtype));
 }
 
 GemmTiles::GemmTiles(Arena& arena, const GemmShape& shape)

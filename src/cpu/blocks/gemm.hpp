@@ -8,6 +8,7 @@
 
 #include "core/arena.hpp"
 #include "core/matmul.hpp"
+#include "cpu/blocks/prefetch.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
@@ -26,6 +27,9 @@ class GemmSink {
   /// Called from many threads, never twice for one element.
   virtual void take(const GemmRow& row) const = 0;
 
+  /// May name the memory that `take` is about to write for these rows.
+  virtual void expect(Range /*tokens*/, Index /*head*/, Range /*columns*/, PrefetchList& /*list*/) const {}
+
  protected:
   ~GemmSink() = default;
 };
@@ -35,6 +39,7 @@ class StoreSink final : public GemmSink {
  public:
   explicit StoreSink(const TensorView& out) : out_(out) {}
   void take(const GemmRow& row) const override;
+  void expect(Range tokens, Index head, Range columns, PrefetchList& list) const override;
 
  private:
   TensorView out_;

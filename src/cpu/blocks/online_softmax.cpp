@@ -10,6 +10,7 @@ namespace {
 
 /// Scales and masks one vector of rows in place, pads it to an even number of keys, and returns
 /// each row's largest score. A NaN is passed over here, and reaches the sum through exp.
+template <bool kMasked>
 Vec scale_and_mask(const Scores scores, Index row) {
   float* column = scores.values + row;
   const Vec hidden = splat(kMinusInfinity);
@@ -20,7 +21,8 @@ Vec scale_and_mask(const Scores scores, Index row) {
   for (Index j = 0; j < scores.keys; j += 2) {
 #pragma GCC unroll 2
     for (Vec& so_far : largest) {
-      const Vec score = key < visible ? load(column) * scores.scale : hidden;
+      Vec score = load(column) * scores.scale;
+      if constexpr (kMasked) score = key < visible ? score : hidden;
       store(column, score);
       so_far = max(score, so_far);
       column += scores.pitch;
@@ -61,10 +63,11 @@ Sums exponentiate(const Scores scores, Index row, Vec shift) {
 
 void update_softmax(const Scores& scores, Format format, const State& state, Index first_row,
                     float* rescale) {
+  const bool masked = scores.visible != nullptr || scores.keys % 2 != 0;
   for (Index row = 0; row < scores.rows; row += kLanes) {
     const Index at = first_row + row;
     const Vec old_max = load(state.max + at);
-    const Vec new_max = max(scale_and_mask(scores, row), old_max);
+    const Vec new_max = max(masked ? scale_and_mask<true>(scores, row) : scale_and_mask<false>(scores, row), old_max);
     // A row that has seen no key yet must not compute -inf - -inf.
     const Vec shift = new_max == kMinusInfinity ? Vec{} : new_max;
     const Vec keep = exp_nonpositive(old_max - shift);

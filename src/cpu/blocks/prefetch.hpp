@@ -19,6 +19,12 @@ namespace latenta::cpu::LATENTA_ISA {
 /// What it costs a tile loader to read and lay out one cache line.
 inline constexpr Index kWorkToLoadLine = 4;
 
+/// Into L2, which can wait for more lines at once than L1. That draws a quarter more from memory on
+/// Zen 4, and an eighth less on Zen 5.
+[[gnu::always_inline]] inline void prefetch_line(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+}
+
 /// A stretch of addresses, from the start of a cache line.
 struct Lines {
   std::uintptr_t begin;
@@ -49,8 +55,7 @@ class Prefetcher {
   /// For a loop that can afford only one request a turn.
   [[nodiscard]] Index stride_for(Index work) const { return std::min(bytes_for(work), kCacheLine); }
 
-  /// Asks for the next address; false if there is none. The hint is for L1, though the line will
-  /// have dropped to L2 by its use: on Zen 5 that draws 15% more from memory than the hint for L2.
+  /// Asks for the next address; false if there is none.
   bool step(Index stride) {
     if (current_.begin >= current_.end) [[unlikely]] {
       if (next_ == last_) return false;
@@ -58,7 +63,7 @@ class Prefetcher {
       ++next_;
     }
     // NOLINTNEXTLINE(performance-no-int-to-ptr): a line may start before the tensor does
-    __builtin_prefetch(reinterpret_cast<const void*>(current_.begin));
+    prefetch_line(reinterpret_cast<const void*>(current_.begin));
     current_.begin += stride;
     return true;
   }
@@ -94,6 +99,11 @@ class PrefetchList {
       lines_[count_++] = {begin - (begin % kCacheLine), begin + bytes};
       bytes_ += round_up(static_cast<Index>(begin % kCacheLine) + bytes, kCacheLine);
     }
+  }
+
+  void add_rows(const std::byte* first, Index stride, Index count, Index bytes) {
+    if (stride == bytes && count > 0) return add(first, count * bytes);
+    for (Index row = 0; row < count; ++row) add(first + row * stride, bytes);
   }
 
   /// A prefetcher that gets through the list in the course of `work`, with time to spare.

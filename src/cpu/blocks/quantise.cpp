@@ -53,6 +53,12 @@ void quantise_latent(DType dtype, const std::byte* source, const LatentCache& ca
   });
 }
 
+float round_to_int8(DType dtype, const std::byte* source, Index count, std::byte* target) {
+  const float scale = largest_magnitude(dtype, source, count) / kLargestInt8;
+  quantise<DType::kInt8>(dtype, source, count, scale, 0, target);
+  return scale;
+}
+
 void quantise_input(const TensorView& input, const Projection& projection,
                     const QuantisedRows& target, int threads) {
   const std::optional<RowQuantiser> quantiser = quantiser_of(projection);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <type_traits>
+#include <utility>
 
 #include "cpu/blocks/microkernel.hpp"
 #include "cpu/blocks/readers.hpp"
@@ -111,21 +112,44 @@ void pair_rows(const Source source, float* tile, Prefetcher& shared) {
 }
 #endif
 
-/// The same for as many int8 rows as fill a word.
-void join_int8_rows(const Source source, float* tile) {
-  using Signed = std::int8_t __attribute__((vector_size(kLanes)));
-  constexpr int kBits = 32 / kIntegersPerWord;
+/// The first (kHalf = 0) or the last kLanes values of `a`, each followed by that of `b`.
+template <std::size_t kHalf, std::size_t... kPlaces>
+Pairs interleave(Pairs a, Pairs b, std::index_sequence<kPlaces...> /*places*/) {
+  return __builtin_shufflevector(a, b, (kHalf * kLanes + kPlaces / 2 + kPlaces % 2 * 2 * kLanes)...);
+}
+
+/// Joins as many int8 rows as fill a word.
+void join_int8_rows(const Source source, float* tile, Prefetcher& shared) {
+  Prefetcher ahead = shared;
+  const Pace pace = ahead.pace_for(work_to_load(source.width * kIntegersPerWord));
+  const auto join = [&](const auto& bytes_of, float* to) __attribute__((always_inline)) {
+    const auto half = [&](Index h) __attribute__((always_inline)) -> Pairs {
+      if constexpr (kIntegersPerWord == 2) return widen_bytes(bytes_of(h));
+      return (widen_bytes(bytes_of(2 * h)) & 0xFF) | widen_bytes(bytes_of(2 * h + 1)) << 8;
+    };
+    const Pairs low = half(0);
+    const Pairs high = half(1);
+    store(to, interleave<0>(low, high, std::make_index_sequence<kByteRun>()));
+    store(to + kLanes, interleave<1>(low, high, std::make_index_sequence<kByteRun>()));
+  };
   for (Index row = 0; row < source.count; row += kIntegersPerWord, tile += kPanel) {
-    for (Index i = 0; i < source.width; i += kLanes) {
-      Bits words{};
-      for (int r = 0; r < std::min<Index>(kIntegersPerWord, source.count - row); ++r) {
-        const auto codes =
-            load_first<Signed>(source.rows[row + r] + source.first + i, source.width - i);
-        words |= (__builtin_convertvector(codes, Bits) & ((1U << kBits) - 1)) << r * kBits;
+    const std::byte* const* rows = source.rows + row;
+    if (row + kIntegersPerWord <= source.count && source.width == kPanel) [[likely]] {
+#pragma GCC unroll 2
+      for (Index i = 0; i < kPanel; i += kByteRun)
+        join([&](Index r) { return load<Shorts>(rows[r] + source.first + i); }, tile + i);
+    } else {
+      for (Index i = 0; i < source.width; i += kByteRun) {
+        const auto bytes_of = [&](Index r) {
+          if (row + r >= source.count) return Shorts{};
+          return load_first<Shorts>(rows[r] + source.first + i, source.width - i);
+        };
+        join(bytes_of, tile + i);
       }
-      store(tile + i, words);
     }
+    ahead.step(pace);
   }
+  shared = ahead;
 }
 
 /// Widens a vector's worth of rows at a time, and transposes those from L1.
@@ -173,7 +197,7 @@ void load_panel(Format format, const Source& source, float* tile, Prefetcher& ah
 #ifdef LATENTA_BFLOAT16_DOT
   if (format == Format::kBFloat16Pair) return pair_rows(source, tile, ahead);
 #endif
-  if (format == Format::kIntegers) return join_int8_rows(source, tile);
+  if (format == Format::kIntegers) return join_int8_rows(source, tile, ahead);
   load_rows(format, source, tile, kPanel, ahead);
 }
 

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "core/arena.hpp"
+#include "cpu/blocks/prefetch.hpp"
 #include "cpu/kernels/kernels.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/simd/vec.hpp"
@@ -46,9 +47,14 @@ Totals weigh(const MergeStatesArgs& args, Index token, Range heads, float* weigh
   float* weight = weights;
   for (const TensorView& state : args.lses) {
     const std::byte* first = state.at(token, heads.begin);
-    store(weight, empty);
-    for (Index i = 0; i < heads.size(); ++i)
-      weight[i] = read<float>(first + i * state.strides[1] * 4);
+    prefetch_line(first + kPrefetchBytes / 8);
+    if (heads.size() == kLanes && state.strides[1] == 1) {
+      store(weight, load(first));
+    } else {
+      store(weight, empty);
+      for (Index i = 0; i < heads.size(); ++i)
+        weight[i] = read<float>(first + i * state.strides[1] * 4);
+    }
     const Vec lse = load(weight) == -empty ? empty : load(weight);
     store(weight, lse);
     totals.largest = max(lse, totals.largest);
@@ -81,11 +87,13 @@ template <int kVectors>
       }
       // Several interleaved streams are more than a hardware prefetcher keeps ahead of.
       for (Index at = 0; at < count * size_of(kType); at += kCacheLine) {
-        __builtin_prefetch(source + at + kPrefetchBytes);
+        prefetch_line(source + at + kPrefetchBytes);
       }
     });
   }
   with_dtype(dtype, [&]<DType kType>() __attribute__((always_inline)) {
+    for (Index at = 0; at < count * size_of(kType); at += kCacheLine)
+      prefetch_line(target + first * size_of(kType) + at + kPrefetchBytes);
 #pragma GCC unroll 8
     for (Index v = 0; v < kVectors; ++v) {
       store_values<kType>(target + (first + v * kLanes) * size_of(kType), sums[v] * factor,

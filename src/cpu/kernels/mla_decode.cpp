@@ -9,6 +9,7 @@ Attention attention_of(const MlaDecodeArgs& args) {
   attention.cu_seqlens_q = args.cu_seqlens_q;
   attention.causal = args.causal;
   attention.visible = args.visible;
+  attention.integer_products = args.integer_products;
   return attention;
 }
 

@@ -3,6 +3,7 @@
 
 #include "core/arena.hpp"
 #include "core/sections.hpp"
+#include "cpu/blocks/prefetch.hpp"
 #include "cpu/blocks/rope.hpp"
 #include "cpu/kernels/kernels.hpp"
 #include "cpu/parallel.hpp"
@@ -64,7 +65,7 @@ void rotate_heads(const TensorView& heads, Index token, Index width,
   for (Index head = 0; head < count; ++head) {
     std::byte* row = first + head * stride;
     for (Index at = 0; at < width * size_of(kType); at += kCacheLine)
-      __builtin_prefetch(row + ahead + at, 1);
+      prefetch_line(row + ahead + at);
     rotation.apply(row);
   }
 }

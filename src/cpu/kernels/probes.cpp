@@ -65,7 +65,7 @@ double probe_multiply_add(DType dtype, Index rounds) {
                                              : run_multiply_adds<kBFloat16Format>(rounds);
 }
 
-template <Index kStreams, bool kPrefetch>
+template <Index kStreams, int kLevel>
 void read_streams(const std::byte* data, Index bytes) {
   constexpr Index kLead = 4096;
   const Index length = bytes / kStreams / kCacheLine * kCacheLine;
@@ -74,7 +74,7 @@ void read_streams(const std::byte* data, Index bytes) {
 #pragma GCC unroll 4
     for (Index stream = 0; stream < kStreams; ++stream) {
       const std::byte* at = data + stream * length + line;
-      if (kPrefetch && line + kLead < length) __builtin_prefetch(at + kLead);
+      if (kLevel > 0 && line + kLead < length) __builtin_prefetch(at + kLead, 0, kLevel == 1 ? 3 : 2);
       seen |= load<Bits>(at);  // One load brings the whole line.
     }
   }
@@ -82,12 +82,10 @@ void read_streams(const std::byte* data, Index bytes) {
   keep(all);
 }
 
-void probe_read(const std::byte* data, Index bytes, int streams, bool prefetch) {
-  if (streams == 1) {
-    (prefetch ? read_streams<1, true> : read_streams<1, false>)(data, bytes);
-  } else {
-    (prefetch ? read_streams<4, true> : read_streams<4, false>)(data, bytes);
-  }
+void probe_read(const std::byte* data, Index bytes, int streams, int level) {
+  constexpr std::array kOne{read_streams<1, 0>, read_streams<1, 1>, read_streams<1, 2>};
+  constexpr std::array kFour{read_streams<4, 0>, read_streams<4, 1>, read_streams<4, 2>};
+  (streams == 1 ? kOne : kFour).at(level)(data, bytes);
 }
 
 }  // namespace

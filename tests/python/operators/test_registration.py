@@ -101,3 +101,34 @@ def test_tensors_with_only_the_older_dlpack_protocol_are_taken():
     a, b, bias, out = valid_call("bmm_transpose").values()
     _native.bmm_transpose(_registry.lend_cpu(), *map(Older, (a, b, bias, out)))
     assert_same_bits([out], [latenta.bmm_transpose(a, b, bias=bias)])
+
+
+@pytest.mark.skipif(gpus.TRITON, reason="the Triton kernels are reached through the dispatcher")
+class TestTheShortcutPastTheDispatcher:
+    @pytest.fixture
+    def dispatched(self, monkeypatch):
+        """The calls that came through the dispatcher, which alone checks for gradients by name."""
+        calls = []
+        monkeypatch.setattr(_registry, "refuse_gradients", lambda name, _: calls.append(name))
+        return calls
+
+    def test_plain_tensors_take_it(self, dispatched, kernels):
+        latenta.bmm_transpose(**valid_call("bmm_transpose"))
+        assert (dispatched, kernels) == ([], {"bmm_transpose": 1})
+
+    def test_a_profiler_sees_the_operator(self):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            latenta.bmm_transpose(**valid_call("bmm_transpose"))
+        assert "latenta::bmm_transpose" in {event.name for event in profile.events()}
+
+    def test_a_subclass_is_dispatched(self, dispatched):
+        class Tagged(torch.Tensor):
+            pass
+
+        arguments = valid_call("bmm_transpose")
+        latenta.bmm_transpose(**arguments | {"a": arguments["a"].as_subclass(Tagged)})
+        assert dispatched == ["bmm_transpose"]
+
+    def test_a_lazily_negated_view_counts_as_negated(self):
+        a, b, *_ = valid_call("bmm_transpose").values()
+        assert_same_bits([latenta.bmm_transpose(a._neg_view(), b)], [latenta.bmm_transpose(-a, b)])
