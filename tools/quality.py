@@ -37,7 +37,7 @@ class Attention(torch.nn.Module):
 
     def with_cache(self, latent: Tensor) -> Tensor:
         heads, width, count = self.stock.num_heads, self.stock.head_dim, len(latent)
-        quant, _, static = self.form.partition(", ")
+        quant, _, variant = self.form.partition(", ")
         sizes = self.inputs["c_attn"].abs().view(-1, latent.shape[1] // 128, 128).amax((0, 2))
         cache = LatentCache.allocate(
             1,
@@ -46,7 +46,7 @@ class Attention(torch.nn.Module):
             rope_dim=0,
             dtype=latent.dtype,
             quant=quant,
-            static_scale=sizes / LARGEST[QUANTS[quant]] if static else None,
+            static_scale=sizes / LARGEST[QUANTS[quant]] if variant == "static" else None,
         )
         latenta.write_cache(latent, latent[:, :0], cache, torch.arange(count))
         w_q, w_k, w_v = self.stock.c_attn.weight.unflatten(1, (3, heads, width)).permute(1, 2, 0, 3)
@@ -62,6 +62,7 @@ class Attention(torch.nn.Module):
             offsets[1:],
             scale=width**-0.5,
             cu_seqlens_q=offsets,
+            integer_products=variant == "integer products",
         )
         projected: Tensor = self.stock.c_proj(latenta.bmm_transpose(out, w_v, bias=b_v).flatten(1))
         return projected
@@ -118,6 +119,7 @@ def measure_gpt2(count: int) -> None:
     perplexity, expected = predict(model, windows)
     print(f"| float32 | {perplexity:.2f} | | |")
     caches = [f"{quant}{static}" for quant in QUANTS for static in ("", ", static")]
+    caches.append("int8, integer products")
     for kind, form in [*(("cache", x) for x in caches), *(("weights", x) for x in FORMS)]:
         errors = []
         for i, block in enumerate(blocks):

@@ -11,7 +11,9 @@ from pathlib import Path
 import nanobind
 
 ROOT = Path(__file__).parents[1]
-KERNELS = sorted(x for part in ("blocks", "kernels") for x in (ROOT / "src/cpu" / part).glob("*.cpp"))
+KERNELS = sorted(
+    x for part in ("blocks", "kernels") for x in (ROOT / "src/cpu" / part).glob("*.cpp")
+)
 X86, ARM = (f"--target={machine}-linux-gnu" for machine in ("x86_64", "aarch64"))
 AVX512 = [X86, "-march=sapphirerapids", "-DLATENTA_AVX512"]
 

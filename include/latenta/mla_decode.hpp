@@ -28,8 +28,8 @@ struct MlaDecodeArgs {
   TensorView lse{};  ///< Result [T, H], float32, natural log
   /// [T]. Query t sees no more than the first `visible[t]` keys of its sequence.
   std::optional<TensorView> visible{};
-  /// Needs an int8 cache. Where its groups are multiples of 128, lets a CPU round `q_latent` and the
-  /// probabilities to int8 too, which is faster and about doubles the cache's error.
+  /// Needs an int8 cache. Where its groups are multiples of 128, lets a CPU round `q_latent` and
+  /// the probabilities to int8 too, which is faster and adds an error like the cache's own.
   bool integer_products = false;
 };
 

@@ -34,7 +34,7 @@ def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
-        or torch.autograd._profiler_enabled()
+        or torch._C._autograd._profiler_enabled()
     ):
         return True
     return not _are_plain(args, torch.is_grad_enabled())

@@ -20,7 +20,9 @@ from latenta.weights import FORMS
 OWN = "latenta bf16"
 
 
-def decode(batch: int, heads: int, length: int, quant: str, device: str, integers: bool = False) -> Race:
+def decode(
+    batch: int, heads: int, length: int, quant: str, device: str, integers: bool = False
+) -> Race:
     random = Random(device=device)
     plain, table = random.paged([length] * batch, 64)
     cache = quantised(plain, quant)

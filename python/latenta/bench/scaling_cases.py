@@ -34,7 +34,8 @@ def against_one_thread(name: str, prepare: Callable[[], Race]) -> Result:
     finally:
         torch.set_num_threads(threads)
     (ours, peak), (single, single_peak) = (
-        [timing_of(list(times)) for times in zip(*turns, strict=True)] for turns in (together, alone)
+        [timing_of(list(times)) for times in zip(*turns, strict=True)]
+        for turns in (together, alone)
     )
     gain, peak_gain = single.median / ours.median, single_peak.median / peak.median
     figures = {"% of the probe's gain": 100 * gain / peak_gain}

@@ -195,7 +195,8 @@ class Worker {
         prefetch_queries(next_task_);
       }
       // The last tile has the next task to fetch, and under a causal mask little work.
-      if (key == task.keys.begin + std::max<Index>(task.keys.size() - kKeyTile - 1, 0) / kKeyTile * kKeyTile)
+      if (key == task.keys.begin +
+                     std::max<Index>(task.keys.size() - kKeyTile - 1, 0) / kKeyTile * kKeyTile)
         prefetch_results(task);
       scratch_.block.attend(*rows_, tile, state, key == keys.begin, prefetch_);
     }

@@ -32,9 +32,11 @@ AttentionBlock::AttentionBlock(Arena& arena, const BlockShape& shape)
       queries_(arena.take<float>(shape.rows * query_words_)),
       scores_(arena.take<float>(shape.rows * kKeyTile)),
       operand_(arena.take<float>(std::max(kRowGroup * kRowPitch, kKeyTile * kPanel))),
-      terms_(arena.take<float>(on_matrix_unit(shape.value_format) || shape.integers ? shape.rows * kRowPitch : 0)),
+      terms_(arena.take<float>(
+          on_matrix_unit(shape.value_format) || shape.integers ? shape.rows * kRowPitch : 0)),
       sums_(arena.take<float>(shape.integers ? std::max(kRowGroup, kPanel) * kPanel : 0)),
-      query_steps_(arena.take<float>(shape.integers ? shape.value_width / kIntegerRun * shape.rows : 0)),
+      query_steps_(
+          arena.take<float>(shape.integers ? shape.value_width / kIntegerRun * shape.rows : 0)),
       rescale_(arena.take<float>(shape.rows)),
       panels_(arena.take<Panel>(ceil_div(shape.rows, kPanel))) {}
 
@@ -101,11 +103,14 @@ void AttentionBlock::attend(const KeyRows& stored, Range keys, const State& stat
 Index AttentionBlock::work_for(Index keys) const {
   const Index value_words =
       words_for(shape_.integers ? Format::kIntegers : shape_.value_format, shape_.value_width);
-  const Index key_words = shape_.integers ? integer_words() + words_for(shape_.score_format, shape_.key_widths[1]) : query_words_;
+  const Index key_words =
+      shape_.integers ? integer_words() + words_for(shape_.score_format, shape_.key_widths[1])
+                      : query_words_;
   const Index loaded =
       shape_.value_width + (in_place_ ? 0 : shape_.key_widths[0] + shape_.key_widths[1]);
-  Index work = shape_.quantised && !shape_.integers ? work_to_widen(keys * loaded)
-                                : work_to_load(keys * loaded * (shape_.integers ? 1 : size_of(shape_.dtype)));
+  Index work = shape_.quantised && !shape_.integers
+                   ? work_to_widen(keys * loaded)
+                   : work_to_load(keys * loaded * (shape_.integers ? 1 : size_of(shape_.dtype)));
   for (const Panel& panel : panels()) {
     const Index scored = in_place_ ? dot_work(panel.rows) : panel.pitch;
     work += panel.keys * (scored * key_words + panel.rows * value_words) / kLanes;

@@ -80,9 +80,9 @@ class AttentionBlock {
   Index query_words_;
   float* queries_;
   float* scores_;
-  float* operand_;  ///< The keys or values being multiplied
-  float* terms_;    ///< The probabilities, as a matrix unit or integer products take them
-  float* sums_;     ///< Of one integer product
+  float* operand_;      ///< The keys or values being multiplied
+  float* terms_;        ///< The probabilities, as a matrix unit or integer products take them
+  float* sums_;         ///< Of one integer product
   float* query_steps_;  ///< [run][row]: what 1 stands for in a rounded query
   float* rescale_;
   Panel* panels_;

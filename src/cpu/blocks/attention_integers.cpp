@@ -42,8 +42,8 @@ struct Units {
   std::array<std::uint32_t, kMaxBlockRows> surplus;
 };
 
-/// Rounds probabilities [key][pitch] times each key's factor, for one vector of rows, to a row-major
-/// A. A row's largest becomes 127.
+/// Rounds probabilities [key][pitch] times each key's factor, for one vector of rows, to a
+/// row-major A. A row's largest becomes 127.
 void round_weights(const float* probabilities, Index pitch, std::span<const float> factors,
                    Index row, float* a, Units& units) {
   constexpr int kBits = 32 / kIntegersPerWord;
@@ -65,7 +65,8 @@ void round_weights(const float* probabilities, Index pitch, std::span<const floa
       for (int i = 0; i < kIntegersPerWord; ++i, ++key) {
         if (key >= keys) continue;
         const Vec weight = load(probabilities + key * pitch) * factors[key];
-        codes |= (bits_of(fma(weight, inverse, splat(kRounder))) & ((1U << kBits) - 1)) << i * kBits;
+        codes |= (bits_of(fma(weight, inverse, splat(kRounder))) & ((1U << kBits) - 1))
+                 << i * kBits;
       }
       square[word] = from_bits(codes);
       if (kHasSurplus) surplus = multiply_add<Format::kIntegers>(square[word], Vec{}, surplus);
@@ -147,8 +148,8 @@ void AttentionBlock::accumulate_integers(const KeyRows& stored, Index keys, cons
   const Index out_pitch = state.pitch;
   for (Index value = 0; value < shape_.value_width; value += kPanel) {
     const Source codes{DType::kInt8, stored.value.data(), keys, value, kPanel};
-    if (value % shape_.quantised->scales.group == 0) {
-      const std::array<float, kKeyTile> factors = factors_of(stored_as(stored, codes));
+    if (const Source scaled = stored_as(stored, codes); value % scaled.scales.group == 0) {
+      const std::array<float, kKeyTile> factors = factors_of(scaled);
       for (const Panel& panel : panels()) {
         for (Index row = 0; row < panel.rows; row += kLanes) {
           round_weights(panel.scores + row, panel.pitch, std::span(factors).first(panel.keys),

@@ -28,7 +28,8 @@ class GemmSink {
   virtual void take(const GemmRow& row) const = 0;
 
   /// May name the memory that `take` is about to write for these rows.
-  virtual void expect(Range /*tokens*/, Index /*head*/, Range /*columns*/, PrefetchList& /*list*/) const {}
+  virtual void expect(Range /*tokens*/, Index /*head*/, Range /*columns*/,
+                      PrefetchList& /*list*/) const {}
 
  protected:
   ~GemmSink() = default;

@@ -67,7 +67,8 @@ void update_softmax(const Scores& scores, Format format, const State& state, Ind
   for (Index row = 0; row < scores.rows; row += kLanes) {
     const Index at = first_row + row;
     const Vec old_max = load(state.max + at);
-    const Vec new_max = max(masked ? scale_and_mask<true>(scores, row) : scale_and_mask<false>(scores, row), old_max);
+    const Vec new_max = max(
+        masked ? scale_and_mask<true>(scores, row) : scale_and_mask<false>(scores, row), old_max);
     // A row that has seen no key yet must not compute -inf - -inf.
     const Vec shift = new_max == kMinusInfinity ? Vec{} : new_max;
     const Vec keep = exp_nonpositive(old_max - shift);

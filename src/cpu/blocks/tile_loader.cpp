@@ -115,7 +115,8 @@ void pair_rows(const Source source, float* tile, Prefetcher& shared) {
 /// The first (kHalf = 0) or the last kLanes values of `a`, each followed by that of `b`.
 template <std::size_t kHalf, std::size_t... kPlaces>
 Pairs interleave(Pairs a, Pairs b, std::index_sequence<kPlaces...> /*places*/) {
-  return __builtin_shufflevector(a, b, (kHalf * kLanes + kPlaces / 2 + kPlaces % 2 * 2 * kLanes)...);
+  return __builtin_shufflevector(a, b,
+                                 (kHalf * kLanes + kPlaces / 2 + kPlaces % 2 * 2 * kLanes)...);
 }
 
 /// Joins as many int8 rows as fill a word.

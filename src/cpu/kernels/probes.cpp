@@ -74,7 +74,8 @@ void read_streams(const std::byte* data, Index bytes) {
 #pragma GCC unroll 4
     for (Index stream = 0; stream < kStreams; ++stream) {
       const std::byte* at = data + stream * length + line;
-      if (kLevel > 0 && line + kLead < length) __builtin_prefetch(at + kLead, 0, kLevel == 1 ? 3 : 2);
+      if (kLevel > 0 && line + kLead < length)
+        __builtin_prefetch(at + kLead, 0, kLevel == 1 ? 3 : 2);
       seen |= load<Bits>(at);  // One load brings the whole line.
     }
   }

@@ -113,7 +113,9 @@ def test_the_other_architecture_passes_under_qemu(root, run, missing):
         "LATENTA_WERROR": "ON",
         "LATENTA_GOOGLETEST": GOOGLETEST,
     }
-    run("cmake", "-S", root, "-B", build, "-G", "Ninja", *(f"-D{k}={v}" for k, v in options.items()))
+    run(
+        "cmake", "-S", root, "-B", build, "-G", "Ninja", *(f"-D{k}={v}" for k, v in options.items())
+    )
     run("cmake", "--build", build, "--target", "latenta_tests")
 
     def tests(processor, *arguments):
