@@ -46,7 +46,7 @@ install: .venv/latenta.stamp
 
 .venv/requirements.stamp: requirements-dev.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --disable-pip-version-check -r $<
+	"$(BIN)/pip" install --disable-pip-version-check $(if $(CI),--no-compile) -r $<
 	touch $@
 
 .venv/latenta.stamp: .venv/requirements.stamp $(LIBRARY)

@@ -105,6 +105,11 @@ function(latenta_add_isa name supported)
   # and an add, so that a result's bits never depend on how a loop was unrolled.
   target_compile_options(latenta_${name} PRIVATE ${LATENTA_WARNINGS} ${ARGN}
     $<IF:$<BOOL:${LATENTA_SANITIZE}>,-O1,-O3> -fno-fast-math -fno-math-errno -ffp-contract=off)
+  # These checks more than double the time to compile, and portable has them on the same source.
+  if(LATENTA_SANITIZE AND NOT name STREQUAL portable)
+    target_compile_options(latenta_${name} PRIVATE
+      -fno-sanitize-address-use-after-scope -fno-sanitize=null,alignment,vptr,object-size)
+  endif()
   target_link_libraries(latenta_${name} PRIVATE OpenMP::OpenMP_CXX)
   target_sources(latenta PRIVATE $<TARGET_OBJECTS:latenta_${name}>)
 endfunction()

@@ -33,10 +33,11 @@ def model_of(variant, dtype, **overrides):
 @pytest.fixture
 def fp8_indexer_keys(monkeypatch):
     """Makes transformers choose by the keys that vLLM's cache holds."""
-    update = Cache.update_indexer
+    name = next(x for x in ("update_compressed_states", "update_indexer") if hasattr(Cache, x))
+    update = getattr(Cache, name)
 
-    def rounded(cache, keys, layer):
+    def rounded(cache, keys, *others):
         codes, scale = quantize(keys, torch.float8_e4m3fn, (-1,))
-        return update(cache, (codes.float() * scale).to(keys.dtype), layer)
+        return update(cache, (codes.float() * scale).to(keys.dtype), *others)
 
-    monkeypatch.setattr(Cache, "update_indexer", rounded)
+    monkeypatch.setattr(Cache, name, rounded)

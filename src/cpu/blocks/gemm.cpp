@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cpu/blocks/dots.hpp"
+#include "cpu/blocks/gemm_schedule.hpp"
 #include "cpu/blocks/microkernel.hpp"
 #include "cpu/blocks/quantise.hpp"
 #include "cpu/blocks/rows.hpp"
@@ -15,124 +16,11 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-/// A task's sums fill at most 256 KB of L2 and its slice of `a` 144 KB. Each weight that it loads
-/// then serves 256 tokens, and each activation 256 columns.
-constexpr Index kTaskTokens = 256;
-constexpr Index kTaskColumns = 256;
-
-/// With few tokens the sums are small, and whole rows of `b` stream better than parts of them.
-constexpr Index kFewTokens = 64;
-constexpr Index kWideTaskColumns = 512;
-
 /// Room for a last whole vector, and an odd number of cache lines.
 constexpr Index pitch_for(Index columns) { return round_up(columns, 32) + 16; }
 
-Index widest_task(Index tokens, Index unit) {
-  const Index columns = tokens <= kFewTokens ? kWideTaskColumns : kTaskColumns;
-  return std::max(unit, columns / unit * unit);
-}
-
-Format format_of(const Gemm& gemm) {
-  if (gemm.integers) return Format::kIntegers;
-  return gemm.b_scales ? Format::kFloat : format_for(gemm.a.dtype);
-}
-
-/// With few enough tokens, weights that are dense along k are read in place, against this many
-/// words of activations at a time: whole rows of weights stream better than parts of them.
-constexpr Index kInPlaceTokens = 2 * kMaxDotVectors;
-constexpr Index kInPlaceWords = 16384;
-
-/// Scaled weights meet a few tokens at a time, whose words must stay in L1.
-constexpr Index kScaledInPlaceTokens = 4 * kMaxScaledVectors;
-constexpr Index kScaledInPlaceWords = kInPlaceWords / 4;
-
-/// Whole register tiles, whose sums fit where a panel of weights would lie.
-constexpr Index kInPlaceColumns = 48;
-static_assert(kInPlaceColumns * kMaxDotVectors <= kDepth * kPanel);
-
 /// How far the prefetcher then runs ahead.
 constexpr Index kLeadBytes = Index{32} << 10;
-
-bool in_place(const Gemm& gemm) {
-  const Index most = gemm.b_scales ? kScaledInPlaceTokens : kInPlaceTokens;
-  return gemm.dense_along_k() && gemm.a.shape[0] <= (on_matrix_unit(format_of(gemm)) ? 4 : most);
-}
-
-Index in_place_work(Index tokens) {
-  return tokens / kMaxDotVectors * dot_work(kMaxDotVectors) + dot_work(tokens % kMaxDotVectors);
-}
-
-Index words_in_step(const Gemm& gemm) {
-  const Index tokens = gemm.a.shape[0];
-  if (!in_place(gemm)) return kDepth;
-  if (gemm.b_scales && tokens > 1)
-    return kScaledInPlaceWords / std::min(tokens, kMaxScaledVectors) / kDepth * kDepth;
-  return kInPlaceWords / in_place_work(tokens) / kLanes * kLanes;
-}
-
-/// One pass over a stretch of k, for a task's tokens and columns.
-struct Step {
-  const Gemm* gemm = nullptr;  ///< Null when the tasks have run out
-  Index head = 0;
-  Range tokens;
-  Range columns;
-  Range depth;
-};
-
-class Schedule {
- public:
-  Schedule(std::span<const Gemm> gemms, int threads) : gemms_(gemms), threads_(threads) {}
-
-  /// The first step of task `i`.
-  [[nodiscard]] Step task(Index i) const {
-    for (const Gemm& gemm : gemms_) {
-      const Index tokens = gemm.a.shape[0];
-      const Index columns = gemm.b.shape[2];
-      if (tokens == 0 || columns == 0 || gemm.b.shape[0] == 0) continue;
-      const Index height = ceil_div(tokens, ceil_div(tokens, kTaskTokens));
-      const Index down = ceil_div(tokens, height);
-      const Index width = task_width(gemm, down);
-      const Index across = ceil_div(columns, width);
-      if (const Index count = gemm.b.shape[0] * across * down; i >= count) {
-        i -= count;
-        continue;
-      }
-      const Index token = i % down * height;
-      const Index column = i / down % across * width;
-      return at_depth({.gemm = &gemm,
-                       .head = i / down / across,
-                       .tokens = {token, std::min(token + height, tokens)},
-                       .columns = {column, std::min(column + width, columns)},
-                       .depth = {}},
-                      0);
-    }
-    return {};
-  }
-
-  static Step at_depth(Step step, Index first) {
-    const Index values = words_in_step(*step.gemm) * values_per_word(format_of(*step.gemm));
-    step.depth = {first, std::min(first + values, step.gemm->a.shape[2])};
-    return step;
-  }
-
- private:
-  /// As wide as the scratch memory allows, but narrow enough for several tasks a thread.
-  [[nodiscard]] Index task_width(const Gemm& gemm, Index down) const {
-    const Index tokens = gemm.a.shape[0];
-    const Index unit = gemm.column_unit > 1 ? gemm.column_unit : 64;
-    if (in_place(gemm)) {
-      // Tasks are even: none is a sliver.
-      const Index columns = gemm.b.shape[2];
-      return round_up(ceil_div(columns, std::max<Index>(1, columns / (2 * kInPlaceColumns))),
-                      gemm.column_unit);
-    }
-    const Index across = ceil_div(Index{4} * threads_, gemm.b.shape[0] * down);
-    return std::min(round_up(ceil_div(gemm.b.shape[2], across), unit), widest_task(tokens, unit));
-  }
-
-  std::span<const Gemm> gemms_;
-  int threads_;
-};
 
 /// Rows of a matrix, and the values of each that a step needs.
 struct Block {
@@ -145,13 +33,13 @@ struct Block {
   [[nodiscard]] Index row_bytes() const { return width * size_of(dtype); }
 };
 
-Block a_block(const Step& step) {
+Block a_block(const GemmStep& step) {
   const TensorView& a = step.gemm->a;
   return {a.at(step.tokens.begin, step.head, step.depth.begin), a.strides[0] * size_of(a.dtype),
           step.tokens.size(), step.depth.size(), a.dtype};
 }
 
-Block b_block(const Step& step, Range columns) {
+Block b_block(const GemmStep& step, Range columns) {
   const TensorView& b = step.gemm->b;
   const std::byte* origin = b.at(step.head, step.depth.begin, columns.begin);
   if (step.gemm->dense_along_k()) {
@@ -161,7 +49,7 @@ Block b_block(const Step& step, Range columns) {
 }
 
 /// The scales of `b_block(step, columns)`; `rows` gets an entry for each of its rows.
-RowScales b_scales(const Step& step, Range columns, const BlockScales& blocks,
+RowScales b_scales(const GemmStep& step, Range columns, const BlockScales& blocks,
                    const std::byte** rows) {
   struct Axis {
     Index first;
@@ -227,11 +115,11 @@ class GemmWorker {
  public:
   GemmWorker(const GemmScratch& scratch, int thread) : tiles_(scratch[thread]), thread_(thread) {}
 
-  void run(const Schedule& schedule, Tickets& tickets) {
-    for (Step step = schedule.task(tickets.take()); step.gemm != nullptr;) {
+  void run(const GemmSchedule& schedule, Tickets& tickets) {
+    for (GemmStep step = schedule.task(tickets.take()); step.gemm != nullptr;) {
       const bool last = step.depth.end == step.gemm->a.shape[2];
-      const Step next =
-          last ? schedule.task(tickets.take()) : Schedule::at_depth(step, step.depth.end);
+      const GemmStep next =
+          last ? schedule.task(tickets.take()) : GemmSchedule::at_depth(step, step.depth.end);
       prefetch_.clear();
       if (in_place(*step.gemm)) {
         multiply_in_place(step, next);
@@ -250,20 +138,20 @@ class GemmWorker {
   }
 
   /// Rows of `b` that are prefetched before a step starts.
-  static Index lead_of(const Step& step, const Block& weights) {
+  static Index lead_of(const GemmStep& step, const Block& weights) {
     if (!in_place(*step.gemm)) return weights.count;
     const Index row_bytes = std::max<Index>(weights.row_bytes(), 1);
     return std::max<Index>(4, kLeadBytes / row_bytes);
   }
 
-  void prefetch_start_of(const Step& step, const Step& before) {
+  void prefetch_start_of(const GemmStep& step, const GemmStep& before) {
     if (step.gemm == nullptr) return;
     const Block weights = b_block(step, step.columns);
     if (!same_activations(step, before)) prefetch(a_block(step), {0, step.tokens.size()});
     prefetch(weights, {0, lead_of(step, weights)});
   }
 
-  static bool same_activations(const Step& step, const Step& other) {
+  static bool same_activations(const GemmStep& step, const GemmStep& other) {
     return step.gemm == other.gemm && step.head == other.head &&
            step.tokens.begin == other.tokens.begin && step.depth.begin == other.depth.begin;
   }
@@ -275,14 +163,14 @@ class GemmWorker {
     return {block.dtype, rows, block.count, 0, block.width};
   }
 
-  [[nodiscard]] Source weights_of(const Step& step, Range columns) const {
+  [[nodiscard]] Source weights_of(const GemmStep& step, Range columns) const {
     Source source = source_of(b_block(step, columns));
     if (const auto& blocks = step.gemm->b_scales)
       source.scales = b_scales(step, columns, *blocks, tiles_.scales);
     return source;
   }
 
-  void load_activations(const Step& step, Index pitch, Prefetcher& ahead) const {
+  void load_activations(const GemmStep& step, Index pitch, Prefetcher& ahead) const {
     const Gemm& gemm = *step.gemm;
     load_rows(format_of(gemm), source_of(a_block(step)), tiles_.a, pitch, ahead);
     for (Index i = 0; gemm.a_group > 0 && i < step.tokens.size(); ++i) {
@@ -292,11 +180,11 @@ class GemmWorker {
   }
 
   /// Whether the step's activations are still to be loaded; the caller then does.
-  bool needs_activations(const Step& step) {
+  bool needs_activations(const GemmStep& step) {
     return !same_activations(step, std::exchange(loaded_, step));
   }
 
-  void multiply_tiles(const Step& step, const Step& next) {
+  void multiply_tiles(const GemmStep& step, const GemmStep& next) {
     const Format format = format_of(*step.gemm);
     const Index words = words_for(format, step.depth.size());
     const Index tokens = step.tokens.size();
@@ -334,7 +222,7 @@ class GemmWorker {
     }
   }
 
-  void multiply_in_place(const Step& step, const Step& next) {
+  void multiply_in_place(const GemmStep& step, const GemmStep& next) {
     const Format format = format_of(*step.gemm);
     const bool scaled = step.gemm->b_scales.has_value();
     const Index pitch = round_up(step.depth.size(), kLanes);
@@ -380,7 +268,7 @@ class GemmWorker {
   }
 
   /// Moves sums from `tiles_.b`, where they lie [column][token], to the task's.
-  void add_transposed(const Step& step, Range tokens, Range columns) const {
+  void add_transposed(const GemmStep& step, Range tokens, Range columns) const {
     const Index pitch = pitch_for(step.columns.size());
     for (Index column = 0; column < columns.size(); column += kLanes) {
       std::array<Vec, kLanes> square{};
@@ -394,7 +282,7 @@ class GemmWorker {
     }
   }
 
-  void finish(const Step& step) const {
+  void finish(const GemmStep& step) const {
     const std::optional<TensorView>& bias = step.gemm->bias;
     float* sums = tiles_.sums;
     for (Index token = step.tokens.begin; token < step.tokens.end; ++token) {
@@ -411,7 +299,7 @@ class GemmWorker {
   [[maybe_unused]] MatrixUnit unit_;
   GemmTiles tiles_;
   int thread_;
-  Step loaded_;  ///< Whose activations `tiles_.a` holds
+  GemmStep loaded_;  ///< Whose activations `tiles_.a` holds
   PrefetchList prefetch_;
 };
 
@@ -449,7 +337,7 @@ void run_gemms(std::span<const Gemm> gemms, const GemmScratch& scratch, int thre
     work += static_cast<double>(gemm.a.shape[0]) * static_cast<double>(gemm.b.size());
   }
   threads = threads_for(work, threads);
-  const Schedule schedule(gemms, threads);
+  const GemmSchedule schedule(gemms, threads);
   Tickets tickets;
   parallel(threads, [&](int thread) {
     GemmWorker worker(scratch, thread);

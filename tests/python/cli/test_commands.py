@@ -48,7 +48,7 @@ def test_doctor_catches_a_wrong_kernel(op, capsys, monkeypatch):
 
     def wrong(*args):
         native(*args)
-        place = {"write_cache": 3, "read_cache": -4, "mla_decode": -5, "mla_preprocess": -6}
+        place = {"write_cache": 3, "read_cache": -4, "mla_decode": -6, "mla_preprocess": -6}
         place |= {"mrope": 1, "index_scores": -4, "sparse_mla": -4, "varlen_attention": -2}
         args[place.get(op, -1)].add_(1)
 

@@ -19,6 +19,7 @@ PARTS = [
     [
         "operators/test_attention_edges.py",
         "cuda/test_bad_indices.py",
+        "quantised",
         "sparse",
         "triton_backend/test_interpreted.py",
         "layer/test_layer.py::test_one_batch_mixes_prefill_chunked_prefill_and_decode",
@@ -29,7 +30,6 @@ PARTS = [
         "operators",
         "--ignore=operators/test_attention_edges.py",
         "--ignore=operators/test_registration.py",
-        "quantised",
     ],
 ]
 LARGE = "million or (same_bits_alone and not bf16-16) or (all_codes and fp)"
