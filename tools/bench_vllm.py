@@ -91,6 +91,8 @@ def engines(folder: str) -> list[Result]:
             ours, stock = (timing_of([turn[side][i] for turn in turns]) for side in (0, 1))
             name = "engine {} B={} L={}".format(phase, *batch)
             results.append(Result(name, ours, peers={"vLLM": stock}))
+    for pipe in pipes:
+        pipe.send(None)
     return results
 
 
