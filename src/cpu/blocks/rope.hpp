@@ -86,7 +86,7 @@ class Rotation {
 
   [[gnu::always_inline]] static Two load_run(const std::byte* source, Index left) {
     if constexpr (kInWords) {
-      const Vec words = load_first<Vec>(source, left * kSize);
+      const Vec words = in_register(load_first<Vec>(source, left * kSize));
       return {first_of_pair(words), second_of_pair(words)};
     } else {
       return {load_values<kType>(source, left),
@@ -96,8 +96,7 @@ class Rotation {
 
   [[gnu::always_inline]] static void store_run(std::byte* target, Two two, Index left) {
     if constexpr (kInWords) {
-      store_first(target, make_pair(round_to_bfloat16(two[0]), round_to_bfloat16(two[1])),
-                  left * kSize);
+      store_first(target, round_to_pair(two[0], two[1]), left * kSize);
     } else {
       store_values<kType>(target, two[0], left);
       if (left > kLanes) store_values<kType>(target + kLanes * kSize, two[1], left - kLanes);
@@ -105,8 +104,8 @@ class Rotation {
   }
 
   [[gnu::always_inline]] void turn(Vec& a, Vec& b, Index at) const {
-    const Vec cos = load(cos_ + at);
-    const Vec sin = load(sin_ + at);
+    const Vec cos = in_register(load(cos_ + at));
+    const Vec sin = in_register(load(sin_ + at));
     const Vec first = fma(-b, sin, a * cos);
     b = fma(a, sin, b * cos);
     a = first;

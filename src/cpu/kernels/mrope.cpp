@@ -27,6 +27,7 @@ struct alignas(kCacheLine) Angles {
 void load_angles(const TensorView& cos_sin, const TensorView& positions, Index token,
                  Range frequencies, const float* rows, Angles& angles) {
   with_dtype(cos_sin.dtype, [&]<DType kType>() {
+    const Index pairs = cos_sin.shape[1] / 2;
     std::array<const std::byte*, 3> sources{};
     for (int row = 0; row < 3; ++row)
       sources[row] = cos_sin.at(index_at(positions, row, token), frequencies.begin);
@@ -39,7 +40,7 @@ void load_angles(const TensorView& cos_sin, const TensorView& positions, Index t
         return row == 0 ? from(0) : row == 1 ? from(1) : from(2);
       };
       store(&angles.cos[i], blend(i));
-      store(&angles.sin[i], blend(cos_sin.shape[1] / 2 + i));
+      store(&angles.sin[i], blend(pairs + i));
     }
   });
 }
