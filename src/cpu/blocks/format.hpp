@@ -60,12 +60,10 @@ inline Vec make_pair(Vec first, Vec second) {
 
 /// make_pair of the nearest bfloat16 values, ties to even. A NaN may become any value.
 inline Vec round_to_pair(Vec first, Vec second) {
-  if (kLanes < 16) return make_pair(round_to_bfloat16(first), round_to_bfloat16(second));
-  // With AVX-512's masks it is cheaper to round both at once, in lanes of 16 bits.
-  using Halves = std::uint16_t __attribute__((vector_size(sizeof(Vec))));
-  const auto kept = std::bit_cast<Halves>(make_pair(first, second));
-  const auto cut = std::bit_cast<Halves>((bits_of(first) & 0xFFFF) | bits_of(second) << 16);
-  return std::bit_cast<Vec>((cut | (kept & 1)) > 0x8000 ? kept + 1 : kept);
+  if (!kRoundsInHalves) return make_pair(round_to_bfloat16(first), round_to_bfloat16(second));
+  const Bits cut = (bits_of(first) & 0xFFFF) | bits_of(second) << 16;
+  return std::bit_cast<Vec>(
+      round_halves(std::bit_cast<Halves>(make_pair(first, second)), std::bit_cast<Halves>(cut)));
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -29,7 +29,12 @@ inline void add_row(DType dtype, const std::byte* source, Index width, float wei
 inline void store_row(const float* source, Index width, float factor, DType dtype,
                       std::byte* target) {
   with_dtype(dtype, [&]<DType kType>() {
-    for (Index i = 0; i < width; i += kLanes) {
+    Index i = 0;
+    for (; i + kLanes + kLanes <= width; i += Index{2} * kLanes) {
+      store_two<kType>(target + i * size_of(kType), load(source + i) * factor,
+                       load(source + i + kLanes) * factor);
+    }
+    for (; i < width; i += kLanes) {
       store_values<kType>(target + i * size_of(kType), load(source + i) * factor, width - i);
     }
   });

@@ -12,19 +12,24 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-/// A state's share in one row of the result.
-struct Term {
-  const std::byte* row;
-  float weight;
+/// Some heads of one token, in a state or in the result.
+struct Rows {
+  Rows(const TensorView& tensor, Index token, Index head)
+      : first(tensor.at(token, head)),
+        stride(tensor.strides[1] * size_of(tensor.dtype)),
+        dtype(tensor.dtype) {}
+
+  std::byte* first;
+  Index stride;
   DType dtype;
 };
 
 struct Shares {
   Shares(Arena& arena, const MergeStatesArgs* args)
-      : terms(arena.take<Term>(std::ssize(args->outs))),
+      : states(arena.take<Rows>(std::ssize(args->outs))),
         weights(arena.take<float>(std::ssize(args->outs) * kLanes)) {}
 
-  Term* terms;
+  Rows* states;
   float* weights;  ///< [state][row]
 };
 
@@ -69,21 +74,24 @@ Totals weigh(const MergeStatesArgs& args, Index token, Range heads, float* weigh
   return totals;
 }
 
-/// Sums `count` columns, at most kVectors * kLanes, in registers. It reads them from all states
-/// before it writes, so the result may be one of the states.
+/// Sums `count` columns in registers: part of one vector, or whole pairs of them. It reads them
+/// from all states before it writes, so the result may be one of the states.
 template <int kVectors>
-[[gnu::always_inline]] inline void sum_columns(std::span<const Term> terms, Index first,
-                                               Index count, float factor, DType dtype,
-                                               std::byte* target) {
+[[gnu::always_inline]] inline void sum_columns(std::span<const Rows> states, const float* weights,
+                                               Index row, Index first, Index count, float factor,
+                                               const Rows& out) {
   std::array<Vec, kVectors> sums{};
-  for (const Term& term : terms) {
-    with_dtype(term.dtype, [&]<DType kType>() __attribute__((always_inline)) {
-      const std::byte* source = term.row + first * size_of(kType);
+  for (const Rows& state : states) {
+    const float weight = weights[row];
+    weights += kLanes;
+    if (weight == kNotRead) continue;
+    with_dtype(state.dtype, [&]<DType kType>() __attribute__((always_inline)) {
+      const std::byte* source = state.first + row * state.stride + first * size_of(kType);
 #pragma GCC unroll 8
       for (Index v = 0; v < kVectors; ++v) {
         const Vec values =
             load_values<kType>(source + v * kLanes * size_of(kType), count - v * kLanes);
-        sums[v] = fma(values, splat(term.weight), sums[v]);
+        sums[v] = fma(values, splat(weight), sums[v]);
       }
       // Several interleaved streams are more than a hardware prefetcher keeps ahead of.
       for (Index at = 0; at < count * size_of(kType); at += kCacheLine) {
@@ -91,13 +99,17 @@ template <int kVectors>
       }
     });
   }
-  with_dtype(dtype, [&]<DType kType>() __attribute__((always_inline)) {
+  with_dtype(out.dtype, [&]<DType kType>() __attribute__((always_inline)) {
+    std::byte* columns = out.first + row * out.stride + first * size_of(kType);
     for (Index at = 0; at < count * size_of(kType); at += kCacheLine)
-      prefetch_line(target + first * size_of(kType) + at + kPrefetchBytes);
-#pragma GCC unroll 8
-    for (Index v = 0; v < kVectors; ++v) {
-      store_values<kType>(target + (first + v * kLanes) * size_of(kType), sums[v] * factor,
-                          count - v * kLanes);
+      prefetch_line(columns + at + kPrefetchBytes);
+    if constexpr (kVectors == 1) {
+      store_values<kType>(columns, sums[0] * factor, count);
+    } else {
+#pragma GCC unroll 4
+      for (Index v = 0; v < kVectors; v += 2)
+        store_two<kType>(columns + v * kLanes * size_of(kType), sums[v] * factor,
+                         sums[v + 1] * factor);
     }
   });
 }
@@ -105,28 +117,25 @@ template <int kVectors>
 void merge_heads(const MergeStatesArgs& args, Index token, Range heads, const Shares& scratch) {
   constexpr Index kWide = Index{8} * kLanes;
   const Index width = args.out.shape[2];
-  const DType dtype = args.out.dtype;
   const Totals totals = weigh(args, token, heads, scratch.weights);
   const Vec factors = totals.weight == 0 ? splat(1) : 1 / totals.weight;
-  for (Index i = 0; i < heads.size(); ++i) {
-    const Index head = heads.begin + i;
-    Term* end = scratch.terms;
-    const float* weight = scratch.weights + i;
-    for (const TensorView& state : args.outs) {
-      if (*weight != kNotRead) *end++ = {state.at(token, head), *weight, state.dtype};
-      weight += kLanes;
-    }
-    const std::span<const Term> terms(scratch.terms, end);
-    std::byte* target = args.out.at(token, head);
+  const std::span states(scratch.states, args.outs.size());
+  for (std::size_t i = 0; i < states.size(); ++i) states[i] = {args.outs[i], token, heads.begin};
+  const Rows out(args.out, token, heads.begin);
+  for (Index row = 0; row < heads.size(); ++row) {
     Index at = 0;
     for (; at + kWide <= width; at += kWide)
-      sum_columns<8>(terms, at, kWide, factors[i], dtype, target);
+      sum_columns<8>(states, scratch.weights, row, at, kWide, factors[row], out);
     for (; at < width; at += kLanes) {
-      sum_columns<1>(terms, at, std::min<Index>(kLanes, width - at), factors[i], dtype, target);
+      sum_columns<1>(states, scratch.weights, row, at, std::min<Index>(kLanes, width - at),
+                     factors[row], out);
     }
-    const float total = totals.weight[i];
-    write(args.lse.at(token, head),
-          total == 0 ? kMinusInfinity : totals.largest[i] + std::log(total));
+  }
+  const Rows lse(args.lse, token, heads.begin);
+  for (Index row = 0; row < heads.size(); ++row) {
+    const float total = totals.weight[row];
+    write(lse.first + row * lse.stride,
+          total == 0 ? kMinusInfinity : totals.largest[row] + std::log(total));
   }
 }
 

@@ -137,6 +137,15 @@ class Stages final : public GemmSink {
     }
   }
 
+  void expect(Range tokens, Index /*head*/, Range columns, PrefetchList& list) const override {
+    const Index head_width = widths_.nope + widths_.rope;
+    const Range heads{columns.begin / head_width, columns.end / head_width};
+    for (const TensorView& part : {q_nope_, stretch(args_.q_rope)}) {
+      for (Index head = heads.begin; head < heads.end; ++head)
+        StoreSink(part).expect(tokens, head, {0, part.shape[2]}, list);
+    }
+  }
+
  private:
   [[nodiscard]] TensorView stretch(const TensorView& tensor) const {
     return tensor.narrow(0, tokens_.begin, tokens_.size());

@@ -20,6 +20,7 @@
 #include <limits>
 #include <numbers>
 #include <type_traits>
+#include <utility>
 
 #include "core/index.hpp"
 
@@ -118,6 +119,35 @@ void store_values(std::byte* target, Vec values, Index count) {
     store_first(target, to_bfloat16(values), count * 2);
   } else {
     store_first(target, to_float16(values), count * 2);
+  }
+}
+
+/// A vector's bits in lanes of 16. With AVX-512's masks, they round two vectors at the cost of one.
+using Halves = std::uint16_t __attribute__((vector_size(sizeof(Vec))));
+inline constexpr bool kRoundsInHalves = kLanes == 16;
+
+/// round_to_bfloat16, from the upper and the lower halves of floats.
+inline Halves round_halves(Halves kept, Halves cut) {
+  return (cut | (kept & 1)) > 0x8000 ? kept + 1 : kept;
+}
+
+/// store_values of two whole vectors, one after the other.
+template <DType kType>
+[[gnu::always_inline]] inline void store_two(std::byte* target, Vec first, Vec second) {
+  if constexpr (kType == DType::kBFloat16 && kRoundsInHalves) {
+    const auto every_other = [&]<int... kLane>(std::integer_sequence<int, kLane...>, auto from) {
+      return __builtin_shufflevector(std::bit_cast<Halves>(first), std::bit_cast<Halves>(second),
+                                     (2 * kLane + from)...);
+    };
+    const std::make_integer_sequence<int, 2 * kLanes> lanes;
+    const Halves kept = every_other(lanes, std::true_type());
+    const Halves cut = every_other(lanes, std::false_type());
+    const Halves one = Halves{} + 1;
+    const auto is_nan = ((kept & 0x7FFF) | (cut < one ? cut : one)) > 0x7F80;
+    store(target, is_nan ? Halves{} + 0x7FC0 : round_halves(kept, cut));
+  } else {
+    store_values<kType>(target, first, kLanes);
+    store_values<kType>(target + kLanes * size_of(kType), second, kLanes);
   }
 }
 
