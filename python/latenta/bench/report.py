@@ -97,7 +97,7 @@ def write_plot(path: Path, machine: Mapping[str, object], results: Sequence[Resu
     places = range(len(rows))
     axes.barh([y - 0.2 for y in places], [share for _, share, _ in rows], 0.4, label="latenta")
     peers = [share / peer[1] for _, share, peer in rows]
-    axes.barh([y + 0.2 for y in places], peers, 0.4, label="best PyTorch form", color="silver")
+    axes.barh([y + 0.2 for y in places], peers, 0.4, label="its best peer", color="silver")
     axes.set_yticks(places, [name for name, _, _ in rows], fontsize=8)
     axes.set_ylim(len(rows), -1)
     axes.axvline(100, color="black", linewidth=0.8)

@@ -86,7 +86,8 @@ def test_conversions_match_pytorch_on_every_code_and_tie(dtype):
     torch.testing.assert_close(through_bias(codes, torch.float32), codes.float(), **exact)
     ties = ((codes[1:].double() + codes[:-1].double()) / 2).float()
     near = [ties.nextafter(torch.tensor(end)) for end in (-INF, INF)]
+    nans = torch.tensor([0x7FFFFFFF, -1, 0x7F800001], dtype=torch.int32).view(torch.float32)
     values = torch.cat(
-        [codes.float(), ties, *near, torch.tensor([65519.0, 65520, 1e5, 3.4e38, NAN])]
+        [nans, codes.float(), ties, *near, torch.tensor([65519.0, 65520, 1e5, 3.4e38, NAN])]
     )
     torch.testing.assert_close(through_bias(values, dtype), values.to(dtype), **exact)

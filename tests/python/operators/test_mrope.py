@@ -136,6 +136,15 @@ def test_slices_of_a_fused_projection_in_qwens_shape(dtype, sections, interleave
 
 
 @pairings
+def test_ties_round_to_even(dtype, pairing):
+    q = Random(dtype).normal(1, 8, 128)
+    expected = (1.5 * q.float()).to(dtype)
+    stretch = torch.tensor([[1.5] * 64 + [0.0] * 64])
+    latenta.mrope(q, None, torch.tensor([0]), stretch, pairing=pairing)
+    assert torch.equal(q, expected)
+
+
+@pairings
 def test_a_nan_stays_within_its_pair(dtype, pairing):
     q = torch.ones(1, 2, 40, dtype=dtype)
     q[0, 0, 3] = NAN
