@@ -65,14 +65,24 @@ TEST_P(Quantised, ProjectionsAreExactInEveryForm) {
   }
 }
 
+/// A cache of entries with one key a page. Its slots are also its block table.
+struct OneKeyPages {
+  OneKeyPages(Index keys, const EntryLayout& layout)
+      : entries(DType::kUInt8, {keys, 1, layout.bytes()}),
+        cache(LatentCache::from_entries(entries.view(), layout)),
+        slots(keys) {
+    std::iota(slots.begin(), slots.end(), 0);
+  }
+
+  Tensor entries;
+  LatentCache cache;
+  std::vector<Index> slots;
+};
+
 TEST_P(Quantised, EntriesAreScoredChosenAndAttended) {
   constexpr Index kKeys = 75;
   constexpr Index kWidth = 69;
-  const EntryLayout layout{DType::kInt8, kWidth, 3, dtype(), 0};
-  const Tensor entries(DType::kUInt8, {kKeys, 1, layout.bytes()});
-  const LatentCache cache = LatentCache::from_entries(entries.view(), layout);
-  std::vector<Index> slots(kKeys);
-  std::iota(slots.begin(), slots.end(), 0);
+  const auto [entries, cache, slots] = OneKeyPages(kKeys, {DType::kInt8, kWidth, 3, dtype(), 0});
   const Tensor keys = random({kKeys, kWidth});
   write_cache({keys.view(), keys.view().narrow(1, 0, 0), cache, indices(slots)});
 
@@ -108,11 +118,7 @@ TEST_P(Quantised, IntegerProductsStayNearFloatOnes) {
   constexpr Index kKeys = 75;
   constexpr Index kWidth = 256;
   constexpr Index kHeads = 19;
-  const EntryLayout layout{DType::kInt8, kWidth, 2, dtype(), 3};
-  const Tensor entries(DType::kUInt8, {kKeys, 1, layout.bytes()});
-  const LatentCache cache = LatentCache::from_entries(entries.view(), layout);
-  std::vector<Index> slots(kKeys);
-  std::iota(slots.begin(), slots.end(), 0);
+  const auto [entries, cache, slots] = OneKeyPages(kKeys, {DType::kInt8, kWidth, 2, dtype(), 3});
   write_cache({random({kKeys, kWidth}).view(), random({kKeys, 3}).view(), cache, indices(slots)});
 
   const Tensor q = random({1, kHeads, kWidth + 3});
