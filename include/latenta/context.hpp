@@ -17,8 +17,8 @@ struct Context {
   std::span<std::byte> workspace{};
 
   /// If set, replaces `workspace`: called at most once a call, after all checks, with the bytes
-  /// needed. The memory must live until the operator returns; on a GPU, until its stream has run
-  /// it.
+  /// needed, which on a CPU may be fewer for short sequences. The memory must live until the
+  /// operator returns; on a GPU, until its stream has run it.
   std::function<void*(std::size_t)> allocate{};
 
   /// CPU threads; 0 takes OpenMP's current number. Results do not depend on it.

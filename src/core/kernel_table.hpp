@@ -24,6 +24,8 @@ struct Launch {
   int threads;           ///< On the CPU
   int device_index;      ///< On a GPU
   std::byte* workspace;  ///< Null while its size is asked for
+  /// The size asked for serves this call alone, whose lengths are checked. A CPU may read them.
+  bool sized_for_contents = false;
 };
 
 template <typename Args>

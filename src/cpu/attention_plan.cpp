@@ -1,6 +1,8 @@
 #include "cpu/attention_plan.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <cstdint>
 
 namespace latenta::cpu {
 namespace {
@@ -15,6 +17,18 @@ Index owner_of(std::span<const SequencePlan> sequences, Index SequencePlan::* fi
 }
 
 }  // namespace
+
+PlanBounds::PlanBounds(const AttentionShape& shape, const BatchBounds& batch, int threads) {
+  const Index splits = std::clamp<Index>(ceil_div(batch.most_keys, shape.min_split), 1, kMaxSplits);
+  const Index blocks =
+      batch.tokens * shape.group / shape.block_rows + std::min(batch.sequences, batch.tokens);
+  const Index tasks = shape.kv_heads * blocks * splits;
+  workers = std::clamp<Index>(tasks, 1, threads);
+  // A block is cut only if its work w exceeds task_work, and then into pieces of more than half of
+  // task_work: fewer than 2w / task_work + 1 <= 3w / task_work of them.
+  partials = threads == 1 || splits == 1 ? 0 : std::min(tasks, 3 * kTasksPerThread * threads);
+  merge_depth = static_cast<Index>(std::bit_width(static_cast<std::uint64_t>(splits)));
+}
 
 AttentionPlan::AttentionPlan(const AttentionShape& shape, std::span<SequencePlan> sequences,
                              int threads)
@@ -46,12 +60,6 @@ AttentionPlan::AttentionPlan(const AttentionShape& shape, std::span<SequencePlan
     tasks_ += count;
     if (plan.pieces > 1) partials_ += count;
   }
-}
-
-// A block is cut only if its work w exceeds task_work, and then into pieces of more than half of
-// task_work: fewer than 2w / task_work + 1 <= 3w / task_work of them.
-Index AttentionPlan::max_partials(int threads) {
-  return threads == 1 ? 0 : 3 * kTasksPerThread * threads;
 }
 
 AttentionTask AttentionPlan::task(Index i) const {

@@ -20,9 +20,6 @@ inline constexpr Index kKeyTile = 64;
 
 inline constexpr Index kMaxSplits = 128;
 
-/// States alive at once while kMaxSplits are merged in order.
-inline constexpr Index kMergeDepth = 8;
-
 struct AttentionShape {
   Index kv_heads = 1;
   Index group = 1;       ///< Query heads for each key head
@@ -51,12 +48,25 @@ struct AttentionTask {
   Index partial = -1;  ///< Where the state goes; negative if it is the final result
 };
 
+/// What is known of a batch before it is planned.
+struct BatchBounds {
+  Index sequences;
+  Index tokens;
+  Index most_keys;  ///< Of any one sequence
+};
+
+/// What no plan for such a batch exceeds. Each grows with each of the batch's bounds.
+struct PlanBounds {
+  PlanBounds(const AttentionShape& shape, const BatchBounds& batch, int threads);
+
+  Index workers;      ///< Threads that find a task
+  Index partials;     ///< States that tasks leave to be merged
+  Index merge_depth;  ///< States alive at once while a task merges its splits in order
+};
+
 class AttentionPlan {
  public:
   AttentionPlan(const AttentionShape& shape, std::span<SequencePlan> sequences, int threads);
-
-  /// A bound on `partials()` that holds for every batch.
-  static Index max_partials(int threads);
 
   [[nodiscard]] Index tasks() const { return tasks_; }
   [[nodiscard]] Index partials() const { return partials_; }

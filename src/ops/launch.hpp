@@ -37,6 +37,7 @@ void launch(const Check& check, Entry<Args> entry, const Args& args, const Conte
   if (context.check_only) return;
   const Kernel<Args>* kernel = check.kernels().*entry;
   Launch launch = launch_of(check, context);
+  launch.sized_for_contents = static_cast<bool>(context.allocate);
   const std::size_t bytes = kernel->workspace_size ? kernel->workspace_size(args, launch) : 0;
   if (bytes > 0 && context.allocate) {
     launch.workspace = static_cast<std::byte*>(context.allocate(bytes));

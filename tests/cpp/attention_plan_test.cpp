@@ -24,9 +24,26 @@ std::vector<SequencePlan> random_batch(unsigned seed) {
   return batch;
 }
 
+void expect_within_bounds(const AttentionPlan& plan, const std::vector<SequencePlan>& batch,
+                          int threads) {
+  BatchBounds known{.sequences = std::ssize(batch), .tokens = 0, .most_keys = 0};
+  for (const SequencePlan& sequence : batch) {
+    known.tokens += sequence.tokens.size();
+    known.most_keys = std::max(known.most_keys, sequence.keys.size());
+  }
+  const PlanBounds bounds(kShape, known, threads);
+  EXPECT_LE(plan.partials(), bounds.partials);
+  EXPECT_GE(bounds.workers, std::min<Index>(plan.tasks(), threads));
+  for (const SequencePlan& sequence : batch) {
+    // Split i is attended beside one state for each binary digit of i that is set.
+    for (Index i = 0; i * sequence.split_keys < sequence.keys.size(); ++i)
+      EXPECT_LT(std::popcount(static_cast<unsigned>(i)), bounds.merge_depth);
+  }
+}
+
 void expect_exact_cover(std::vector<SequencePlan> batch, int threads) {
   const AttentionPlan plan(kShape, batch, threads);
-  EXPECT_LE(plan.partials(), AttentionPlan::max_partials(threads));
+  expect_within_bounds(plan, batch, threads);
   std::map<std::tuple<Index, Index, Index>, Index> keys_of_row;
   for (Index i = 0; i < plan.tasks(); ++i) {
     const AttentionTask task = plan.task(i);

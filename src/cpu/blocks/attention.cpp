@@ -10,6 +10,10 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
+/// Up to this size a workspace is not trimmed to the batch, so that an allocator can hand out the
+/// same warm block at every step of a growing sequence.
+constexpr std::size_t kSteadyWorkspace = std::size_t{4} << 20;
+
 /// 8-bit codes are exact in bfloat16 too, and their scales then multiply each group's sums.
 Format score_format(const Attention& attention) {
   const bool floats = attention.quantised && attention.quantised->scales.group % kByteRun != 0;
@@ -55,27 +59,35 @@ BlockShape block_shape_of(const Attention& attention, const AttentionShape& shap
                       attention.quantised->scales.group % kIntegerRun == 0};
 }
 
+struct ThreadShape {
+  BlockShape block;
+  Index merge_depth;
+};
+
 struct ThreadScratch {
-  ThreadScratch(Arena& arena, const BlockShape& shape)
-      : block(arena, shape), states(arena, kMergeDepth, {shape.rows, shape.value_width}) {}
+  ThreadScratch(Arena& arena, const ThreadShape& shape)
+      : block(arena, shape.block),
+        states(arena, shape.merge_depth, {shape.block.rows, shape.block.value_width}) {}
 
   AttentionBlock block;
   Repeated<State, StateShape> states;
 };
 
 struct Scratch {
-  Scratch(Arena& arena, const Attention& attention, int threads)
+  Scratch(Arena& arena, const Attention& attention, const BatchBounds& batch, int threads)
       : shape(shape_of(attention)),
         block(block_shape_of(attention, shape)),
+        bounds(shape, batch, threads),
         sequences(arena.take<SequencePlan>(attention.sequences)),
-        partials(arena, AttentionPlan::max_partials(threads), {block.rows, block.value_width}),
-        of_thread(arena, threads, block) {}
+        partials(arena, bounds.partials, {block.rows, block.value_width}),
+        of_thread(arena, bounds.workers, {block, bounds.merge_depth}) {}
 
   AttentionShape shape;
   BlockShape block;
+  PlanBounds bounds;
   SequencePlan* sequences;
   Repeated<State, StateShape> partials;
-  Repeated<ThreadScratch, BlockShape> of_thread;
+  Repeated<ThreadScratch, ThreadShape> of_thread;
 };
 
 /// What all threads of one call share.
@@ -279,15 +291,28 @@ void merge_partials(const Call& call, int thread, int threads) {
 
 }  // namespace
 
-std::size_t attention_workspace_size(const Attention& attention, int threads) {
-  Arena arena;
-  const Scratch scratch(arena, attention, threads);
-  return arena.workspace_size();
+Index most_keys_of(const Attention& attention, const KeySource& source) {
+  Index most = 0;
+  for (Index b = 0; b < attention.sequences; ++b) most = std::max(most, source.keys_of(b).size());
+  return most;
+}
+
+std::size_t attention_workspace_size(const Attention& attention, Index most_keys, int threads) {
+  const auto size_for = [&](Index tokens, Index keys) {
+    Arena arena;
+    const Scratch scratch(arena, attention, {attention.sequences, tokens, keys}, threads);
+    return arena.workspace_size();
+  };
+  constexpr Index kAny = Index{1} << 24;
+  return std::max(size_for(attention.out.shape[0], most_keys),
+                  std::min(size_for(kAny, kAny), kSteadyWorkspace));
 }
 
 void attend(const Attention& attention, const KeySource& source, const Launch& launch) {
   Arena arena(launch.workspace);
-  const Scratch scratch(arena, attention, launch.threads);
+  const BatchBounds batch{attention.sequences, attention.out.shape[0],
+                          most_keys_of(attention, source)};
+  const Scratch scratch(arena, attention, batch, launch.threads);
   double pairs = 0;
   for (Index b = 0; b < attention.sequences; ++b) {
     const Range tokens = tokens_of(attention.cu_seqlens_q, b);
@@ -302,7 +327,7 @@ void attend(const Attention& attention, const KeySource& source, const Launch& l
   const Call call{attention, source, scratch, plan};
   Tickets tickets;
   parallel(plan.tasks() > 1 ? threads : 1, [&](int thread) {
-    Worker(call, tickets, thread).run();
+    if (thread < scratch.bounds.workers) Worker(call, tickets, thread).run();
     if (plan.partials() > 0) merge_partials(call, thread, wait_for_team());
   });
 }

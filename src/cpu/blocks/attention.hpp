@@ -56,7 +56,11 @@ struct Attention {
   bool integer_products = false;
 };
 
-std::size_t attention_workspace_size(const Attention& attention, int threads);
+/// The keys of the longest sequence.
+Index most_keys_of(const Attention& attention, const KeySource& source);
+
+/// For sequences of at most `most_keys`.
+std::size_t attention_workspace_size(const Attention& attention, Index most_keys, int threads);
 
 void attend(const Attention& attention, const KeySource& source, const Launch& launch);
 

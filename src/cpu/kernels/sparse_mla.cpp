@@ -60,10 +60,19 @@ void run(const SparseMlaArgs& args, const Launch& launch) {
   attend(attention_of(args), keys, rest);
 }
 
+Index most_chosen(const SparseMlaArgs& args, const Launch& launch) {
+  if (!launch.sized_for_contents || !args.counts) return args.indices.shape[1];
+  Index most = 0;
+  for (Index t = 0; t < args.indices.shape[0]; ++t)
+    most = std::max(most, index_at(*args.counts, t));
+  return most;
+}
+
 std::size_t scratch_size(const SparseMlaArgs& args, const Launch& launch) {
   Arena arena;
   arena.take<Chosen>(args.indices.shape[0]);
-  return arena.workspace_size() + attention_workspace_size(attention_of(args), launch.threads);
+  return arena.workspace_size() +
+         attention_workspace_size(attention_of(args), most_chosen(args, launch), launch.threads);
 }
 
 }  // namespace

@@ -52,7 +52,10 @@ void run(const VarlenAttentionArgs& args, const Launch& launch) {
 }
 
 std::size_t scratch_size(const VarlenAttentionArgs& args, const Launch& launch) {
-  return attention_workspace_size(attention_of(args), launch.threads);
+  const Attention attention = attention_of(args);
+  const Index most_keys = launch.sized_for_contents ? most_keys_of(attention, StridedKeys(args))
+                                                    : args.k.shape[args.k_lens ? 2 : 0];
+  return attention_workspace_size(attention, most_keys, launch.threads);
 }
 
 }  // namespace

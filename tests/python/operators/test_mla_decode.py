@@ -132,3 +132,22 @@ def test_scratch_memory_does_not_grow_with_queries_or_keys(backend):
         )
 
     assert 0 < scratch(100, 500) == scratch(500, 5000)
+
+
+@pytest.mark.parametrize(("sequences", "keys"), [(1, 64), (1, 4096), (8, 64)])
+def test_scratch_memory_follows_the_work_and_not_the_threads(set_threads, sequences, keys):
+    random = Random()
+    cache, table = random.paged([keys] * sequences, 64)
+    q = random.normal(sequences, 128, 512), random.normal(sequences, 128, 64)
+    spacious, lengths = table.repeat(1, 64), torch.full([sequences], keys)
+    slots = torch.arange(keys).repeat(sequences, 64)
+    k = random.normal(sequences, 1, 64 * keys, 32)
+    set_threads(64)
+    for call in (
+        lambda: latenta.mla_decode(*q, cache, spacious, lengths, scale=0.1),
+        lambda: latenta.sparse_mla(*q, cache, slots, counts=lengths, scale=0.1),
+        lambda: latenta.varlen_attention(
+            q[0][..., :32], k, k, offsets([1] * sequences), None, k_lens=lengths, scale=0.1
+        ),
+    ):
+        assert peak_memory(call) < 32 << 20
