@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -53,15 +54,19 @@ class Pages(ABC, Generic[Step]):
             raise OutOfPagesError(
                 f"{op}: new_tokens needs {needed} more pages, but only {self.free_pages} are free"
             )
-        for key, count in missing.items():
-            self._pages.setdefault(key, []).extend(self._free.pop() for _ in range(count))
-        self._lengths.update(lengths)
-
+        taken = reversed(self._free)
+        pages = {key: [*self._pages.get(key, ()), *islice(taken, n)] for key, n in missing.items()}
         width = self.pages_for(max(lengths.values(), default=0))
-        rows = [self._pages[key] + [-1] * (width - len(self._pages[key])) for key in lengths]
+        rows = [own + [-1] * (width - len(own)) for own in pages.values()]
         table = torch.tensor(rows, dtype=torch.int32, device=self.device)
         table = table.reshape(len(rows), width)
-        return self._batch(table, list(lengths.values()), list(new_tokens.values()))
+        batch = self._batch(table, list(lengths.values()), list(new_tokens.values()))
+
+        # Only now, so that a failure to build the batch changes nothing.
+        del self._free[len(self._free) - needed :]
+        self._pages.update(pages)
+        self._lengths.update(lengths)
+        return batch
 
     @abstractmethod
     def _batch(self, table: Tensor, lengths: list[int], new: list[int]) -> Step: ...

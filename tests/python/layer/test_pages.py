@@ -76,3 +76,17 @@ def test_bad_requests_name_their_argument():
 def test_a_bad_batch_is_refused(pattern, table, lengths, options):
     with pytest.raises(ValueError, match=pattern):
         Batch.build(torch.tensor(table), lengths, 4, **options)
+
+
+def test_a_failure_to_build_the_batch_changes_nothing(monkeypatch):
+    def fail(*args, **kwargs):
+        raise MemoryError
+
+    pages, untouched = PageAllocator(8, 4), PageAllocator(8, 4)
+    for each in (pages, untouched):
+        each.extend({"a": 5})
+    with monkeypatch.context() as patch:
+        patch.setattr(Batch, "build", fail)
+        with pytest.raises(MemoryError):
+            pages.extend({"a": 9, "b": 3})
+    assert vars(pages) == vars(untouched)
