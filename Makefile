@@ -4,13 +4,21 @@ BIN := $(CURDIR)/.venv/bin
 ENGINE := $(CURDIR)/build/vllm-engine
 OWN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
+unexport PYTHONDONTWRITEBYTECODE # pip compiles no module, so each does at its first import.
+PIP := "$(BIN)/pip" install --disable-pip-version-check --no-compile
+
+# CUDA takes minutes to build, so by default it is left out on a machine with no GPU.
+export LATENTA_CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),AUTO,OFF)
+BUILT := .venv/latenta-$(LATENTA_CUDA).stamp
 
 LIBRARY := CMakeLists.txt pyproject.toml $(shell find bindings cmake include src -type f)
 CPP := $(shell find bindings examples include src tests -name '*.[ch]pp' -o -name '*.cu*' -o -name '*.h')
 
-.PHONY: demo test bench doctor gpu lint format install vllm-classes test-vllm bench-vllm
+.PHONY: demo serve test bench doctor gpu lint format install vllm-classes test-vllm bench-vllm
 
-demo bench doctor: install
+serve bench: install
+demo doctor: $(BUILT)
+demo serve bench doctor:
 	"$(BIN)/latenta" $@ $(ARGS)
 
 test: install
@@ -42,18 +50,21 @@ format: .venv/requirements.stamp
 	"$(BIN)/ruff" format
 	@"$(BIN)/clang-format" -i $(CPP)
 
-install: .venv/latenta.stamp
+install: $(BUILT) .venv/requirements.stamp
 
-.venv/requirements.stamp: requirements-dev.txt
+.venv/base.stamp: requirements.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --disable-pip-version-check $(if $(CI),--no-compile) -r $<
+	$(PIP) -r $<
 	touch $@
 
-.venv/latenta.stamp: .venv/requirements.stamp $(LIBRARY)
-	"$(BIN)/pip" install --disable-pip-version-check --no-build-isolation --no-deps \
-		-Cbuild-dir=build/python -Cinstall.strip=false \
-		-Ccmake.define.LATENTA_WERROR=$(if $(CI),ON,OFF) \
-		--editable .
+.venv/requirements.stamp: requirements-dev.txt .venv/base.stamp
+	$(PIP) -r $<
+	touch $@
+
+$(BUILT): .venv/base.stamp $(LIBRARY)
+	rm -f .venv/latenta-*.stamp
+	$(PIP) --no-build-isolation --no-deps -Cbuild-dir=build/python -Cinstall.strip=false \
+		-Ccmake.define.LATENTA_WERROR=$(if $(CI),ON,OFF) --editable .
 	touch $@
 
 build/vllm-classes/stamp: tools/install_vllm.sh | .venv/requirements.stamp

@@ -19,6 +19,7 @@ inline constexpr std::int64_t kMaxInt8Inputs = (1 << 17) - 1;
 ///
 ///   the activations' dtype  x . weight^T
 ///   kFloat8E4M3             x . (weight[n,k] * scale[n / 128, k / 128])^T
+///   the same, scale [n]     x . (weight[n,k] * scale[n])^T
 ///   kInt8                   (i8(x / s) . weight^T) * s * scale[n], with s = max|x| / 127 a token
 ///   kInt8 with input_scale  (i8(x / input_scale + input_offset) . weight^T + int_bias) * scale[n]
 ///

@@ -17,6 +17,7 @@ from latenta.cache import CacheRows, LatentCache, read_cache, slots_of, write_ca
 from latenta.indexer import IndexerWeights, LayerNorm
 from latenta.integrations.transformers import UnsupportedError, disable, enable
 from latenta.layer import MLAAttention
+from latenta.models.rope_tables import rope_table_for
 from latenta.pages import OutOfPagesError, PageAllocator
 from latenta.preprocess import Queries, mla_preprocess
 from latenta.projections import (
@@ -76,6 +77,7 @@ __all__ = [
     "read_cache",
     "reference",
     "rope_table",
+    "rope_table_for",
     "select_isa",
     "slots_of",
     "sparse_mla",

@@ -111,10 +111,14 @@ def register(name: str, arguments: str) -> Callable[..., None]:
 
 
 def register_in_python(
-    name: str, schema: str, function: Callable[..., Any], fake: Callable[..., Any]
+    name: str,
+    schema: str,
+    function: Callable[..., Any],
+    fake: Callable[..., Any],
+    tags: tuple[torch.Tag, ...] = (),
 ) -> Callable[..., Any]:
     """Defines an operator that has no native function; `fake` allocates its result."""
-    _library.define(name + schema)
+    _library.define(name + schema, tags=tags)
     _library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"latenta::{name}", fake, lib=_library)
     op: Callable[..., Any] = getattr(torch.ops.latenta, name).default

@@ -1,7 +1,5 @@
 """The supported families of models, and what sets each MLA family apart."""
 
-import math
-from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 Pairing = Literal["halves", "adjacent", "adjacent_to_halves", "none"]
@@ -39,7 +37,7 @@ FAMILIES = {
 }
 
 # Models whose text layers are those of another family.
-ALIASES = {"kimi_k2": "deepseek_v3", "kimi_k25": "deepseek_v3"}
+ALIASES = {"kimi_k2": "deepseek_v3", "kimi_k25": "deepseek_v3", "sarvam_mla": "deepseek_v3"}
 
 SUPPORTED = ", ".join(sorted([*FAMILIES, *ALIASES]))
 
@@ -55,6 +53,10 @@ _BY_CLASS = {
     (f"transformers.models.{name}.modeling_{name}", family.attention): family
     for name, family in FAMILIES.items()
 }
+
+
+def is_known(attention: object) -> bool:
+    return (type(attention).__module__, type(attention).__name__) in _BY_CLASS
 
 
 def family_of_module(op: str, attention: object) -> Family:
@@ -78,45 +80,16 @@ def family_named(op: str, model_type: Any) -> Family:
     return family
 
 
-class Settings:
-    """Reads a transformers configuration, or the contents of a config.json, alike."""
+class Traits(NamedTuple):
+    """What one layer is, beyond its tensors; most of it as `MLAWeights` has it."""
 
-    def __init__(self, config: Any) -> None:
-        self.get: Callable[[str, Any], Any] = (
-            config.get
-            if isinstance(config, Mapping)
-            else lambda name, default: getattr(config, name, default)
-        )
-
-    @property
-    def rope(self) -> Mapping[str, Any]:
-        return self.get("rope_parameters", None) or self.get("rope_scaling", None) or {}
-
-    def pairing(self, family: Family) -> Pairing:
-        if family.pairing is not None:
-            return family.pairing
-        return "adjacent_to_halves" if self.get("rope_interleave", True) else "halves"
-
-    def position_scaling(self, family: Family) -> tuple[float, int] | None:
-        if not family.scales_by_position:
-            return None
-        try:
-            return self.rope["llama_4_scaling_beta"], self.rope["original_max_position_embeddings"]
-        except KeyError as missing:
-            raise ValueError(f"MLAWeights: config's rope_parameters must have {missing}") from None
-
-    def top_k(self, family: Family) -> int | None:
-        if family.indexer_pairing is None:
-            return None
-        if not isinstance(top_k := self.get("index_topk", None), int):
-            raise ValueError(f"MLAWeights: config's index_topk must be a count, got {top_k!r}")
-        return top_k
-
-    def softmax_scale(self, key_width: int) -> float:
-        """key_width ** -0.5, times the square of YaRN's correction."""
-        rope = self.rope
-        scaled = rope.get("rope_type", rope.get("type", "default")) != "default"
-        strength = rope.get("mscale_all_dim") if scaled else None
-        if not strength or rope["factor"] <= 1:
-            return 1 / math.sqrt(key_width)
-        return float((0.1 * strength * math.log(rope["factor"]) + 1) ** 2 / math.sqrt(key_width))
+    heads: int
+    pairing: Pairing
+    scale: float = 1.0
+    latent_scale: float = 1.0
+    position_scaling: tuple[float, int] | None = None
+    top_k: int | None = None
+    indexer_pairing: Pairing | None = None  # None in a layer without an indexer
+    q_eps: float = 1e-6
+    kv_eps: float = 1e-6
+    indexer_eps: float = 1e-6

@@ -10,7 +10,7 @@ from torch import Tensor
 from latenta.attention import AttentionState, varlen_attention
 from latenta.bmm import bmm_transpose_fp8
 from latenta.cache import CacheRows
-from latenta.projections import Projection, project_heads
+from latenta.projections import AnyProjection, project_heads
 from latenta.quantization import quantize
 from latenta.weights import MLAWeights
 
@@ -43,7 +43,7 @@ class Options(NamedTuple):
 class HeadWeights(NamedTuple):
     """The part of `MLAWeights` that follows `mla_preprocess`, but for the output projection."""
 
-    kv_up: Projection
+    kv_up: AnyProjection
     heads: int
     latent_dim: int
     nope_dim: int

@@ -81,7 +81,7 @@ class IndexerWeights:
         gain, shift, eps = self.k_norm
         k = project(hidden, self.k, out_dtype=torch.float32)
         k = layer_norm(k, gain.shape, gain.float(), shift.float(), eps)
-        return self._rotated(k[:, None], cos_sin, positions)[:, 0].to(hidden.dtype)
+        return rotated(k[:, None], cos_sin, positions, self.pairing)[:, 0].to(hidden.dtype)
 
     def queries(
         self, hidden: Tensor, q_inner: Tensor, cos_sin: Tensor | None, positions: Tensor
@@ -91,17 +91,18 @@ class IndexerWeights:
         if isinstance(self.head_weights, Projection):
             hidden = hidden.to(self.head_weights.weight.dtype)
         head_weights = project(hidden, self.head_weights, out_dtype=torch.float32)
-        return self._rotated(q, cos_sin, positions), head_weights
+        return rotated(q, cos_sin, positions, self.pairing), head_weights
 
-    def _rotated(self, rows: Tensor, cos_sin: Tensor | None, positions: Tensor) -> Tensor:
-        if cos_sin is None:
-            return rows
-        if self.pairing == "adjacent_to_halves":
-            front = rows[..., : cos_sin.shape[1]]
-            front.copy_(torch.cat([front[..., 0::2], front[..., 1::2]], 2))
-        adjacent = self.pairing == "adjacent"
-        mrope(rows, None, positions, cos_sin, pairing="adjacent" if adjacent else "halves")
+
+def rotated(rows: Tensor, cos_sin: Tensor | None, positions: Tensor, pairing: Pairing) -> Tensor:
+    """Turns the first channels of `rows` [T, heads, width] in place."""
+    if cos_sin is None:
         return rows
+    if pairing == "adjacent_to_halves":
+        front = rows[..., : cos_sin.shape[1]]
+        front.copy_(torch.cat([front[..., 0::2], front[..., 1::2]], 2))
+    mrope(rows, None, positions, cos_sin, pairing="adjacent" if pairing == "adjacent" else "halves")
+    return rows
 
 
 def require_selection(selections: Container[int], top_k: int | None) -> None:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from latenta._arguments import require, require_count
+from latenta._autocast import under_autocast, without_autocast
 from latenta._gradients import fail_in_backward
+from latenta._staleness import fingerprint, refresh
 from latenta.batch import Batch
 from latenta.cache import LatentCache
 from latenta.context_parallel import GridBatch
@@ -29,7 +33,11 @@ class MLAAttention(torch.nn.Module):
     earlier context is expanded at most `context_chunk` tokens at a time.
     `round_probabilities` is that of `mla_decode`. With `fp8_bmm`, the layer keeps fp8 copies of
     W_uk and W_uv, and enters and leaves the latent space by `bmm_transpose_fp8`.
+
+    Under autocast it computes in the cache's dtype, and answers in that of `hidden`.
     """
+
+    _fp8_heads_from: object = None  # The state of `kv_up` of which they are copies
 
     def __init__(
         self,
@@ -44,9 +52,9 @@ class MLAAttention(torch.nn.Module):
         require_count("MLAAttention", 1, context_chunk=context_chunk)
         require("MLAAttention", bool, round_probabilities=round_probabilities, fp8_bmm=fp8_bmm)
         self.weights = weights
-        self.options = Options(
-            context_chunk, round_probabilities, Fp8Heads.of(weights) if fp8_bmm else None
-        )
+        self.options = Options(context_chunk, round_probabilities)
+        if fp8_bmm:
+            self._copy_fp8_heads()
 
     def forward(
         self,
@@ -57,8 +65,13 @@ class MLAAttention(torch.nn.Module):
         key_cache: LatentCache | Tensor | None = None,
     ) -> Tensor:
         """`key_cache` holds the keys of a layer's indexer, on pages like those of `cache`."""
+        if not torch.compiler.is_compiling():
+            self._follow_weights()
+        given = hidden
+        if isinstance(hidden, Tensor) and isinstance(cache, LatentCache) and under_autocast(hidden):
+            hidden = hidden.to(cache.dtype)
         weights, options = self.weights, self.options
-        with torch.no_grad():
+        with torch.no_grad(), without_autocast(weights.q_up.weight):
             if isinstance(batch, GridBatch):
                 world = begin_layer(weights, cache, key_cache, batch, options)
                 share = batch.grid.decode_rank, batch.grid.decode_ranks
@@ -70,8 +83,36 @@ class MLAAttention(torch.nn.Module):
                 self._check(hidden, cache, batch, (0, 1))
                 own = self._keys(key_cache, cache)
                 keys = None if own is None else Keys(own, batch.block_table, batch.slots)
-                out = run_layer(weights, hidden, cos_sin, cache, batch, options, keys)
-        return fail_in_backward(out, [hidden])
+                values = attend_layer(weights, hidden, cos_sin, cache, batch, options, keys)
+                out = project(values.flatten(1), weights.out)
+        return fail_in_backward(out if given is hidden else out.to(given.dtype), [given])
+
+    def allocate_caches(
+        self, pages: int, page_size: int, *, quant: str | None = None
+    ) -> tuple[LatentCache, LatentCache | None]:
+        """A `cache` and a `key_cache` for this layer; the second is None without an indexer."""
+        weights, indexer = self.weights, self.weights.indexer
+        like: dict[str, Any] = {"dtype": weights.dtype, "device": weights.q_up.weight.device}
+        allocate = partial(LatentCache.allocate, pages, page_size, **like)
+        return (
+            allocate(latent_dim=weights.latent_dim, rope_dim=weights.rope_dim, quant=quant),
+            None if indexer is None else allocate(latent_dim=indexer.width, rope_dim=0),
+        )
+
+    def _follow_weights(self) -> None:
+        source = self.weights.source
+        if source is not None and (renewed := source.renewed(self.weights)) is not None:
+            self.weights = renewed
+        if self.options.fp8_heads is not None and self._state_of_kv_up() != self._fp8_heads_from:
+            self._copy_fp8_heads()
+
+    def _state_of_kv_up(self) -> object:
+        refresh(*self.weights.kv_up)
+        return [fingerprint(x) for x in self.weights.kv_up if x is not None]
+
+    def _copy_fp8_heads(self) -> None:
+        self.options = self.options._replace(fp8_heads=Fp8Heads.of(self.weights))
+        self._fp8_heads_from = self._state_of_kv_up()
 
     def _check(
         self, hidden: Tensor, cache: LatentCache, batch: Batch | GridBatch, share: tuple[int, int]
@@ -110,13 +151,14 @@ class MLAAttention(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MLAAttention:
         # The weights are views that another owner saves, not parameters; `.to()` still moves them.
-        self.weights = self.weights.map(fn)
+        source, self.weights = self.weights.source, self.weights.map(fn)
+        object.__setattr__(self.weights, "source", source and source.copied())
         if self.options.fp8_heads is not None:
-            self.options = self.options._replace(fp8_heads=Fp8Heads.of(self.weights))
+            self._copy_fp8_heads()
         return self
 
 
-def run_layer(
+def attend_layer(
     weights: MLAWeights,
     hidden: Tensor,
     cos_sin: Tensor | None,
@@ -125,6 +167,7 @@ def run_layer(
     options: Options,
     keys: Keys | None = None,
 ) -> Tensor:
+    """All but the output projection: [T, H, V]."""
     paths = Paths(weights, cache, batch, options)
     if weights.indexer is None:
         paths.require_earlier_selection()
@@ -143,6 +186,4 @@ def run_layer(
         assert keys is not None
         angles = cos_sin if weights.rope_dim else None
         paths.select(Indexer(weights.indexer, hidden, angles, batch, keys), q_inner)
-    values = paths.values(q, q_rope, absorb)
-    del q, q_rope
-    return project(values.flatten(1), weights.out)
+    return paths.values(q, q_rope, absorb)

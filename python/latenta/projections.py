@@ -8,6 +8,7 @@ from torch import Tensor
 
 from latenta._arguments import allow, output, require
 from latenta._registry import register
+from latenta._staleness import refresh
 
 WEIGHT_BLOCK = 128
 
@@ -26,7 +27,7 @@ class Projection(NamedTuple):
 
 
 class Fp8Projection(NamedTuple):
-    """x . (weight[n, k] * scale[n // 128, k // 128])^T + bias"""
+    """x . (weight[n, k] * scale[n // 128, k // 128])^T + bias; with one axis, by scale[n]"""
 
     weight: Tensor  # float8_e4m3fn
     scale: Tensor  # float32; a checkpoint's weight_scale_inv
@@ -61,6 +62,10 @@ STORED = {
 }
 
 
+def has_block_scales(projection: AnyProjection) -> bool:
+    return isinstance(projection, Fp8Projection) and projection.scale.dim() != 1
+
+
 def check_form(op: str, name: str, projection: object) -> None:
     """The kernels tell forms apart by their tensors, so those must be what the class says."""
     if not isinstance(projection, AnyProjection):
@@ -84,7 +89,7 @@ def scale_shapes(projection: AnyProjection) -> dict[str, tuple[tuple[int, ...], 
     outputs = projection.weight.shape[:1]
     blocks = tuple(-(-count // WEIGHT_BLOCK) for count in projection.weight.shape)
     every = {
-        "scale": (blocks if isinstance(projection, Fp8Projection) else outputs, torch.float32),
+        "scale": (blocks if has_block_scales(projection) else outputs, torch.float32),
         "input_scale": ((1,), torch.float32),
         "input_offset": ((1,), torch.float32),
         "int_bias": (outputs, torch.int32),
@@ -93,7 +98,8 @@ def scale_shapes(projection: AnyProjection) -> dict[str, tuple[tuple[int, ...], 
 
 
 def scales_of(projection: AnyProjection | None) -> list[Tensor | None]:
-    """Those tensors, as the registered operators take them."""
+    """Those tensors, as the registered operators take them, and true to their sources."""
+    refresh(*(projection or ()))
     if isinstance(projection, StaticInt8Projection):
         return list(projection[1:5])
     return [getattr(projection, "scale", None), None, None, None]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from latenta._staleness import refresh
 from latenta.projections import (
     WEIGHT_BLOCK,
     AnyProjection,
@@ -11,6 +12,7 @@ from latenta.projections import (
     Int8Projection,
     Projection,
     StaticInt8Projection,
+    has_block_scales,
 )
 
 LARGEST = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
@@ -59,6 +61,11 @@ def to_static_int8(plain: Projection, inputs: Tensor) -> StaticInt8Projection:
     return with_static_input(to_int8(plain), input_scale, (-128 - low / input_scale).round())
 
 
+def folded_zero_point(weight: Tensor, zero_point: Tensor) -> Tensor:
+    """The `int_bias` that takes the inputs' zero point out of the sums again."""
+    return -zero_point.int().reshape(1) * weight.sum(1, dtype=torch.int32)
+
+
 def with_static_input(
     projection: Int8Projection, input_scale: Tensor, zero_point: Tensor | None
 ) -> StaticInt8Projection:
@@ -66,8 +73,7 @@ def with_static_input(
     input_scale = input_scale.float().reshape(1)
     if zero_point is None:
         return StaticInt8Projection(weight, scale * input_scale, input_scale, bias=bias)
-    folded = -zero_point.int().reshape(1) * weight.sum(1, dtype=torch.int32)
-    offset = zero_point.float().reshape(1)
+    offset, folded = zero_point.float().reshape(1), folded_zero_point(weight, zero_point)
     return StaticInt8Projection(weight, scale * input_scale, input_scale, offset, folded, bias)
 
 
@@ -75,9 +81,10 @@ def dequantize(projection: AnyProjection, dtype: torch.dtype) -> Tensor:
     """The weight's values."""
     if isinstance(projection, Projection):
         return projection.weight.to(dtype)
+    refresh(*projection)
     wide = torch.promote_types(dtype, torch.float32)
     weight, scale = projection.weight.to(wide), projection.scale.to(wide)
-    if isinstance(projection, Fp8Projection):
+    if has_block_scales(projection):
         for axis, count in enumerate(weight.shape):
             scale = scale.repeat_interleave(WEIGHT_BLOCK, axis).narrow(axis, 0, count)
         return (weight * scale).to(dtype)

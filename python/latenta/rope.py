@@ -57,7 +57,7 @@ def rope_table(
 ) -> Tensor:
     """The float32 `cos_sin` table [positions, width] of plain RoPE: cosines, then sines.
 
-    A model with scaled RoPE, such as YaRN, needs the table that its own rotary module gives.
+    A model with scaled RoPE, such as YaRN, needs `rope_table_for`.
     """
     require_count("rope_table", 0, positions=positions, width=width)
     if width % 2:

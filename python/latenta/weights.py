@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, get_args
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -23,6 +24,9 @@ from latenta.projections import (
     scale_shapes,
 )
 from latenta.projections import Projection as Projection
+
+if TYPE_CHECKING:
+    from latenta.models.modules import Source
 
 
 class RMSNorm(NamedTuple):
@@ -57,6 +61,7 @@ class MLAWeights:
     top_k: int | None = None  # A sparse layer attends to so many keys
     indexer: IndexerWeights | None = None  # Without one, it takes those of an earlier layer
     head_share: tuple[int, int] = (0, 1)  # Which of how many shares of a layer's heads these are
+    source: Source | None = field(default=None, init=False)  # Set by `from_module`
 
     def __post_init__(self) -> None:
         op = "MLAWeights"
@@ -137,22 +142,44 @@ class MLAWeights:
 
     @classmethod
     def from_module(cls, attention: torch.nn.Module) -> MLAWeights:
-        """Views of a transformers attention module's parameters, with its family's conventions."""
-        from latenta.checkpoints import weights_of_module
+        """Views of a transformers attention module's parameters, with its family's conventions.
+
+        An `MLAAttention` made from them follows the module when it is converted or loaded again.
+        """
+        from latenta.models.modules import weights_of_module
 
         return weights_of_module(attention)
 
     @classmethod
     def from_tensors(
-        cls, tensors: Mapping[str, Tensor], config: Any, *, prefix: str = ""
+        cls,
+        tensors: Mapping[str, Tensor],
+        config: Any,
+        *,
+        prefix: str = "",
+        layer: int | None = None,
     ) -> MLAWeights:
         """Views of a checkpoint's tensors, such as `prefix + "kv_b_proj.weight"`.
 
-        `config` is the model's transformers configuration, or the contents of its config.json.
+        Args:
+            config: The model's transformers configuration, or the contents of its config.json.
+            layer: Its number, where layers differ; by default the one in `prefix`.
         """
         from latenta.checkpoints import weights_of_tensors
 
-        return weights_of_tensors(tensors, config, prefix)
+        op = "MLAWeights.from_tensors"
+        require(op, Mapping, tensors=tensors)
+        require(op, str, prefix=prefix)
+        if layer is not None:
+            require_count(op, 0, layer=layer)
+        return weights_of_tensors(op, tensors, config, prefix, layer)
+
+    @classmethod
+    def from_pretrained(cls, checkpoint: str | Path, layer: int) -> MLAWeights:
+        """One layer of a safetensors checkpoint, in a folder or on the hub; fp8 stays fp8."""
+        from latenta.models.files import weights_of_files
+
+        return weights_of_files(checkpoint, layer)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -207,12 +234,7 @@ class MLAWeights:
 
     def query_scale(self, positions: Tensor | None) -> Tensor | None:
         """1 + beta * ln(1 + position // length) under `position_scaling`, else None."""
-        if self.position_scaling is None:
-            return None
-        if positions is None:
-            raise ValueError("MLAWeights: positions must be given under position_scaling, got None")
-        beta, length = self.position_scaling
-        return 1 + beta * torch.log1p((positions.clamp(min=0) // length).float())
+        return query_scale_of(self.position_scaling, positions)
 
     def map(self, convert: Callable[[Tensor], Tensor]) -> MLAWeights:
         """The same layer with every tensor converted, as in `weights.map(Tensor.bfloat16)`.
@@ -278,6 +300,15 @@ class MLAWeights:
         )
 
 
+def query_scale_of(scaling: tuple[float, int] | None, positions: Tensor | None) -> Tensor | None:
+    if scaling is None:
+        return None
+    if positions is None:
+        raise ValueError("MLAWeights: positions must be given under position_scaling, got None")
+    beta, length = scaling
+    return 1 + beta * torch.log1p((positions.clamp(min=0) // length).float())
+
+
 def _check_part(name: str, part: AnyProjection | RMSNorm, like: Tensor) -> None:
     weight, bias = part.weight, part.bias
     matrix = not isinstance(part, RMSNorm)
@@ -309,14 +340,14 @@ def _check_part(name: str, part: AnyProjection | RMSNorm, like: Tensor) -> None:
 
 def _check_scales(name: str, part: AnyProjection) -> None:
     device = part.weight.device
-    for field, (shape, dtype) in scale_shapes(part).items():
-        tensor = getattr(part, field)
+    for member, (shape, dtype) in scale_shapes(part).items():
+        tensor = getattr(part, member)
         if tensor is not None and (tensor.shape, tensor.dtype, tensor.device) != (
             shape,
             dtype,
             device,
         ):
             raise (ValueError if tensor.dtype == dtype else TypeError)(
-                f"MLAWeights: {name}.{field} must be {dtype} of shape {list(shape)} on {device}, "
+                f"MLAWeights: {name}.{member} must be {dtype} of shape {list(shape)} on {device}, "
                 f"got {tensor.dtype} of shape {list(tensor.shape)} on {tensor.device}"
             )

@@ -59,7 +59,7 @@ Matmul matmul_of(const TensorView& x, const Projection& projection, HeadRows row
   const TensorView used = by_head.narrow(1, rows.first, count);
   Matmul matmul{.a = x, .b = rows.transposed ? used : used.transpose(1, 2)};
   if (projection.scale) {
-    const bool blocks = projection.weight.dtype == DType::kFloat8E4M3;
+    const bool blocks = projection.scale->rank == 2;
     matmul.b_scales = {.grid = blocks ? *projection.scale : as_column(*projection.scale),
                        .block_rows = blocks ? kWeightBlock : 1,
                        .block_columns = blocks ? kWeightBlock : kWhole,

@@ -46,9 +46,13 @@ Index NamedProjection::check(const Check& check, Dim outputs, Dim inputs, Named 
   } else {
     refuse_any(check, {input_scale_, input_offset_, int_bias_}, "unless the weight is int8");
     if (!quantised) refuse_any(check, {scale_}, "unless the weight is 8-bit");
-    check.exactly(DType::kFloat32, scale_,
-                  {{"outputs/128", ceil_div(weight.shape[0], kWeightBlock)},
-                   {"inputs/128", ceil_div(weight.shape[1], kWeightBlock)}});
+    if (quantised && scale_.view->rank == 1) {
+      check.exactly(DType::kFloat32, scale_, {outputs});
+    } else {
+      check.exactly(DType::kFloat32, scale_,
+                    {{"outputs/128", ceil_div(weight.shape[0], kWeightBlock)},
+                     {"inputs/128", ceil_div(weight.shape[1], kWeightBlock)}});
+    }
   }
   return weight.shape[0];
 }

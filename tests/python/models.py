@@ -1,11 +1,14 @@
 """Small seeded transformers models of each supported family."""
 
 import torch
+from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers.models import WordLevel
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     Mistral4ForCausalLM,
+    PreTrainedTokenizerFast,
 )
 
 from latenta.synthetic import Random
@@ -120,6 +123,15 @@ def build(variant, dtype=torch.float32, seed=0, **overrides):
         )
     Random(dtype, seed).fill(model)
     return model.eval()
+
+
+def save_with_tokenizer(model, folder):
+    """Token i is the word wi."""
+    model.save_pretrained(folder)
+    words = Tokenizer(WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return str(folder)
 
 
 def attention_layers(model):

@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from latenta._arguments import require, require_count
 from latenta.context_parallel.agreement import agree, member_of
 from latenta.context_parallel.ownership import Shard
-from latenta.projections import WEIGHT_BLOCK, AnyProjection, Fp8Projection
+from latenta.projections import WEIGHT_BLOCK, AnyProjection, has_block_scales
 from latenta.weights import MLAWeights
 
 
@@ -109,7 +109,7 @@ def _part(name: str, whole: AnyProjection, axis: int, rank: int, ranks: int) -> 
         tensor: Tensor | None = getattr(whole, field, None)
         if tensor is None:
             continue
-        if field == "scale" and isinstance(whole, Fp8Projection):
+        if field == "scale" and has_block_scales(whole):
             if size % WEIGHT_BLOCK:
                 raise ValueError(
                     f"Grid.share: weights.{name} must split into whole fp8 blocks of "

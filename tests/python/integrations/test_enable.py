@@ -85,22 +85,18 @@ def test_a_backward_pass_is_a_clear_error(trained):
         loss.backward()
 
 
-class Adapter(torch.nn.Linear):
-    pass
-
-
-def with_adapter(layer):
-    layer.kv_b_proj.__class__ = Adapter
+def wrap(layer):
+    inner = layer.forward
+    layer.forward = lambda *args, **kwargs: inner(*args, **kwargs)
 
 
 @pytest.mark.parametrize(
     ("pattern", "spoil"),
     [
-        ("kv_b_proj is a .*Adapter", with_adapter),
-        ("o_proj has a hook", lambda layer: layer.o_proj.register_forward_hook(lambda *_: None)),
         ("float64", torch.nn.Module.double),
         ("is on meta", lambda layer: layer.to("meta")),
-        ("replaced its forward", lambda layer: setattr(layer, "forward", layer.forward)),
+        ("replaced its forward", wrap),
+        ("is_causal", lambda layer: setattr(layer, "is_causal", False)),
         ("is_causal", lambda layer: setattr(layer.config, "is_causal", False)),
     ],
 )
@@ -123,13 +119,6 @@ def test_another_architecture_is_refused(model_type, pattern):
     with pytest.raises(UnsupportedError, match=pattern):
         latenta.enable(model)
     assert patches(model) == before
-
-
-def test_an_adapter_added_later_is_not_ignored():
-    model = latenta.enable(build("youtu"))
-    with_adapter(attention_layers(model)[0])
-    with pytest.raises(UnsupportedError, match="Adapter"):
-        model(tokens(1, 3))
 
 
 CAUSAL = torch.ones(1, 1, 4, 7).tril(3).bool()

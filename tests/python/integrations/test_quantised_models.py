@@ -111,9 +111,33 @@ def test_a_quantised_cache_can_be_cropped_copied_saved_and_left_to_the_stock_mod
         assert (past.layers[0].keys.dtype, past.get_seq_length()) == (dtype, 12)
 
 
-def test_what_cache_quant_cannot_serve_is_refused(stock):
+def test_an_unknown_cache_quant_is_refused(stock):
     with pytest.raises(ValueError, match="cache_quant must be 'fp8' or 'int8', got 'int4'"):
         latenta.enable(stock, cache_quant="int4")
-    latenta.enable(stock, cache_quant="int8")
-    with pytest.raises(UnsupportedError, match="StaticCache is not supported with cache_quant"):
-        stock(tokens(1, 4), past_key_values=StaticCache(stock.config, max_cache_len=8))
+
+
+@pytest.mark.parametrize("quant", ["fp8", "int8"])
+def test_a_static_cache_takes_cache_quant(stock, quant):
+    ours, expected = latenta.enable(deepcopy(stock), cache_quant=quant), rounding(stock, quant)
+    ids, cache = tokens(2, 12), StaticCache(stock.config, max_cache_len=16)
+    logits = expected(ids).logits
+    effect = (stock(ids).logits - logits).abs().mean()
+
+    def assert_rounded(got, part):
+        """Sums in another order may tip a value over to the next code."""
+        assert (got.logits - logits[:, part]).abs().mean() < effect / 5
+
+    for model, part, dtype in [
+        (expected, slice(0, 4), torch.float32),
+        (ours, slice(4, 9), torch.uint8),
+        (ours, slice(9, 10), torch.uint8),
+        (expected, slice(10, 12), torch.float32),
+    ]:
+        assert_rounded(model(ids[:, part], past_key_values=cache), part)
+        assert (cache.layers[0].keys.dtype, cache.get_seq_length()) == (dtype, part.stop)
+    cache.reset()
+    assert_rounded(ours(ids, past_key_values=cache), slice(None))
+    for beams in (1, 3):
+        options = {**padded([30, 7]), **GREEDY, "num_beams": beams}
+        static = ours.generate(**options, cache_implementation="static")
+        assert torch.equal(static, expected.generate(**options))

@@ -258,7 +258,7 @@ def test_one_scale_for_a_whole_fp8_weight():
             UnsupportedError,
             "unless it is zero",
         ),
-        ("folded", "q_a_proj.bias", torch.ones(48), UnsupportedError, "quant_bias may hold it too"),
+        ("folded", "kv_b_proj.bias", torch.ones(168), UnsupportedError, "unless it is zero"),
         ("folded", "q_a_proj.quant_bias", None, ValueError, "quant_bias', which is missing"),
     ],
 )

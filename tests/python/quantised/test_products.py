@@ -38,6 +38,9 @@ def uneven(random, rows, columns):
 def in_form(form, plain, inputs):
     if form == "int8_static":  # Half of the range, so that inputs saturate
         return quantization.to_static_int8(plain, torch.cat([inputs.flatten() / 2, torch.ones(1)]))
+    if form == "fp8 by output":
+        codes, scale = quantization.quantize(plain.weight, torch.float8_e4m3fn, (1,))
+        return latenta.Fp8Projection(codes, scale[:, 0], plain.bias)
     return {"fp8": quantization.to_fp8, "int8": quantization.to_int8}.get(form, lambda x: x)(plain)
 
 
@@ -63,7 +66,7 @@ layouts = st.sampled_from(["dense", "dense", "transposed", "scattered"])
     tokens=sizes(9, 1, 17, 33, 70),
     inputs=sizes(40, 128, 144, 272, 300, 640),
     outputs=sizes(40, 64, 144, 300),
-    form=st.sampled_from(["plain", *FORMS]),
+    form=st.sampled_from(["plain", "fp8 by output", *FORMS]),
     flags=st.tuples(st.booleans(), st.booleans()),
     layout=layouts,
     dtype=dtypes,
@@ -96,7 +99,7 @@ def test_more_inputs_or_tokens_than_one_pass_takes(tokens, inputs, form):
     heads=st.integers(1, 3),
     rows=st.sampled_from([(0, 32, 32), (0, 128, 256), (128, 128, 256), (40, 96, 200), (3, 37, 41)]),
     columns=st.sampled_from([32, 136, 272]),
-    form=st.sampled_from(["fp8", "int8"]),
+    form=st.sampled_from(["fp8", "fp8 by output", "int8"]),
     transposed=st.booleans(),
     layout=layouts,
     dtype=dtypes,

@@ -5,7 +5,6 @@ they are, so the model saves, loads and converts as before.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -15,9 +14,11 @@ from latenta._arguments import require
 from latenta.entries import stored_dtype
 from latenta.families import QWEN_VL, SUPPORTED, UnsupportedError
 from latenta.heads import Options
-from latenta.integrations.transformers import qwen_vl
+from latenta.integrations.transformers import batching, qwen_vl
 from latenta.integrations.transformers.registration import register_with_transformers
+from latenta.integrations.transformers.swap import Swap, can_swap, is_ours, swap_in, swap_out
 from latenta.integrations.transformers.version import require_transformers
+from latenta.models.modules import is_wrapped_by_accelerate
 from latenta.runtime import cuda_architectures
 
 __all__ = ["UnsupportedError", "disable", "enable"]
@@ -51,14 +52,14 @@ def enable(
         raise UnsupportedError(
             f"enable: {type(model).__name__} is not supported, as it has no MLA attention and is "
             f"no Qwen-VL model; latenta knows {SUPPORTED}, {', '.join(QWEN_VL)}. "
-            'Models with plain attention take attn_implementation="latenta"'
+            'Models with plain attention take attn_implementation="latenta", or `latenta convert`'
         )
     if stored is not None and not mla:
         raise UnsupportedError(
             f"enable: cache_quant is not supported, as {type(model).__name__} has no MLA cache"
         )
     require_transformers("enable")
-    from latenta.integrations.transformers import forward
+    from latenta.integrations.transformers import decoder, forward
 
     for layer in mla:
         forward.check_supported(layer)
@@ -69,11 +70,12 @@ def enable(
     disable(model)
     options = Options(round_probabilities=round_probabilities, stored=stored)
     for layer, function in forwards.items():
-        layer.forward = partial(function, layer, options)
+        swap_in(layer, Swap(function, options))
     homes = {type(layer).__module__ for layer in mla}
-    for module in model.modules():
+    for module in model.modules() if mla else ():
+        batching.attach(module)
         if type(module).__module__ in homes and hasattr(module, "rotary_emb"):
-            module.register_forward_pre_hook(forward.before_decoder, with_kwargs=True)
+            decoder.attach(module)
     return model
 
 
@@ -81,13 +83,19 @@ def disable(model: Model) -> Model:
     """Gives `model` its own attention back, and returns it. Its caches stay valid."""
     require("disable", nn.Module, model=model)
     for module in model.modules():
-        if _is_swapped(module):
-            del module.forward
-        # Found by value, since a hook's handle does not follow a copy of the model.
-        for key, hook in list(module._forward_pre_hooks.items()):
-            if _is_ours(hook):
-                del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+        swap_out(module)
+        batching.detach(module)
+        _unhook(module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs)
+        flags = module._forward_hooks_with_kwargs, module._forward_hooks_always_called
+        _unhook(module._forward_hooks, *flags)
     return model
+
+
+def _unhook(hooks: dict[int, Any], *flags: dict[int, bool]) -> None:
+    """Finds ours by value, since a hook's handle does not follow a copy of the model."""
+    for key in [key for key, hook in hooks.items() if is_ours(hook)]:
+        for table in (hooks, *flags):
+            del table[key]
 
 
 def _qwen_forward(module: nn.Module) -> Callable[..., Any] | None:
@@ -100,25 +108,18 @@ def _qwen_forward(module: nn.Module) -> Callable[..., Any] | None:
 
 
 def _check_swappable(layer: nn.Module) -> None:
-    if "forward" in vars(layer) and not _is_swapped(layer):
+    if not can_swap(layer):
         raise UnsupportedError(
             f"enable: {type(layer).__name__} is not supported here, as something else has "
-            "replaced its forward (offloading does)"
+            "replaced its forward; call latenta.enable before that"
         )
     devices = ["cpu", "cuda"] if cuda_architectures() else ["cpu"]
+    may_be_offloaded = any(map(is_wrapped_by_accelerate, layer.modules()))
     for name, parameter in layer.named_parameters():
-        if parameter.device.type not in devices:
+        if parameter.device.type not in devices and not (parameter.is_meta and may_be_offloaded):
             raise UnsupportedError(
                 f"enable: {name} is on {parameter.device}, which is not supported: "
                 f"this build runs on {' and '.join(devices)}"
             )
         if parameter.dtype == torch.float64:
             raise UnsupportedError(f"enable: {name} is float64, which is not supported")
-
-
-def _is_ours(function: Any) -> bool:
-    return str(getattr(function, "__module__", None)).startswith(f"{__name__}.")
-
-
-def _is_swapped(module: nn.Module) -> bool:
-    return _is_ours(getattr(vars(module).get("forward"), "func", None))

@@ -7,7 +7,8 @@ An MLA layer there keeps the latent as `keys` [B, 1, S, C] and the rope key as `
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,27 @@ from latenta.cache import LatentCache, write_cache
 from latenta.entries import EntryLayout
 from latenta.families import UnsupportedError
 from latenta.integrations.transformers import indexer_keys
-from latenta.weights import MLAWeights
+
+
+class RowShape(NamedTuple):
+    """What a layer caches for each token."""
+
+    latent: int
+    rope: int
+    index_key: int | None  # None without an indexer
+    is_sparse: bool
+    dtype: torch.dtype
+    stored: torch.dtype | None  # Of a quantised latent
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return self.latent, self.rope
+
+    @property
+    def layout(self) -> EntryLayout | None:
+        if self.stored is None:
+            return None
+        return EntryLayout.of("latenta", self.stored, self.latent, None, self.dtype, self.rope)
 
 
 class Rows(NamedTuple):
@@ -28,44 +49,53 @@ class Rows(NamedTuple):
     capacity: int
     past: int  # Columns in use before the step
     kept: bool  # Whether the cache outlives the step
-    commit: Callable[[], object]  # Makes the step's tokens part of the cache
+    commit: Callable[[], object] = lambda: None  # Makes the step's tokens part of the cache
+    undo: Callable[[], object] = lambda: None  # Leaves the cache as it was before the step
     key_cache: LatentCache | None = None  # Of an indexer, with as many slots
 
 
-def open_rows(
-    past: Any, index: int, hidden: Tensor, weights: MLAWeights, stored: torch.dtype | None
-) -> Rows:
-    """`stored` is the dtype of a quantised latent."""
+def open_rows(past: Any, index: int, hidden: Tensor, shape: RowShape) -> Rows:
     batch, new = hidden.shape[:2]
-    widths = (weights.latent_dim, weights.rope_dim)
-    layout = None
-    if stored is not None:
-        layout = EntryLayout.of("latenta", stored, widths[0], None, hidden.dtype, widths[1])
+    layout = shape.layout
     if past is None:
-        packed = _new_rows(hidden, (batch * new, 1), layout, sum(widths))
-        keys = None
-        if weights.indexer is not None:
-            keys = indexer_keys.key_cache_of(hidden.new_empty(batch, new, weights.indexer.width))
-        return Rows(_cache_of(packed, layout, widths[0]), new, 0, False, lambda: None, keys)
-
-    layer = _layer_of(past, index, sparse=weights.top_k is not None)
-    if layout is not None and type(layer) is StaticLayer:
-        raise UnsupportedError("latenta: a StaticCache is not supported with cache_quant")
+        return passing_rows(hidden, shape)
+    if (problem := why_unusable(past, shape.is_sparse, [index])) is not None:
+        advice = "(config=model.config)" if shape.is_sparse else " or a StaticCache"
+        raise UnsupportedError(f"latenta: {problem} is not supported; use a DynamicCache{advice}")
+    while past.layer_class_to_replicate is not None and len(past.layers) <= index:
+        past.layers.append(past.layer_class_to_replicate())
+    layer = past.layers[index]
     if not layer.is_initialized:
-        layer.lazy_initialization(*(hidden.new_empty(batch, 1, 0, width) for width in widths))
+        layer.lazy_initialization(*(hidden.new_empty(batch, 1, 0, x) for x in shape.widths))
     length = int(layer.get_seq_length())
-    if length > 0 or type(layer) is StaticLayer:
-        _check_contents(layer, hidden, weights)
-    if type(layer) is StaticLayer:
-        return _static_rows(layer, length, new)
+    if length > 0 or isinstance(layer, StaticLayer):
+        _check_contents(layer, batch, shape)
+    if isinstance(layer, StaticLayer):
+        return _static_rows(past.layers, index, length, new, layout)
     if type(layer) is DynamicLayer:
         layer = past.layers[index] = RoomyLayer(layer)
     elif type(layer) is indexer_keys.StockLayer:
         layer = past.layers[index] = RoomySparseLayer(layer)
-    rows: Rows = layer.open(hidden, widths, layout)
-    if weights.indexer is not None:
-        rows = layer.with_keys(rows, hidden, weights.indexer.width)
-    return rows
+    rows: Rows = layer.open(hidden, shape.widths, layout)
+    return rows if shape.index_key is None else layer.with_keys(rows, hidden, shape.index_key)
+
+
+def passing_rows(hidden: Tensor, shape: RowShape) -> Rows:
+    """For a step without a cache."""
+    batch, new = hidden.shape[:2]
+    packed = _new_rows(hidden, (batch * new, 1), shape.layout, sum(shape.widths))
+    keys = None
+    if shape.index_key is not None:
+        keys = indexer_keys.key_cache_of(hidden.new_empty(batch, new, shape.index_key))
+    return Rows(_cache_of(packed, shape.layout, shape.latent), new, 0, False, key_cache=keys)
+
+
+def rows_of(keys: Tensor, values: Tensor, past: int, layout: EntryLayout | None = None) -> Rows:
+    """Of dense tensors [B, 1, capacity, width]."""
+    batch, _, capacity, _ = keys.shape
+    latent, rope = (part.view(batch * capacity, 1, part.shape[3]) for part in (keys, values))
+    cache = LatentCache(latent, rope) if layout is None else _cache_of(latent, layout, 0)
+    return Rows(cache, capacity, past, True)
 
 
 def _new_rows(
@@ -82,23 +112,22 @@ def _cache_of(packed: Tensor, layout: EntryLayout | None, latent_dim: int) -> La
     return LatentCache.from_entries(packed, layout)
 
 
-def _layer_of(past: Any, index: int, sparse: bool) -> Any:
+def why_unusable(past: Any, sparse: bool, indices: Sequence[int] | None = None) -> str | None:
+    """Names a cache whose layers, by default all of them, cannot be used in place."""
     if not isinstance(past, Cache) or type(past).update is not Cache.update or past.offloading:
-        kind = "an offloaded cache" if getattr(past, "offloading", False) else type(past).__name__
-    else:
-        while past.layer_class_to_replicate is not None and len(past.layers) <= index:
-            past.layers.append(past.layer_class_to_replicate())
-        layer = past.layers[index]
-        dense = (DynamicLayer, RoomyLayer, StaticLayer)
-        if type(layer) in ((indexer_keys.StockLayer, RoomySparseLayer) if sparse else dense):
-            return layer
-        kind = f"a cache of {type(layer).__name__}"
-    advice = "a DynamicCache(config=model.config)" if sparse else "a DynamicCache or a StaticCache"
-    raise UnsupportedError(f"latenta: {kind} is not supported; use {advice}")
+        return "an offloaded cache" if getattr(past, "offloading", False) else type(past).__name__
+    dense = (DynamicLayer, RoomyLayer, StaticLayer, QuantisedStaticLayer)
+    usable = (indexer_keys.StockLayer, RoomySparseLayer) if sparse else dense
+    for index in range(max(len(past.layers), 1)) if indices is None else indices:
+        exists = index < len(past.layers)
+        kind = type(past.layers[index]) if exists else past.layer_class_to_replicate
+        if kind not in usable:
+            return f"a cache of {kind.__name__}" if kind else f"a cache without layer {index}"
+    return None
 
 
-def _check_contents(layer: Any, hidden: Tensor, weights: MLAWeights) -> None:
-    dtype, widths = hidden.dtype, (weights.latent_dim, weights.rope_dim)
+def _check_contents(layer: Any, batch: int, shape: RowShape) -> None:
+    dtype, widths = shape.dtype, shape.widths
     if (layout := getattr(layer, "layout", None)) is not None:
         if (layout.dtype, layout.latent_dim, layout.rope_dim) != (dtype, *widths):
             raise ValueError(
@@ -107,7 +136,7 @@ def _check_contents(layer: Any, hidden: Tensor, weights: MLAWeights) -> None:
         dtype, widths = torch.uint8, (layout.size, 0)
     for name, width in zip(("keys", "values"), widths, strict=True):
         held = getattr(layer, name)
-        expected = (len(hidden), 1, layer.keys.shape[2], width)
+        expected = (batch, 1, layer.keys.shape[2], width)
         if held.shape != expected or held.dtype != dtype:
             raise ValueError(
                 f"latenta: the cache's {name} must be {dtype} of shape {list(expected)}, "
@@ -115,16 +144,58 @@ def _check_contents(layer: Any, hidden: Tensor, weights: MLAWeights) -> None:
             )
 
 
-def _static_rows(layer: Any, length: int, new: int) -> Rows:
-    batch, _, capacity, _ = layer.keys.shape
-    if length + new > capacity:
+def _static_rows(
+    layers: list[Any], index: int, length: int, new: int, layout: EntryLayout | None
+) -> Rows:
+    before = layer = layers[index]
+    if length + new > (capacity := layer.keys.shape[2]):
         raise ValueError(
             f"latenta: the StaticCache must have room for {length + new} tokens, got {capacity}"
         )
-    parts = [part.view(batch * capacity, 1, part.shape[3]) for part in (layer.keys, layer.values)]
-    return Rows(
-        LatentCache(*parts), capacity, length, True, lambda: layer.cumulative_length.add_(new)
-    )
+    if layout is not None and getattr(layer, "layout", None) is None:
+        layer = layers[index] = QuantisedStaticLayer(layer, layout, length)
+    if length == 0:  # An empty layer is as good as another, so the plain one may be freed.
+        before = layer
+
+    def undo() -> None:
+        layers[index] = before
+        before.cumulative_length.fill_(length)
+
+    rows = rows_of(layer.keys, layer.values, length, getattr(layer, "layout", None))
+    return rows._replace(commit=lambda: layer.cumulative_length.add_(new), undo=undo)
+
+
+def _quantise(keys: Tensor, values: Tensor, cache: LatentCache, capacity: int) -> None:
+    columns = torch.arange(keys.shape[2], device=keys.device)
+    for row, parts in enumerate(zip(keys, values, strict=True)):
+        latent, rope = (part[0].detach().contiguous() for part in parts)
+        write_cache(latent, rope, cache, row * capacity + columns)
+
+
+def _dequantised(entries: Tensor, layout: EntryLayout) -> tuple[Tensor, Tensor]:
+    latent, rope, scale = layout.views(entries)
+    groups = latent.float().unflatten(3, (layout.groups, -1)) * scale[..., None]
+    return groups.flatten(3).to(layout.dtype), rope.contiguous()
+
+
+class QuantisedStaticLayer(StaticLayer):
+    keys: Any
+    values: Any
+
+    def __init__(self, plain: StaticLayer, layout: EntryLayout, length: int) -> None:
+        vars(self).update(vars(plain))
+        self.layout: EntryLayout | None = layout
+        filled = self.keys[:, :, :length], self.values[:, :, :length]
+        self.keys = _new_rows(self.keys, self.keys.shape[:3], layout, 0)
+        self.values = self.keys.new_empty(*self.keys.shape[:3], 0)
+        rows = rows_of(self.keys, self.values, length, layout)
+        _quantise(*filled, rows.cache, rows.capacity)
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        """Only the stock model calls this, and it needs plain values."""
+        if self.layout is not None:
+            (self.keys, self.values), self.layout = _dequantised(self.keys, self.layout), None
+        return super().update(*args, **kwargs)
 
 
 class RoomyLayer(DynamicLayer):
@@ -146,12 +217,14 @@ class RoomyLayer(DynamicLayer):
         length = self.get_seq_length()
         total = length + hidden.shape[1]
         converts = length > 0 and self.layout is None and layout is not None
+        plain = (self.keys, self.values) if converts else None
         if length == 0 or converts:
             self.layout, self._packed = layout, None
         if not self._can_grow(length, total):
-            self._allocate(hidden, len(hidden), total, *widths)
+            cache = self._allocate(hidden, len(hidden), total, *widths)
             if converts:
-                self._quantise(length)
+                _quantise(self.keys, self.values, cache, cache.pages // len(hidden))
+                self._show(length)
             elif length > 0:
                 for target, source in zip(
                     self._views(length), (self.keys, self.values), strict=True
@@ -159,23 +232,22 @@ class RoomyLayer(DynamicLayer):
                     target.copy_(source)
         assert self._packed is not None
         assert self._cache is not None
-        return Rows(self._cache, self._packed.shape[2], length, True, lambda: self._show(total))
+        commit, undo = partial(self._show, total), partial(self._undo, length, plain)
+        return Rows(self._cache, self._packed.shape[2], length, True, commit, undo)
 
-    def _quantise(self, length: int) -> None:
-        assert self._packed is not None
-        assert self._cache is not None
-        columns = torch.arange(length, device=self._packed.device)
-        for row, parts in enumerate(zip(self.keys, self.values, strict=True)):
-            latent, rope = (part[0].detach().contiguous() for part in parts)
-            write_cache(latent, rope, self._cache, row * self._packed.shape[2] + columns)
-        self._show(length)
+    def _undo(self, length: int, plain: tuple[Tensor, Tensor] | None) -> None:
+        if length == 0:
+            self.reset()
+        elif plain is None:
+            self._show(length)
+        else:
+            self.layout = self._packed = self._cache = None
+            self.keys, self.values = plain
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         """Only the stock model calls this, and it needs plain values."""
         if self.layout is not None and self.get_seq_length() > 0:
-            latent, self.values, scale = self.layout.views(self.keys)
-            groups = latent.float().unflatten(3, (self.layout.groups, -1)) * scale[..., None]
-            self.keys = groups.flatten(3).to(self.layout.dtype)
+            self.keys, self.values = _dequantised(self.keys, self.layout)
         elif self.layout is not None:
             self.reset()
         self.layout = self._packed = self._cache = None
@@ -220,7 +292,9 @@ class RoomyLayer(DynamicLayer):
         self._lent = [lent for lent in self._lent if lent() is not None]
         return all(view is None or view.shape[2] <= length for view in (r() for r in self._lent))
 
-    def _allocate(self, like: Tensor, batch: int, total: int, latent: int, rope: int) -> None:
+    def _allocate(
+        self, like: Tensor, batch: int, total: int, latent: int, rope: int
+    ) -> LatentCache:
         # Growing by an eighth makes copying a constant cost a token, however long the context.
         capacity = total + max(total // 8, 256)
         self._packed = _new_rows(like, (batch, 1, capacity), self.layout, latent + rope)
@@ -228,6 +302,7 @@ class RoomyLayer(DynamicLayer):
         rows = self._packed.view(batch * capacity, 1, self._packed.shape[3])
         self._cache = _cache_of(rows, self.layout, latent)
         self._lent = []
+        return self._cache
 
     def _views(self, length: int) -> tuple[Tensor, Tensor]:
         assert self._packed is not None
@@ -257,11 +332,17 @@ class RoomySparseLayer(RoomyLayer, indexer_keys.StockLayer):  # type: ignore[mis
             rows.commit()
             indexer_keys.hold_keys(self, buffer[:, :total])
 
-        return rows._replace(commit=commit, key_cache=indexer_keys.key_cache_of(buffer))
+        def undo() -> None:
+            indexer_keys.hold_keys(self, buffer[:, : rows.past])
+            rows.undo()
 
-    def _allocate(self, like: Tensor, batch: int, total: int, latent: int, rope: int) -> None:
+        return rows._replace(commit=commit, undo=undo, key_cache=indexer_keys.key_cache_of(buffer))
+
+    def _allocate(
+        self, like: Tensor, batch: int, total: int, latent: int, rope: int
+    ) -> LatentCache:
         self._key_buffer = None  # Whoever still holds the old latents may hold the old keys.
-        super()._allocate(like, batch, total, latent, rope)
+        return super()._allocate(like, batch, total, latent, rope)
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         super().reorder_cache(beam_idx)

@@ -1,41 +1,51 @@
 """What an enabled MLA model runs in place of its attention."""
 
+import warnings
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from latenta._autocast import under_autocast, without_autocast
 from latenta._gradients import fail_in_backward
+from latenta.checkpoints import assemble
 from latenta.families import UnsupportedError, family_of_module
 from latenta.heads import Options
-from latenta.indexer import Keys
-from latenta.integrations.transformers.arguments import by_name
-from latenta.integrations.transformers.caches import open_rows
-from latenta.integrations.transformers.step import Step
-from latenta.layer import run_layer
-from latenta.weights import MLAWeights
-
-_STEP = "latenta_step"
+from latenta.integrations.transformers import indexer_keys, paged, traced
+from latenta.integrations.transformers.arguments import by_name, cache_in
+from latenta.integrations.transformers.caches import Rows, RowShape, open_rows
+from latenta.integrations.transformers.decoder import STEP, is_placeholder
+from latenta.integrations.transformers.decoder import before_decoder as before_decoder  # In pickles
+from latenta.integrations.transformers.parts import KV_UP, OUT, call, parts_of, projected
+from latenta.integrations.transformers.passes import Layer, run_passes
+from latenta.integrations.transformers.step import Plan, Step, Tokens, plan_padded
+from latenta.models.modules import is_causal
+from latenta.models.rope_tables import angle_table
 
 
 def check_supported(attention: Any) -> None:
-    family_of_module("enable", attention)
+    parts = parts_of("enable", attention)
     try:
-        MLAWeights.from_module(attention)
+        if not parts.obstacles:
+            assemble("enable", parts.tensors, parts.traits)
     except TypeError as error:
         raise UnsupportedError(f"enable: these weights are not supported: {error}") from error
     _check_request(attention, {})
 
 
 def _check_request(attention: Any, arguments: dict[str, Any]) -> None:
-    config = attention.config
-    if arguments.get("output_attentions", config.output_attentions):
+    is_paged = paged.is_paged(cache_in(arguments))  # It says is_causal=False where it has a mask.
+    is_packed = arguments.get("cu_seq_lens_q") is not None and not is_paged
+    if arguments.get("output_attentions", attention.config.output_attentions):
         problem = "output_attentions is not supported, as the attention matrix is never formed"
-    elif arguments.get("is_causal") is False or not vars(config).get("is_causal", True):
+    elif (arguments.get("is_causal") is False or not is_causal(attention)) and not is_paged:
         problem = "is_causal=False is not supported"
-    elif arguments.get("cu_seq_lens_q") is not None and hasattr(attention, "indexer"):
+    elif is_packed and hasattr(attention, "indexer"):
         problem = "cu_seq_lens_q is not supported in a sparse model"
+    elif is_packed and attention.config._attn_implementation not in ("sdpa", "eager"):
+        problem = "cu_seq_lens_q is not supported; position_ids alone mark packed sequences"
     elif attention.training and attention.attention_dropout > 0:
         problem = "attention dropout is not supported; call model.eval()"
     else:
@@ -43,62 +53,161 @@ def _check_request(attention: Any, arguments: dict[str, Any]) -> None:
     raise UnsupportedError(f"latenta: {problem}")
 
 
-def before_decoder(
-    decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Hands the layers one shared step, and keeps the model from building a [T, S] mask."""
-    arguments = by_name(decoder, args, kwargs)
-    arguments[_STEP] = Step(arguments.get("attention_mask"), from_decoder=True)
-    # transformers passes any 4-D mask on untouched.
-    mask = arguments["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool)
-    if hasattr(decoder.layers[0].self_attn, "indexer"):
-        # A sparse model does so only if given one for each type of layer.
-        arguments["attention_mask"] = dict.fromkeys(decoder.config.layer_types, mask)
-    return (), arguments
-
-
 def attention_forward(
     attention: Any, options: Options, /, *args: Any, **kwargs: Any
 ) -> tuple[Tensor | None, ...]:
-    out = _attend(attention, options, by_name(attention, args, kwargs))
-    # Shared indices travel with the step.
-    return (
-        (out, None, None) if family_of_module("enable", attention).shares_indices else (out, None)
-    )
+    arguments = by_name(attention, args, kwargs)
+    _check_request(attention, arguments)
+    with torch.no_grad():
+        out, chosen = _Call(attention, options, arguments).run()
+    out = fail_in_backward(out, chain([arguments["hidden_states"]], attention.parameters()))
+    shares_indices = family_of_module("latenta", attention).shares_indices
+    return (out, None, chosen) if shares_indices else (out, None)
+
+
+def forward_or_stock(attention: Any, options: Options, /, *args: Any, **kwargs: Any) -> Any:
+    """Under `attn_implementation="latenta"`, the stock layer takes what the whole layer cannot."""
+    if is_placeholder(by_name(attention, args, kwargs).get("attention_mask")):
+        return attention_forward(attention, options, *args, **kwargs)
+    return _try_forward(attention, options, args, kwargs)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _attend(attention: Any, options: Options, arguments: dict[str, Any]) -> Tensor:
-    _check_request(attention, arguments)
-    # Read at each call, so that the model may be converted or reloaded while it is enabled.
-    weights = MLAWeights.from_module(attention)
-    hidden: Tensor = arguments["hidden_states"]
-    step: Step = arguments.get(_STEP) or Step(arguments.get("attention_mask"), from_decoder=False)
-    past = arguments.get("cache")
-    if past is None:
-        past = arguments.get("past_key_values")
+def _try_forward(attention: Any, options: Options, args: Any, kwargs: Any) -> Any:
+    try:
+        return attention_forward(attention, options, *args, **kwargs)
+    except UnsupportedError as error:
+        warnings.warn(f"{error}. So the slow stock layer runs, which expands keys", stacklevel=1)
+    return type(attention).forward(attention, *args, **kwargs)
 
-    with torch.no_grad():
-        rows = open_rows(past, attention.layer_idx, hidden, weights, options.stored)
-        plan = step.plan(rows, hidden, weights, arguments)
-        tokens = hidden.flatten(0, 1)
-        if tokens.stride(1) != 1:
-            tokens = tokens.contiguous()
-        keys = [
-            None if rows.key_cache is None else Keys(rows.key_cache, *places)
-            for places in plan.key_places
-        ]
-        if len(plan.passes) == 1:
-            out = run_layer(
-                weights, tokens, plan.cos_sin, rows.cache, plan.passes[0], options, keys[0]
-            )
-        else:
-            out = tokens.new_empty(len(tokens), weights.out.weight.shape[0])
-            for batch, own in zip(plan.passes, keys, strict=True):
-                chosen = tokens[batch.positions]
-                out[batch.positions] = run_layer(
-                    weights, chosen, plan.cos_sin, rows.cache, batch, options, own
+
+class _Call:
+    """One call of one layer. Its weights are read anew, as the model may have changed since."""
+
+    def __init__(self, attention: Any, options: Options, arguments: dict[str, Any]) -> None:
+        self.attention, self.options, self.arguments = attention, options, arguments
+        self.past, self.parts = cache_in(arguments), parts_of("latenta", attention)
+        self.step: Step = arguments.get(STEP) or Step()
+        self.given: Tensor = arguments["hidden_states"]
+        self.hidden = self.given
+        if under_autocast(self.given):
+            wide = [x for x in attention.parameters() if x.dim() == 2 and x.itemsize > 1]
+            self.hidden = self.given.to(wide[0].dtype if wide else self.given.dtype)
+
+        self.traits = traits = self.parts.traits
+        if traits.indexer_pairing is not None:
+            self.step.top_k = traits.top_k
+        elif traits.top_k is not None:
+            self.traits = traits._replace(top_k=self.step.top_k or traits.top_k)
+        self.shape = RowShape(
+            attention.kv_lora_rank,
+            attention.qk_rope_head_dim,
+            None if traits.indexer_pairing is None else attention.indexer.head_dim,
+            traits.top_k is not None,
+            self.hidden.dtype,
+            options.stored,
+        )
+
+    def run(self) -> tuple[Tensor, Tensor | None]:
+        """The output, and in a graph the slots that later layers share."""
+        attention, parts, chosen = self.attention, self.parts, None
+        tensors = dict(parts.tensors)
+        if not parts.is_fused:
+            tensors |= projected(attention, parts, self.given, self.hidden.dtype)
+        layer = Layer(tensors, self.traits, attention.v_head_dim, self.options)
+        if not torch.compiler.is_compiling():
+            out = self._run_eagerly(layer)
+        elif KV_UP in parts.obstacles or not self._can_trace():
+            if torch.compiler.is_exporting():
+                raise UnsupportedError(
+                    "latenta: torch.export is not supported with this cache or this kv_b_proj"
                 )
-        rows.commit()
-    out = out.unflatten(0, hidden.shape[:2])
-    return fail_in_backward(out, chain([hidden], attention.parameters()))
+            out = _outside_graph(self, layer)
+        else:
+            out, chosen = self._trace(layer)
+        out = out.unflatten(0, self.hidden.shape[:2])
+        if OUT in parts.obstacles:
+            out = call(attention, parts, OUT, out)
+        return out.to(self.given.dtype), chosen
+
+    def _can_trace(self) -> bool:
+        # Indices that travel in the graph and those that travel with the step cannot meet.
+        if self.shape.is_sparse and self.step.ran_eagerly:
+            return False
+        return traced.can_trace(self.past, self.attention.layer_idx, self.shape)
+
+    def _mask(self) -> tuple[Any, bool]:
+        """And whether it is the decoder's own. Something may have given this layer another."""
+        mask = self.arguments.get("attention_mask")
+        return (self.step.mask, True) if is_placeholder(mask) else (mask, False)
+
+    def _cos_sin(self) -> Tensor:
+        return angle_table(self.arguments["position_embeddings"])
+
+    def _tokens(self) -> Tokens:
+        mask, is_decoders = self._mask()
+        if self.shape.is_sparse and not is_decoders:
+            mask = indexer_keys.padding_of(mask)
+        return Tokens(self._cos_sin(), self.arguments.get("position_ids"), mask, is_decoders)
+
+    def _trace(self, layer: Layer) -> tuple[Tensor, Tensor | None]:
+        attention, hidden, traits = self.attention, self.hidden, self.traits
+        chosen = self.arguments.get("prev_topk_indices")
+        if traits.indexer_pairing is not None and traits.top_k is not None:
+            size = (len(hidden) * hidden.shape[1], traits.top_k)
+            shares = family_of_module("latenta", attention).shares_indices
+            chosen = hidden.new_full(size, -1, dtype=torch.int64) if shares else None
+        is_called = OUT in self.parts.obstacles
+        width = traits.heads * layer.value_dim if is_called else hidden.shape[2]
+        cache = self.past, attention.layer_idx
+        out = traced.trace_step(layer, hidden, self._tokens(), self.shape, *cache, chosen, width)
+        return out, chosen
+
+    def _run_eagerly(self, layer: Layer) -> Tensor:
+        if (reason := self.parts.obstacles.get(KV_UP)) is not None:
+            warnings.warn(
+                f"latenta: {KV_UP} {reason}, so it is called on the whole cache at each step, "
+                "as slowly as without latenta",
+                stacklevel=1,
+            )
+            layer = layer._replace(expand=partial(call, self.attention, self.parts, KV_UP))
+        self.step.ran_eagerly = True
+        with without_autocast(self.hidden):
+            rows = self._open()
+            self.step.undos.append(rows.undo)
+            try:
+                tokens = self.hidden.flatten(0, 1)
+                tokens = tokens if tokens.stride(1) == 1 else tokens.contiguous()
+                out = run_passes(layer, tokens, rows, self._plan(rows))
+            except BaseException:
+                self.step.undos.pop()()
+                raise
+            rows.commit()
+        return out
+
+    def _open(self) -> Rows:
+        attention, past = self.attention, self.past
+        if paged.is_paged(past):
+            return paged.open_pages(past, attention, self.shape)
+        if paged.is_trial(past):
+            paged.answer_trial(past, attention, self.hidden, self.shape)
+            past = None
+        return open_rows(past, attention.layer_idx, self.hidden, self.shape)
+
+    def _plan(self, rows: Rows) -> Plan:
+        key = rows.capacity, rows.past, self.hidden.device
+
+        def make() -> Plan:
+            if paged.is_paged(self.past):
+                step = self.attention.layer_idx, self.arguments, self._cos_sin(), self.traits
+                return paged.plan_pages(self.past, *step)
+            batch, new = self.hidden.shape[:2]
+            return plan_padded(rows, batch, new, self._tokens(), self.traits)
+
+        return self.step.plan(key, self._mask()[0], make)
+
+
+_outside_graph = torch.compiler.disable(
+    _Call._run_eagerly,
+    reason="latenta traces no step over an 8-bit, sparse or paged cache, nor a called kv_b_proj",
+)

@@ -13,6 +13,7 @@ from torch import Tensor
 from latenta._gradients import fail_in_backward
 from latenta.attention import padded_attention, varlen_attention
 from latenta.families import UnsupportedError
+from latenta.integrations.transformers import by_name
 from latenta.integrations.transformers.key_ranges import KeyRanges, read_ranges
 from latenta.integrations.transformers.version import require_transformers
 
@@ -87,6 +88,8 @@ def attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """From [B, H, Q, D] queries and [B, Hkv, K, D] keys and values to [B, Q, H, D]."""
+    if hasattr(module, "kv_a_proj_with_mqa"):
+        by_name.when_run(module)
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     arguments = (query, key, value, attention_mask, dropout, scaling, bool(causal), options)
     # A decode step of a small model is so short that even unused wrappers would show.

@@ -70,3 +70,10 @@ def key_slots(real: Tensor, capacity: int) -> Tensor:
     firsts = torch.arange(len(real), device=real.device)[:, None] * capacity
     slots[:, : real.shape[1]] = (firsts + real.cumsum(1) - 1).masked_fill(~real, -1)
     return slots.flatten()
+
+
+def padding_of(mask: Any) -> Any:
+    """Where keys are compacted, a layer's mask counts the real tokens before each column."""
+    if COMPACTED and isinstance(mask, Tensor) and mask.dim() == 2:
+        return mask.diff() > 0
+    return mask

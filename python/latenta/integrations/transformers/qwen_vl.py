@@ -13,7 +13,8 @@ from torch import Tensor
 from latenta._gradients import fail_in_backward
 from latenta.attention import varlen_attention
 from latenta.heads import Options
-from latenta.integrations.transformers.arguments import angle_table, by_name
+from latenta.integrations.transformers.arguments import by_name
+from latenta.models.rope_tables import angle_table
 from latenta.rope import mrope
 
 

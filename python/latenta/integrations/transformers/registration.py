@@ -7,6 +7,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec
 from types import ModuleType
 
+from torch.nn.modules.module import register_module_module_registration_hook
+
 _REGISTRY = "transformers.modeling_utils"
 
 
@@ -15,10 +17,11 @@ def _register(registry: ModuleType) -> None:
     if hasattr(registry, "AttentionInterface") and find_spec("transformers.masking_utils"):
         from transformers.masking_utils import AttentionMaskInterface
 
-        from latenta.integrations.transformers import implementation
+        from latenta.integrations.transformers import by_name, implementation
 
         registry.AttentionInterface.register("latenta", implementation.attention)
         AttentionMaskInterface.register("latenta", implementation.build_mask)
+        register_module_module_registration_hook(by_name.when_built)
 
 
 class _RegisteringLoader(SourceFileLoader):

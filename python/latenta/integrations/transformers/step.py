@@ -1,5 +1,6 @@
 """Turns one forward pass of a padded batch into packed batches, once for all layers."""
 
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -7,11 +8,11 @@ import torch
 from torch import Tensor
 
 from latenta.batch import Batch
+from latenta.families import Traits
 from latenta.integrations.transformers import indexer_keys
-from latenta.integrations.transformers.arguments import angle_table
 from latenta.integrations.transformers.caches import Rows
 from latenta.integrations.transformers.masks import Layout, read_mask
-from latenta.weights import MLAWeights
+from latenta.weights import query_scale_of
 
 
 class Plan(NamedTuple):
@@ -20,45 +21,60 @@ class Plan(NamedTuple):
     cos_sin: Tensor
     passes: list[Batch]  # The real tokens, then any padding
     key_places: list[tuple[Tensor, Tensor]]  # Each pass's block table and slots, for an indexer
+    slots: Tensor  # [B, keys]: those that the stock model would read, in its order
 
 
 class Step:
-    def __init__(self, mask: Any, *, from_decoder: bool) -> None:
-        self._mask = mask
-        self._from_decoder = from_decoder
-        self._plans: dict[tuple[int, int, torch.device], Plan] = {}
+    """What the layers of one forward pass share."""
 
-    def plan(
-        self, rows: Rows, hidden: Tensor, weights: MLAWeights, arguments: dict[str, Any]
-    ) -> Plan:
-        key = rows.capacity, rows.past, hidden.device
-        if key not in self._plans:
-            batch, new = hidden.shape[:2]
-            positions = arguments.get("position_ids")
-            compacted = weights.top_k is not None and indexer_keys.COMPACTED
-            may_pack = self._from_decoder and not rows.kept and not compacted
-            mask = self._mask.to(hidden.device) if isinstance(self._mask, Tensor) else self._mask
-            layout = read_mask(mask, batch, rows.past, new, positions if may_pack else None)
-            scale = weights.query_scale(positions)
-            if scale is not None:
-                scale = scale.expand(batch, new).flatten()
-            cos_sin = (
-                angle_table(arguments["position_embeddings"]).expand(batch, new, -1).flatten(0, 1)
-            )
-            passes = _passes(layout, rows, batch, new, scale)
-            places = [(each.block_table, each.slots) for each in passes]
-            if compacted and layout.real is not None:
-                moved = indexer_keys.key_slots(layout.real, rows.capacity)
-                places = [(moved[table], moved[slots]) for table, slots in places]
-            self._plans[key] = Plan(cos_sin, passes, places)
-        return self._plans[key]
+    def __init__(self, mask: Any = None) -> None:
+        self.mask = mask  # The decoder's, if the layers get a placeholder
+        self.top_k: int | None = None  # Of the last indexer that ran
+        self.ran_eagerly = False  # Whether a layer has, outside any graph
+        self.undos: list[Callable[[], object]] = []
+        self._plans: dict[Hashable, tuple[Plan, Any]] = {}
+
+    def plan(self, key: Hashable, source: Any, make: Callable[[], Plan]) -> Plan:
+        """`source` is the tensor that `make` reads. It is kept, so that its id stays its own."""
+        if (key, id(source)) not in self._plans:
+            self._plans[key, id(source)] = make(), source
+        return self._plans[key, id(source)][0]
 
 
-def _passes(layout: Layout, rows: Rows, batch: int, new: int, scale: Tensor | None) -> list[Batch]:
-    total = rows.past + new
+class Tokens(NamedTuple):
+    """Of a padded batch [B, S]."""
+
+    cos_sin: Tensor  # [1 or B, S, R]
+    positions: Tensor | None
+    mask: Any
+    may_pack: bool  # Whether a jump in position starts a sequence, if there is no mask or cache
+
+
+def plan_padded(rows: Rows, batch: int, new: int, tokens: Tokens, traits: Traits) -> Plan:
+    device = rows.cache.rope.device
+    compacted = traits.top_k is not None and indexer_keys.COMPACTED
+    may_pack = tokens.may_pack and not rows.kept and not compacted
+    mask = tokens.mask.to(device) if isinstance(tokens.mask, Tensor) else tokens.mask
+    layout = read_mask(mask, batch, rows.past, new, tokens.positions if may_pack else None)
+    scale = query_scale_of(traits.position_scaling, tokens.positions)
+    if scale is not None:
+        scale = scale.expand(batch, new).flatten()
+    arange = partial(torch.arange, device=device)
+    slots = arange(batch)[:, None] * rows.capacity + arange(rows.past + new)
+    passes = _passes(layout, rows, slots, new, scale)
+    places = [(each.block_table, each.slots) for each in passes]
+    if compacted and layout.real is not None:
+        moved = indexer_keys.key_slots(layout.real, rows.capacity)
+        places = [(moved[table], moved[own]) for table, own in places]
+    return Plan(tokens.cos_sin.expand(batch, new, -1).flatten(0, 1), passes, places, slots)
+
+
+def _passes(
+    layout: Layout, rows: Rows, slots: Tensor, new: int, scale: Tensor | None
+) -> list[Batch]:
+    batch, total = slots.shape
     arange = partial(torch.arange, device=rows.cache.latent.device)
     tokens = arange(batch * new)
-    slots = arange(batch)[:, None] * rows.capacity + arange(total)
     if layout.real is None and layout.starts is None:
         lengths, counts = [total] * batch, [new] * batch
         return [

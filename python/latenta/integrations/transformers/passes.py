@@ -1,0 +1,185 @@
+"""Runs one layer over the passes of a plan, from its weights or from its modules' results."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from latenta.attention import varlen_attention
+from latenta.batch import Batch
+from latenta.cache import LatentCache, read_cache, slots_of, write_cache
+from latenta.checkpoint_forms import Stored, projection_of
+from latenta.checkpoints import assemble
+from latenta.families import Pairing, Traits
+from latenta.heads import HeadWeights, Options
+from latenta.indexer import Indexer, Keys, rotated
+from latenta.integrations.transformers.caches import Rows
+from latenta.integrations.transformers.parts import KV_UP, OUT
+from latenta.integrations.transformers.step import Plan
+from latenta.layer import attend_layer
+from latenta.paths import Paths
+from latenta.projections import Projection, project
+from latenta.routing import Path, Route
+from latenta.sparse import sparse_mla
+
+_OP = "latenta"
+
+
+class Layer(NamedTuple):
+    tensors: Mapping[str, Tensor]  # Those of `Parts`, and perhaps what `parts.projected` gives
+    traits: Traits
+    value_dim: int
+    options: Options
+    expand: Callable[[Tensor], Tensor] | None = None  # Calls a `kv_b_proj` that cannot be read
+
+
+def run_passes(layer: Layer, hidden: Tensor, rows: Rows, plan: Plan) -> Tensor:
+    """From `hidden` [T, D] to the output; without the weight of `o_proj`, to the values."""
+    keys = [None if rows.key_cache is None else Keys(rows.key_cache, *x) for x in plan.key_places]
+    if "q" in layer.tensors:
+        values = _from_results(layer, rows.cache, plan, keys)
+    else:
+        values = _from_weights(layer, hidden, rows.cache, plan, keys)
+    if len(values) == 1 and len(values[0]) == len(hidden):
+        joined = values[0].flatten(1)
+    else:  # Tokens that are in no pass only fill a step up to a fixed size.
+        joined = hidden.new_zeros(len(hidden), layer.traits.heads * layer.value_dim)
+        for batch, own in zip(plan.passes, values, strict=True):
+            joined[batch.positions] = own.flatten(1)
+    if f"{OUT}.weight" not in layer.tensors:
+        return joined
+    return project(joined, projection_of(Stored(_OP, dict(layer.tensors), OUT), False))
+
+
+def _own(tokens: Tensor, batch: Batch) -> Tensor:
+    return tokens if len(batch.positions) == len(tokens) else tokens[batch.positions]
+
+
+def _from_weights(
+    layer: Layer, hidden: Tensor, cache: LatentCache, plan: Plan, keys: list[Keys | None]
+) -> list[Tensor]:
+    # `run_passes` projects out, whichever way the values came.
+    no_output = hidden.new_empty(0, layer.traits.heads * layer.value_dim)
+    tensors = {**layer.tensors, f"{OUT}.weight": no_output}
+    tensors.pop(f"{OUT}.bias", None)
+    weights = assemble(_OP, tensors, layer.traits)
+    return [
+        attend_layer(weights, _own(hidden, batch), plan.cos_sin, cache, batch, layer.options, own)
+        for batch, own in zip(plan.passes, keys, strict=True)
+    ]
+
+
+class _IndexerResults(NamedTuple):
+    """The projections of an `Indexer`, already made. Its positions name their rows."""
+
+    tensors: Mapping[str, Tensor]
+    pairing: Pairing
+
+    def keys(self, hidden: Tensor, cos_sin: Tensor | None, positions: Tensor) -> Tensor:
+        k = self.tensors["index_k"][positions, None]
+        return rotated(k, cos_sin, positions, self.pairing)[:, 0]
+
+    def queries(
+        self, hidden: Tensor, q_inner: Tensor, cos_sin: Tensor | None, positions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        weights = self.tensors["index_weights"][positions]
+        q = self.tensors["index_q"][positions].unflatten(1, (weights.shape[1], -1))
+        return rotated(q, cos_sin, positions, self.pairing), weights
+
+
+def _from_results(
+    layer: Layer, cache: LatentCache, plan: Plan, keys: list[Keys | None]
+) -> list[Tensor]:
+    tensors, traits = layer.tensors, layer.traits
+    angles = plan.cos_sin if cache.rope_dim else None
+    for batch in plan.passes:  # Indexing copies, so no tensor that a hook has seen is changed.
+        tokens = batch.positions
+        k_rope = rotated(tensors["k_rope"][tokens, None], angles, tokens, traits.pairing)
+        write_cache(tensors["latent"][tokens], k_rope[:, 0], cache, batch.slots)
+
+    nope = tensors["q"].shape[1] // traits.heads - cache.rope_dim
+    make_paths: Callable[..., Paths] = Paths
+    if layer.expand is None:
+        kv_up = projection_of(Stored(_OP, dict(tensors), KV_UP), True)
+    else:
+        kv_up = Projection(tensors["latent"][:0])
+        make_paths = partial(_ExpandedPaths, _Expanded.of(layer, cache, plan.slots))
+    widths = (cache.latent_dim, nope, layer.value_dim)
+    heads = HeadWeights(kv_up, traits.heads, *widths, traits.scale, traits.top_k)
+
+    values = []
+    for batch, own in zip(plan.passes, keys, strict=True):
+        q = tensors["q"][batch.positions].unflatten(1, (traits.heads, -1))
+        q_rope = rotated(q[..., nope:], angles, batch.positions, traits.pairing)
+        if batch.query_scale is not None:
+            q *= batch.query_scale[:, None, None]
+        paths = make_paths(heads, cache, batch, layer.options)
+        if own is None or traits.indexer_pairing is None:
+            paths.require_earlier_selection()
+        else:
+            results = _IndexerResults(tensors, traits.indexer_pairing)
+            paths.select(Indexer(results, q[:, 0, :0], angles, batch, own), q[:, 0, :0])
+        values.append(paths.values(q[..., :nope], q_rope, absorbed=False))
+    return values
+
+
+class _Expanded(NamedTuple):
+    """The keys and values of each head, for every slot that a step reads."""
+
+    both: Tensor  # [rows, H, N + V]
+    rope: Tensor  # [rows, 1, R]
+    slots: Tensor  # Sorted
+    rows: Tensor  # Of each of those slots
+
+    @classmethod
+    def of(cls, layer: Layer, cache: LatentCache, slots: Tensor) -> "_Expanded":
+        assert layer.expand is not None
+        latent, rope = read_cache(cache, slots.flatten())
+        both = layer.expand(latent.view(len(slots), 1, -1, cache.latent_dim)).to(rope.dtype)
+        both = both.reshape(len(rope), layer.traits.heads, -1)
+        return cls(both, rope[:, None], *slots.flatten().sort())
+
+    def rows_of(self, slots: Tensor) -> Tensor:
+        return self.rows[torch.searchsorted(self.slots, slots)].where(slots >= 0, -1)
+
+
+class _ExpandedPaths(Paths):
+    """Without the weight of `kv_up`, no query can enter the latent space."""
+
+    def __init__(
+        self,
+        expanded: _Expanded,
+        weights: HeadWeights,
+        cache: LatentCache,
+        batch: Batch,
+        options: Options,
+    ) -> None:
+        super().__init__(weights, cache, batch, options)
+        self.expanded = expanded
+
+    def attend(self, route: Route, q_nope: Tensor, q_rope: Tensor) -> Tensor:
+        if route.path is Path.SPARSE:
+            return self._sparse_by_head(route, q_nope, q_rope)
+        lengths = route.seq_lens.tolist()
+        offsets = route.cu_seqlens_q.new_tensor([0, *accumulate(lengths)])
+        places = torch.cat([torch.arange(length, device=offsets.device) for length in lengths])
+        slots = slots_of(places, route.block_table, self.batch.page_size, cu_seqlens=offsets)
+        rows = self.expanded.rows_of(slots)
+        k, v = self.expanded.both[rows].split([q_nope.shape[2], self.weights.value_dim], 2)
+        rope = {"q_rope": q_rope, "k_rope": self.expanded.rope[rows]}
+        options = {"causal": self.batch.causal, **rope, **self.softmax}
+        return varlen_attention(q_nope, k, v, route.cu_seqlens_q, offsets, **options).out
+
+    def _sparse_by_head(self, route: Route, q_nope: Tensor, q_rope: Tensor) -> Tensor:
+        """A head's key and value, side by side, are a latent whose query is zero on the value."""
+        assert self.weights.top_k is not None
+        chosen = self.batch.selections[self.weights.top_k][tuple(route.sequences)]
+        rows, (both, rope, *_) = self.expanded.rows_of(chosen.slots), self.expanded
+        q = torch.nn.functional.pad(q_nope, (0, self.weights.value_dim))
+        options = {"counts": chosen.counts, **self.softmax}
+        heads = zip(q.split(1, 1), q_rope.split(1, 1), both.split(1, 1), strict=True)
+        outs = [sparse_mla(a, b, LatentCache(c, rope), rows, **options).out for a, b, c in heads]
+        return torch.cat(outs, 1)[..., q_nope.shape[2] :]

@@ -1,0 +1,160 @@
+"""A layer's step as one operator, for `torch.compile` and `torch.export`.
+
+Reading a mask decides what runs, which no graph can hold. Inside an operator it need not.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
+
+from latenta._autocast import without_autocast
+from latenta._registry import register_in_python
+from latenta.entries import QUANTS
+from latenta.families import Traits
+from latenta.heads import Options
+from latenta.indexer import Selection
+from latenta.integrations.transformers.caches import RoomyLayer, RowShape, passing_rows, rows_of
+from latenta.integrations.transformers.passes import Layer, run_passes
+from latenta.integrations.transformers.step import Plan, Tokens, plan_padded
+from latenta.routing import Route, Widths, routes_for
+
+
+def can_trace(past: Any, index: int, shape: RowShape) -> bool:
+    """Other caches hold objects of latenta's own, so their steps run outside the graph."""
+    if past is None:
+        return True
+    if shape.is_sparse or shape.stored is not None or not isinstance(past, Cache):
+        return False
+    if type(past).update is not Cache.update or past.offloading:
+        return False
+    if index >= len(past.layers):
+        return past.layer_class_to_replicate is DynamicLayer
+    layer = past.layers[index]
+    is_plain = type(layer) is RoomyLayer and layer.layout is None
+    return is_plain or type(layer) in (DynamicLayer, StaticLayer)
+
+
+def trace_step(
+    layer: Layer,
+    hidden: Tensor,
+    tokens: Tokens,
+    shape: RowShape,
+    past: Any,
+    index: int,
+    chosen: Tensor | None,
+    width: int,
+) -> Tensor:
+    """`chosen` [B * S, top_k] takes an indexer's slots, or gives them to a layer without one."""
+    keys = values = total = None
+    if past is not None:  # The cache makes room in its own way, and the operator fills it.
+        room = (hidden.new_zeros(len(hidden), 1, hidden.shape[1], x) for x in shape.widths)
+        keys, values = past.update(*room, index)
+        if isinstance(past.layers[index], StaticLayer):
+            total = past.layers[index].cumulative_length
+    traits, out = layer.traits, hidden.new_empty(len(hidden) * hidden.shape[1], width)
+    beta, length = traits.position_scaling or (0.0, 0)
+    _step(
+        hidden,
+        *tokens,
+        " ".join(layer.tensors),
+        list(layer.tensors.values()),
+        [
+            traits.heads,
+            *shape.widths,
+            layer.value_dim,
+            shape.index_key or 0,
+            traits.top_k or 0,
+            length,
+        ],
+        [traits.scale, traits.latent_scale, beta, traits.q_eps, traits.kv_eps, traits.indexer_eps],
+        traits.pairing,
+        traits.indexer_pairing,
+        layer.options.round_probabilities,
+        next((name for name, dtype in QUANTS.items() if dtype == shape.stored), None),
+        total,
+        keys,
+        values,
+        chosen,
+        out,
+    )
+    return out
+
+
+def _run(
+    hidden: Tensor,
+    cos_sin: Tensor,
+    positions: Tensor | None,
+    mask: Tensor | None,
+    may_pack: bool,
+    names: str,
+    tensors: list[Tensor],
+    counts: list[int],
+    numbers: list[float],
+    pairing: Any,
+    indexer_pairing: Any,
+    round_probabilities: bool,
+    quant: str | None,
+    total: Tensor | None,
+    keys: Tensor | None,
+    values: Tensor | None,
+    chosen: Tensor | None,
+    out: Tensor,
+) -> None:
+    heads, latent, rope, value, index_key, top_k, length = counts
+    scale, latent_scale, beta, *epsilons = numbers
+    scaling = (beta, length) if length else None
+    traits = Traits(
+        heads, pairing, scale, latent_scale, scaling, top_k or None, indexer_pairing, *epsilons
+    )
+    named = dict(zip(names.split(), tensors, strict=True))
+    layer = Layer(named, traits, value, Options(round_probabilities=round_probabilities))
+    batch, new = hidden.shape[:2]
+    with torch.no_grad(), without_autocast(hidden):
+        if keys is None or values is None:
+            stored = None if quant is None else QUANTS[quant]
+            shape = RowShape(latent, rope, index_key or None, top_k > 0, hidden.dtype, stored)
+            rows = passing_rows(hidden, shape)
+        else:
+            rows = rows_of(keys, values, (keys.shape[2] if total is None else int(total)) - new)
+        plan = plan_padded(rows, batch, new, Tokens(cos_sin, positions, mask, may_pack), traits)
+        if chosen is not None and indexer_pairing is None:
+            _hand_in(plan, chosen)
+        out.copy_(run_passes(layer, hidden.flatten(0, 1).contiguous(), rows, plan))
+        if chosen is not None and indexer_pairing is not None:
+            _hand_out(plan, chosen)
+
+
+def _sparse_routes(batch: Any, top_k: int) -> list[Route]:
+    """Which sequences are sparse, and how they are grouped, depends on no other width."""
+    return [x for x in routes_for(batch, Widths(1, 1, 1, top_k)) if x.path is x.path.SPARSE]
+
+
+def _hand_in(plan: Plan, chosen: Tensor) -> None:
+    top_k = chosen.shape[1]
+    for batch in plan.passes:
+        selections = batch.selections[top_k] = {}
+        for route in _sparse_routes(batch, top_k):
+            slots = chosen[batch.positions[route.tokens]]
+            selections[tuple(route.sequences)] = Selection(slots, (slots >= 0).sum(1))
+
+
+def _hand_out(plan: Plan, chosen: Tensor) -> None:
+    top_k = chosen.shape[1]
+    for batch in plan.passes:
+        for route in _sparse_routes(batch, top_k):
+            selection = batch.selections[top_k][tuple(route.sequences)]
+            chosen[batch.positions[route.tokens]] = selection.slots
+
+
+_step = register_in_python(
+    "transformers_step",
+    "(Tensor hidden, Tensor cos_sin, Tensor? positions, Tensor? mask, bool may_pack, str names, "
+    "Tensor[] tensors, int[] counts, float[] numbers, str pairing, str? indexer_pairing, "
+    "bool round_probabilities, str? quant, Tensor? total, Tensor(a!)? keys, Tensor(b!)? values, "
+    "Tensor(c!)? chosen, Tensor(d!) out) -> ()",
+    _run,
+    lambda *_: None,
+    tags=(torch.Tag.cudagraph_unsafe,),  # It reads lengths on the host.
+)

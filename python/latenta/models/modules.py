@@ -1,0 +1,187 @@
+"""Reads a transformers attention module: its tensors, its numbers, and what hides them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable
+from copy import deepcopy
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from latenta._staleness import fingerprint, version_of
+from latenta.checkpoints import INDEXER, assemble, names_of
+from latenta.families import Family, Traits, UnsupportedError, family_of_module
+from latenta.models.settings import check_blocks, pairing_of, position_scaling_of
+from latenta.weights import MLAWeights
+
+_FP8_LINEAR = "transformers.integrations.finegrained_fp8", "FP8Linear"
+
+
+def is_own_forward(module: Any, forward: Any) -> bool:
+    """Removing a wrapper often leaves the module's own method behind as an attribute."""
+    bound = getattr(forward, "__self__", None) is module
+    return bound and forward.__func__ is type(module).forward
+
+
+def is_wrapped_by_accelerate(module: Any) -> bool:
+    """Its wrapper runs `_hf_hook` around `_old_forward`."""
+    forward = module.__dict__.get("forward")
+    return isinstance(forward, partial) and forward.func.__module__ == "accelerate.hooks"
+
+
+def interference(module: Any) -> str | None:
+    """What runs around a module's own `forward`, and may change its result."""
+    if module._forward_hooks or module._forward_pre_hooks:
+        return "has a hook"
+    if (forward := module.__dict__.get("forward")) is None:
+        return None
+    if is_wrapped_by_accelerate(module):
+        hook, forward = module._hf_hook, module._old_forward
+        if type(hook).__name__ != "AlignDevicesHook":
+            return "has a hook"
+        if hook.offload:
+            return "has offloaded weights"
+    return None if is_own_forward(module, forward) else "has a hook"
+
+
+def obstacle(name: str, child: Any, home: str) -> str | None:
+    """Why calling `child` may differ from using its weights."""
+    kind = type(child)
+    if name.endswith("layernorm"):
+        known = kind.__module__ == home
+    elif name.endswith("k_norm"):
+        known = kind is nn.LayerNorm
+    else:
+        known = kind is nn.Linear or (kind.__module__, kind.__name__) == _FP8_LINEAR
+    if not known:
+        return f"is a {kind.__module__}.{kind.__name__}"
+    if (found := interference(child)) is not None:
+        return found
+    weight = child._parameters.get("weight")
+    if type(weight) not in (nn.Parameter, Tensor) and not torch.compiler.is_exporting():
+        return f"has a weight of type {type(child.weight).__name__}"
+    return None
+
+
+def children_of(attention: Any) -> dict[str, Any]:
+    """The modules that hold its weights, by their names in a checkpoint."""
+    modules = attention._modules
+    children = {
+        name: modules[name] for name in names_of(attention.q_lora_rank is not None).values()
+    }
+    if (indexer := modules.get("indexer")) is not None:
+        for name in (*INDEXER.values(), "indexer.k_norm"):
+            children[name] = indexer._modules[name.removeprefix("indexer.")]
+    return children
+
+
+class Reading(NamedTuple):
+    tensors: dict[str, Tensor]  # Of the plain parts, by their names in a checkpoint
+    obstacles: dict[str, str]  # The other parts, and what keeps each from being plain
+    traits: Traits
+
+
+def read_module(op: str, attention: Any) -> Reading:
+    family, home = family_of_module(op, attention), type(attention).__module__
+    children = children_of(attention)
+    tensors, obstacles = {}, {}
+    for name, child in children.items():
+        if (found := obstacle(name, child, home)) is not None:
+            obstacles[name] = found
+            continue
+        check_blocks(op, child.__dict__.get("block_size"))
+        for field, tensor in child._parameters.items():
+            if tensor is not None:
+                tensors[f"{name}.{field}"] = tensor
+    return Reading(tensors, obstacles, _traits_of(op, attention, family, children))
+
+
+def _traits_of(op: str, attention: Any, family: Family, children: dict[str, Any]) -> Traits:
+    """From wherever the stock `forward` reads each number: the module, or its configuration."""
+    config, indexer = attention.config, attention._modules.get("indexer")
+    top_k = None if family.indexer_pairing is None else config.index_topk
+    if indexer is not None:
+        top_k, found = indexer.index_topk, interference(indexer)
+        if type(indexer).__module__ != type(attention).__module__:
+            found = f"is a {type(indexer).__module__}.{type(indexer).__name__}"
+        if indexer.softmax_scale <= 0:  # Any other scale leaves the order of scores as it is.
+            found = f"has softmax_scale={indexer.softmax_scale}"
+        if found is not None:
+            raise UnsupportedError(f"{op}: indexer {found}, which is not supported")
+    by_rank = family.scales_by_rank
+    return Traits(
+        heads=attention.num_heads,
+        pairing=pairing_of(family, config),
+        scale=attention.scaling * (attention.mla_scale_q_lora if by_rank else 1),
+        latent_scale=attention.mla_scale_kv_lora if by_rank else 1.0,
+        position_scaling=position_scaling_of(family, config),
+        top_k=top_k,
+        indexer_pairing=None if indexer is None else family.indexer_pairing,
+        q_eps=getattr(children.get("q_a_layernorm"), "variance_epsilon", 0.0),
+        kv_eps=getattr(children["kv_a_layernorm"], "variance_epsilon", 0.0),
+        indexer_eps=getattr(children.get("indexer.k_norm"), "eps", 0.0),
+    )
+
+
+def is_causal(attention: Any) -> bool:
+    return bool(attention.is_causal and attention.config.__dict__.get("is_causal", True))
+
+
+def weights_of_module(attention: Any) -> MLAWeights:
+    op = "MLAWeights.from_module"
+    tensors, obstacles, traits = read_module(op, attention)
+    if not is_causal(attention):
+        raise UnsupportedError(f"{op}: is_causal=False is not supported")
+    for name, found in obstacles.items():
+        raise UnsupportedError(
+            f"{op}: {name} {found}, which is not supported: these weights are read in place of "
+            "calling the module. latenta.enable calls it"
+        )
+    weights = assemble(op, tensors, traits)
+    object.__setattr__(weights, "source", Source(attention, is_copied=False))
+    return weights
+
+
+class Source:
+    """The module of which some weights are views or converted copies. It is not kept alive."""
+
+    def __init__(self, attention: Any, is_copied: bool) -> None:
+        self._attention, self._is_copied = weakref.ref(attention), is_copied
+        self._seen = None if is_copied else self._state()
+
+    def _state(self) -> list[Hashable] | None:
+        if (attention := self._attention()) is None:
+            return None
+        # A view follows any write by itself, so only a copy needs its values looked at.
+        stamp: Callable[[Tensor], Hashable] = fingerprint if self._is_copied else version_of
+        parameters = (x._parameters.values() for x in children_of(attention).values())
+        return [stamp(x) for each in parameters for x in each if x is not None]
+
+    def copied(self) -> Source | None:
+        """For converted copies, which are made again from the module at their first use."""
+        return None if (attention := self._attention()) is None else Source(attention, True)
+
+    def renewed(self, old: MLAWeights) -> MLAWeights | None:
+        """If the module's tensors have changed: those, in the dtype and on the device of `old`."""
+        if (state := self._state()) is None or state == self._seen:
+            return None
+        new, device = weights_of_module(self._attention()), old.q_up.weight.device
+        if new.q_up.weight.is_meta:
+            return None
+        if (new.dtype, new.q_up.weight.device) != (old.dtype, device):
+            new = new.map(lambda x: x.to(device, old.dtype if x.is_floating_point() else None))
+            source = Source(self._attention(), is_copied=True)
+            source._seen = source._state()
+            object.__setattr__(new, "source", source)
+        return new
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Source | None:
+        """The module's copy lives on only if whatever holds the module is copied too."""
+        attention = self._attention()
+        return None if attention is None else Source(deepcopy(attention, memo), is_copied=True)
