@@ -1,12 +1,11 @@
 """Measures what each 8-bit form costs on trained weights, and prints Markdown rows.
 
-GPT-2 is MLA with its normalised hidden state as the latent and no rope key, so its attention runs
-through latenta's caches and projections. The text is Python's language reference.
+The model is SmolLM2-135M-Instruct as deepseek_v3, with a part of each key in the latent. Every
+token takes the absorbed path. The text is Python's language reference.
 """
 
 import argparse
 import math
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -14,86 +13,72 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import latenta
-from latenta import Batch, LatentCache, MLAAttention, Projection
-from latenta.entries import QUANTS
-from latenta.quantization import LARGEST, to_fp8, to_int8, to_static_int8
+from latenta import Batch, LatentCache, MLAAttention, MLAWeights
+from latenta.cli import sample
+from latenta.entries import GROUP_SIZE, QUANTS
+from latenta.models.conversion import convert
+from latenta.projections import project_heads
+from latenta.quantization import LARGEST
 from latenta.synthetic import V2_LITE, Random
 from latenta.weights import FORMS
 
-NAME = "openai-community/gpt2"
+NOPE_PAIRS = 8
 WINDOW = 512
+PLACES = torch.arange(WINDOW)
 
 
 class Attention(torch.nn.Module):
-    """Stands in for a GPT-2 layer's attention, on one window."""
+    """Stands in for a layer's attention, on one window. `typical` inputs give static scales."""
 
-    def __init__(self, stock: Any, inputs: dict[str, Tensor], kind: str, form: str) -> None:
+    def __init__(self, stock: Any, typical: Tensor, kind: str, form: str) -> None:
         super().__init__()
-        self.stock, self.inputs, self.kind, self.form = stock, inputs, kind, form
-
-    def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
-        run = self.with_cache if self.kind == "cache" else self.with_weights
-        return run(hidden[0])[None], None
-
-    def with_cache(self, latent: Tensor) -> Tensor:
-        heads, width, count = self.stock.num_heads, self.stock.head_dim, len(latent)
-        quant, _, variant = self.form.partition(", ")
-        sizes = self.inputs["c_attn"].abs().view(-1, latent.shape[1] // 128, 128).amax((0, 2))
-        cache = LatentCache.allocate(
+        self.weights = weights = MLAWeights.from_module(stock)
+        self.cos_sin = latenta.rope_table_for(stock.config, WINDOW)
+        quant, _, variant = form.partition(", ")
+        self.integers = False
+        self.cache = MLAAttention(weights).allocate_caches(1, WINDOW)[0]
+        if kind == "weights":
+            calibration = typical if form == "int8_static" else None
+            self.weights = weights.quantize(form, calibration=calibration)
+            return
+        self.forward(typical[None])
+        sizes = self.cache.latent[0].abs().view(WINDOW, -1, GROUP_SIZE).amax((0, 2))
+        self.integers = variant == "integer products"
+        self.cache = LatentCache.allocate(
             1,
-            count,
-            latent_dim=latent.shape[1],
-            rope_dim=0,
-            dtype=latent.dtype,
+            WINDOW,
+            latent_dim=weights.latent_dim,
+            rope_dim=weights.rope_dim,
+            dtype=weights.dtype,
             quant=quant,
             static_scale=sizes / LARGEST[QUANTS[quant]] if variant == "static" else None,
         )
-        latenta.write_cache(latent, latent[:, :0], cache, torch.arange(count))
-        w_q, w_k, w_v = self.stock.c_attn.weight.unflatten(1, (3, heads, width)).permute(1, 2, 0, 3)
-        b_q, _, b_v = self.stock.c_attn.bias.view(3, heads, width)
-        q = latenta.bmm_transpose(latent[:, None].expand(-1, heads, -1), w_q, bias=b_q)
-        q = latenta.bmm_transpose(q, w_k.mT)
-        offsets = torch.tensor([0, count])
-        out, _ = latenta.mla_decode(
-            q,
-            q[..., :0],
-            cache,
-            offsets[None, :1],
-            offsets[1:],
-            scale=width**-0.5,
-            cu_seqlens_q=offsets,
-            integer_products=variant == "integer products",
+
+    def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
+        weights, offsets = self.weights, torch.tensor([0, WINDOW])
+        q, q_rope, _inner = latenta.mla_preprocess(
+            hidden_states[0], weights, self.cos_sin, PLACES, self.cache, PLACES
         )
-        projected: Tensor = self.stock.c_proj(latenta.bmm_transpose(out, w_v, bias=b_v).flatten(1))
-        return projected
-
-    def with_weights(self, hidden: Tensor) -> Tensor:
-        def project(x: Tensor, name: str) -> Tensor:
-            module = getattr(self.stock, name)
-            plain = Projection(module.weight.T.contiguous(), module.bias)
-            if self.form == "int8_static":
-                return latenta.project(x, to_static_int8(plain, self.inputs[name]))
-            return latenta.project(x, (to_fp8 if self.form == "fp8" else to_int8)(plain))
-
-        q, k, v = project(hidden, "c_attn").unflatten(1, (3, self.stock.num_heads, -1)).unbind(1)
-        offsets = torch.tensor([0, len(hidden)])
-        out, _ = latenta.varlen_attention(q, k, v, offsets, offsets, scale=q.shape[2] ** -0.5)
-        return project(out.flatten(1), "c_proj")
+        pages = self.cache, offsets[None, :1], offsets[1:]
+        options: dict[str, Any] = {"cu_seqlens_q": offsets, "integer_products": self.integers}
+        latent = latenta.mla_decode(q, q_rope, *pages, scale=weights.scale, **options).out
+        rows = range(weights.nope_dim, weights.nope_dim + weights.value_dim)
+        values = project_heads(latent, weights.kv_up, rows, False)
+        return latenta.project(values.flatten(1), weights.out)[None], None
 
 
-def inputs_of(model: Any, ids: Tensor) -> list[dict[str, Tensor]]:
-    """What each layer's two projections take."""
-    seen: list[Tensor] = []
-    names = ("c_attn", "c_proj")
-    hooks = [
-        getattr(block.attn, name).register_forward_pre_hook(lambda _, x: seen.append(x[0][0]))
-        for block in model.transformer.h
-        for name in names
-    ]
+def attention_traffic(model: Any, ids: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """What each layer's attention takes, and what it gives."""
+    seen: list[tuple[Tensor, Tensor]] = []
+
+    def note(module: Any, args: Any, kwargs: Any, result: Any) -> None:
+        seen.append((kwargs["hidden_states"][0], result[0][0]))
+
+    hooks = [x.self_attn.register_forward_hook(note, with_kwargs=True) for x in model.model.layers]
     model(ids[None], use_cache=False)
     for hook in hooks:
         hook.remove()
-    return [dict(zip(names, seen[i : i + 2], strict=True)) for i in range(0, len(seen), 2)]
+    return seen
 
 
 def predict(model: Any, windows: Tensor) -> tuple[float, Tensor]:
@@ -107,24 +92,27 @@ def relative(got: Tensor, exact: Tensor) -> float:
     return float((got - exact).norm() / exact.norm())
 
 
-def measure_gpt2(count: int) -> None:
-    model: Any = AutoModelForCausalLM.from_pretrained(NAME)
-    text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
-    ids = torch.tensor(AutoTokenizer.from_pretrained(NAME)(text, verbose=False).input_ids)
+def measure_trained_model(count: int) -> None:
+    source: Any = AutoModelForCausalLM.from_pretrained(sample.SOURCE, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(sample.SOURCE)
+    ids = torch.tensor(tokenizer(sample.reference_text(), verbose=False).input_ids)
     every = ids[: len(ids) // WINDOW * WINDOW].view(-1, WINDOW)
     calibration, windows = every[0], every[1 :: (len(every) - 1) // count][:count]
-    ranges, held_out = inputs_of(model, calibration), inputs_of(model, windows[0])
-    blocks, stocks = model.transformer.h, [block.attn for block in model.transformer.h]
-    exact = [stock.c_proj(x["c_proj"]) for stock, x in zip(stocks, held_out, strict=True)]
+    print(f"| before conversion | {predict(source, windows)[0]:.2f} | | |")
+    model = convert(source, NOPE_PAIRS)
+    typical, held_out = attention_traffic(model, calibration), attention_traffic(model, windows[0])
+    blocks, stocks = model.model.layers, [block.self_attn for block in model.model.layers]
     perplexity, expected = predict(model, windows)
     print(f"| float32 | {perplexity:.2f} | | |")
     caches = [f"{quant}{static}" for quant in QUANTS for static in ("", ", static")]
     caches.append("int8, integer products")
     for kind, form in [*(("cache", x) for x in caches), *(("weights", x) for x in FORMS)]:
         errors = []
-        for i, block in enumerate(blocks):
-            block.attn = Attention(stocks[i], ranges[i], kind, form)
-            errors.append(relative(block.attn(held_out[i]["c_attn"][None])[0][0], exact[i]))
+        for block, stock, (inputs, _), (hidden, exact) in zip(
+            blocks, stocks, typical, held_out, strict=True
+        ):
+            block.self_attn = Attention(stock, inputs, kind, form)
+            errors.append(relative(block.self_attn(hidden[None])[0][0], exact))
         perplexity, tokens = predict(model, windows)
         agreement, error = (tokens == expected).float().mean(), sum(errors) / len(errors)
         print(f"| {kind}: {form} | {perplexity:.2f} | {agreement:.1%} | {error:.1%} |", flush=True)
@@ -160,5 +148,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens (default: 8)")
     with torch.no_grad():
-        measure_gpt2(parser.parse_args().windows)
+        measure_trained_model(parser.parse_args().windows)
         measure_random_layer()

@@ -4,9 +4,9 @@ from hypothesis import HealthCheck, settings
 
 import gpus
 import latenta
-from fixtures import kernels, missing, root, run
+from fixtures import kernels, missing, root, run, trained
 
-__all__ = ["kernels", "missing", "root", "run"]
+__all__ = ["kernels", "missing", "root", "run", "trained"]
 
 pytest.register_assert_rewrite("preprocessing", "support")
 

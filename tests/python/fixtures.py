@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 
 import latenta
 
@@ -58,3 +59,18 @@ def run():
 def missing():
     """Skips for want of a system package; CI installs them all, so there it is a failure."""
     return lambda reason: (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """SmolLM2-135M-Instruct in float32, and a folder with its exact conversion."""
+    from latenta.cli import main, sample
+    from latenta.cli.checkpoints import UnreachableError, load_model
+
+    try:
+        source = load_model(sample.SOURCE, torch.float32)
+    except UnreachableError as error:
+        pytest.skip(str(error))
+    folder = tmp_path_factory.mktemp("smollm2")
+    assert main(["convert", sample.SOURCE, str(folder), "--check-tokens", "64"]) == 0
+    return source, str(folder)

@@ -4,14 +4,32 @@ from pathlib import Path
 
 import pytest
 
+from models import build, save_with_tokenizer, tokens
+
 ROOT = Path(__file__).parents[2]
 
 
-def test_continuous_batching(kernels, capsys):
+@pytest.mark.parametrize("variant", ["deepseek_v3 yarn bias", "longcat_flash", "glm_moe_dsa"])
+def test_continuous_batching(variant, tmp_path, kernels, capsys, monkeypatch):
+    model = build(variant)
+    prompts = [tokens(1, n, seed=n) for n in (20, 300, 7, 150)]
+
+    def answer(prompt):
+        return model.generate(prompt, max_new_tokens=6, do_sample=False)[0, prompt.shape[1] :]
+
+    def words(ids):
+        return " ".join(f"w{i}" for i in ids.tolist())
+
+    model.generation_config.eos_token_id = int(answer(prompts[0])[2])
+    options = ["--new-tokens", "6", "--pages", "30", "--token-budget", "128"]
+    texts = [words(prompt[0]) for prompt in prompts]
+    monkeypatch.setattr("sys.argv", ["", save_with_tokenizer(model, tmp_path), *texts, *options])
     runpy.run_path(str(ROOT / "examples/continuous_batching.py"), run_name="__main__")
-    assert "Every request got the tokens that it gets alone" in capsys.readouterr().out
-    assert kernels["mla_decode"] > 0
-    assert kernels["merge_states"] > 0
+    out = capsys.readouterr().out
+    assert len(answer(prompts[0])) <= 3
+    for text, prompt in zip(texts, prompts, strict=True):
+        assert f"> {text}\n{words(answer(prompt))}\n" in out
+    assert kernels["sparse_mla" if "dsa" in variant else "merge_states"] > 0
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import latenta
 from latenta import Batch, LatentCache, MLAAttention, MLAWeights
 from latenta.bench.attention_cases import DECODE_FORMS, Form
 from latenta.bench.case import Call, Case, Race, Result, Work, copies_of, rotating
-from latenta.bench.generation import generate
+from latenta.bench.generation import batch_decode_rate, generate
 from latenta.bench.measure import peak_memory
 from latenta.bench.projection_cases import preprocess_weights, unfused
 from latenta.synthetic import V2_LITE, Random, v2_lite_model
@@ -144,6 +144,17 @@ def model_generation(name: str) -> Result:
     return Result(name, figures=figures)
 
 
+def batched_generation(name: str) -> Result:
+    model, random = v2_lite_model(2, torch.bfloat16), Random()
+    prompts = torch.randint(256, (8, 2048), generator=random.generator).tolist()
+    ours, stock = (
+        batch_decode_rate(x(model), prompts, 16) for x in (latenta.enable, latenta.disable)
+    )
+    return Result(
+        name, figures={"tokens/s": ours, "tokens/s, transformers": stock, "x": ours / stock}
+    )
+
+
 CASES = [
     *(
         Case(f"layer decode L={n}{label}", partial(decode_step, n, dtype), needs_transformers=True)
@@ -157,4 +168,9 @@ CASES = [
     Case("layer prefill L=2048", partial(prefill_step, 2048), needs_transformers=True),
     Case(name := "layer prefill memory", partial(prefill_memory, name)),
     Case(name := "model generate L=2048", partial(model_generation, name), needs_transformers=True),
+    Case(
+        name := "model generate_batch B=8 L=2048",
+        partial(batched_generation, name),
+        needs_transformers=True,
+    ),
 ]

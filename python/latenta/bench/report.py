@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from io import BytesIO
 from pathlib import Path
 
 from rich import box
@@ -73,19 +72,9 @@ def notes(results: Sequence[Result]) -> list[str]:
     return lines
 
 
-def _replace(path: Path, contents: bytes) -> None:
-    """An earlier file stays whole until the new one is."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.write_bytes(contents)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def write_json(path: Path, machine: Mapping[str, object], results: Sequence[Result]) -> None:
     document = {"format": JSON_FORMAT, "machine": machine, "cases": [asdict(x) for x in results]}
-    _replace(path, json.dumps(document, indent=2).encode() + b"\n")
+    path.write_text(json.dumps(document, indent=2) + "\n")
 
 
 def write_plot(path: Path, machine: Mapping[str, object], results: Sequence[Result]) -> None:
@@ -104,6 +93,4 @@ def write_plot(path: Path, machine: Mapping[str, object], results: Sequence[Resu
     axes.set_xlabel("% of the machine's limit")
     axes.set_title("{processor}, {isa} kernels, {threads} CPU threads".format_map(machine))
     figure.legend(loc="outside lower right", ncols=2)
-    image = BytesIO()
-    figure.savefig(image, format=path.suffix[1:].lower(), dpi=110)
-    _replace(path, image.getvalue())
+    figure.savefig(path, dpi=110)

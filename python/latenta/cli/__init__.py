@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 import latenta
-from latenta.cli import bench, demo, doctor
+from latenta.cli import bench, convert, demo, doctor, serve
 from latenta.cli.common import CommandError, at_least
 
 
@@ -17,7 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"latenta {latenta.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in (("demo", demo), ("bench", bench), ("doctor", doctor)):
+    for module in (demo, serve, convert, bench, doctor):
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.add_argument("--threads", type=at_least(1), help="by default PyTorch's number")
         command.set_defaults(run=module.run)
@@ -28,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with torch.no_grad():
             status: int = options.run(options)
-    except CommandError as error:
+    except (CommandError, OSError) as error:
         print(f"latenta {options.command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

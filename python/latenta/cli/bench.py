@@ -110,11 +110,14 @@ def _select(cases: list[Case], filters: list[str]) -> list[Case]:
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
-    for flag, path in (("--json", options.json), ("--plot", options.plot)):
-        if path and (
-            path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)
-        ):
-            raise CommandError(f"{flag} must be a file in a folder that can be written, got {path}")
+    """A run takes minutes, so a file that cannot take its figures is refused first."""
+    paths = {flag: getattr(options, flag) for flag in ("json", "plot") if getattr(options, flag)}
+    for flag, path in paths.items():
+        target = path if path.exists() else path.parent
+        if path.is_dir() or not path.parent.is_dir() or not os.access(target, os.W_OK):
+            raise CommandError(f"--{flag} must be a file that can be written, got {path}")
+    if len({x.stat()[1:3] if x.exists() else x.resolve() for x in paths.values()}) < len(paths):
+        raise CommandError(f"--json and --plot must be two files, got {options.json} for both")
     if options.plot:
         if options.plot.suffix.lower() not in PLOT_SUFFIXES:
             raise CommandError(f"--plot must end in one of {PLOT_SUFFIXES}, got {options.plot}")

@@ -45,6 +45,12 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_model_options(parser: argparse.ArgumentParser, dtype: str) -> None:
+    add = parser.add_argument
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help=f"by default {dtype}")
+    add("--cache-quant", choices=["fp8", "int8"], help="keep the cache's latent in 8 bits")
+
+
 def why_no_gpu() -> str | None:
     if not cuda_architectures():
         return "this build is CPU-only, as it was made without nvcc"

@@ -1,6 +1,7 @@
-"""Generate with and without latenta, and compare tokens, speed and memory."""
+"""Answer a question on latenta, and compare logits, speed and memory with stock transformers."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,105 +12,152 @@ from torch import Tensor
 
 import latenta
 from latenta.bench.generation import Generation, generate
+from latenta.cli import sample
+from latenta.cli.checkpoints import UnreachableError, load_model, load_tokenizer
 from latenta.cli.common import (
     CommandError,
     add_device,
+    add_model_options,
     at_least,
     introduce_machine,
     need_package,
     open_console,
 )
+from latenta.cli.convert import sample_model
 from latenta.synthetic import Random, v2_lite_model
 
 LAYERS = 3
 PROMPT_TOKENS = 3072
-PROMPT = "Multi-head latent attention keeps one small vector for each token, so that"
+ANSWER_TOKENS = 128
+QUESTION = "In one sentence, what is an exception?"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", help="a folder or a hub name; by default a model with random weights")
+    model = parser.add_mutually_exclusive_group().add_argument
+    model("--model", help=f"an MLA checkpoint's folder or hub name; by default {sample.SOURCE}")
+    model("--synthetic", action="store_true", help="a model with random weights; needs no download")
     prompt = parser.add_mutually_exclusive_group().add_argument
-    prompt("--prompt", help="the text to continue")
+    prompt("--text", type=Path, metavar="FILE", help="by default a part of Python's reference")
+    prompt("--prompt", help="a text to continue, in place of a text and a question")
     prompt("--prompt-tokens", type=at_least(1), help="use this many random tokens as the prompt")
+    add("--question", help=f"about the text (default: {QUESTION})")
     add_device(parser)
-    add("--new-tokens", type=at_least(2), default=24, help="tokens to generate (default: 24)")
-    add(
-        "--dtype",
-        choices=["float32", "bfloat16", "float16"],
-        help="by default the checkpoint's, or float32 for the random model",
-    )
+    add_model_options(parser, "float32, or with --model the checkpoint's")
+    add("--new-tokens", type=at_least(2), default=24, help="tokens to compare on (default: 24)")
 
 
 def run(options: argparse.Namespace) -> int:
     need_package("transformers", "the demo")
-    if options.prompt == "":
-        raise CommandError("--prompt must not be empty")
+    _check(options)
     console = open_console()
     introduce_machine(console, options.device)
     model, tokenizer = _load(options, console)
-    prompt = _prompt(options, model, tokenizer).to(options.device)
+    prompt = _prompt(options, model, tokenizer, console).to(options.device)
     model.to(options.device)
-    console.print(
-        f"Prompt: {prompt.shape[1]} tokens. Generating {options.new_tokens} more, greedily, "
-        f"in {str(model.dtype).removeprefix('torch.')}."
-    )
+    cache = f", with a cache in {options.cache_quant}" if options.cache_quant else ""
+    dtype = str(model.dtype).removeprefix("torch.")
+    console.print(f"Prompt: {prompt.shape[1]} tokens. Generating greedily in {dtype}{cache}.")
     try:
-        console.print("Running with latenta ...")
-        ours = generate(latenta.enable(model), prompt, options.new_tokens)
+        latenta.enable(model, cache_quant=options.cache_quant)
+        if tokenizer is not None:
+            _stream_answer(console, model, tokenizer, prompt)
+        console.print(f"Timing {options.new_tokens} tokens with latenta ...")
+        ours = generate(model, prompt, options.new_tokens)
     except latenta.UnsupportedError as error:
         raise CommandError(f"--model {options.model}: {error}") from error
-    console.print("Running stock transformers ...")
-    stock = generate(latenta.disable(model), prompt, options.new_tokens)
-
+    console.print("Timing stock transformers, which is made to take the same tokens ...")
+    stock = generate(latenta.disable(model), prompt, options.new_tokens, forced=ours.tokens)
+    _print_agreement(console, stock, ours)
     console.print(_table(stock, ours))
-    _print_agreement(console, stock, ours, model.dtype)
-    for name, result in (("transformers", stock), ("latenta", ours)):
-        shown = repr(tokenizer.decode(result.tokens)) if tokenizer else str(result.tokens)
-        console.print(f"{name + ':':14}{shown}", soft_wrap=True)
+    console.print(
+        "Most of the gain in tokens/s is the algorithm's: transformers expands the whole cache at "
+        "each step. `latenta bench layer` also compares with absorbed attention in PyTorch."
+    )
     return 0
 
 
-def _load(options: argparse.Namespace, console: Console) -> tuple[Any, Any]:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+def _check(options: argparse.Namespace) -> None:
+    for flag in ("prompt", "question"):
+        if getattr(options, flag) == "":
+            raise CommandError(f"--{flag} must not be empty")
+    if options.question and (options.prompt or options.prompt_tokens):
+        raise CommandError("--question is about a --text, so it cannot come with a prompt")
+    if options.synthetic and (options.question or options.text):
+        raise CommandError("--synthetic has random weights, so it takes no --text or --question")
 
-    if options.model is None:
+
+def _load(options: argparse.Namespace, console: Console) -> tuple[Any, Any]:
+    name, dtype = options.model, options.dtype or ("auto" if options.model else "float32")
+    if name is None and not options.synthetic:
+        try:
+            name = str(sample_model(console))
+            console.print(f"Model: {sample.SOURCE} as deepseek_v3, in {name}", soft_wrap=True)
+        except UnreachableError as error:
+            console.print(f"The hub cannot be reached, so this runs as with --synthetic: {error}")
+    if name is None:
         console.print(
             f"Model: {LAYERS} layers of DeepSeek-V2-Lite's attention shape, with small MLPs. "
             "The weights are random, so the tokens mean nothing."
         )
-        return v2_lite_model(LAYERS, getattr(torch, options.dtype or "float32")), None
-    try:
-        model = AutoModelForCausalLM.from_pretrained(
-            options.model, dtype=options.dtype or "auto", trust_remote_code=False
-        )
-        if options.prompt_tokens:
-            return model, None
-    except (OSError, ValueError) as error:
-        raise CommandError(f"--model {options.model} cannot be loaded: {error}") from error
-    try:
-        return model, AutoTokenizer.from_pretrained(options.model, trust_remote_code=False)
-    except (OSError, ValueError, TypeError) as error:
-        raise CommandError(
-            f"--model {options.model} has no tokenizer that loads; "
-            f"--prompt-tokens needs none. {error}"
-        ) from error
+        return v2_lite_model(LAYERS, getattr(torch, dtype)), None
+    model = load_model(name, dtype)
+    if options.prompt_tokens:
+        return model, None
+    if (tokenizer := load_tokenizer(name)) is None:
+        raise CommandError(f"--model {name} has no tokenizer; --prompt-tokens needs none")
+    return model, tokenizer
 
 
-def _prompt(options: argparse.Namespace, model: Any, tokenizer: Any) -> Tensor:
-    if tokenizer is not None:
-        tokens = tokenizer(options.prompt or PROMPT).input_ids
-        if not tokens:
-            raise CommandError(
-                f"--model {options.model}: its tokenizer finds no token in the prompt"
-            )
-        return torch.tensor([tokens])
-    if options.prompt:
+def _prompt(options: argparse.Namespace, model: Any, tokenizer: Any, console: Console) -> Tensor:
+    config = model.config.get_text_config()
+    if tokenizer is None and options.prompt:
         return torch.tensor([list(options.prompt.encode(errors="replace"))])
-    shape = (1, options.prompt_tokens or PROMPT_TOKENS)
-    return torch.randint(
-        model.config.get_text_config().vocab_size, shape, generator=Random().generator
+    if tokenizer is None:
+        shape = (1, options.prompt_tokens or PROMPT_TOKENS)
+        return torch.randint(config.vocab_size, shape, generator=Random().generator)
+    if options.prompt:
+        tokens = tokenizer(options.prompt).input_ids
+    else:
+        tokens = _question(options, tokenizer, config.max_position_embeddings, console)
+    if not tokens or max(tokens) >= config.vocab_size:
+        found = "a token that the model lacks" if tokens else "no token"
+        raise CommandError(f"--model {options.model}: its tokenizer finds {found} in the prompt")
+    return torch.tensor([tokens])
+
+
+def _question(options: argparse.Namespace, tokenizer: Any, context: int, console: Console) -> Any:
+    try:
+        text = options.text.read_text("utf-8-sig") if options.text else None
+    except UnicodeDecodeError as error:
+        raise CommandError(f"--text {options.text} must be UTF-8: {error}") from error
+    console.print(f"Text: {options.text or 'Execution model, from the Python Language Reference'}")
+    text = sample.reference_text("execmodel") if text is None else text
+    tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    if len(tokens) > (room := max(context - 2 * ANSWER_TOKENS, context // 2)):
+        console.print(f"Only its first {room} of {len(tokens)} tokens fit this model's context.")
+        text = tokenizer.decode(tokens[:room])
+    question = options.question or ("What is this text about?" if options.text else QUESTION)
+    console.print(f"Question: {question}")
+    if tokenizer.chat_template is None:
+        return tokenizer(f"{text}\n\nQuestion: {question}\nAnswer:", verbose=False).input_ids
+    chat = [{"role": "user", "content": f"{text}\n\n{question}"}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+
+
+def _stream_answer(console: Console, model: Any, tokenizer: Any, prompt: Tensor) -> None:
+    from transformers import TextStreamer
+
+    console.print("\nAnswer: ", end="")
+    model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=ANSWER_TOKENS,
+        do_sample=False,
+        num_beams=1,
+        streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
     )
+    console.print()
 
 
 def _table(stock: Generation, ours: Generation) -> Table:
@@ -138,19 +186,12 @@ def _table(stock: Generation, ours: Generation) -> Table:
     return table
 
 
-def _print_agreement(
-    console: Console, stock: Generation, ours: Generation, dtype: torch.dtype
-) -> None:
-    equal = [a == b for a, b in zip(stock.tokens, ours.tokens, strict=True)]
-    same = [*equal, False].index(False)
-    difference = float((stock.first_logits - ours.first_logits).abs().max())
+def _print_agreement(console: Console, stock: Generation, ours: Generation) -> None:
+    """Both saw the same tokens, so one near tie that tips does not make all later ones differ."""
+    same = int((stock.logits.argmax(1) == ours.logits.argmax(1)).sum())
+    expected, got = (each.logits.double().log_softmax(1) for each in (stock, ours))
+    divergence = float((expected.exp() * (expected - got)).nansum(1).mean())
     console.print(
-        f"Agreement: {same} of {len(equal)} tokens are the same; "
-        f"the first logits differ by at most {difference:.1e}."
-    )
-    if same < len(equal) and dtype != torch.float32:
-        console.print("In 16 bits, rounding can tip a near tie, after which the texts part.")
-    console.print(
-        "Most of the gain in tokens/s is the algorithm's: transformers expands the whole cache at "
-        "each step. `latenta bench layer` also compares with absorbed attention in PyTorch."
+        f"\nAgreement: {same} of {len(got)} tokens have the same top choice; "
+        f"the KL divergence is {abs(divergence):.1e} a token."
     )

@@ -4,8 +4,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import latenta
 from gpus import needs_hardware
@@ -21,7 +19,6 @@ from latenta.bench import (
 from latenta.bench.measure import DisagreementError, peak_memory, run_race
 from latenta.cli import bench, main
 from latenta.synthetic import LayerShape
-from models import COMMON, VOCABULARY, build
 
 
 @pytest.fixture(autouse=True)
@@ -57,47 +54,6 @@ def test_doctor_catches_a_wrong_kernel(op, capsys, monkeypatch):
     assert op in capsys.readouterr().err
 
 
-def test_the_demo_says_that_its_weights_are_random(capsys, kernels):
-    assert main(["demo", "--prompt", "Hello there", "--new-tokens", "4"]) == 0
-    out = capsys.readouterr().out
-    for text in (
-        "weights are random",
-        "11 tokens",
-        "4 of 4 tokens",
-        "first token",
-        "tokens/s",
-        "peak memory",
-    ):
-        assert text in out
-    assert kernels["mla_decode"] > 0
-
-
-def test_the_demo_takes_a_folder_and_a_text(tmp_path, capsys):
-    build("deepseek_v3").save_pretrained(tmp_path)
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
-    assert (
-        main(["demo", "--model", str(tmp_path), "--prompt", "w5 w6 w7", "--new-tokens", "6"]) == 0
-    )
-    out = capsys.readouterr().out
-    assert "Prompt: 3 tokens" in out
-    assert "6 of 6 tokens" in out
-    assert "random" not in out
-
-
-def test_the_demo_explains_a_model_that_it_cannot_run(tmp_path, capsys):
-    assert main(["demo", "--model", str(tmp_path)]) == 1
-    assert "cannot be loaded" in capsys.readouterr().err
-    AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **COMMON)).save_pretrained(
-        tmp_path
-    )
-    assert main(["demo", "--model", str(tmp_path), "--prompt-tokens", "3"]) == 1
-    assert "has no MLA attention" in capsys.readouterr().err
-    assert main(["demo", "--model", str(tmp_path)]) == 1
-    assert "tokenizer" in capsys.readouterr().err
-
-
 def keys_of(document):
     case = document["cases"][0]
     return {*document, *document["machine"], *case, *case["time"], *case["peers"]["eager"]}
@@ -121,13 +77,31 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
     [
         (["nothing"], "matches no case"),
         (["--json", "no/such/folder.json"], "--json must be a file"),
+        (["--json", "same.svg", "--plot", "./same.svg"], "must be two files"),
+        (["--json", "x" * 305], "File name too long"),
         (["--plot", "plot.txt"], "--plot must end in"),
     ],
 )
 def test_bench_refuses_bad_arguments_before_it_runs(arguments, message, capsys, kernels):
     assert main(["bench", *arguments]) == 1
-    assert message in capsys.readouterr().err
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
     assert not kernels
+
+
+def test_bench_writes_through_to_the_file_that_it_is_given(tmp_path):
+    file, link = tmp_path / ("x" * 250), tmp_path / "link.json"
+    file.touch(mode=0o600)
+    link.symlink_to(file)
+    for path in (file, link):
+        file.write_text("")
+        assert (
+            main(["bench", "T=1 states=2", "--rounds", "3", "--no-compile", "--json", str(path)])
+            == 0
+        )
+        assert json.loads(file.read_text())["cases"]
+        assert file.stat().st_mode & 0o777 == 0o600
+    assert link.is_symlink()
 
 
 SMALL_RACES = {

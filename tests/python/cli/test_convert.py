@@ -1,0 +1,117 @@
+from copy import deepcopy
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import latenta
+from latenta.cli import main
+from latenta.models.conversion import convert
+from latenta.synthetic import Random
+from models import VOCABULARY, assert_logits_close, tokens
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SHORT = {"original_max_position_embeddings": 32}
+
+
+def source(model_type="llama", heads=6, key_heads=2, dtype=torch.float32, **settings):
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 48, "intermediate_size": 32}
+    sizes |= {"num_hidden_layers": 2, "max_position_embeddings": 256, "head_dim": 8}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": key_heads, "pad_token_id": 0}
+    config = AutoConfig.for_model(model_type, **sizes | deepcopy(settings))
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    Random(dtype).fill(model)
+    return model.eval()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"key_heads": 1},
+        {"heads": 4, "key_heads": 4},
+        {"heads": 10, "key_heads": 5, "head_dim": 22, "hidden_size": 50},
+        {"heads": 3, "key_heads": 3, "head_dim": 80, "tie_word_embeddings": True},
+        {"attention_bias": True, "hidden_act": "gelu", "rms_norm_eps": 0.1},
+        {"model_type": "qwen2"},
+        {"model_type": "mistral", "sliding_window": None},
+        {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3, **SHORT}},
+        {"rope_parameters": {"rope_type": "yarn", "factor": 8.0, **SHORT}},
+        {"rope_parameters": {"rope_type": "linear", "factor": 3.0}},
+    ],
+    ids=str,
+)
+def test_the_result_computes_the_same(options, tmp_path, capsys, kernels):
+    model, ids = source(dtype=torch.bfloat16, **options), tokens(2, 70)
+    model.save_pretrained(tmp_path / "source")
+    assert main(["convert", str(tmp_path / "source"), str(tmp_path / "new" / "out")]) == 0
+    assert "Largest logit error" in capsys.readouterr().out
+    converted = AutoModelForCausalLM.from_pretrained(tmp_path / "new" / "out")
+    assert (converted.config.model_type, converted.dtype) == ("deepseek_v3", torch.bfloat16)
+    expected = model.float()(ids).logits
+    assert_logits_close(converted.float()(ids).logits, expected)
+    assert_logits_close(latenta.enable(converted)(ids).logits, expected)
+    assert kernels["mla_preprocess"] == 2
+    assert [x.name for x in (tmp_path / "new").iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize("rope", [{}, {"rope_type": "yarn", "factor": 8.0, **SHORT}])
+def test_moved_pairs_only_stop_turning(rope):
+    model, ids = source("qwen2", rope_parameters={"rope_theta": 100.0} | rope), tokens(2, 70)
+    converted = convert(model, nope_pairs=2)
+    weights = latenta.MLAWeights.from_module(converted.model.layers[0].self_attn)
+    assert weights.w_uk.count_nonzero() == 6 * 4
+    assert (converted(ids).logits - model(ids).logits).abs().max() > 0.1
+    model.model.rotary_emb.inv_freq[-2:] = 0
+    assert_logits_close(converted(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "message"),
+    [
+        ({"model_type": "qwen3"}, [], "model_type 'qwen3'"),
+        ({"mlp_bias": True}, [], "mlp_bias"),
+        ({"model_type": "mistral", "sliding_window": 16}, [], "sliding_window"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, [], "rope_type 'dynamic'"),
+        ({}, ["--nope-pairs", "4"], "nope_pairs must be below a head's 4"),
+    ],
+)
+def test_what_has_no_exact_form_is_named(options, flags, message, tmp_path, capsys):
+    source(**options).save_pretrained(tmp_path / "source")
+    assert main(["convert", str(tmp_path / "source"), str(tmp_path / "out"), *flags]) == 1
+    assert message in capsys.readouterr().err
+    assert [x.name for x in tmp_path.iterdir()] == ["source"]
+
+
+def test_nothing_is_written_over_or_left_half_done(tmp_path, capsys):
+    model = source()
+    model.model.layers[0].self_attn.v_proj.weight.mul_(1e4)  # No constant outweighs these.
+    model.save_pretrained(tmp_path / "source")
+    assert main(["convert", *[str(tmp_path / "source")] * 2]) == 1
+    assert "OUT must be a new or empty folder" in capsys.readouterr().err
+    assert main(["convert", str(tmp_path / "source"), str(tmp_path / "out")]) == 1
+    assert "has no exact form" in capsys.readouterr().err
+    assert [x.name for x in tmp_path.iterdir()] == ["source"]
+
+
+def test_the_trained_model_generates_its_own_tokens_on_latenta(trained, kernels):
+    original, folder = trained
+    model = latenta.enable(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
+    config, tokenizer = model.config, AutoTokenizer.from_pretrained(folder, padding_side="left")
+    widths = config.kv_lora_rank, config.qk_rope_head_dim, config.qk_nope_head_dim
+    assert widths == (256, 192, 64)
+    assert torch.equal(
+        model.model.rotary_emb.inv_freq, original.model.rotary_emb.inv_freq.repeat(3)
+    )
+    questions = ["What is the capital of France?", "Explain in two sentences why the sky is blue."]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    inputs = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    options = {**inputs, "max_new_tokens": 40, "do_sample": False}
+    ours = model.generate(**options)
+    assert torch.equal(ours, original.generate(**options))
+    assert "Paris" in tokenizer.decode(ours[0])
+    assert kernels["mla_decode"] >= 30 * 20
