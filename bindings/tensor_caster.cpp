@@ -42,9 +42,8 @@ DType dtype_of(dlpack::dtype dtype) {
 
 Device device_of(int type) {
   if (type == nb::device::cpu::value) return Device::kCpu;
-  // PyTorch calls AMD's GPUs cuda too, and sends their tensors here only to be checked.
-  const bool gpu = type == nb::device::cuda::value || type == nb::device::rocm::value;
-  return gpu ? Device::kCuda : Device::kOther;
+  if (type == nb::device::cuda::value) return Device::kCuda;
+  return type == nb::device::rocm::value ? Device::kRocm : Device::kOther;
 }
 
 TensorView make_view(void* data, dlpack::dtype dtype, int device, int device_index, int rank,

@@ -18,6 +18,7 @@ set(LATENTA_CUDA_SOURCES
   kernels/cache.cu
   kernels/index_scores.cu
   kernels/latent_attention.cu
+  kernels/layer.cu
   kernels/merge_states.cu
   kernels/mla_preprocess.cu
   kernels/mrope.cu

@@ -9,6 +9,11 @@ add_library(latenta STATIC
   cpu/attention_plan.cpp
   cpu/probe.cpp
   cuda/tiles.cpp
+  layer/attend.cpp
+  layer/check.cpp
+  layer/plan.cpp
+  layer/prepare.cpp
+  layer/run.cpp
   ops/bmm_transpose.cpp
   ops/cache.cpp
   ops/check.cpp
@@ -20,6 +25,7 @@ add_library(latenta STATIC
   ops/mrope.cpp
   ops/project.cpp
   ops/projection_check.cpp
+  ops/segments.cpp
   ops/sparse_mla.cpp
   ops/topk_indices.cpp
   ops/varlen_attention.cpp)
@@ -82,6 +88,7 @@ function(latenta_add_isa name supported)
     cpu/kernels/bmm_transpose.cpp
     cpu/kernels/cache.cpp
     cpu/kernels/index_scores.cpp
+    cpu/kernels/layer.cpp
     cpu/kernels/merge_states.cpp
     cpu/kernels/mla_decode.cpp
     cpu/kernels/mla_preprocess.cpp

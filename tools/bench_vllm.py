@@ -16,7 +16,7 @@ from latenta.bench import report
 from latenta.bench.case import Race, Result, copies_of, rotating
 from latenta.bench.measure import run_race, timing_of
 from latenta.cli.common import introduce_machine, open_console
-from latenta.synthetic import Random, v2_lite_model
+from latenta.models.synthetic import Random, v2_lite_model
 
 PAGE = 16  # The only size that vLLM's kernel takes
 SCALE = 192**-0.5

@@ -14,13 +14,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import latenta
 from latenta import Batch, LatentCache, MLAAttention, MLAWeights
+from latenta.cache.entries import GROUP_SIZE, QUANTS
 from latenta.cli import sample
-from latenta.entries import GROUP_SIZE, QUANTS
 from latenta.models.conversion import convert
-from latenta.projections import project_heads
-from latenta.quantization import LARGEST
-from latenta.synthetic import V2_LITE, Random
-from latenta.weights import FORMS
+from latenta.models.synthetic import V2_LITE, Random
+from latenta.ops.project import project_heads
+from latenta.weights.mla import FORMS
+from latenta.weights.quantization import LARGEST
 
 NOPE_PAIRS = 8
 WINDOW = 512

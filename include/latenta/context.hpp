@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <functional>
 #include <span>
+#include <string_view>
 
 #include "latenta/cuda.hpp"
 
@@ -34,11 +35,15 @@ struct Context {
   std::function<Cublas()> cublas{};
 
   /// Makes a call check its arguments and run nothing, for a caller with kernels of its own. Any
-  /// build then takes tensors on a GPU.
+  /// build then takes tensors on any device.
   bool check_only = false;
 
   /// With `check_only`: copies bytes from the GPU, so that LATENTA_CHECK=1 can check index values.
   std::function<void(const std::byte* source, std::span<std::byte> target)> copy_to_host{};
+
+  /// If set, is told the name of each kernel once it has run, or on a GPU been queued. A layer's
+  /// step is several.
+  std::function<void(std::string_view kernel)> on_launch{};
 };
 
 }  // namespace latenta

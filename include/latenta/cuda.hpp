@@ -1,4 +1,4 @@
-// What a call on an NVIDIA GPU may be lent. This header needs no CUDA toolkit.
+// What a call on an NVIDIA GPU takes from its caller. This header needs no CUDA toolkit.
 #pragma once
 
 #include <cstdint>

@@ -7,6 +7,7 @@
 #include "latenta/cuda.hpp"
 #include "latenta/error.hpp"
 #include "latenta/index_scores.hpp"
+#include "latenta/layer.hpp"
 #include "latenta/merge_states.hpp"
 #include "latenta/mla_decode.hpp"
 #include "latenta/mla_preprocess.hpp"

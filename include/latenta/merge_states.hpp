@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 
 #include "latenta/context.hpp"
@@ -13,6 +14,7 @@ struct MergeStatesArgs {
   std::span<const TensorView> lses{};  ///< As many [T, H], float32
   TensorView out{};                    ///< Result [T, H, D]; may be one of `outs`
   TensorView lse{};                    ///< Result [T, H], float32; may be one of `lses`
+  std::optional<TensorView> sink{};    ///< [H], float32; as in MlaDecodeArgs
 };
 
 /// Joins attention over disjoint sets of keys:

@@ -1,11 +1,14 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <limits>
 #include <optional>
+#include <span>
 
 #include "latenta/cache.hpp"
 #include "latenta/context.hpp"
+#include "latenta/segment.hpp"
 #include "latenta/tensor.hpp"
 
 namespace latenta {
@@ -31,6 +34,11 @@ struct MlaDecodeArgs {
   /// Needs an int8 cache. Where its groups are multiples of 128, lets a CPU round `q_latent` and
   /// the probabilities to int8 too, which is faster and adds an error like the cache's own.
   bool integer_products = false;
+  /// [H], float32: a further score, whose value is zero. It shrinks `out`, and is not in `lse`.
+  std::optional<TensorView> sink{};
+  /// Of the keys that a query would see, it sees only the newest so many.
+  std::optional<std::int64_t> window{};
+  std::span<const Segment> segments{};  ///< More keys, in the same softmax
 };
 
 /// Attention in the latent space, over a paged cache:

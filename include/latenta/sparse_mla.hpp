@@ -3,9 +3,11 @@
 #include <cstddef>
 #include <limits>
 #include <optional>
+#include <span>
 
 #include "latenta/cache.hpp"
 #include "latenta/context.hpp"
+#include "latenta/segment.hpp"
 #include "latenta/tensor.hpp"
 
 namespace latenta {
@@ -23,6 +25,8 @@ struct SparseMlaArgs {
   TensorView out{};                                       ///< Result [T, H, C], any value dtype
   TensorView lse{};                        ///< Result [T, H], float32; without the sink
   std::optional<TensorView> max_logits{};  ///< Result [T, H], float32; without the sink
+  bool integer_products = false;           ///< As in MlaDecodeArgs
+  std::span<const Segment> segments{};  ///< More keys, in the same softmax; not with `max_logits`
 };
 
 /// mla_decode over each token's own slots, with no causal mask. Throws Error for a slot past the

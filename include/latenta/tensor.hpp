@@ -25,7 +25,8 @@ enum class DType : std::uint8_t {
   kFloat8E4M3,  ///< Without infinities: PyTorch's float8_e4m3fn
 };
 
-enum class Device : std::uint8_t { kCpu, kCuda, kOther };
+/// The library's kernels run on the first two. It can check calls on the others.
+enum class Device : std::uint8_t { kCpu, kCuda, kOther, kRocm };
 
 [[nodiscard]] std::string_view name_of(DType dtype);
 [[nodiscard]] std::string_view name_of(Device device);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <limits>
 #include <optional>
 
@@ -32,6 +33,10 @@ struct VarlenAttentionArgs {
   TensorView lse{};  ///< Result [T, H], float32, natural log
   /// [T]. Query t sees no more than the first `visible[t]` keys of its sequence.
   std::optional<TensorView> visible{};
+  /// [H], float32: a further score, whose value is zero. It shrinks `out`, and is not in `lse`.
+  std::optional<TensorView> sink{};
+  /// Of the keys that a query would see, it sees only the newest so many.
+  std::optional<std::int64_t> window{};
 };
 
 /// out = softmax(scale * (q . k + q_rope . k_rope)) . v within each sequence.

@@ -4,41 +4,47 @@ Shapes use T tokens, B sequences, H heads, C latent width, R rope width, N no-ro
 V value width.
 """
 
-# PyTorch must load first: the kernels then find its OpenMP runtime, and share its threads.
-import torch  # noqa: F401
-
-# isort: split
-from latenta import _native, context_parallel, reference
-from latenta._cuda import check_indices
-from latenta.attention import AttentionState, merge_states, mla_decode, varlen_attention
-from latenta.batch import Batch
-from latenta.bmm import bmm_transpose, bmm_transpose_fp8
-from latenta.cache import CacheRows, LatentCache, read_cache, slots_of, write_cache
-from latenta.indexer import IndexerWeights, LayerNorm
-from latenta.integrations.transformers import UnsupportedError, disable, enable
-from latenta.layer import MLAAttention
-from latenta.models.rope_tables import rope_table_for
-from latenta.pages import OutOfPagesError, PageAllocator
-from latenta.preprocess import Queries, mla_preprocess
-from latenta.projections import (
-    Fp8Projection,
-    Int8Projection,
-    Projection,
-    StaticInt8Projection,
-    project,
-)
-from latenta.rope import mrope, rope_table
-from latenta.runtime import (
+from latenta import context_parallel, reference
+from latenta._core import aliases as _aliases
+from latenta._core.library import extension as _extension
+from latenta._core.types import AttentionState, CacheRows, Queries
+from latenta.backends.flags import check_indices
+from latenta.backends.runtime import (
     InstructionSet,
     active_isa,
     cuda_architectures,
     instruction_sets,
     select_isa,
 )
-from latenta.sparse import index_scores, sparse_mla, topk_indices
-from latenta.weights import MLAWeights, RMSNorm
+from latenta.cache.paged import LatentCache
+from latenta.cache.segment import Segment
+from latenta.integrations.transformers import UnsupportedError, disable, enable
+from latenta.layer.attention import MLAAttention
+from latenta.layer.batch import Batch
+from latenta.layer.pages import OutOfPagesError, PageAllocator
+from latenta.models import files as _files  # noqa: F401 - provides MLAWeights.from_pretrained
+from latenta.models.rope_tables import rope_table_for
+from latenta.ops import indexer as _indexer  # noqa: F401 - provides IndexerWeights' methods
+from latenta.ops.attention import merge_states, mla_decode, varlen_attention
+from latenta.ops.bmm import bmm_transpose, bmm_transpose_fp8
+from latenta.ops.cache import read_cache, slots_of, write_cache
+from latenta.ops.preprocess import mla_preprocess
+from latenta.ops.project import project
+from latenta.ops.rope import mrope, rope_table
+from latenta.ops.sparse import index_scores, sparse_mla, topk_indices
+from latenta.weights.indexer import IndexerWeights, LayerNorm
+from latenta.weights.mla import MLAWeights, RMSNorm
+from latenta.weights.prepared import PreparedWeights
+from latenta.weights.projections import (
+    Fp8Projection,
+    Int8Projection,
+    Projection,
+    StaticInt8Projection,
+)
 
-__version__ = _native.version()
+_aliases.install()
+
+__version__ = _extension.version()
 
 __all__ = [
     "AttentionState",
@@ -54,9 +60,11 @@ __all__ = [
     "MLAWeights",
     "OutOfPagesError",
     "PageAllocator",
+    "PreparedWeights",
     "Projection",
     "Queries",
     "RMSNorm",
+    "Segment",
     "StaticInt8Projection",
     "UnsupportedError",
     "active_isa",

@@ -1,7 +1,18 @@
+from collections.abc import Sequence
+
 from torch import Tensor
 
 # The operators are reached through torch.ops.latenta, whose schemas type them.
+schemas: dict[str, str]
 
+def plan(
+    widths: Sequence[int],
+    top_k: int | None,
+    lengths: Sequence[int],
+    new_tokens: Sequence[int],
+    causal: bool,
+    /,
+) -> list[list[int]]: ...
 def version() -> str: ...
 def compiler() -> str: ...
 def active_isa() -> str: ...

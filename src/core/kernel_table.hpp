@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <string_view>
 
+#include "core/layer_kernels.hpp"
 #include "latenta/bmm_transpose.hpp"
 #include "latenta/cache.hpp"
 #include "latenta/index_scores.hpp"
@@ -59,6 +60,9 @@ struct KernelTable {
   const Kernel<IndexScoresArgs>* index_scores;
   const Kernel<TopkIndicesArgs>* topk_indices;
   const Kernel<SparseMlaArgs>* sparse_mla;
+  const Kernel<CountArgs>* count_indices;
+  const Kernel<VisibleKeysArgs>* visible_keys;
+  const Kernel<IndexRowsArgs>* index_rows;
   const Probes* probes;
 };
 

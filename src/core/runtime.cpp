@@ -28,16 +28,17 @@ const KernelTable& table_named(std::string_view source, std::string_view name) {
               message(source, " must be one of ", names, ", got '", name, "'"));
 }
 
-/// LATENTA_BACKEND. Python sends calls to Triton before they get here.
+/// LATENTA_BACKEND. Python sends calls to its own back ends before they get here.
 std::string read_backend() {
   const std::string_view backend = environment("LATENTA_BACKEND");
   if (backend.empty() || backend == "triton-prefill") return "";
-  if (backend == "cpu" || backend == "triton" ||
+  if (backend == "cpu" || backend == "triton" || backend == "pytorch" ||
       (backend == "cuda" && cuda::kernels() != nullptr)) {
     return std::string(backend);
   }
-  throw Error(Error::Kind::kValue, message("LATENTA_BACKEND must be triton, triton-prefill, or ",
-                                           devices_built(), ", got '", backend, "'"));
+  throw Error(Error::Kind::kValue,
+              message("LATENTA_BACKEND must be pytorch, triton, triton-prefill, or ",
+                      devices_built(), ", got '", backend, "'"));
 }
 
 std::string_view forced_backend() {
@@ -73,9 +74,9 @@ const KernelTable& active_kernels() {
 
 const KernelTable& kernels_for(std::string_view op, Device device) {
   const std::string_view forced = forced_backend();
-  if (forced == "triton") {
+  if (forced == "triton" || forced == "pytorch") {
     throw Error(Error::Kind::kValue,
-                message(op, ": LATENTA_BACKEND is triton, which runs only from Python"));
+                message(op, ": LATENTA_BACKEND is ", forced, ", which runs only from Python"));
   }
   if (!forced.empty() && forced != name_of(device)) {
     throw Error(Error::Kind::kValue,

@@ -30,7 +30,7 @@ std::string_view name_of(DType dtype) {
 }
 
 std::string_view name_of(Device device) {
-  constexpr std::array kNames{"cpu", "cuda", "another device"};
+  constexpr std::array kNames{"cpu", "cuda", "another device", "rocm"};
   return kNames.at(static_cast<std::size_t>(device));
 }
 

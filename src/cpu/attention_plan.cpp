@@ -39,7 +39,9 @@ AttentionPlan::AttentionPlan(const AttentionShape& shape, std::span<SequencePlan
   };
 
   Index work = 0;  // In rows times keys
-  for (SequencePlan& plan : sequences) {
+  for (Index b = 0; b < std::ssize(sequences); ++b) {
+    if (shape.window) drop_unseen_keys(b);
+    SequencePlan& plan = sequences[b];
     plan.blocks = ceil_div(rows_of(plan), shape.block_rows);
     work += shape.kv_heads * plan.blocks * block_of(plan) * plan.keys.size();
   }
@@ -72,12 +74,13 @@ AttentionTask AttentionPlan::task(Index i) const {
   const Index first_row = (plan.blocks - 1 - unit % plan.blocks) * shape_.block_rows;
   const Index end_row = std::min(first_row + shape_.block_rows, plan.tokens.size() * shape_.group);
   const Index first_key = local % plan.pieces * plan.task_keys;
-  const Index end_key =
-      std::clamp(most_visible_keys(b, {first_row, end_row}), first_key, first_key + plan.task_keys);
+  const Range seen = visible_to_any(b, {first_row, end_row});
+  const Index end_key = std::clamp(seen.end, first_key, first_key + plan.task_keys);
   return {.sequence = b,
           .kv_head = unit / plan.blocks,
           .rows = {first_row, end_row},
           .keys = {first_key, end_key},
+          .first_tile = std::clamp(seen.begin / kKeyTile * kKeyTile, first_key, end_key),
           .partial = plan.pieces > 1 ? plan.first_partial + local : -1};
 }
 
@@ -86,19 +89,33 @@ AttentionTask AttentionPlan::task_of_partial(Index i) const {
   return task(plan.first_task + i - plan.first_partial);
 }
 
-Index AttentionPlan::visible_keys(Index b, Index row) const {
+Range AttentionPlan::visible_keys(Index b, Index row) const {
   const SequencePlan& plan = sequences_[b];
   const Index token = plan.tokens.begin + row / shape_.group;
-  Index keys = plan.keys.size() - (shape_.causal ? plan.tokens.end - 1 - token : 0);
-  if (shape_.visible != nullptr) keys = std::min(keys, index_at(*shape_.visible, token));
-  return std::max<Index>(keys, 0);
+  Index end = plan.keys.size() - (shape_.causal ? plan.tokens.end - 1 - token : 0);
+  if (shape_.visible != nullptr)
+    end = std::min(end, std::max<Index>(index_at(*shape_.visible, token), 0) - plan.dropped);
+  end = std::max<Index>(end, 0);
+  return {std::max<Index>(end - shape_.window.value_or(end), 0), end};
 }
 
-Index AttentionPlan::most_visible_keys(Index b, Range rows) const {
-  Index most = visible_keys(b, rows.end - 1);
-  for (Index row = rows.begin; shape_.visible != nullptr && row < rows.end; row += shape_.group)
-    most = std::max(most, visible_keys(b, row));
-  return most;
+Range AttentionPlan::visible_to_any(Index b, Range rows) const {
+  Range any{visible_keys(b, rows.begin).begin, visible_keys(b, rows.end - 1).end};
+  // Only `visible` lets a later token see less. The last step may end within a token.
+  for (Index row = rows.begin; shape_.visible != nullptr && row < rows.end + shape_.group;
+       row += shape_.group) {
+    const Range own = visible_keys(b, std::min(row, rows.end - 1));
+    any = {std::min(any.begin, own.begin), std::max(any.end, own.end)};
+  }
+  return any;
+}
+
+void AttentionPlan::drop_unseen_keys(Index b) {
+  SequencePlan& plan = sequences_[b];
+  const Index rows = plan.tokens.size() * shape_.group;
+  if (rows == 0) return;
+  plan.dropped = visible_to_any(b, {0, rows}).begin;
+  plan.keys.begin += plan.dropped;
 }
 
 }  // namespace latenta::cpu

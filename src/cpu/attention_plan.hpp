@@ -7,6 +7,7 @@
 // always an aligned power of two and so a whole subtree. That is why they never change a bit.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "core/index.hpp"
@@ -27,11 +28,13 @@ struct AttentionShape {
   Index min_split = kKeyTile;
   bool causal = false;
   const TensorView* visible = nullptr;  ///< If set, the most keys that each token sees
+  std::optional<Index> window{};        ///< If set, a token sees only the newest so many of those
 };
 
 struct SequencePlan {
-  Range tokens;          ///< Filled by the caller
-  Range keys;            ///< Filled by the caller
+  Range tokens;  ///< Filled by the caller
+  Range keys;    ///< Filled by the caller. The plan drops those before every window.
+  Index dropped = 0;
   Index blocks = 0;      ///< For each key head
   Index split_keys = 0;  ///< Keys in a split
   Index task_keys = 0;   ///< Keys in a task
@@ -43,9 +46,10 @@ struct SequencePlan {
 struct AttentionTask {
   Index sequence = -1;  ///< Negative when the tasks have run out
   Index kv_head = 0;
-  Range rows;          ///< Row r is token r / group of the sequence, and head r % group
-  Range keys;          ///< Counted from the sequence's first key
-  Index partial = -1;  ///< Where the state goes; negative if it is the final result
+  Range rows;            ///< Row r is token r / group of the sequence, and head r % group
+  Range keys;            ///< Counted from the sequence's first key that was not dropped
+  Index first_tile = 0;  ///< Where, among `keys`, the first tile starts that any row may see
+  Index partial = -1;    ///< Where the state goes; negative if it is the final result
 };
 
 /// What is known of a batch before it is planned.
@@ -78,11 +82,13 @@ class AttentionPlan {
   /// The task that leaves partial state `i`.
   [[nodiscard]] AttentionTask task_of_partial(Index i) const;
 
-  /// How many of its sequence's keys a row sees.
-  [[nodiscard]] Index visible_keys(Index b, Index row) const;
+  /// Which of its sequence's keys a row sees.
+  [[nodiscard]] Range visible_keys(Index b, Index row) const;
 
  private:
-  [[nodiscard]] Index most_visible_keys(Index b, Range rows) const;
+  /// The least range that holds the keys of all those rows.
+  [[nodiscard]] Range visible_to_any(Index b, Range rows) const;
+  void drop_unseen_keys(Index b);
 
   AttentionShape shape_;
   std::span<SequencePlan> sequences_;

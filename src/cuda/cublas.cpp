@@ -34,24 +34,24 @@ std::optional<int> leading(Index stride, Index rows, Index width) {
 
 class Library {
  public:
-  Library(std::string_view op, Cublas lent) : op_(op), lent_(lent) {}
+  Library(std::string_view op, Cublas given) : op_(op), given_(given) {}
 
   template <typename... Arguments>
   int call(const char* name, Arguments... arguments) const {
-    void* address = dlsym(lent_.library == nullptr ? RTLD_DEFAULT : lent_.library, name);
+    void* address = dlsym(given_.library == nullptr ? RTLD_DEFAULT : given_.library, name);
     if (address == nullptr) {
       throw Error(Error::Kind::kValue,
                   message(op_, ": context.cublas must give a library that has ", name));
     }
     const int status =
-        reinterpret_cast<int (*)(void*, Arguments...)>(address)(lent_.handle, arguments...);
+        reinterpret_cast<int (*)(void*, Arguments...)>(address)(given_.handle, arguments...);
     if (status == 0 || status == kNotSupported) return status;
     throw Error(Error::Kind::kDevice, message(op_, ": ", name, " failed with status ", status));
   }
 
  private:
   std::string_view op_;
-  Cublas lent_;
+  Cublas given_;
 };
 
 }  // namespace
@@ -71,9 +71,9 @@ bool multiply_with_cublas(const Gpu& gpu, const Matmul& matmul, const TensorView
       (out.dtype != a.dtype && out.dtype != DType::kFloat32)) {
     return false;
   }
-  const Cublas lent = gpu.borrow_cublas();
-  if (lent.handle == nullptr) return false;
-  const Library cublas(gpu.op(), lent);
+  const Cublas given = gpu.borrow_cublas();
+  if (given.handle == nullptr) return false;
+  const Library cublas(gpu.op(), given);
 
   // Setting the stream here would also drop the workspace that the caller gave the handle.
   cudaStream_t stream = nullptr;

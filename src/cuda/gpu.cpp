@@ -72,10 +72,10 @@ OnDevice::~OnDevice() {
 }
 
 Cublas Gpu::borrow_cublas() const {
-  const Cublas lent = context().cublas();
+  const Cublas given = context().cublas();
   // The caller may have gone through devices of its own.
   require(op(), "choosing the device", cudaSetDevice(launch_.device_index));
-  return lent;
+  return given;
 }
 
 cudaLaunchConfig_t Gpu::configure(const void* kernel, Grid grid) const {

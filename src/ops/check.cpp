@@ -39,19 +39,18 @@ bool dense_along(const TensorView& view, int axis) {
   return view.strides[axis] == 1 || view.shape[axis] == 1 || view.size() == 0;
 }
 
+bool is_gpu(Device device) { return device == Device::kCuda || device == Device::kRocm; }
+
 std::string place_of(const TensorView& view) {
-  return view.device == Device::kCuda ? message("cuda:", view.device_index)
-                                      : message(name_of(view.device));
+  return is_gpu(view.device) ? message(name_of(view.device), ":", view.device_index)
+                             : message(name_of(view.device));
 }
 
 }  // namespace
 
-Check::Check(std::string_view op, Named lead) : op_(op), lead_(lead) {
-  if (lead.view->device == Device::kOther) refuse_device();
-}
-
 const KernelTable& Check::kernels() const {
-  if (lead().device == Device::kCuda && cuda::kernels() == nullptr) refuse_device();
+  const bool on_cuda = lead().device == Device::kCuda && cuda::kernels() != nullptr;
+  if (lead().device != Device::kCpu && !on_cuda) refuse_device();
   return kernels_for(op_, lead().device);
 }
 
@@ -65,7 +64,7 @@ void Check::fail(Error::Kind kind, const std::string& text) const {
 
 void Check::layout(Named tensor, Shape shape) const {
   const TensorView& view = *tensor.view;
-  const bool gpu = lead().device == Device::kCuda;
+  const bool gpu = is_gpu(lead().device);
   if (view.device != lead().device || (gpu && view.device_index != lead().device_index)) {
     refuse(tensor.name, " must be on ", place_of(lead()), " like ", lead_.name, ", got ",
            place_of(view));
@@ -90,7 +89,7 @@ void Check::fits_gpu(Named tensor) const {
 }
 
 void Check::attention_rows(Named queries) const {
-  if (lead().device != Device::kCuda) return;
+  if (!is_gpu(lead().device)) return;
   const Index rows = queries.view->shape[0] * queries.view->shape[1];
   that(rows <= cuda::kMaxCount, queries.name,
        " must have at most 2^30 tokens times heads on a GPU, got ", rows);
@@ -184,6 +183,7 @@ CacheShape Check::cache(const LatentCache& cache) const {
 
 void Check::disjoint(Named result, Named other) const {
   if (result.view == nullptr || other.view == nullptr) return;
+  if (result.view->device == Device::kOther) return;  // Its address may be a handle
   that(!overlap(*result.view, *other.view), result.name,
        " is written, so it must not share memory with ", other.name, ", but it does");
 }

@@ -54,7 +54,7 @@ struct CacheShape {
 class Check {
  public:
   /// All tensors must be on the device of `lead`.
-  Check(std::string_view op, Named lead);
+  Check(std::string_view op, Named lead) : op_(op), lead_(lead) {}
 
   [[nodiscard]] std::string_view op() const { return op_; }
   [[nodiscard]] const TensorView& lead() const { return *lead_.view; }

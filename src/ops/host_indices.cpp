@@ -15,9 +15,9 @@ bool asked_to_check(const Check& check) {
   return text == "1";
 }
 
-bool can_copy(const Launch& launch) {
+bool can_copy(const Launch& launch, Device device) {
   if (launch.context->check_only) return launch.context->copy_to_host != nullptr;
-  return cuda::kernels() != nullptr && !cuda::is_capturing(launch);
+  return device == Device::kCuda && cuda::kernels() != nullptr && !cuda::is_capturing(launch);
 }
 
 }  // namespace
@@ -25,7 +25,7 @@ bool can_copy(const Launch& launch) {
 HostIndices::HostIndices(const Check& check, const Context& context)
     : launch_(launch_of(check, context)),
       readable_(check.lead().device == Device::kCpu ||
-                (asked_to_check(check) && can_copy(launch_))) {}
+                (asked_to_check(check) && can_copy(launch_, check.lead().device))) {}
 
 TensorView HostIndices::operator()(const TensorView& indices) {
   if (indices.device == Device::kCpu || indices.size() == 0) return indices;

@@ -24,9 +24,21 @@ inline Launch launch_of(const Check& check, const Context& context) {
           .workspace = nullptr};
 }
 
+inline std::byte* workspace_of(const Check& check, const Context& context, std::size_t bytes) {
+  if (bytes > 0 && context.allocate) {
+    auto* workspace = static_cast<std::byte*>(context.allocate(bytes));
+    check.that(workspace != nullptr, "context.allocate must return ", bytes, " bytes, got null");
+    return workspace;
+  }
+  check.that(context.workspace.size() >= bytes, "context.workspace must hold ", bytes,
+             " bytes (see workspace_size), got ", context.workspace.size());
+  return context.workspace.data();
+}
+
 template <typename Args>
 std::size_t scratch_size(const Check& check, Entry<Args> entry, const Args& args,
                          const Context& context) {
+  if (context.check_only) return 0;
   const Kernel<Args>* kernel = check.kernels().*entry;
   if (kernel->workspace_size == nullptr) return 0;
   return kernel->workspace_size(args, launch_of(check, context));
@@ -39,16 +51,9 @@ void launch(const Check& check, Entry<Args> entry, const Args& args, const Conte
   Launch launch = launch_of(check, context);
   launch.sized_for_contents = static_cast<bool>(context.allocate);
   const std::size_t bytes = kernel->workspace_size ? kernel->workspace_size(args, launch) : 0;
-  if (bytes > 0 && context.allocate) {
-    launch.workspace = static_cast<std::byte*>(context.allocate(bytes));
-    check.that(launch.workspace != nullptr, "context.allocate must return ", bytes,
-               " bytes, got null");
-  } else {
-    check.that(context.workspace.size() >= bytes, "context.workspace must hold ", bytes,
-               " bytes (see workspace_size), got ", context.workspace.size());
-    launch.workspace = context.workspace.data();
-  }
+  launch.workspace = workspace_of(check, context, bytes);
   kernel->run(args, launch);
+  if (context.on_launch) context.on_launch(check.op());
 }
 
 }  // namespace latenta

@@ -23,6 +23,7 @@ Check check_shapes(const MergeStatesArgs& args) {
   }
   check.values({"out", args.out}, {tokens, heads, width});
   check.exactly(DType::kFloat32, {"lse", args.lse}, {tokens, heads});
+  check.exactly(DType::kFloat32, {"sink", args.sink}, {heads});
   return check;
 }
 
@@ -32,7 +33,7 @@ void merge_states(const MergeStatesArgs& args, const Context& context) {
   const Check check = check_shapes(args);
   const Named out{"out", args.out};
   const Named lse{"lse", args.lse};
-  check.results({out, lse}, {});
+  check.results({out, lse}, {{"sink", args.sink}});
   for (std::size_t i = 0; i < args.outs.size(); ++i) {
     if (!same_elements(args.out, args.outs[i]))
       check.disjoint(out, {"a part of outs", args.outs[i]});

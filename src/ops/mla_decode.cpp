@@ -1,7 +1,9 @@
 #include "latenta/mla_decode.hpp"
 
+#include "ops/attention_check.hpp"
 #include "ops/launch.hpp"
 #include "ops/pages.hpp"
+#include "ops/segments.hpp"
 
 namespace latenta {
 namespace {
@@ -16,10 +18,7 @@ Check check_shapes(const MlaDecodeArgs& args) {
   const Dim heads{"H", args.q_latent.shape[1]};
   check.values({"q_rope", args.q_rope}, {tokens, heads, {"R", cache.rope_dim}}, like);
   check_sequences(check, args, {"q_latent", args.q_latent});
-  check.indices({"visible", args.visible}, {tokens});
-  check.finite("scale", args.scale);
-  check.that(!args.integer_products || args.cache.latent.dtype == DType::kInt8,
-             "integer_products needs an int8 cache, got ", name_of(args.cache.latent.dtype));
+  check_options(check, options_of(args), tokens, heads, args.cache.latent.dtype);
   check.values({"out", args.out}, {tokens, heads, {"C", cache.latent_dim}});
   check.exactly(DType::kFloat32, {"lse", args.lse}, {tokens, heads});
   return check;
@@ -29,23 +28,26 @@ Check check_shapes(const MlaDecodeArgs& args) {
 
 void mla_decode(const MlaDecodeArgs& args, const Context& context) {
   const Check check = check_shapes(args);
-  check.results({{"out", args.out}, {"lse", args.lse}}, {{"q_latent", args.q_latent},
-                                                         {"q_rope", args.q_rope},
-                                                         {"cache.latent", args.cache.latent},
-                                                         {"cache.rope", args.cache.rope},
-                                                         {"cache.scale", args.cache.scale},
-                                                         {"block_table", args.block_table},
-                                                         {"seq_lens", args.seq_lens},
-                                                         {"cu_seqlens_q", args.cu_seqlens_q},
-                                                         {"visible", args.visible}});
+  check_state(check, options_of(args), args.out, args.lse,
+              {{"q_latent", args.q_latent},
+               {"q_rope", args.q_rope},
+               {"cache.latent", args.cache.latent},
+               {"cache.rope", args.cache.rope},
+               {"cache.scale", args.cache.scale},
+               {"block_table", args.block_table},
+               {"seq_lens", args.seq_lens},
+               {"cu_seqlens_q", args.cu_seqlens_q}});
   if (HostIndices host(check, context); host.readable()) {
     check_pages(check, host, args, {"q_latent", args.q_latent}, args.cache);
   }
+  if (!args.segments.empty()) return attend_segments(check, args, context);
   launch(check, &KernelTable::mla_decode, args, context);
 }
 
 std::size_t workspace_size(const MlaDecodeArgs& args, const Context& context) {
-  return scratch_size(check_shapes(args), &KernelTable::mla_decode, args, context);
+  const Check check = check_shapes(args);
+  if (!args.segments.empty()) return segments_workspace_size(check, args, context);
+  return scratch_size(check, &KernelTable::mla_decode, args, context);
 }
 
 }  // namespace latenta

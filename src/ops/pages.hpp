@@ -1,6 +1,9 @@
 // The rules of sequences in a paged cache, for the operators that read them.
 #pragma once
 
+#include <algorithm>
+
+#include "core/attention_options.hpp"
 #include "ops/check.hpp"
 #include "ops/host_indices.hpp"
 
@@ -17,12 +20,21 @@ void check_sequences(const Check& check, const Args& args, Named queries) {
              " entries of seq_lens, got ", queries.view->shape[0]);
 }
 
+/// Pages that lie wholly before every query's window may have been given away.
+template <typename Args>
+Index first_key_read(const Args& args, const AttentionOptions& options, Index b, Index length) {
+  if (!options.window || options.visible) return 0;
+  const Index later = options.causal ? tokens_of(args.cu_seqlens_q, b).size() - 1 : 0;
+  return std::max<Index>(length - later - std::min(*options.window, length), 0);
+}
+
 /// Checks the index values, and returns `given` with them readable.
 template <typename Args>
 Args check_pages(const Check& check, HostIndices& host, const Args& given, Named queries,
                  const LatentCache& cache) {
   const Args args = host.fetch(given, &Args::block_table, &Args::seq_lens, &Args::cu_seqlens_q);
   check.cumulative({"cu_seqlens_q", args.cu_seqlens_q}, queries.view->shape[0], queries.name);
+  const AttentionOptions options = options_of(args);
   const Index pages = cache.latent.shape[0];
   const Index page_size = cache.latent.shape[1];
   const Index columns = args.block_table.shape[1];
@@ -31,7 +43,8 @@ Args check_pages(const Check& check, HostIndices& host, const Args& given, Named
     check.that(length >= 0 && length <= columns * page_size, "seq_lens[", b, "] must be in [0, ",
                columns * page_size, "], which block_table's ", columns, " pages of ", page_size,
                " hold, got ", length);
-    for (Index column = 0; column * page_size < length; ++column) {
+    const Index first = first_key_read(args, options, b, length);
+    for (Index column = first / page_size; column * page_size < length; ++column) {
       const Index page = index_at(args.block_table, b, column);
       check.that(page >= 0 && page < pages, "block_table[", b, ", ", column,
                  "] must be a page in [0, ", pages, "), got ", page);

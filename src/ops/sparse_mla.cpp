@@ -1,9 +1,10 @@
 #include "latenta/sparse_mla.hpp"
 
 #include "cuda/backend.hpp"
-#include "ops/check.hpp"
+#include "ops/attention_check.hpp"
 #include "ops/host_indices.hpp"
 #include "ops/launch.hpp"
+#include "ops/segments.hpp"
 
 namespace latenta {
 namespace {
@@ -22,11 +23,9 @@ Check check_shapes(const SparseMlaArgs& args) {
   check.values({"q_rope", args.q_rope}, {tokens, heads, {"R", cache.rope_dim}}, like);
   check.indices({"indices", args.indices}, {tokens, {"k"}});
   check.indices({"counts", args.counts}, {tokens});
-  check.exactly(DType::kFloat32, {"sink", args.sink}, {heads});
-  check.finite("scale", args.scale);
+  check_options(check, options_of(args), tokens, heads, args.cache.latent.dtype);
   check.values({"out", args.out}, {tokens, heads, {"C", cache.latent_dim}});
   check.exactly(DType::kFloat32, {"lse", args.lse}, {tokens, heads});
-  check.exactly(DType::kFloat32, {"max_logits", args.max_logits}, {tokens, heads});
   return check;
 }
 
@@ -47,22 +46,24 @@ void check_slots(const Check& check, const SparseMlaArgs& args) {
 
 void sparse_mla(const SparseMlaArgs& args, const Context& context) {
   const Check check = check_shapes(args);
-  check.results({{"out", args.out}, {"lse", args.lse}, {"max_logits", args.max_logits}},
-                {{"q_latent", args.q_latent},
-                 {"q_rope", args.q_rope},
-                 {"cache.latent", args.cache.latent},
-                 {"cache.rope", args.cache.rope},
-                 {"cache.scale", args.cache.scale},
-                 {"indices", args.indices},
-                 {"counts", args.counts},
-                 {"sink", args.sink}});
+  check_state(check, options_of(args), args.out, args.lse,
+              {{"q_latent", args.q_latent},
+               {"q_rope", args.q_rope},
+               {"cache.latent", args.cache.latent},
+               {"cache.rope", args.cache.rope},
+               {"cache.scale", args.cache.scale},
+               {"indices", args.indices},
+               {"counts", args.counts}});
   if (HostIndices host(check, context); host.readable())
     check_slots(check, host.fetch(args, &SparseMlaArgs::indices, &SparseMlaArgs::counts));
+  if (!args.segments.empty()) return attend_segments(check, args, context);
   launch(check, &KernelTable::sparse_mla, args, context);
 }
 
 std::size_t workspace_size(const SparseMlaArgs& args, const Context& context) {
-  return scratch_size(check_shapes(args), &KernelTable::sparse_mla, args, context);
+  const Check check = check_shapes(args);
+  if (!args.segments.empty()) return segments_workspace_size(check, args, context);
+  return scratch_size(check, &KernelTable::sparse_mla, args, context);
 }
 
 }  // namespace latenta

@@ -1,6 +1,6 @@
 #include "latenta/varlen_attention.hpp"
 
-#include "ops/check.hpp"
+#include "ops/attention_check.hpp"
 #include "ops/host_indices.hpp"
 #include "ops/launch.hpp"
 
@@ -62,8 +62,7 @@ Check check_shapes(const VarlenAttentionArgs& args) {
     check.that(args.k_rope->shape[1] == kv_heads || args.k_rope->shape[1] == 1,
                "k_rope must have one head or k's ", kv_heads, ", got ", args.k_rope->shape[1]);
   }
-  check.indices({"visible", args.visible}, {tokens});
-  check.finite("scale", args.scale);
+  check_options(check, options_of(args), tokens, heads, args.k.dtype);
   check.values({"out", args.out}, {tokens, heads, {"Dv", args.v.shape[args.v.rank - 1]}});
   check.exactly(DType::kFloat32, {"lse", args.lse}, {tokens, heads});
   return check;
@@ -88,16 +87,16 @@ void check_lengths(const Check& check, const VarlenAttentionArgs& args) {
 
 void varlen_attention(const VarlenAttentionArgs& args, const Context& context) {
   const Check check = check_shapes(args);
-  check.results({{"out", args.out}, {"lse", args.lse}}, {{"q", args.q},
-                                                         {"k", args.k},
-                                                         {"v", args.v},
-                                                         {"q_rope", args.q_rope},
-                                                         {"k_rope", args.k_rope},
-                                                         {"cu_seqlens_q", args.cu_seqlens_q},
-                                                         {"cu_seqlens_k", args.cu_seqlens_k},
-                                                         {"k_lens", args.k_lens},
-                                                         {"k_starts", args.k_starts},
-                                                         {"visible", args.visible}});
+  check_state(check, options_of(args), args.out, args.lse,
+              {{"q", args.q},
+               {"k", args.k},
+               {"v", args.v},
+               {"q_rope", args.q_rope},
+               {"k_rope", args.k_rope},
+               {"cu_seqlens_q", args.cu_seqlens_q},
+               {"cu_seqlens_k", args.cu_seqlens_k},
+               {"k_lens", args.k_lens},
+               {"k_starts", args.k_starts}});
   if (HostIndices host(check, context); host.readable()) {
     using Args = VarlenAttentionArgs;
     check_lengths(check, host.fetch(args, &Args::cu_seqlens_q, &Args::cu_seqlens_k, &Args::k_lens,

@@ -10,6 +10,7 @@ add_executable(latenta_tests
   attention_plan_test.cpp
   attention_test.cpp
   cuda_tiles_test.cpp
+  layer_test.cpp
   mrope_test.cpp
   projection_test.cpp
   quantised_test.cpp

@@ -48,7 +48,7 @@ void expect_exact_cover(std::vector<SequencePlan> batch, int threads) {
   for (Index i = 0; i < plan.tasks(); ++i) {
     const AttentionTask task = plan.task(i);
     for (Index row = task.rows.begin; row < task.rows.end; ++row) {
-      const Index seen = std::min(task.keys.end, plan.visible_keys(task.sequence, row));
+      const Index seen = std::min(task.keys.end, plan.visible_keys(task.sequence, row).end);
       keys_of_row[{task.sequence, task.kv_head, row}] += std::max<Index>(0, seen - task.keys.begin);
     }
   }
@@ -57,7 +57,7 @@ void expect_exact_cover(std::vector<SequencePlan> batch, int threads) {
     rows += sequence.tokens.size() * kShape.group * kShape.kv_heads;
   ASSERT_EQ(std::ssize(keys_of_row), rows);
   for (const auto& [place, keys] : keys_of_row) {
-    ASSERT_EQ(keys, plan.visible_keys(std::get<0>(place), std::get<2>(place)));
+    ASSERT_EQ(keys, plan.visible_keys(std::get<0>(place), std::get<2>(place)).end);
   }
 }
 

@@ -6,9 +6,11 @@ endif()
 include(${PROJECT_SOURCE_DIR}/cmake/nanobind.cmake)
 
 set(caster ${PROJECT_SOURCE_DIR}/bindings/tensor_caster.cpp)
+set(bindings fields.cpp layer.cpp module.cpp operators.cpp)
+list(TRANSFORM bindings PREPEND ${PROJECT_SOURCE_DIR}/bindings/)
 nanobind_add_module(emulated NB_DOMAIN latenta NB_SUPPRESS_WARNINGS NOSTRIP NOMINSIZE
   ${LATENTA_CUDA_SOURCES}
-  ${PROJECT_SOURCE_DIR}/bindings/module.cpp
+  ${bindings}
   ${caster}
   block.cpp
   controls.cpp
@@ -32,7 +34,7 @@ set_source_files_properties(${caster} PROPERTIES COMPILE_DEFINITIONS view_of=hos
 set_source_files_properties(block.cpp fiber.cpp tensor_cores.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-sanitize=all;-march=native")
 set_source_files_properties(cublas.cpp PROPERTIES COMPILE_OPTIONS -O2)
-set_source_files_properties(${PROJECT_SOURCE_DIR}/bindings/module.cpp controls.cpp PROPERTIES
+set_source_files_properties(${bindings} controls.cpp PROPERTIES
   COMPILE_OPTIONS "-O0;-fno-sanitize=all")
 get_target_property(linked emulated LINK_LIBRARIES)
 list(FILTER linked INCLUDE REGEX "^nanobind")

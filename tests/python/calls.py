@@ -4,8 +4,8 @@ import torch
 
 import latenta
 from latenta import LatentCache, Projection
-from latenta.quantization import to_static_int8
-from latenta.synthetic import LayerShape, Random
+from latenta.models.synthetic import LayerShape, Random
+from latenta.weights.quantization import to_static_int8
 from support import offsets, quantised_like
 
 SHAPE = LayerShape(hidden=24, query_rank=12, heads=2, latent=16, rope=4, nope=8, value=6)

@@ -23,9 +23,8 @@ settings.register_profile("quick", settings.get_profile("seeded"), max_examples=
 settings.load_profile("seeded")
 
 
-SETS = (
-    {} if gpus.EMULATED or gpus.TRITON else {each.name: each for each in latenta.instruction_sets()}
-)
+OTHER = "triton" if gpus.TRITON else "pytorch" if gpus.PYTORCH else "cuda"
+SETS = {} if gpus.EMULATED or OTHER != "cuda" else {x.name: x for x in latenta.instruction_sets()}
 
 
 @pytest.fixture
@@ -36,7 +35,7 @@ def gpu(monkeypatch):
     latenta.check_indices()
 
 
-@pytest.fixture(params=[*SETS, "triton" if gpus.TRITON else "cuda"])
+@pytest.fixture(params=[*SETS, OTHER])
 def backend(request):
     """Runs a test on each build of the kernels."""
     if request.param in gpus.BACKENDS:

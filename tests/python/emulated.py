@@ -20,7 +20,7 @@ for name in ("latenta._native", "emulator"):
 
 import emulator  # noqa: E402
 
-from latenta import _cuda, _registry  # noqa: E402
+from latenta.backends import native  # noqa: E402
 
 emulator.stream = 0
 emulator.handle = (ctypes.c_int64 * 2)()  # cuBLAS's stream and math mode
@@ -40,7 +40,7 @@ def cublas(index):
     return ctypes.addressof(emulator.handle), ctypes.CDLL(PATH)._handle
 
 
-_cuda._allocate, _cuda._cublas = allocate, cublas
-_cuda._current_stream = lambda index: emulator.stream
-_registry.lend_cpu = lambda: _cuda.lend(emulator.runtime.tensor_device)
+native._allocate, native._cublas = allocate, cublas
+native.current_stream = lambda index: emulator.stream
+native.cpu_resources = lambda: native.gpu_resources(emulator.runtime.tensor_device)
 torch.cuda.synchronize = lambda index: None

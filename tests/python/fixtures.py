@@ -9,21 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 
-import latenta
+from latenta.backends.interface import watching
 
 
 @pytest.fixture
-def kernels(monkeypatch):
-    """Counts the calls that reach the native library and return, by operator."""
+def kernels():
+    """Counts the kernels that are launched, by operator, inside a layer's call too."""
     calls = Counter()
-    for name, native in latenta._registry.NATIVE.items():
-
-        def counted(*args, name=name, native=native):
-            native(*args)
-            calls[name] += 1
-
-        monkeypatch.setitem(latenta._registry.NATIVE, name, counted)
-    return calls
+    with watching(lambda name: calls.update([name])):
+        yield calls
 
 
 @pytest.fixture(scope="session")

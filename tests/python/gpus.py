@@ -1,16 +1,18 @@
 """Ways to run GPU kernels under a test that is written with CPU tensors."""
 
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 
 import latenta
-from latenta import _backend, _cuda, _registry
+from latenta.backends import choice, native
+from latenta.backends.in_python import triton_backend
 
-BACKENDS = ("cuda", "triton")
-TRITON = _backend.choice == "triton"
+BACKENDS = ("cuda", "triton", "pytorch")
+TRITON = choice.forced == "triton"
+PYTORCH = choice.forced == "pytorch"
 EMULATED = latenta.cuda_architectures() == ["emulated"]
 emulator = sys.modules["emulator"] if EMULATED else None
 
@@ -68,12 +70,12 @@ def _through_gpu(function):
 def mirrored(monkeypatch):
     if reason := why_no_hardware():
         pytest.skip(reason)
-    for name, native in _registry.NATIVE.items():
+    for name, function in native.NATIVE.items():
 
-        def on_gpu(_, *args, native=native):
-            native(_cuda.lend(torch.cuda.current_device()), *args)
+        def on_gpu(_, *args, function=function):
+            function(native.gpu_resources(torch.cuda.current_device()), *args)
 
-        monkeypatch.setitem(_registry.NATIVE, name, _through_gpu(on_gpu))
+        monkeypatch.setitem(native.NATIVE, name, _through_gpu(on_gpu))
     yield
 
 
@@ -101,17 +103,20 @@ def _hurry_interpreter(monkeypatch):
 @contextmanager
 def in_triton(monkeypatch):
     """The native library only checks here, so any result is this back end's."""
-    backend = _backend.triton_backend()
+    backend = triton_backend()
     if backend.launch.INTERPRETED:
         _hurry_interpreter(monkeypatch)
     else:
         monkeypatch.setattr(backend.launch, "INTERPRETED", True)  # Lets CPU tensors in.
-        for name, function in backend.OPERATORS.items():
-            monkeypatch.setitem(backend.OPERATORS, name, _through_gpu(function))
+        for operators in (backend.OPERATORS, choice.PYTORCH.operators):
+            for name, function in operators.items():
+                monkeypatch.setitem(operators, name, _through_gpu(function))
     yield
 
 
 def kernels_of_a_gpu(monkeypatch):
+    if PYTORCH:
+        return nullcontext()
     if TRITON:
         return in_triton(monkeypatch)
     return emulated() if EMULATED else mirrored(monkeypatch)

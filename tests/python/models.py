@@ -11,7 +11,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from latenta.synthetic import Random
+from latenta.models.synthetic import Random
 
 VOCABULARY = 97
 

@@ -4,7 +4,7 @@ import torch
 
 import latenta
 from latenta import LatentCache, reference
-from latenta.accuracy import row_errors
+from latenta.reference.accuracy import row_errors
 
 
 def run(op, hidden, weights, cos_sin, positions, slots, cache_dtype=None, **options):

@@ -5,8 +5,8 @@ import math
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from latenta.families import QWEN_VL
-from latenta.synthetic import Random
+from latenta.models.families import QWEN_VL
+from latenta.models.synthetic import Random
 
 FAMILIES = list(QWEN_VL)
 IMAGE, VIDEO, START, END = range(96, 100)

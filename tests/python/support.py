@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import latenta
 from latenta import LatentCache
-from latenta.accuracy import lse_errors, row_errors
-from latenta.quantization import narrow, quantize
-from latenta.synthetic import Random
+from latenta.models.synthetic import Random
+from latenta.reference.accuracy import lse_errors, row_errors
+from latenta.weights.quantization import narrow, quantize
 
 NAN, INF = math.nan, math.inf
 

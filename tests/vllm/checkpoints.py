@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import Cache
 
-from latenta.quantization import quantize
+from latenta.weights.quantization import quantize
 from models import YARN, build
 
 WIDTHS = {

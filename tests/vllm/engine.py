@@ -12,16 +12,10 @@ class Counting:
     """vLLM mixes it into its workers."""
 
     def start_counting(self):
-        from latenta._registry import NATIVE
+        from latenta.backends import interface
 
         self.kernels = Counter()
-        for name, native in NATIVE.items():
-
-            def counted(*args, name=name, native=native):
-                native(*args)
-                self.kernels[name] += 1
-
-            NATIVE[name] = counted
+        interface.on_launch = lambda name: self.kernels.update([name])
 
     def report(self):
         return sorted({type(x).__name__ for x in self.get_model().modules()}), dict(self.kernels)

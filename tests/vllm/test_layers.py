@@ -9,9 +9,10 @@ from vllm.plugins import load_general_plugins
 import latenta
 from checkpoints import model_of
 from harness import loaded
-from latenta._backend import chosen, triton_backend
+from latenta.backends.choice import chosen
+from latenta.backends.in_python import triton_backend
 from latenta.integrations.vllm import modules
-from latenta.synthetic import Random
+from latenta.models.synthetic import Random
 
 # A prompt alone; a decode beside prompts; decodes beside a prompt's second chunk; decodes.
 STEPS = [
@@ -171,3 +172,10 @@ def test_mrope(kernels, interleaved, shape):
     stock = MRotaryEmbedding.forward_native(rope, positions, q, k)
     torch.testing.assert_close(rope(positions, q, k), stock)
     assert kernels == {"mrope": 1}
+
+
+def test_vllms_own_class_is_back_once_a_layer_is_built(tmp_path):
+    from vllm.model_executor.layers import attention, mla
+
+    with loaded(model_of("deepseek_v3", torch.float32), tmp_path):
+        assert mla.MLAAttention is attention.MLAAttention

@@ -11,7 +11,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 import latenta
 from latenta.bench.case import Case, Race, Work, copies_of, rotating
-from latenta.synthetic import Random
+from latenta.models.synthetic import Random
 
 SCALE = 1 / math.sqrt(192)
 LATENT, ROPE = 512, 64

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 import latenta
-from latenta import _backend
+from latenta.backends.choice import chosen
 from latenta.bench import quantised_cases, rope_cases, sparse_cases
 from latenta.bench.attention_cases import (
     LATENT,
@@ -26,7 +26,7 @@ from latenta.bench.attention_cases import (
 )
 from latenta.bench.case import Case, Race, copies_of, rotating
 from latenta.bench.projection_cases import bmm, preprocess
-from latenta.synthetic import V2_LITE, V3, Random
+from latenta.models.synthetic import V2_LITE, V3, Random
 
 PAGE = 64
 SDPA = {
@@ -148,7 +148,7 @@ def beside_triton(prepare: Callable[[], Any]) -> Race:
     race: Race = prepare()
 
     def in_triton() -> Tensor:
-        with _backend.chosen("triton"):
+        with chosen("triton"):
             return race.latenta()
 
     return replace(race, optional=race.optional | {"latenta's Triton": in_triton})

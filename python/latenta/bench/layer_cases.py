@@ -14,7 +14,7 @@ from latenta.bench.case import Call, Case, Race, Result, Work, copies_of, rotati
 from latenta.bench.generation import batch_decode_rate, generate
 from latenta.bench.measure import peak_memory
 from latenta.bench.projection_cases import preprocess_weights, unfused
-from latenta.synthetic import V2_LITE, Random, v2_lite_model
+from latenta.models.synthetic import V2_LITE, Random, v2_lite_model
 
 PAGE = 64
 ROW = V2_LITE.latent + V2_LITE.rope

@@ -18,7 +18,7 @@ from latenta.bench.machine import keep_freed_memory
 from latenta.bench.measure import AGREEMENT, DisagreementError, timing_of
 from latenta.bench.ranks import run_ranks
 from latenta.context_parallel import Grid, GridAllocator, Shard
-from latenta.synthetic import V2_LITE, Random
+from latenta.models.synthetic import V2_LITE, Random
 
 PAGE = 64
 RANKS = 2

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import latenta
 from latenta.bench.attention_cases import attention_work
 from latenta.bench.case import Call, Case, Race, copies_of, rotating
-from latenta.synthetic import Random
+from latenta.models.synthetic import Random
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 

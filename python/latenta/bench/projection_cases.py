@@ -9,7 +9,7 @@ from torch.nn.functional import linear, rms_norm
 import latenta
 from latenta import LatentCache, MLAWeights
 from latenta.bench.case import Case, Race, Work, copies_of, rotating
-from latenta.synthetic import V2_LITE, V3, LayerShape, Random
+from latenta.models.synthetic import V2_LITE, V3, LayerShape, Random
 
 
 def preprocess_weights(weights: MLAWeights) -> int:

@@ -12,10 +12,10 @@ from latenta import LatentCache, MLAWeights
 from latenta.bench.attention_cases import LATENT, ROPE, SCALE
 from latenta.bench.case import Case, Race, Work, copies_of, rotating
 from latenta.bench.projection_cases import preprocess_weights
-from latenta.entries import QUANTS
-from latenta.quantization import quantize
-from latenta.synthetic import V2_LITE, V3, LayerShape, Random, quantised
-from latenta.weights import FORMS
+from latenta.cache.entries import QUANTS
+from latenta.models.synthetic import V2_LITE, V3, LayerShape, Random, quantised
+from latenta.weights.mla import FORMS
+from latenta.weights.quantization import quantize
 
 OWN = "latenta bf16"
 

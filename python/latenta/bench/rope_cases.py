@@ -9,7 +9,7 @@ from torch import Tensor
 import latenta
 from latenta import reference
 from latenta.bench.case import Call, Case, Race, Work, copies_of, rotating
-from latenta.synthetic import Random
+from latenta.models.synthetic import Random
 
 HEADS, KV_HEADS, WIDTH = 28, 4, 128
 

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from latenta._registry import NATIVE
+from latenta.backends.native import NATIVE
 from latenta.bench.attention_cases import decode, prefill
 from latenta.bench.case import Call, Case, Race, Result
 from latenta.bench.layer_cases import Step

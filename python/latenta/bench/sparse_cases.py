@@ -12,7 +12,7 @@ import latenta
 from latenta import Batch, LatentCache, MLAAttention
 from latenta.bench.attention_cases import LATENT, ROPE, SCALE, attention_work, matmuls
 from latenta.bench.case import Case, Race, Work, copies_of, rotating
-from latenta.synthetic import V3, Random
+from latenta.models.synthetic import V3, Random
 
 TOP_K, PAGE = 2048, 64
 INDEX_HEADS, INDEX_WIDTH = 64, 128

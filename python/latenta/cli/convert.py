@@ -14,7 +14,7 @@ from latenta.cli import sample
 from latenta.cli.checkpoints import load_config, load_model, load_tokenizer
 from latenta.cli.common import CommandError, at_least, need_package, open_console
 from latenta.models.conversion import check_source, convert
-from latenta.synthetic import Random
+from latenta.models.synthetic import Random
 
 # Of the largest logit. Rounding in float32 leaves a few millionths.
 MOST_ERROR = 1e-3

@@ -24,7 +24,7 @@ from latenta.cli.common import (
     open_console,
 )
 from latenta.cli.convert import sample_model
-from latenta.synthetic import Random, v2_lite_model
+from latenta.models.synthetic import Random, v2_lite_model
 
 LAYERS = 3
 PROMPT_TOKENS = 3072

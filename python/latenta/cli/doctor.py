@@ -1,6 +1,7 @@
 """Show what was built and what is chosen, and check each operator against its reference."""
 
 import argparse
+import math
 import os
 from collections.abc import Callable
 from importlib import metadata
@@ -11,15 +12,16 @@ from rich.console import Console
 from rich.table import Table
 
 import latenta
-from latenta import _backend, _native, reference
-from latenta._registry import NATIVE
-from latenta.accuracy import EPSILON, lse_errors, row_errors
-from latenta.attention import AttentionState
+from latenta._core.library import extension
+from latenta.backends import choice
+from latenta.backends.in_python import triton_backend
+from latenta.backends.interface import kind_of
+from latenta.backends.native import NATIVE
 from latenta.bench.machine import processor
+from latenta.cli.checks import CHECKS
 from latenta.cli.common import CommandError, open_console, why_no_gpu
-from latenta.entries import QUANTS
-from latenta.quantization import to_fp8, to_int8, to_static_int8
-from latenta.synthetic import LayerShape, Random
+from latenta.models.synthetic import Random
+from latenta.reference.accuracy import EPSILON
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,13 +32,20 @@ def run(options: argparse.Namespace) -> int:
     console = open_console()
     _describe_cpu(console)
     devices = ["cpu", *_describe_gpus(console)]
-    if any(_backend.goes_to_triton(op, True) for op in NATIVE):
-        devices = _describe_triton(console, devices)
-    else:
-        console.print("Triton: not in use; LATENTA_BACKEND=triton selects it")
-        devices = [device for device in devices if device.startswith(_backend.choice)]
+    kinds = [kind_of(torch.device(device)) for device in ("cpu", "cuda")]
+    try:
+        if any(choice.choose("varlen_attention", kind) is choice.TRITON for kind in kinds):
+            devices = _describe_triton(console, devices)
+        else:
+            console.print("Triton: not in use; LATENTA_BACKEND=triton selects it")
+    except ImportError as error:
+        raise CommandError(error) from error
+    if choice.forced not in ("", "pytorch", "triton", "triton-prefill"):
+        devices = [device for device in devices if device.startswith(choice.forced)]
     if not devices:
-        raise CommandError(f"LATENTA_BACKEND is {_backend.choice}, which cannot run here")
+        raise CommandError(f"LATENTA_BACKEND is {choice.forced}, which cannot run here")
+    for device in devices:
+        _describe_choice(console, device)
     failed = [f"{name} on {device}" for device in devices for name in _check(console, device)]
     if failed:
         raise CommandError(f"wrong results from {', '.join(failed)}")
@@ -51,7 +60,7 @@ def _check(console: Console, device: str) -> list[str]:
     failed = []
     for name, check in CHECKS.items():
         with torch.device(device):
-            errors = [check(Random(dtype, device=device)) for dtype in EPSILON]
+            errors = [_error_of(console, check, Random(x, device=device)) for x in EPSILON]
         table.add_row(name, *(f"{error:.2f} {'ok' if error <= 1 else 'WRONG'}" for error in errors))
         if not all(error <= 1 for error in errors):
             failed.append(name)
@@ -59,16 +68,25 @@ def _check(console: Console, device: str) -> list[str]:
     return failed
 
 
+def _error_of(console: Console, check: Callable[[Random], float], random: Random) -> float:
+    """One operator's wrong result may be refused by the next."""
+    try:
+        return check(random)
+    except ValueError as error:
+        console.print(str(error), markup=False)
+        return math.inf
+
+
 def _describe_cpu(console: Console) -> None:
     try:
         transformers = metadata.version("transformers")
     except metadata.PackageNotFoundError:
         transformers = "not installed"
-    console.print(f"latenta {latenta.__version__}, built by {_native.compiler()}")
+    console.print(f"latenta {latenta.__version__}, built by {extension.compiler()}")
     console.print(f"torch {torch.__version__}; transformers {transformers}")
     console.print(f"CPU: {processor()}, {torch.get_num_threads()} threads")
     for name, features, supported in latenta.instruction_sets():
-        tested = "on hardware" if _native.has_run_on_hardware(name) else "only emulated"
+        tested = "on hardware" if extension.has_run_on_hardware(name) else "only emulated"
         verdict = "can run" if supported else "cannot run"
         console.print(f"  {name:12} {verdict:11} tested {tested:14} needs {features}")
     try:
@@ -79,7 +97,7 @@ def _describe_cpu(console: Console) -> None:
     why = "the fastest that can run"
     if os.environ.get("LATENTA_ISA"):
         why = "LATENTA_ISA asks for it"
-    elif not _native.has_run_on_hardware(fastest):
+    elif not extension.has_run_on_hardware(fastest):
         why += " and passes a self-check against portable"
     console.print(f"  Chosen: {chosen} ({why})")
 
@@ -104,172 +122,25 @@ def _describe_gpus(console: Console) -> list[str]:
 
 def _describe_triton(console: Console, native_devices: list[str]) -> list[str]:
     """Returns the devices that all operators can use."""
-    try:
-        backend = _backend.triton_backend()
-    except ImportError as error:
-        raise CommandError(error) from error
+    backend = triton_backend()
     console.print(f"Triton {backend.triton.__version__}:")
     console.print("  Its kernels have passed the interpreter, and have not yet run on any GPU.")
-    for how, operators in (("Triton", backend.IN_TRITON), ("PyTorch", backend.IN_PYTORCH)):
-        if names := [op for op in operators if _backend.goes_to_triton(op, True)]:
-            console.print(f"  In {how}: {', '.join(names)}")
-    on_cpu = backend.launch.INTERPRETED or not _backend.goes_to_triton("varlen_attention", False)
-    devices = ["cpu"] * on_cpu
-    for device in (f"cuda:{index}" for index in range(torch.cuda.device_count())):
-        name = backend.launch.architecture_of(torch.device(device))
+    on_cpu = choice.choose("varlen_attention", "cpu") is not choice.TRITON
+    devices = ["cpu"] * (on_cpu or backend.launch.INTERPRETED)
+    for device in (torch.device("cuda", index) for index in range(torch.cuda.device_count())):
+        name = backend.launch.architecture_of(device)
         known = name in backend.options.ARCHITECTURES
         console.print(f"  {device}: {name}, with {'its own' if known else 'safe'} options")
-        if device in native_devices or _backend.goes_to_triton("mla_decode", True):
-            devices.append(device)
+        is_native = choice.choose("mla_decode", kind_of(device)) is choice.NATIVE
+        if str(device) in native_devices or not is_native:
+            devices.append(str(device))
     return devices
 
 
-def _state_error(got: AttentionState, exact: AttentionState) -> float:
-    return float(max(row_errors(got.out, exact.out).max(), lse_errors(got.lse, exact.lse).max()))
-
-
-def _cache(random: Random) -> float:
-    cache, table = random.paged([40, 9], 16)
-    where = (torch.tensor([0, 17, 39, 8]), table, 16)
-    offsets = torch.tensor([0, 3, 4])
-    rows = random.normal(4, 512), random.normal(4, 64)
-    latenta.write_cache(*rows, cache, latenta.slots_of(*where, cu_seqlens=offsets))
-    slots = reference.slots_of(*where, cu_seqlens=offsets)
-    found = (*reference.read_cache(cache, slots), *latenta.read_cache(cache, slots))
-    return max(
-        float(row_errors(row, read).max()) for row, read in zip(rows * 2, found, strict=True)
-    )
-
-
-def _preprocess(random: Random) -> float:
-    weights = random.weights(LayerShape(hidden=200, query_rank=96, heads=3), bias=True)
-    places = torch.arange(9)
-    inputs = (
-        random.normal(9, 200),
-        weights,
-        latenta.rope_table(9, 64, device=random.device),
-        places,
-    )
-
-    def results(function: Callable[..., latenta.Queries], **options: object) -> list[torch.Tensor]:
-        cache = latenta.LatentCache.allocate(1, 9, dtype=random.dtype, device=random.device)
-        queries = function(*inputs, cache, places, **options)
-        return [queries.q, queries.q_rope, cache.latent, cache.rope]
-
-    exact = results(reference.mla_preprocess)
-
-    def error(got: list[torch.Tensor]) -> float:
-        return max(float(row_errors(a, b).max()) for a, b in zip(got, exact, strict=True))
-
-    # A fused operator may err twice as much as PyTorch's unfused steps.
-    unfused = error(results(reference.mla_preprocess, dtype=random.dtype))
-    return error(results(latenta.mla_preprocess)) / max(1, 2 * unfused)
-
-
-def _decode(random: Random) -> float:
-    cache, table = random.paged([700, 33], 16)
-    queries = random.normal(2, 16, 512), random.normal(2, 16, 64)
-    inputs = (*queries, cache, table, torch.tensor([700, 33]))
-    return _state_error(
-        latenta.mla_decode(*inputs, scale=0.1), reference.mla_decode(*inputs, scale=0.1)
-    )
-
-
-def _quantised_cache(random: Random) -> float:
-    errors = []
-    for quant in QUANTS:
-        cache, table = random.paged([300], 16, quant=quant)
-        inputs = (*random.normal(1, 16, 576).split(512, 2), cache, table, torch.tensor([300]))
-        states = (each.mla_decode(*inputs, scale=0.1) for each in (latenta, reference))
-        errors.append(_state_error(*states))
-    return max(errors)
-
-
-def _project(random: Random) -> float:
-    x, plain = random.normal(9, 272), latenta.Projection(random.normal(144, 272, std=0.1))
-    forms = (plain, to_fp8(plain), to_int8(plain), to_static_int8(plain, x))
-    return max(
-        float(row_errors(latenta.project(x, each), reference.project(x, each)).max())
-        for each in forms
-    )
-
-
-def _bmm_fp8(random: Random) -> float:
-    inputs = random.normal(9, 3, 256), random.normal(3, 256, 64).to(QUANTS["fp8"]), 0.1
-    return float(
-        row_errors(latenta.bmm_transpose_fp8(*inputs), reference.bmm_transpose_fp8(*inputs)).max()
-    )
-
-
-def _index_scores(random: Random) -> float:
-    keys, table = random.paged([300], 16, 128, 0)
-    inputs = random.normal(1, 32, 128), random.normal(1, 32), keys, table, torch.tensor([300])
-    got, exact = (each.index_scores(*inputs)[:, :300] for each in (latenta, reference))
-    return float(row_errors(got, exact).max())
-
-
-def _topk(random: Random) -> float:
-    inputs = random.normal(2, 9000), torch.tensor([9000, 40]), 100
-    return 2.0 * (latenta.topk_indices(*inputs) != reference.topk_indices(*inputs)).any().item()
-
-
-def _sparse(random: Random) -> float:
-    cache, _ = random.paged([320], 16)
-    inputs = (
-        *random.normal(2, 16, 576).split(512, 2),
-        cache,
-        random.permutation(320).view(2, -1) - 9,
-    )
-    return _state_error(*(each.sparse_mla(*inputs, scale=0.1) for each in (latenta, reference)))
-
-
-def _varlen(random: Random) -> float:
-    offsets = torch.tensor([0, 150, 157])
-    q, k, v = random.normal(157, 4, 192), random.normal(157, 2, 192), random.normal(157, 2, 128)
-    return _state_error(
-        latenta.varlen_attention(q, k, v, offsets, offsets, scale=0.2),
-        reference.varlen_attention(q, k, v, offsets, offsets, scale=0.2),
-    )
-
-
-def _merge(random: Random) -> float:
-    outs = [random.normal(5, 4, 128) for _ in range(3)]
-    lses = [random.normal(5, 4).float() for _ in range(3)]
-    return _state_error(latenta.merge_states(outs, lses), reference.merge_states(outs, lses))
-
-
-def _bmm(random: Random) -> float:
-    a, b = random.normal(7, 4, 512), random.normal(4, 512, 128)
-    return float(row_errors(latenta.bmm_transpose(a, b), reference.bmm_transpose(a, b)).max())
-
-
-def _mrope(random: Random) -> float:
-    fused, positions = random.normal(9, 6, 128), random.permutation(27).view(3, 9)
-    exact, table = fused.double(), latenta.rope_table(27, 128, device=random.device)
-    for op, heads in ((latenta.mrope, fused), (reference.mrope, exact)):
-        op(
-            heads[:, :4],
-            heads[:, 4:5],
-            positions,
-            table,
-            sections=(24, 20, 20),
-            interleave_sections=True,
-        )
-    return float(row_errors(fused, exact).max())
-
-
-CHECKS: dict[str, Callable[[Random], float]] = {
-    "write_cache, read_cache, slots_of": _cache,
-    "mla_preprocess": _preprocess,
-    "mla_decode": _decode,
-    "mla_decode from 8 bits": _quantised_cache,
-    "varlen_attention": _varlen,
-    "merge_states": _merge,
-    "bmm_transpose": _bmm,
-    "bmm_transpose_fp8": _bmm_fp8,
-    "project, in each form": _project,
-    "mrope": _mrope,
-    "index_scores": _index_scores,
-    "topk_indices": _topk,
-    "sparse_mla": _sparse,
-}
+def _describe_choice(console: Console, device: str) -> None:
+    by_backend: dict[str, list[str]] = {}
+    for op in NATIVE:
+        by_backend.setdefault(choice.choose(op, kind_of(torch.device(device))).name, []).append(op)
+    for name, operators in by_backend.items():
+        which = "all operators" if len(by_backend) == 1 else ", ".join(sorted(operators))
+        console.print(f"On {device}, {name}: {which}")

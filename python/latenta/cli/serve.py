@@ -14,7 +14,7 @@ from latenta.cli.common import (
     open_console,
 )
 from latenta.cli.convert import sample_model
-from latenta.families import ALIASES, FAMILIES, QWEN_VL, SUPPORTED
+from latenta.models.families import ALIASES, FAMILIES, QWEN_VL, SUPPORTED
 
 PAGE_SIZE = 64
 PACKAGES = ("transformers", "accelerate", "fastapi", "openai", "uvicorn")

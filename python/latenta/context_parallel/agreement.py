@@ -15,10 +15,10 @@ from zlib import crc32
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _resolve_process_group
 from torch.distributed import ProcessGroup
 
-from latenta._registry import register_in_python
+from latenta._core.internals import process_group_named
+from latenta._core.library import register_in_python
 
 
 @dataclass
@@ -41,7 +41,8 @@ def member_of(op: str, group: ProcessGroup | None) -> ProcessGroup:
 
 
 def group_named(name: Any) -> ProcessGroup:
-    return _resolve_process_group(name)
+    group: ProcessGroup = process_group_named(name)
+    return group
 
 
 @contextmanager

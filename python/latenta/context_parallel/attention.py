@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from latenta._arguments import allow, require, require_count, require_number
-from latenta.attention import AttentionState, merge_states, mla_decode
-from latenta.batch import causal_lengths
-from latenta.cache import LatentCache
+from latenta._core.arguments import allow, require, require_count, require_number
+from latenta._core.types import AttentionState
+from latenta.cache.paged import LatentCache
 from latenta.context_parallel.agreement import member_of, stamp_of
 from latenta.context_parallel.exchange import Link
 from latenta.context_parallel.ownership import Shard
+from latenta.layer.batch import causal_lengths
+from latenta.ops.attention import merge_states, mla_decode
 
 
 def all_heads(heads: Link, q_latent: Tensor, q_rope: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,14 +10,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latenta._arguments import allow, require, require_count
-from latenta.batch import causal_lengths, checked_counts, pages_needed, require_per_token
-from latenta.cache import slots_of
+from latenta._core.arguments import allow, require, require_count
 from latenta.context_parallel.agreement import agree, stamp_of
 from latenta.context_parallel.exchange import Link
 from latenta.context_parallel.grid import Grid
 from latenta.context_parallel.ownership import Shard, head_and_tail
-from latenta.pages import Pages
+from latenta.layer.batch import (
+    SpreadBatch,
+    causal_lengths,
+    checked_counts,
+    pages_needed,
+    require_per_token,
+)
+from latenta.layer.pages import Pages
+from latenta.ops.cache import slots_of
 
 # Up to so many new tokens, their states cost less to send than a longer context does.
 DECODE_TOKENS = 128
@@ -47,7 +53,7 @@ class Prefilled(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class GridBatch:
+class GridBatch(SpreadBatch):
     """What `MLAAttention` takes on a grid, in place of a `Batch`.
 
     A layer then maps this rank's rows to this rank's rows: `local` picks those before the first

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from latenta._registry import register_in_python
+from latenta._core.library import register_in_python
 from latenta.context_parallel.agreement import group_named, waiting_for_ranks
 
 # Of each part of a message, as the GPU's fast kernels need it.

@@ -1,18 +1,18 @@
 """Ranks as a grid of prefill ranks and decode ranks."""
 
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from latenta._arguments import require, require_count
+from latenta._core.arguments import require, require_count
+from latenta._core.internals import timeout_of
 from latenta.context_parallel.agreement import agree, member_of
 from latenta.context_parallel.ownership import Shard
-from latenta.projections import WEIGHT_BLOCK, AnyProjection, has_block_scales
-from latenta.weights import MLAWeights
+from latenta.weights.mla import MLAWeights
+from latenta.weights.projections import WEIGHT_BLOCK, AnyProjection, has_block_scales
 
 
 class Grid:
@@ -85,7 +85,7 @@ def _own_of(whole: ProcessGroup, parts: list[list[int]]) -> ProcessGroup | None:
         return whole
     own = next(part for part in parts if dist.get_rank() in part)
     options: dict[str, Any] = {
-        "timeout": _timeout_of(whole),
+        "timeout": timeout_of(whole),
         "backend": dist.get_backend_config(whole),
     }
     if whole.size() < dist.get_world_size():  # The other processes are not here to take part.
@@ -93,12 +93,6 @@ def _own_of(whole: ProcessGroup, parts: list[list[int]]) -> ProcessGroup | None:
         return group
     groups: list[ProcessGroup] = [dist.new_group(part, **options) for part in parts]
     return groups[parts.index(own)]
-
-
-def _timeout_of(group: Any) -> timedelta:
-    """A new group would not inherit it, and PyTorch has no public way to ask."""
-    timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
-    return timeout
 
 
 def _part(name: str, whole: AnyProjection, axis: int, rank: int, ranks: int) -> AnyProjection:

@@ -1,24 +1,30 @@
 """One MLA layer on a grid."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from latenta.attention import AttentionState, mla_decode
-from latenta.cache import CacheRows, LatentCache, write_cache
+from latenta._core.provided import provide
+from latenta._core.types import AttentionState, CacheRows
+from latenta.cache.paged import LatentCache
 from latenta.context_parallel.attention import all_heads, merged
 from latenta.context_parallel.batch import Decoded, GridBatch, own_slots
 from latenta.context_parallel.exchange import Link
 from latenta.context_parallel.prefill import Prefill
 from latenta.context_parallel.selection import best_positions
-from latenta.heads import Heads, Options
-from latenta.indexer import require_selection
-from latenta.preprocess import mla_preprocess
-from latenta.projections import project
-from latenta.sparse import index_scores, sparse_mla
-from latenta.weights import MLAWeights
+from latenta.layer.heads import Heads
+from latenta.layer.indexer import require_selection
+from latenta.layer.options import Options
+from latenta.ops.attention import mla_decode
+from latenta.ops.cache import write_cache
+from latenta.ops.preprocess import mla_preprocess
+from latenta.ops.project import project
+from latenta.ops.sparse import index_scores, sparse_mla
+from latenta.weights.mla import MLAWeights
 
 
-def begin_layer(
+def _begin(
     weights: MLAWeights, cache: object, key_cache: object, batch: GridBatch, options: Options
 ) -> Link:
     shaped = {name: getattr(weights, name).weight for name in ("q_up", "kv_down", "kv_up", "out")}
@@ -35,16 +41,20 @@ def begin_layer(
     return batch.begin("MLAAttention", shaped, settings)
 
 
+@provide
 def run_on_grid(
-    world: Link,
     weights: MLAWeights,
     options: Options,
     hidden: Tensor,
     cos_sin: Tensor | None,
     cache: LatentCache,
     batch: GridBatch,
-    key_cache: LatentCache | None,
+    given_keys: object,
+    check: Callable[[tuple[int, int]], LatentCache | None],
 ) -> Tensor:
+    """`check` takes this rank's share of the heads. Ranks that differ are found first."""
+    world = _begin(weights, cache, given_keys, batch, options)
+    key_cache = check((batch.grid.decode_rank, batch.grid.decode_ranks))
     heads, top_k, count = Heads(weights, options), weights.top_k, len(batch.tokens)
     if hidden.shape[:1] != (count,):
         raise ValueError(

@@ -7,13 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from latenta import indexer
-from latenta.attention import AttentionState, merge_states
-from latenta.cache import CacheRows, LatentCache, read_cache, slots_of
+from latenta._core.types import AttentionState, CacheRows
+from latenta.cache.paged import LatentCache
 from latenta.context_parallel.batch import GridBatch, padded
 from latenta.context_parallel.exchange import Link
-from latenta.heads import SPARSE_CHUNK, Heads
-from latenta.sparse import index_scores, sparse_mla, topk_indices
+from latenta.layer import indexer
+from latenta.layer.heads import SPARSE_CHUNK, Heads
+from latenta.ops.attention import merge_states
+from latenta.ops.cache import read_cache, slots_of
+from latenta.ops.sparse import index_scores, sparse_mla, topk_indices
 
 
 class Run(NamedTuple):

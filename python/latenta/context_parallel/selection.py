@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from latenta import sparse
-from latenta._arguments import require, require_count
+from latenta._core.arguments import require, require_count
 from latenta.context_parallel.agreement import member_of, stamp_of
 from latenta.context_parallel.attention import require_indices
 from latenta.context_parallel.exchange import Link
 from latenta.context_parallel.ownership import Shard
+from latenta.ops import sparse
 
 _NONE = torch.iinfo(torch.int32).max  # Sorts after every position
 

@@ -4,16 +4,19 @@ B is sequences, Q queries in each, H query heads and Hk key heads. An LSE is a n
 leaves the sink out, and is +inf for a row without keys.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from latenta._arguments import allow, require, require_count
-from latenta.attention import AttentionState, merge_states, mla_decode, varlen_attention
-from latenta.cache import LatentCache
-from latenta.sparse import sparse_mla
+from latenta._core.arguments import allow, require, require_count
+from latenta._core.types import AttentionState
+from latenta.cache.paged import LatentCache
+from latenta.cache.segment import Segment
+from latenta.ops.attention import mla_decode, varlen_attention
+from latenta.ops.sparse import sparse_mla
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -88,41 +91,34 @@ def flash_mla_with_kvcache(
     if batch > 1 and queries > 1 and out.stride(0) != queries * out.stride(1):
         raise ValueError(f"{op}: out must have its queries evenly spaced, got {out.stride()}")
     rows, scale = q.flatten(0, 1), _scale(softmax_scale, width)
-    # The kernels apply a sink only to a state that is neither dense nor merged.
-    sinks_later = attn_sink is not None and (indices is None or len(scopes) > 1)
-    exact = sinks_later or len(scopes) > 1
+    state = AttentionState(out.flatten(0, 1), _new_lse(rows, len(rows), heads))
 
-    states = []
+    by_scope = []  # A segment for each key head
     for prefix, pages, name, slots, counts in scopes:
-        values = out.new_empty(out.shape, dtype=torch.float32) if exact else out
-        state = AttentionState(values.flatten(0, 1), _new_lse(rows, len(rows), heads))
         caches = _caches(op, f"{prefix}k_cache", pages, rows, head_dim_v, is_fp8_kvcache)
-        for cache, own in zip(caches, _groups(heads, len(caches)), strict=True):
-            parts = rows[:, own, :head_dim_v], rows[:, own, head_dim_v:], cache
-            results: dict[str, Any] = {"out": state.out[:, own], "lse": state.lse[:, own]}
-            if indices is None:
-                require(op, Tensor, block_table=block_table, cache_seqlens=cache_seqlens)
-                places: Any = block_table, cache_seqlens
-                if queries != 1:
-                    results["cu_seqlens_q"] = torch.arange(batch + 1, device=q.device) * queries
-                mla_decode(*parts, *places, scale=scale, causal=causal, **results)
-                continue
+        if indices is not None:
             _shape(op, name, slots, "B, Q, k", batch, queries)
-            assert slots is not None
-            if counts is not None:
-                _shape(op, f"{prefix}topk_length", counts, "B", batch)
-                results["counts"] = counts[:, None].expand(batch, queries).flatten()
-            if attn_sink is not None and not sinks_later:
-                results["sink"] = attn_sink[own]
-            sparse_mla(*parts, slots.flatten(0, 1), scale=scale, **results)
-        states.append(state)
+        if counts is not None:
+            _shape(op, f"{prefix}topk_length", counts, "B", batch)
+            counts = counts[:, None].expand(batch, queries).flatten()
+        slots = None if slots is None else slots.flatten(0, 1)
+        by_scope.append([Segment(cache, slots, counts) for cache in caches])
 
-    state = states[0] if len(states) == 1 else merge_states(*zip(*states, strict=True))
-    if attn_sink is not None and sinks_later:
-        share = torch.sigmoid(state.lse - attn_sink).where(state.lse != -torch.inf, 0)
-        state.out.mul_(share[..., None])
-    if exact:
-        out.copy_(state.out.view(out.shape))
+    groups = math.lcm(*map(len, by_scope))
+    for group, own in enumerate(_groups(heads, groups)):
+        first, *others = (each[group * len(each) // groups] for each in by_scope)
+        parts = rows[:, own, :head_dim_v], rows[:, own, head_dim_v:], first.cache
+        options: dict[str, Any] = {"out": state.out[:, own], "lse": state.lse[:, own]}
+        options |= {"scale": scale, "sink": None if attn_sink is None else attn_sink[own]}
+        if first.indices is not None:
+            sparse_mla(*parts, first.indices, counts=first.counts, segments=others, **options)
+            continue
+        require(op, Tensor, block_table=block_table, cache_seqlens=cache_seqlens)
+        places: Any = block_table, cache_seqlens
+        if queries != 1:
+            options["cu_seqlens_q"] = torch.arange(batch + 1, device=q.device) * queries
+        mla_decode(*parts, *places, causal=causal, **options)
+
     lse = _mark_empty(state.lse).view(batch, queries, heads).transpose(1, 2)
     return out, lse.contiguous()
 

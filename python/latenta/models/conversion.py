@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latenta._arguments import require_count
-from latenta.families import UnsupportedError
+from latenta._core.arguments import require_count
+from latenta._core.errors import UnsupportedError
 
 SOURCES = {
     "llama": "LlamaForCausalLM",

@@ -3,14 +3,16 @@
 import re
 from pathlib import Path
 
-from latenta._arguments import require_count
-from latenta.checkpoints import weights_of_tensors
-from latenta.weights import MLAWeights
+from latenta._core.arguments import require_count
+from latenta._core.provided import provide
+from latenta.models.checkpoints import weights_of_tensors
+from latenta.weights.mla import MLAWeights
 
 # The name of a layer's attention; longcat_flash has two in each of its blocks.
 _LAYER = re.compile(r"(.*layers\.\d+\.self_attn\.(?:\d+\.)?)kv_a_layernorm\.weight")
 
 
+@provide
 def weights_of_files(checkpoint: str | Path, layer: int) -> MLAWeights:
     from huggingface_hub import snapshot_download
     from safetensors import safe_open

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from latenta._staleness import fingerprint, version_of
-from latenta.checkpoints import INDEXER, assemble, names_of
-from latenta.families import Family, Traits, UnsupportedError, family_of_module
+from latenta._core.errors import UnsupportedError
+from latenta._core.provided import provide
+from latenta._core.staleness import fingerprint, version_of
+from latenta.models.checkpoints import INDEXER, assemble, names_of
+from latenta.models.families import Family, Traits, family_of_module
 from latenta.models.settings import check_blocks, pairing_of, position_scaling_of
-from latenta.weights import MLAWeights
+from latenta.weights.mla import MLAWeights
 
 _FP8_LINEAR = "transformers.integrations.finegrained_fp8", "FP8Linear"
 
@@ -130,6 +132,7 @@ def is_causal(attention: Any) -> bool:
     return bool(attention.is_causal and attention.config.__dict__.get("is_causal", True))
 
 
+@provide
 def weights_of_module(attention: Any) -> MLAWeights:
     op = "MLAWeights.from_module"
     tensors, obstacles, traits = read_module(op, attention)

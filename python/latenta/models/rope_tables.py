@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latenta._arguments import require_count
-from latenta.families import ALIASES, family_named
+from latenta._core.arguments import require_count
+from latenta.models.families import ALIASES, family_named
 from latenta.models.settings import text_config
 
 

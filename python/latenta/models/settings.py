@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
-from latenta.families import ALIASES, Family, Pairing, Traits, UnsupportedError, family_named
-from latenta.projections import WEIGHT_BLOCK
+from latenta._core.errors import UnsupportedError
+from latenta._core.types import Pairing
+from latenta.models.families import ALIASES, Family, Traits, family_named
+from latenta.weights.projections import WEIGHT_BLOCK
 
 # A mapping without all of these is no config.json, but a few settings that someone wrote down.
 _IN_EVERY_FILE = {"hidden_size", "kv_lora_rank", "num_hidden_layers"}

@@ -1,6 +1,7 @@
 """Each operator in plain PyTorch, short enough to be its definition.
 
-The arguments are the operators' own, unchecked. Results are float64.
+The arguments are the operators' own, unchecked. Results are float64. Further `segments` are
+`merge_states` of each one's state, with the sink.
 """
 
 from latenta.reference.attention import merge_states, mla_decode, varlen_attention

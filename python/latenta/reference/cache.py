@@ -1,8 +1,9 @@
 import torch
 from torch import Tensor
 
-from latenta.cache import CacheRows, LatentCache
-from latenta.quantization import narrow, quantize
+from latenta._core.types import CacheRows
+from latenta.cache.paged import LatentCache
+from latenta.weights.quantization import narrow, quantize
 
 
 def _scales(cache: LatentCache) -> Tensor:

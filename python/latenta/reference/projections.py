@@ -1,13 +1,13 @@
 import torch
 from torch import Tensor
 
-from latenta.cache import CacheRows, LatentCache
-from latenta.preprocess import Queries
-from latenta.projections import AnyProjection, Int8Projection, StaticInt8Projection
-from latenta.quantization import dequantize, narrow, quantize, scale_for
+from latenta._core.types import CacheRows, Queries
+from latenta.cache.paged import LatentCache
 from latenta.reference.cache import write_cache
 from latenta.reference.rope import at_least_float32, rotate
-from latenta.weights import MLAWeights, RMSNorm
+from latenta.weights.mla import MLAWeights, RMSNorm
+from latenta.weights.projections import AnyProjection, Int8Projection, StaticInt8Projection
+from latenta.weights.quantization import dequantize, narrow, quantize, scale_for
 
 
 def bmm_transpose(a: Tensor, b: Tensor, *, bias: Tensor | None = None) -> Tensor:
@@ -15,14 +15,19 @@ def bmm_transpose(a: Tensor, b: Tensor, *, bias: Tensor | None = None) -> Tensor
     return out if bias is None else out + bias.double()
 
 
+def rounded_in_groups(a: Tensor, stored: torch.dtype, size: int, dtype: torch.dtype) -> Tensor:
+    rounded = a.to(dtype, copy=True)
+    for first in range(0, a.shape[2], size):
+        group = a[..., first : first + size].float()
+        scale = scale_for(group.abs().amax(2, keepdim=True).clamp(min=1e-10), stored)
+        rounded[..., first : first + size] = narrow(group / scale, stored).to(dtype) * scale
+    return rounded
+
+
 def bmm_transpose_fp8(
     a: Tensor, b: Tensor, b_scale: Tensor | float, *, group_size: int = 128
 ) -> Tensor:
-    rounded = a.double()
-    for first in range(0, a.shape[2], group_size):
-        group = a[..., first : first + group_size].float()
-        scale = scale_for(group.abs().amax(2, keepdim=True).clamp(min=1e-10), b.dtype)
-        rounded[..., first : first + group_size] = narrow(group / scale, b.dtype).double() * scale
+    rounded = rounded_in_groups(a, b.dtype, group_size, torch.float64)
     factor = torch.as_tensor(b_scale, dtype=torch.float32, device=a.device).reshape(-1, 1)
     return bmm_transpose(rounded, b) * factor
 

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from latenta.families import Pairing
+from latenta._core.types import Pairing
 
 
 def at_least_float32(x: Tensor) -> Tensor:

@@ -4,11 +4,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from latenta.attention import AttentionState
-from latenta.cache import LatentCache
-from latenta.reference.attention import attend, pack
+from latenta._core.types import AttentionState
+from latenta.cache.paged import LatentCache, as_key_cache
+from latenta.reference.attention import attend, pack, with_sink
 from latenta.reference.cache import read_cache, read_sequence
-from latenta.sparse import as_key_cache
 
 
 def index_scores(
@@ -62,7 +61,4 @@ def sparse_mla(
         )
         if max_logits is not None:
             max_logits[t] = (scale * q[t].double() @ keys.T).amax(1) if len(keys) else -math.inf
-    out, lse = pack(states, q, cache.latent_dim)
-    if sink is not None:
-        out = out * (lse - sink).sigmoid().masked_fill(lse == -math.inf, 0)[..., None]
-    return AttentionState(out, lse)
+    return with_sink(pack(states, q, cache.latent_dim), sink)

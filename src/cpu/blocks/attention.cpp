@@ -21,13 +21,14 @@ Format score_format(const Attention& attention) {
 }
 
 Format value_format(const Attention& attention) {
-  const bool pairs = (attention.round_probabilities || kHasMatrixUnit) && !attention.quantised;
+  const bool pairs =
+      (attention.options.round_probabilities || kHasMatrixUnit) && !attention.quantised;
   return pairs ? score_format(attention) : Format::kFloat;
 }
 
 /// On a matrix unit, a probability is a sum of so many bfloat16 values.
 int probability_terms(const Attention& attention) {
-  if (attention.round_probabilities) return 1;
+  if (attention.options.round_probabilities) return 1;
   return attention.out.dtype == DType::kFloat32 ? 3 : 2;
 }
 
@@ -35,13 +36,18 @@ AttentionShape shape_of(const Attention& attention) {
   // A block's queries and outputs fill at most 400 KB of L2.
   const Index key_width = attention.q[0].shape[2] + attention.q[1].shape[2];
   const Index row_words = words_for(score_format(attention), key_width) + attention.out.shape[2];
-  const Index rows = (Index{100} << 10) / std::max<Index>(row_words, 1);
+  const Index group = attention.out.shape[1] / std::max<Index>(attention.kv_heads, 1);
+  const std::optional<Index> window = attention.options.window;
+  Index rows = (Index{100} << 10) / std::max<Index>(row_words, 1);
+  // A block attends to the windows of all its tokens, so those are few beside a window's keys.
+  if (window) rows = std::min(rows, std::min(*window, 4 * kMaxBlockRows) / 4 * group);
   return {.kv_heads = attention.kv_heads,
-          .group = attention.out.shape[1] / std::max<Index>(attention.kv_heads, 1),
+          .group = group,
           .block_rows = std::clamp<Index>(rows / 64 * 64, 64, kMaxBlockRows),
           .min_split = attention.min_split,
-          .causal = attention.causal,
-          .visible = attention.visible ? &*attention.visible : nullptr};
+          .causal = attention.options.causal,
+          .visible = attention.options.visible ? &*attention.options.visible : nullptr,
+          .window = window};
 }
 
 BlockShape block_shape_of(const Attention& attention, const AttentionShape& shape) {
@@ -55,7 +61,7 @@ BlockShape block_shape_of(const Attention& attention, const AttentionShape& shap
           .value_format = value_format(attention),
           .probability_terms = probability_terms(attention),
           .quantised = attention.quantised,
-          .integers = attention.integer_products && attention.quantised &&
+          .integers = attention.options.integer_products && attention.quantised &&
                       attention.quantised->scales.group % kIntegerRun == 0};
 }
 
@@ -107,11 +113,13 @@ struct Call {
 
   void finish(const AttentionTask& task, const State& state, Index row) const {
     const auto [token, head] = place_of(task, row);
-    const float sink = attention.sink ? read<float>(attention.sink->at(head)) : kMinusInfinity;
+    const float sink =
+        attention.options.sink ? read<float>(attention.options.sink->at(head)) : kMinusInfinity;
     const float lse = state.finish(row, sink, attention.out.dtype, attention.out.at(token, head));
     write(attention.lse.at(token, head), lse);
-    if (attention.max_logits)
-      write(attention.max_logits->at(token, head), std::isfinite(lse) ? state.max[row] : lse);
+    if (attention.options.max_logits)
+      write(attention.options.max_logits->at(token, head),
+            std::isfinite(lse) ? state.max[row] : lse);
   }
 };
 
@@ -171,7 +179,8 @@ class Worker {
       }
       visible_[row] = call_.plan.visible_keys(task.sequence, task.rows.begin + row);
     }
-    scratch_.block.load_queries(queries_, visible_.data(), task.rows.size(), call_.attention.scale);
+    scratch_.block.load_queries(queries_, visible_.data(), task.rows.size(),
+                                call_.attention.options.scale);
   }
 
   /// Leaves the task's state at level 0. Splits merge as the digits of a binary counter carry.
@@ -183,12 +192,14 @@ class Worker {
       const State below = state_at(task, levels - 1);
       for (Index row = 0; row < task.rows.size(); ++row) below.merge(row, top);
     };
-    if (task.keys.size() == 0) {
+    if (task.first_tile == task.keys.end) {
       state_at(task, 0).clear(task.rows.size());
       claim_next_task();
+      return;
     }
     for (Index key = task.keys.begin, done = 1; key < task.keys.end; key += split_keys, ++done) {
-      attend_split(task, {key, std::min(key + split_keys, task.keys.end)},
+      attend_split(task,
+                   {std::max(key, task.first_tile), std::min(key + split_keys, task.keys.end)},
                    state_at(task, levels++));
       for (Index carry = done; carry % 2 == 0; carry /= 2) merge_top();
     }
@@ -207,9 +218,8 @@ class Worker {
         prefetch_queries(next_task_);
       }
       // The last tile has the next task to fetch, and under a causal mask little work.
-      if (key == task.keys.begin +
-                     std::max<Index>(task.keys.size() - kKeyTile - 1, 0) / kKeyTile * kKeyTile)
-        prefetch_results(task);
+      const Index tiles_left = ceil_div(task.keys.end - key, kKeyTile);
+      if (tiles_left == 2 || (tiles_left == 1 && key == task.first_tile)) prefetch_results(task);
       scratch_.block.attend(*rows_, tile, state, key == keys.begin, prefetch_);
     }
   }
@@ -217,7 +227,7 @@ class Worker {
   /// Called one tile early, so that the next task's first tile is prefetched like any other.
   void claim_next_task() {
     next_task_ = call_.plan.task(tickets_.take());
-    locate_next_tile(next_task_, next_task_.keys.begin);
+    locate_next_tile(next_task_, next_task_.first_tile);
   }
 
   void locate_next_tile(const AttentionTask& task, Index key) {
@@ -254,7 +264,7 @@ class Worker {
   AttentionTask loaded_;
   AttentionTask next_task_;
   std::array<std::array<const std::byte*, kMaxBlockRows>, kParts> queries_;
-  std::array<Index, kMaxBlockRows> visible_;
+  std::array<Range, kMaxBlockRows> visible_;
   std::array<KeyRows, 2> both_rows_;
   KeyRows* rows_ = both_rows_.data();
   KeyRows* next_rows_ = rows_ + 1;
@@ -318,7 +328,9 @@ void attend(const Attention& attention, const KeySource& source, const Launch& l
     const Range tokens = tokens_of(attention.cu_seqlens_q, b);
     const Range keys = source.keys_of(b);
     scratch.sequences[b] = {.tokens = tokens, .keys = keys};
-    pairs += static_cast<double>(tokens.size() * attention.out.shape[1] * (keys.size() + 1));
+    pairs += static_cast<double>(
+        tokens.size() * attention.out.shape[1] *
+        (std::min(keys.size(), attention.options.window.value_or(keys.size())) + 1));
   }
   const Index widths = scratch.block.key_widths[0] + scratch.block.value_width;
   const int threads = threads_for(pairs * static_cast<double>(widths), launch.threads);

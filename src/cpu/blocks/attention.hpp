@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 
+#include "core/attention_options.hpp"
 #include "core/kernel_table.hpp"
 #include "cpu/attention_plan.hpp"
 #include "cpu/blocks/tile_loader.hpp"
@@ -44,16 +45,10 @@ struct Attention {
   Index sequences;
   Index kv_heads;
   Index min_split;  ///< Fewest keys for which a state of their own pays
-  float scale;
-  bool causal;
-  bool round_probabilities;
+  AttentionOptions options;
   TensorView out;
   TensorView lse;
   std::optional<QuantisedKeys> quantised{};
-  std::optional<TensorView> sink{};
-  std::optional<TensorView> max_logits{};
-  std::optional<TensorView> visible{};
-  bool integer_products = false;
 };
 
 /// The keys of the longest sequence.

@@ -42,7 +42,7 @@ AttentionBlock::AttentionBlock(Arena& arena, const BlockShape& shape)
 
 void AttentionBlock::load_queries(
     const std::array<std::array<const std::byte*, kMaxBlockRows>, kParts>& queries,
-    const Index* visible, Index rows, float scale) {
+    const Range* visible, Index rows, float scale) {
   // The queries take the scale's power of two, so that a product overflows only if its score does.
   const bool small = std::isnormal(scale) && std::abs(scale) < 1;
   const float power = small ? std::ldexp(1.0F, std::ilogb(scale)) : 1;
@@ -53,12 +53,15 @@ void AttentionBlock::load_queries(
   panel_count_ = 0;
   for (Index row = 0, most_so_far = 0; row < rows; row += kPanel) {
     const Index count = std::min(kPanel, rows - row);
-    const auto [least, most] = std::ranges::minmax(std::span(visible + row, count));
-    most_so_far = std::max(most_so_far, most);
+    Range seen_by_all = visible[row];
+    for (const Range& own : std::span(visible + row, count)) {
+      seen_by_all = {std::max(seen_by_all.begin, own.begin), std::min(seen_by_all.end, own.end)};
+      most_so_far = std::max(most_so_far, own.end);
+    }
     const Panel& panel = panels_[panel_count_++] = {.first_row = row,
                                                     .rows = count,
                                                     .pitch = round_up(count, kLanes),
-                                                    .least_visible = least,
+                                                    .seen_by_all = seen_by_all,
                                                     .most_visible = most_so_far,
                                                     .keys = 0,
                                                     .queries = queries_ + row * query_words_,
@@ -183,18 +186,23 @@ void AttentionBlock::score(const KeyRows& stored, Index keys, Prefetcher& ahead)
 
 void AttentionBlock::softmax(const Panel& panel, Index first_key, const State& state) {
   if (panel.keys == 0) return;
-  const Index* visible = visible_ + panel.first_row;
-  const bool masked = panel.least_visible - first_key < panel.keys;
-  std::array<float, kPanel> seen{};
-  for (Index row = 0; masked && row < panel.rows; ++row) {
-    seen[row] = static_cast<float>(std::clamp<Index>(visible[row] - first_key, 0, panel.keys));
+  const bool masked =
+      first_key < panel.seen_by_all.begin || first_key + panel.keys > panel.seen_by_all.end;
+  const auto in_tile = [&](Index key) {
+    return static_cast<float>(std::clamp<Index>(key - first_key, 0, panel.keys));
+  };
+  Mask mask;
+  for (Index row = 0; masked && row < panel.pitch; ++row) {
+    const Range own = row < panel.rows ? visible_[panel.first_row + row] : Range{};
+    mask.begin[row] = in_tile(own.begin);
+    mask.end[row] = in_tile(own.end);
   }
   const Scores scores{.values = panel.scores,
                       .pitch = panel.pitch,
                       .keys = panel.keys,
                       .rows = panel.rows,
                       .scale = scale_,
-                      .visible = masked ? seen.data() : nullptr};
+                      .mask = masked ? &mask : nullptr};
   const bool split = on_matrix_unit(shape_.value_format);
   update_softmax(scores, split ? Format::kFloat : shape_.value_format, state, panel.first_row,
                  rescale_ + panel.first_row);

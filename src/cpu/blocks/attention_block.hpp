@@ -31,9 +31,9 @@ class AttentionBlock {
   AttentionBlock(Arena& arena, const BlockShape& shape);
 
   /// Starts a block. `queries[part][row]` is a stored row; `visible[row]`, which must outlive
-  /// the block, counts the keys that it sees.
+  /// the block, is the keys that it sees.
   void load_queries(const std::array<std::array<const std::byte*, kMaxBlockRows>, kParts>& queries,
-                    const Index* visible, Index rows, float scale);
+                    const Range* visible, Index rows, float scale);
 
   /// Takes the keys at `keys`, stored at `stored`, into the state, and prefetches `next`.
   /// The `first` tile of a state replaces its output rather than adding to it.
@@ -46,7 +46,7 @@ class AttentionBlock {
     Index first_row;
     Index rows;
     Index pitch;
-    Index least_visible;
+    Range seen_by_all;
     Index most_visible;  ///< Of this panel and those before it
     Index keys;          ///< Those of them in the current tile
     float* queries;      ///< [word][pitch], or as dot vectors if keys are read in place
@@ -88,7 +88,7 @@ class AttentionBlock {
   Panel* panels_;
   Index panel_count_ = 0;
   bool in_place_ = false;  ///< The rows are so few that keys are scored where they lie
-  const Index* visible_ = nullptr;
+  const Range* visible_ = nullptr;
   float scale_ = 1;
 };
 

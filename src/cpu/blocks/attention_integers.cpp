@@ -114,7 +114,7 @@ void AttentionBlock::score_integers(const KeyRows& stored, Index keys, Prefetche
       const Index count = std::min(kRowGroup, keys - key);
       load_rows(Format::kIntegers, codes.with_rows(key, count), operand_, kRowPitch, ahead);
       const std::array<std::uint32_t, kRowGroup> surpluses = surpluses_of(operand_, count);
-      for (const Panel panel : panels()) {
+      for (const Panel& panel : panels()) {
         const Index seen = std::min(count, panel.keys - key);
         if (seen <= 0) continue;
         multiply(Product{.format = Format::kIntegers,
@@ -158,7 +158,7 @@ void AttentionBlock::accumulate_integers(const KeyRows& stored, Index keys, cons
       }
     }
     load_panel(Format::kIntegers, codes, operand_, ahead);
-    for (const Panel panel : panels()) {
+    for (const Panel& panel : panels()) {
       if (panel.keys == 0) continue;
       multiply(Product{.format = Format::kIntegers,
                        .rows = panel.rows,

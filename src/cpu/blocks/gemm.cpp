@@ -121,10 +121,12 @@ class GemmWorker {
       const GemmStep next =
           last ? schedule.task(tickets.take()) : GemmSchedule::at_depth(step, step.depth.end);
       prefetch_.clear();
-      if (in_place(*step.gemm)) {
-        multiply_in_place(step, next);
-      } else {
+      if (!in_place(*step.gemm)) {
         multiply_tiles(step, next);
+      } else if (step.gemm->b_scales) {
+        multiply_scaled_in_place(step, next);
+      } else {
+        multiply_in_place(step, next);
       }
       if (last) finish(step);
       step = next;
@@ -224,45 +226,54 @@ class GemmWorker {
 
   void multiply_in_place(const GemmStep& step, const GemmStep& next) {
     const Format format = format_of(*step.gemm);
-    const bool scaled = step.gemm->b_scales.has_value();
-    const Index pitch = round_up(step.depth.size(), kLanes);
     const Index tokens = step.tokens.size();
-    const auto vectors_from = [&](Index token) {
-      return tiles_.a + token * dot_vector_words(format, 1, step.depth.size());
-    };
-    if (Prefetcher nothing; scaled) {
-      if (needs_activations(step)) load_activations(step, pitch, nothing);
-    } else if (needs_activations(step)) {
+    const Index words = dot_vector_words(format, 1, step.depth.size());
+    if (needs_activations(step)) {
       const Source all = source_of(a_block(step));
       for (Index token = 0; token < tokens; token += kMaxDotVectors) {
         const Index count = std::min(kMaxDotVectors, tokens - token);
-        load_dot_vectors(format, all.with_rows(token, count), vectors_from(token));
+        load_dot_vectors(format, all.with_rows(token, count), tiles_.a + token * words);
       }
     }
+    stream_weights<kMaxDotVectors>(step, next, in_place_work(tokens),
+                                   [&](const Source& weights, Range some, Prefetcher& ahead) {
+                                     multiply(Dots{.format = format,
+                                                   .parts = {&weights, 1},
+                                                   .vectors = tiles_.a + some.begin * words,
+                                                   .count = some.size(),
+                                                   .c = tiles_.b},
+                                              ahead);
+                                   });
+  }
+
+  void multiply_scaled_in_place(const GemmStep& step, const GemmStep& next) {
+    const Index pitch = round_up(step.depth.size(), kLanes);
+    if (Prefetcher nothing; needs_activations(step)) load_activations(step, pitch, nothing);
+    stream_weights<kMaxScaledVectors>(
+        step, next, step.tokens.size(), [&](const Source& weights, Range some, Prefetcher& ahead) {
+          multiply(ScaledDots{weights, tiles_.a + some.begin * pitch, pitch, some.size(), tiles_.b},
+                   ahead);
+        });
+  }
+
+  /// Has `dots` multiply each few rows of weights, where they lie, by `kTogether` tokens at a time.
+  /// It does `work` multiply-adds for each vector of weights.
+  template <Index kTogether, typename Multiply>
+  void stream_weights(const GemmStep& step, const GemmStep& next, Index work,
+                      const Multiply& dots) {
     const Block all = b_block(step, step.columns);
     prefetch(all, {lead_of(step, all), all.count});
     prefetch_start_of(next, step);
-    Prefetcher ahead = prefetch_.spread_over((scaled ? tokens : in_place_work(tokens)) * all.count *
-                                             words_for(format, all.width) / kLanes);
-
+    Prefetcher ahead = prefetch_.spread_over(work * all.count *
+                                             words_for(format_of(*step.gemm), all.width) / kLanes);
     for (Index first = 0; first < all.count; first += kInPlaceColumns) {
       const Index column = step.columns.begin + first;
       const Source weights =
           weights_of(step, {column, std::min(column + kInPlaceColumns, step.columns.end)});
-      const Index together = scaled ? kMaxScaledVectors : kMaxDotVectors;
-      for (Index token = 0; token < tokens; token += together) {
-        const Index count = std::min(together, tokens - token);
-        if (scaled) {
-          multiply(ScaledDots{weights, tiles_.a + token * pitch, pitch, count, tiles_.b}, ahead);
-        } else {
-          multiply(Dots{.format = format,
-                        .parts = {&weights, 1},
-                        .vectors = vectors_from(token),
-                        .count = count,
-                        .c = tiles_.b},
-                   ahead);
-        }
-        add_transposed(step, {token, token + count}, {first, first + weights.count});
+      for (Index token = 0; token < step.tokens.size(); token += kTogether) {
+        const Range some{token, std::min(token + kTogether, step.tokens.size())};
+        dots(weights, some, ahead);
+        add_transposed(step, some, {first, first + weights.count});
       }
     }
   }

@@ -34,9 +34,9 @@ void multiply_square(const Product& product, Index row, Index column, const Tail
 
   alignas(kCacheLine) std::array<float, kSide * kSide> sums;
   Unit::store(sums.data(), kSide);
-  const Ending<kFormat> ending(product);
+  const Epilogue<kFormat> epilogue(product);
   for (Index m = 0; m < std::min(Index{kDown} * kLanes, product.rows - row); ++m) {
-    ending.take(row + m, column, load<std::array<Vec, kAcross>>(&sums[m * kSide]));
+    epilogue.write(row + m, column, load<std::array<Vec, kAcross>>(&sums[m * kSide]));
   }
 }
 

@@ -89,9 +89,9 @@ template <typename Reader, bool kRowMajorA, int kRows, int kVectors>
   }
   shared = ahead;
 
-  const Ending<kFormat> ending(product);
+  const Epilogue<kFormat> epilogue(product);
 #pragma GCC unroll 16
-  for (Index m = 0; m < kRows; ++m) ending.take(row + m, column, sums[m]);
+  for (Index m = 0; m < kRows; ++m) epilogue.write(row + m, column, sums[m]);
 }
 
 /// Covers the rows from `row` on: with tiles of kRows, then of smaller powers of two.

@@ -44,9 +44,9 @@ struct Product {
 
 /// Takes a product's sums to C. A copy of what it needs, which stores to C cannot alias.
 template <Format kFormat>
-class Ending {
+class Epilogue {
  public:
-  explicit Ending(const Product& product)
+  explicit Epilogue(const Product& product)
       : c_(product.c),
         pitch_(product.c_pitch),
         accumulate_(product.accumulate),
@@ -54,7 +54,7 @@ class Ending {
         factors_(product.factors) {}
 
   template <std::size_t kVectors>
-  [[gnu::always_inline]] void take(Index row, Index column, std::array<Vec, kVectors> sums) const {
+  [[gnu::always_inline]] void write(Index row, Index column, std::array<Vec, kVectors> sums) const {
     float* c = c_ + row * pitch_ + column;
     if (kFormat == Format::kBFloat16Pair && factors_ != nullptr) {
 #pragma GCC unroll 4

@@ -14,15 +14,16 @@ template <bool kMasked>
 Vec scale_and_mask(const Scores scores, Index row) {
   float* column = scores.values + row;
   const Vec hidden = splat(kMinusInfinity);
-  const Vec visible = scores.visible == nullptr ? splat(static_cast<float>(scores.keys))
-                                                : load(scores.visible + row);
+  const Mask* mask = scores.mask;
+  const Vec begin = mask == nullptr ? Vec{} : load(&mask->begin[row]);
+  const Vec end = mask == nullptr ? splat(static_cast<float>(scores.keys)) : load(&mask->end[row]);
   std::array<Vec, 2> largest{hidden, hidden};
   Vec key{};
   for (Index j = 0; j < scores.keys; j += 2) {
 #pragma GCC unroll 2
     for (Vec& so_far : largest) {
       Vec score = load(column) * scores.scale;
-      if constexpr (kMasked) score = key < visible ? score : hidden;
+      if constexpr (kMasked) score = ((key >= begin) & (key < end)) ? score : hidden;
       store(column, score);
       so_far = max(score, so_far);
       column += scores.pitch;
@@ -63,7 +64,7 @@ Sums exponentiate(const Scores scores, Index row, Vec shift) {
 
 void update_softmax(const Scores& scores, Format format, const State& state, Index first_row,
                     float* rescale) {
-  const bool masked = scores.visible != nullptr || scores.keys % 2 != 0;
+  const bool masked = scores.mask != nullptr || scores.keys % 2 != 0;
   for (Index row = 0; row < scores.rows; row += kLanes) {
     const Index at = first_row + row;
     const Vec old_max = load(state.max + at);

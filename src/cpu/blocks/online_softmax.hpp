@@ -2,8 +2,11 @@
 // query row: nothing is reduced across lanes, and no row can affect another.
 #pragma once
 
+#include <array>
+
 #include "core/arena.hpp"
 #include "cpu/blocks/format.hpp"
+#include "cpu/blocks/microkernel.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
@@ -34,6 +37,12 @@ struct State {
   float* weight;  ///< Of the probabilities as rounded for the micro-kernel
 };
 
+/// The keys of a tile that each row of a panel sees.
+struct Mask {
+  std::array<float, kPanel> begin;
+  std::array<float, kPanel> end;
+};
+
 /// A tile of scores for a panel of rows.
 struct Scores {
   float* values;  ///< [key][pitch], with room for an even number of keys
@@ -41,7 +50,7 @@ struct Scores {
   Index keys;
   Index rows;
   float scale;
-  const float* visible;  ///< Keys of this tile that each row sees; null if all see all
+  const Mask* mask;  ///< Null if all rows see all keys
 };
 
 /// Replaces scores by probabilities in `format`, and takes them into rows `first_row` and on of

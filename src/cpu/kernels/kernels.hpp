@@ -18,6 +18,9 @@ extern const Kernel<MropeArgs> kMrope;
 extern const Kernel<IndexScoresArgs> kIndexScores;
 extern const Kernel<TopkIndicesArgs> kTopkIndices;
 extern const Kernel<SparseMlaArgs> kSparseMla;
+extern const Kernel<CountArgs> kCountIndices;
+extern const Kernel<VisibleKeysArgs> kVisibleKeys;
+extern const Kernel<IndexRowsArgs> kIndexRows;
 extern const Probes kProbes;
 extern const KernelTable kTable;
 

@@ -118,7 +118,10 @@ void merge_heads(const MergeStatesArgs& args, Index token, Range heads, const Sh
   constexpr Index kWide = Index{8} * kLanes;
   const Index width = args.out.shape[2];
   const Totals totals = weigh(args, token, heads, scratch.weights);
-  const Vec factors = totals.weight == 0 ? splat(1) : 1 / totals.weight;
+  Vec divisors = totals.weight;
+  for (Index row = 0; args.sink && row < heads.size(); ++row)
+    divisors[row] += std::exp(read<float>(args.sink->at(heads.begin + row)) - totals.largest[row]);
+  const Vec factors = totals.weight == 0 ? splat(1) : 1 / divisors;
   const std::span states(scratch.states, args.outs.size());
   for (std::size_t i = 0; i < states.size(); ++i) states[i] = {args.outs[i], token, heads.begin};
   const Rows out(args.out, token, heads.begin);

@@ -7,9 +7,6 @@ namespace {
 Attention attention_of(const MlaDecodeArgs& args) {
   Attention attention = latent_attention(args, args.seq_lens.shape[0]);
   attention.cu_seqlens_q = args.cu_seqlens_q;
-  attention.causal = args.causal;
-  attention.visible = args.visible;
-  attention.integer_products = args.integer_products;
   return attention;
 }
 

@@ -46,10 +46,7 @@ class ChosenKeys final : public KeySource {
 };
 
 Attention attention_of(const SparseMlaArgs& args) {
-  Attention attention = latent_attention(args, args.indices.shape[0]);
-  attention.sink = args.sink;
-  attention.max_logits = args.max_logits;
-  return attention;
+  return latent_attention(args, args.indices.shape[0]);
 }
 
 void run(const SparseMlaArgs& args, const Launch& launch) {

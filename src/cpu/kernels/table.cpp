@@ -18,6 +18,9 @@ constinit const KernelTable kTable{
     .index_scores = &kIndexScores,
     .topk_indices = &kTopkIndices,
     .sparse_mla = &kSparseMla,
+    .count_indices = &kCountIndices,
+    .visible_keys = &kVisibleKeys,
+    .index_rows = &kIndexRows,
     .probes = &kProbes,
 };
 

@@ -39,12 +39,9 @@ Attention attention_of(const VarlenAttentionArgs& args) {
           .sequences = args.cu_seqlens_q.shape[0] - 1,
           .kv_heads = args.k.shape[1],
           .min_split = 1024,
-          .scale = args.scale,
-          .causal = args.causal,
-          .round_probabilities = args.round_probabilities,
+          .options = options_of(args),
           .out = args.out,
-          .lse = args.lse,
-          .visible = args.visible};
+          .lse = args.lse};
 }
 
 void run(const VarlenAttentionArgs& args, const Launch& launch) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "core/arena.hpp"
+#include "cuda/backend.hpp"
 #include "cuda/blocks/attention.cuh"
 
 namespace latenta::cuda {
@@ -24,8 +25,9 @@ std::optional<AttentionChoice> choose(const AttentionCall& call, Index group,
                                       const DeviceLimits& limits) {
   if (!suits_tensor_cores(call)) return std::nullopt;
   // Tiles sum in different orders, so an invariant row's tile must not depend on the batch.
-  const Index queries =
-      call.batch_invariant ? 1 : ceil_div(call.out.shape[0], std::max<Index>(call.sequences, 1));
+  const Index queries = call.options.batch_invariant
+                            ? 1
+                            : ceil_div(call.out.shape[0], std::max<Index>(call.sequences, 1));
   return choose_attention({.latent = call.places.block_table.present,
                            .key_widths = {call.q[0].shape[2], call.q[1].shape[2]},
                            .value_width = call.out.shape[2],
@@ -59,19 +61,20 @@ struct Setup {
     a.places = call.places;
     a.out = Strided(call.out);
     a.lse = Strided(call.lse);
-    a.sink = Strided(call.sink);
-    a.max_logits = Strided(call.max_logits);
-    a.visible = Strided(call.visible);
+    a.sink = Strided(call.options.sink);
+    a.max_logits = Strided(call.options.max_logits);
+    a.visible = Strided(call.options.visible);
     a.sequences = static_cast<int>(call.sequences);
     a.tokens = static_cast<int>(call.out.shape[0]);
     a.heads = static_cast<int>(call.out.shape[1]);
     a.kv_heads = static_cast<int>(call.v.shape[2]);
     a.group = a.heads / std::max(a.kv_heads, 1);
     a.value_width = static_cast<int>(call.out.shape[2]);
-    a.scale = split_scale(call.scale, call.q[0].dtype);
-    a.causal = call.causal;
-    a.round_probabilities = call.round_probabilities;
-    a.batch_invariant = call.batch_invariant;
+    a.window = static_cast<int>(std::min(call.options.window.value_or(kMaxCount), kMaxCount));
+    a.scale = split_scale(call.options.scale, call.q[0].dtype);
+    a.causal = call.options.causal;
+    a.round_probabilities = call.options.round_probabilities;
+    a.batch_invariant = call.options.batch_invariant;
 
     choice = choose(call, a.group, limits);
     a.tile_rows = choice ? kAttentionTiles[choice->tile].rows() : kGeneralRows;

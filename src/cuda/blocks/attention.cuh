@@ -4,6 +4,7 @@
 // the splits. No grid depends on a length, so a captured graph stays right when lengths change.
 #pragma once
 
+#include "core/attention_options.hpp"
 #include "cuda/blocks/online_softmax.cuh"
 #include "cuda/gpu.hpp"
 
@@ -31,15 +32,9 @@ struct AttentionCall {
   std::optional<TensorView> cu_seqlens_q;
   KeyPlaces places;
   Index sequences;
-  float scale;
-  bool causal;
-  bool round_probabilities;
-  bool batch_invariant;
+  AttentionOptions options;
   TensorView out;
   TensorView lse;
-  std::optional<TensorView> sink{};
-  std::optional<TensorView> max_logits{};
-  std::optional<TensorView> visible{};
 };
 
 struct Counts {
@@ -54,6 +49,7 @@ struct SequencePlan {
   int tokens;  ///< 0 if its lengths are bad
   int first_key;
   int keys;
+  int skipped;  ///< Keys before every token's window, which are in no split
   int split_keys;
   int splits;
 };
@@ -90,6 +86,7 @@ struct Attention {
   int key_widths[2];
   int value_width;
   int scale_width;  ///< Channels that share one of `k_scale`
+  int window;       ///< Without one, more keys than any sequence has
   ScoreScale scale;
   bool causal;
   bool round_probabilities;

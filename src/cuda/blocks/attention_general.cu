@@ -129,19 +129,20 @@ LATENTA_DEVICE Column score(const Attention& a, const Task& task, int keys, Shar
   return products;
 }
 
-/// Turns the products of this thread's row into weights. It sees the first `seen` of them.
-LATENTA_DEVICE void weigh(const Attention& a, int keys, int seen, OnlineSoftmax& softmax,
+/// Turns the products of this thread's row into weights. It sees those from `old` to `seen`.
+LATENTA_DEVICE void weigh(const Attention& a, int keys, int old, int seen, OnlineSoftmax& softmax,
                           Shared& shared) {
   const int row = thread_id() / kRowThreads;
   const int first = thread_id() % kRowThreads;
   float largest = -kInfinity;
-  for (int key = first; key < seen; key += kRowThreads)
-    largest = fmaxf(largest, shared.weights[key].rows.at[row]);
+  for (int key = first; key < seen; key += kRowThreads) {
+    if (key >= old) largest = fmaxf(largest, shared.weights[key].rows.at[row]);
+  }
   const float keep = softmax.advance(max_of_lanes<kRowThreads>(largest), a.scale);
   if (first == 0) shared.keep.at[row] = keep;
   for (int key = first; key < keys; key += kRowThreads) {
     float& entry = shared.weights[key].rows.at[row];
-    entry = key < seen ? softmax.weigh(entry, a.scale) : 0;
+    entry = key >= old && key < seen ? softmax.weigh(entry, a.scale) : 0;
   }
 }
 
@@ -149,6 +150,7 @@ LATENTA_DEVICE void attend_columns(const Attention& a, const Task& task, int fir
                                    Shared& shared) {
   const int own_row = thread_id() / kRowThreads;
   const int end_key = own_row < task.rows ? TaskRow(a, task, own_row).end_key() : 0;
+  const int first_key = own_row < task.rows ? TaskRow(a, task, own_row).first_key() : 0;
   const auto column_at = [&](int i) { return first_column + i * kThreads + thread_id(); };
   OnlineSoftmax softmax;
   Column outs[kColumns] = {};
@@ -162,7 +164,8 @@ LATENTA_DEVICE void attend_columns(const Attention& a, const Task& task, int fir
     }
     shared.weights[thread_id()].rows = products;
     sync_block();
-    weigh(a, keys, lesser(greater(end_key, first) - first, keys), softmax, shared);
+    weigh(a, keys, greater(first_key, first) - first, lesser(greater(end_key, first) - first, keys),
+          softmax, shared);
     sync_block();
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) {

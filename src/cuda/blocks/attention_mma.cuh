@@ -34,6 +34,7 @@ class WarpAttention {
     }
     if (!sees_any) return;
     if (lesser(end_keys_[0], end_keys_[1]) < first + Shape::kKeys) mask(first, products);
+    if (first < task_.last_window) mask_old(first, products);
     if constexpr (Shape::kLatent) {
       if (a_.places.sparse) mask_absent(first, products);
     }
@@ -53,8 +54,7 @@ class WarpAttention {
       const DType dtype = row.out_dtype();
       std::byte* out = row.out() + Index{Shape::own_column()} * value_size(dtype);
       const int end = a_.value_width - Shape::own_column();
-      const float inverse =
-          1 / ((Shape::kLatent ? row.divisor(totals) : totals.sum) * (1 << kBoost));
+      const float inverse = 1 / (row.divisor(totals) * (1 << kBoost));
 #pragma unroll
       for (int step = 0; step < Shape::kWidthSteps; ++step) {
 #pragma unroll
@@ -165,6 +165,19 @@ class WarpAttention {
       for (int j = 0; j < 4; ++j) {
         const int key = first + 8 * i + lane_id() % 4 * 2 + j % 2;
         if (key >= end_keys_[j / 2]) products[i / 2][i % 2][j] = -kInfinity;
+      }
+    }
+  }
+
+  /// Few tiles hold the start of a window, so no register keeps where that is.
+  LATENTA_DEVICE void mask_old(int first, Products& products) const {
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      const TaskRow row(a_, task_, lesser(Shape::row(lower), task_.rows - 1));
+      const int hidden = row.first_key() - first - lane_id() % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < 4 * Shape::kKeySteps; ++i) {
+        if (i / 2 * 8 + i % 2 < hidden) products[i / 4][i / 2 % 2][2 * lower + i % 2] = -kInfinity;
       }
     }
   }

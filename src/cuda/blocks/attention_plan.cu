@@ -71,6 +71,7 @@ LATENTA_DEVICE bool read_sequence(const Attention& a, int b, SequencePlan& plan)
           .tokens = 1,
           .first_key = 0,
           .keys = 0,
+          .skipped = 0,
           .split_keys = 0,
           .splits = 0};
   if (a.cu_seqlens_q.present &&
@@ -106,7 +107,9 @@ LATENTA_DEVICE Survey read_sequences(const Attention& a, Shared& shared) {
   for (int b = thread_id(); b < a.sequences; b += kThreads) {
     SequencePlan plan;
     survey.bad_offsets |= !read_sequence(a, b, plan);
-    if (plan.tokens > 0) survey.most_keys = greater(survey.most_keys, plan.keys);
+    const int context = a.causal ? plan.keys - plan.tokens + 1 : plan.keys;
+    if (!a.visible.present) plan.skipped = greater(greater(context, 0) - a.window, 0);
+    if (plan.tokens > 0) survey.most_keys = greater(survey.most_keys, plan.keys - plan.skipped);
     a.plans[b] = plan;
   }
   for (int mask = kWarp / 2; mask > 0; mask /= 2) {
@@ -128,8 +131,9 @@ LATENTA_DEVICE int keys_for(const Attention& a, int keys, int count) {
 
 /// Cuts a sequence into even splits of at most `limit` keys, which is a number of whole tiles.
 LATENTA_DEVICE Counts split(const Attention& a, SequencePlan& plan, int limit) {
-  plan.split_keys = keys_for(a, plan.keys, greater(parts_of(plan.keys, limit), 1));
-  plan.splits = greater(parts_of(plan.keys, plan.split_keys), 1);
+  const int keys = greater(plan.keys - plan.skipped, 0);
+  plan.split_keys = keys_for(a, keys, greater(parts_of(keys, limit), 1));
+  plan.splits = greater(parts_of(keys, plan.split_keys), 1);
   const Index blocks = Index{parts_of(plan.tokens * a.group, a.tile_rows)} * a.kv_heads;
   const Index merged = plan.splits > 1 ? plan.tokens * a.heads : 0;
   return {blocks * plan.splits, merged * plan.splits, merged};
@@ -137,7 +141,7 @@ LATENTA_DEVICE Counts split(const Attention& a, SequencePlan& plan, int limit) {
 
 LATENTA_DEVICE int invariant_limit(const Attention& a, const SequencePlan& plan) {
   const int count = lesser(kInvariantPartialRows / greater(plan.tokens * a.heads, 1), kMaxSplits);
-  return greater(keys_for(a, plan.keys, greater(count, 1)), kInvariantSplitKeys);
+  return greater(keys_for(a, plan.keys - plan.skipped, greater(count, 1)), kInvariantSplitKeys);
 }
 
 /// Each lane tries one number of splits for the longest sequence, from 1 to kMaxSplits.

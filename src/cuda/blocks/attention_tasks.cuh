@@ -31,6 +31,7 @@ struct Task {
   int key_origin;  ///< Of the sequence, along the keys' rows
   int first_key;
   int end_key;
+  int last_window;      ///< From this key on, none lies before a row's window
   int context;          ///< Keys that the sequence's first token sees; may be negative
   Index first_partial;  ///< Negative unless the sequence is split
 };
@@ -43,14 +44,27 @@ LATENTA_DEVICE int limited(const Attention& a, int token, int keys) {
   return static_cast<int>(lesser<Index>(greater<Index>(a.visible.index(token), 0), keys));
 }
 
-/// The most of that for the tokens from `first` to `last`. A whole warp calls it.
-LATENTA_DEVICE int most_limited(const Attention& a, int first, int last, int keys) {
-  if (!a.visible.present) return keys;
-  int most = 0;
-  for (int token = first + lane_id(); token <= last; token += kWarp)
-    most = greater(most, limited(a, token, keys));
-  for (int mask = kWarp / 2; mask > 0; mask /= 2) most = greater(most, shuffle_xor(most, mask));
-  return most;
+/// Where the keys end that a token of a sequence sees; `context` is that of `Task`.
+LATENTA_DEVICE int end_for(const Attention& a, int first_token, int context, int token) {
+  return limited(a, first_token + token, greater(a.causal ? context + token : context, 0));
+}
+
+/// The least and the most of that for the tokens from `first` to `last`. A whole warp calls it.
+LATENTA_DEVICE std::array<int, 2> ends_for(const Attention& a, int first_token, int context,
+                                           int first, int last) {
+  int least = end_for(a, first_token, context, first);
+  int most = end_for(a, first_token, context, last);
+  if (!a.visible.present) return {least, most};
+  for (int token = first + lane_id(); token <= last; token += kWarp) {
+    const int end = end_for(a, first_token, context, token);
+    least = lesser(least, end);
+    most = greater(most, end);
+  }
+  for (int mask = kWarp / 2; mask > 0; mask /= 2) {
+    least = lesser(least, shuffle_xor(least, mask));
+    most = greater(most, shuffle_xor(most, mask));
+  }
+  return {least, most};
 }
 
 LATENTA_DEVICE Task task_at(const Attention& a, Index i) {
@@ -64,18 +78,19 @@ LATENTA_DEVICE Task task_at(const Attention& a, Index i) {
   const int first_row = (blocks - 1 - local / a.kv_heads % blocks) * a.tile_rows;
   const int end_row = lesser(first_row + a.tile_rows, rows);
   const int context = a.causal ? plan.keys - plan.tokens + 1 : plan.keys;
-  const int last = (end_row - 1) / a.group;
-  const int seen = most_limited(a, plan.first_token + first_row / a.group, plan.first_token + last,
-                                a.causal ? context + last : context);
-  const int first_key = split * plan.split_keys;
+  const auto [least, most] =
+      ends_for(a, plan.first_token, context, first_row / a.group, (end_row - 1) / a.group);
+  const int split_key = plan.skipped + split * plan.split_keys;
+  const int end_key = split_key + lesser(greater(most, split_key) - split_key, plan.split_keys);
   return {.sequence = b,
           .kv_head = local % a.kv_heads,
           .first_token = plan.first_token,
           .first_row = first_row,
           .rows = end_row - first_row,
           .key_origin = plan.first_key,
-          .first_key = first_key,
-          .end_key = first_key + lesser(greater(seen, first_key) - first_key, plan.split_keys),
+          .first_key = lesser(greater(split_key, least - a.window), end_key),
+          .end_key = end_key,
+          .last_window = most - a.window,
           .context = context,
           .first_partial = plan.splits > 1
                                ? plan.before.partial_rows + Index{split} * plan.tokens * a.heads
@@ -117,10 +132,10 @@ class TaskRow {
   }
 
   /// It sees the task's keys before this one.
-  [[nodiscard]] LATENTA_DEVICE int end_key() const {
-    const int end = a_.causal ? lesser(task_.end_key, task_.context + token_) : task_.end_key;
-    return limited(a_, task_.first_token + token_, end);
-  }
+  [[nodiscard]] LATENTA_DEVICE int end_key() const { return lesser(task_.end_key, own_end()); }
+
+  /// And none before this one, which may be negative.
+  [[nodiscard]] LATENTA_DEVICE int first_key() const { return own_end() - a_.window; }
 
   [[nodiscard]] LATENTA_DEVICE DType out_dtype() const {
     return is_split() ? DType::kFloat32 : a_.out.dtype;
@@ -146,6 +161,9 @@ class TaskRow {
   }
 
  private:
+  [[nodiscard]] LATENTA_DEVICE int own_end() const {
+    return end_for(a_, task_.first_token, task_.context, token_);
+  }
   [[nodiscard]] LATENTA_DEVICE bool is_split() const { return task_.first_partial >= 0; }
   [[nodiscard]] LATENTA_DEVICE Index partial() const {
     return task_.first_partial + Index{token_} * a_.heads + head_;

@@ -19,5 +19,8 @@ extern const Kernel<MropeArgs> kMrope;
 extern const Kernel<IndexScoresArgs> kIndexScores;
 extern const Kernel<TopkIndicesArgs> kTopkIndices;
 extern const Kernel<SparseMlaArgs> kSparseMla;
+extern const Kernel<CountArgs> kCountIndices;
+extern const Kernel<VisibleKeysArgs> kVisibleKeys;
+extern const Kernel<IndexRowsArgs> kIndexRows;
 
 }  // namespace latenta::cuda

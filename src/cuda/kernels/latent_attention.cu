@@ -28,10 +28,7 @@ AttentionCall latent_call(const Args& args, const TensorView& table, bool sparse
           .cu_seqlens_q = std::nullopt,
           .places = places,
           .sequences = table.shape[0],
-          .scale = args.scale,
-          .causal = false,
-          .round_probabilities = args.round_probabilities,
-          .batch_invariant = args.batch_invariant,
+          .options = options_of(args),
           .out = args.out,
           .lse = args.lse};
 }
@@ -40,16 +37,12 @@ AttentionCall call_of(const MlaDecodeArgs& args) {
   AttentionCall call = latent_call(args, args.block_table, false);
   call.places.k_lens = Strided(args.seq_lens);
   call.cu_seqlens_q = args.cu_seqlens_q;
-  call.causal = args.causal;
-  call.visible = args.visible;
   return call;
 }
 
 AttentionCall call_of(const SparseMlaArgs& args) {
   AttentionCall call = latent_call(args, args.indices, true);
   call.places.k_lens = Strided(args.counts);
-  call.sink = args.sink;
-  call.max_logits = args.max_logits;
   return call;
 }
 

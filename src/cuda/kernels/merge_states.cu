@@ -33,6 +33,7 @@ __global__ void __launch_bounds__(kWarp)
 struct Merge {
   StateGroup all;
   State result;
+  Strided sink;
   Index rows;
   int heads;
   int width;
@@ -65,7 +66,8 @@ LATENTA_DEVICE RowTotals merge_row(const Merge& m, const State* states, Index to
 #pragma unroll
       for (int i = 0; i < 8; ++i) sums.at[i] = fmaf(weight, values.at[i], sums.at[i]);
     }
-    const float inverse = 1 / totals.sum;
+    const float sunk = m.sink.present ? expf(m.sink.number(head) - totals.largest) : 0;
+    const float inverse = 1 / (totals.sum + sunk);
 #pragma unroll
     for (float& sum : sums.at) sum = normalised(sum, totals.sum, inverse);
     store_eight(m.result.out.dtype, m.result.out.at(token, head), column, m.width, sums);
@@ -103,6 +105,7 @@ void run(const MergeStatesArgs& args, const Launch& launch) {
   const Index width = args.out.shape[2];
   Merge merge{.all = group_from(args, 0),
               .result = {Strided(args.out), Strided(args.lse)},
+              .sink = Strided(args.sink),
               .rows = args.lse.size(),
               .heads = static_cast<int>(args.out.shape[1]),
               .width = static_cast<int>(width),

@@ -23,6 +23,9 @@ const KernelTable* cuda::kernels() {
       .index_scores = &kIndexScores,
       .topk_indices = &kTopkIndices,
       .sparse_mla = &kSparseMla,
+      .count_indices = &kCountIndices,
+      .visible_keys = &kVisibleKeys,
+      .index_rows = &kIndexRows,
       .probes = nullptr,
   };
   return &kTable;

@@ -21,13 +21,9 @@ AttentionCall call_of(const VarlenAttentionArgs& args) {
           .cu_seqlens_q = args.cu_seqlens_q,
           .places = places,
           .sequences = args.cu_seqlens_q.shape[0] - 1,
-          .scale = args.scale,
-          .causal = args.causal,
-          .round_probabilities = args.round_probabilities,
-          .batch_invariant = args.batch_invariant,
+          .options = options_of(args),
           .out = args.out,
-          .lse = args.lse,
-          .visible = args.visible};
+          .lse = args.lse};
 }
 
 void run(const VarlenAttentionArgs& args, const Launch& launch) {

@@ -7,6 +7,8 @@ import torch
 
 import latenta
 from gpus import needs_hardware
+from latenta._core.library import argument_names
+from latenta.backends.native import NATIVE
 from latenta.bench import (
     attention_cases,
     gpu_cases,
@@ -18,7 +20,7 @@ from latenta.bench import (
 )
 from latenta.bench.measure import DisagreementError, peak_memory, run_race
 from latenta.cli import bench, main
-from latenta.synthetic import LayerShape
+from latenta.models.synthetic import LayerShape
 
 
 @pytest.fixture(autouse=True)
@@ -36,20 +38,20 @@ def test_doctor_checks_every_operator(backend, capsys, kernels):
     out = capsys.readouterr().out
     assert f"Chosen: {backend} " in out
     assert ("have not yet run on hardware" in out) == bool(latenta.cuda_architectures())
-    assert set(kernels) == set(latenta._registry.NATIVE)
+    assert set(kernels) == set(NATIVE) - {"mla_layer", "mla_attend"}  # Those launch the others.
 
 
-@pytest.mark.parametrize("op", latenta._registry.NATIVE)
+@pytest.mark.parametrize("op", NATIVE)
 def test_doctor_catches_a_wrong_kernel(op, capsys, monkeypatch):
-    native = latenta._registry.NATIVE[op]
+    native = NATIVE[op]
 
     def wrong(*args):
         native(*args)
-        place = {"write_cache": 3, "read_cache": -4, "mla_decode": -6, "mla_preprocess": -6}
-        place |= {"mrope": 1, "index_scores": -4, "sparse_mla": -4, "varlen_attention": -2}
-        args[place.get(op, -1)].add_(1)
+        result = {"write_cache": "cache_latent", "read_cache": "latent"}.get(op, "out")
+        result = "q" if op in ("mrope", "mla_preprocess") else result
+        args[1 + argument_names(op).index(result)].add_(1)
 
-    monkeypatch.setitem(latenta._registry.NATIVE, op, wrong)
+    monkeypatch.setitem(NATIVE, op, wrong)
     assert main(["doctor"]) == 1
     assert op in capsys.readouterr().err
 

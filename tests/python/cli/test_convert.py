@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import latenta
 from latenta.cli import main
 from latenta.models.conversion import convert
-from latenta.synthetic import Random
+from latenta.models.synthetic import Random
 from models import VOCABULARY, assert_logits_close, tokens
 
 pytestmark = pytest.mark.usefixtures("no_grad")

@@ -18,17 +18,20 @@ NEW_TOKENS = 16
 # The model runs in a process of the server's, which imports this script again.
 SERVER = """
 import sys
-import latenta
+from latenta._core.library import argument_names
+from latenta.backends.native import NATIVE
 from latenta.cli import main
 
-native = latenta._registry.NATIVE["mla_decode"]
+native = NATIVE["mla_layer"]
 
-def noted(*args):
-    native(*args)
-    with open(sys.argv[1], "a") as file:
-        print(len(args[6]), file=file)  # Sequences in the step
+def noted(resources, *args):
+    native(resources, *args)
+    given = dict(zip(argument_names("mla_layer"), args))
+    if given.get("lengths") is None:  # A decode step
+        with open(sys.argv[1], "a") as file:
+            print(len(given["seq_lens"]), file=file)
 
-latenta._registry.NATIVE["mla_decode"] = noted
+NATIVE["mla_layer"] = noted
 if __name__ == "__main__":
     sys.exit(main(sys.argv[2:]))
 """

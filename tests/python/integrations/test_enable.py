@@ -10,6 +10,8 @@ from transformers.cache_utils import Cache, DynamicSlidingWindowLayer
 
 import latenta
 from latenta import UnsupportedError
+from latenta._core.library import argument_names
+from latenta.backends.native import NATIVE
 from latenta.bench.measure import peak_memory
 from models import COMMON, V3, assert_logits_close, attention_layers, build, cache_of, tokens
 
@@ -177,3 +179,26 @@ def test_dropout_is_refused_only_in_training():
     model(tokens(1, 3))
     with pytest.raises(UnsupportedError, match="dropout"):
         model.train()(tokens(1, 3))
+
+
+@pytest.mark.parametrize("option", ["round_probabilities", "batch_invariant", "integer_products"])
+@pytest.mark.parametrize("compiled", [False, True])
+@torch.no_grad()
+def test_each_switch_reaches_every_layer(option, compiled, monkeypatch):
+    native, seen = NATIVE["mla_layer"], []
+
+    def noted(resources, *args):
+        seen.append(dict(zip(argument_names("mla_layer"), args, strict=False))[option])
+        native(resources, *args)
+
+    monkeypatch.setitem(NATIVE, "mla_layer", noted)
+    model = latenta.enable(build("youtu"), cache_quant="int8", **{option: True})
+    torch.compiler.reset()
+    model = torch.compile(model, fullgraph=True, backend="eager") if compiled else model
+    model(tokens(1, 3), use_cache=False)
+    assert seen == [True, True]
+
+
+def test_integer_products_need_an_int8_cache():
+    with pytest.raises(ValueError, match="integer_products needs cache_quant='int8', got 'fp8'"):
+        latenta.enable(build("youtu"), cache_quant="fp8", integer_products=True)

@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 import torch
 
-import latenta
+from latenta.backends.native import NATIVE
 from latenta.integrations import flash_mla
-from latenta.synthetic import Random
+from latenta.models.synthetic import Random
 from support import INF, NAN, assert_accurate, assert_same_bits, offsets
 
 
@@ -159,7 +159,7 @@ def decode(**changes):
 
 def test_the_cache_is_not_copied(monkeypatch):
     seen, cache = [], torch.zeros(2, 64, 2, 600).bfloat16()[..., :576]
-    monkeypatch.setitem(latenta._registry.NATIVE, "mla_decode", lambda *x: seen.append(x[3]))
+    monkeypatch.setitem(NATIVE, "mla_decode", lambda *x: seen.append(x[3]))
     decode(k_cache=cache)
     assert [x.data_ptr() for x in seen] == [x.data_ptr() for x in cache.unbind(2)]
 

@@ -15,7 +15,7 @@ from transformers import DynamicCache, StaticCache
 
 import latenta
 from latenta import UnsupportedError
-from latenta.synthetic import Random
+from latenta.models.synthetic import Random
 from models import assert_logits_close, attention_layers, build, cache_of, padded, tokens
 
 pytestmark = [

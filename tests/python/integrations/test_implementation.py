@@ -20,7 +20,7 @@ from transformers import (
 import latenta
 from latenta.integrations.transformers.implementation import attention
 from latenta.integrations.transformers.key_ranges import read_ranges
-from latenta.synthetic import Random
+from latenta.models.synthetic import Random
 from models import VOCABULARY, assert_logits_close, padded, tokens
 from support import NAN, offsets, seeds
 
@@ -145,7 +145,7 @@ def test_any_ranges_of_keys_around_any_padding(shape, flags, seed):
     real = (random.normal(rows, 1, 1, keys) > -0.5) | (not gaps)
     mask = (
         real
-        & (real.cumsum(3) > walk(0, 0, 0, 2, -1))
+        & (real.cumsum(3) > walk(0, 0, 0, 1, 1, 2, -1))
         & (real.cumsum(3) <= 2 + walk(0, 0, 1, 1, 1, 3, -2))
     )
     q = random.normal(batch, 4, queries, 8)
@@ -163,6 +163,31 @@ def test_any_ranges_of_keys_around_any_padding(shape, flags, seed):
     torch.testing.assert_close(attention(None, q, k, v, mask)[0], expected)
 
 
+@pytest.mark.parametrize("lengths", [[40, 40], [40, 9]])
+def test_a_model_with_sinks_and_sliding_layers(lengths, kernels):
+    settings = {"num_key_value_heads": 2, "head_dim": 16, "sliding_window": 6}
+    settings |= {"num_local_experts": 2, "num_experts_per_tok": 1}
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    models = pair("gpt_oss", stock="eager", **settings)
+    for model in models:
+        for block in model.model.layers:
+            block.self_attn.sinks.copy_(torch.tensor([-1.0, 2, 4, 7]))
+    ours, stock = (model.generate(**padded(lengths), **options) for model in models)
+    assert_logits_close(ours.logits, stock.logits)
+    assert kernels == {"varlen_attention": 2 * 4}
+
+
+def test_a_sliding_window_is_one_run_with_or_without_its_mask():
+    q, k, v = Random(torch.float32).normal(3, 2, 2, 50, 8)
+    mask = torch.ones(1, 1, 50, 50, dtype=torch.bool).tril().triu(-6)
+    ranges = read_ranges(mask, 2, 50, 50)
+    assert (ranges.cu_seqlens_q.tolist(), ranges.window) == ([0, 50, 100], 7)
+    expected = scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
+    for given_mask in (mask, None):
+        out = attention(None, q, k, v, given_mask, sliding_window=7)[0]
+        torch.testing.assert_close(out, expected)
+
+
 CAUSAL = torch.ones(1, 1, 4, 4, dtype=torch.bool).tril()
 
 
@@ -174,8 +199,7 @@ CAUSAL = torch.ones(1, 1, 4, 4, dtype=torch.bool).tril()
         ({"attention_mask": CAUSAL.long()}, "adds a bias"),
         ({"attention_mask": torch.cat([CAUSAL, CAUSAL.mT], 1)}, "differs between heads"),
         ({"attention_mask": CAUSAL[0, 0]}, "four axes"),
-        ({"sliding_window": 3}, "sliding window of 3 over 4 keys"),
-        ({"s_aux": torch.zeros(2)}, "sinks"),
+        ({"sliding_window": 3, "is_causal": False}, "sliding window of 3 over 4 keys"),
         ({"position_bias": torch.zeros(1, 2, 4, 4)}, "position bias"),
         ({"output_attentions": True}, "output_attentions"),
         ({"dropout": 0.1}, "dropout"),

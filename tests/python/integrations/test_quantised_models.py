@@ -10,7 +10,7 @@ from transformers.integrations.finegrained_fp8 import FP8Linear
 
 import latenta
 from latenta import Projection, UnsupportedError
-from latenta.quantization import dequantize, to_fp8
+from latenta.weights.quantization import dequantize, to_fp8
 from models import assert_logits_close, attention_layers, build, cache_of, padded, tokens
 
 pytestmark = pytest.mark.usefixtures("no_grad")

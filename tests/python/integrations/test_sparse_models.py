@@ -88,7 +88,9 @@ def test_a_quantised_cache_and_16_bits(pair, kernels):
 
 def test_weights_from_a_checkpoint_are_those_of_the_module(pair):
     for layer in attention_layers(pair[0]):
-        loaded = MLAWeights.from_tensors(layer.state_dict(), layer.config.to_dict())
+        loaded = MLAWeights.from_tensors(
+            layer.state_dict(), layer.config.to_dict(), layer=layer.layer_idx
+        )
         own = MLAWeights.from_module(layer)
         assert (loaded.top_k, loaded.scale, loaded.pairing) == (
             12,

@@ -10,8 +10,8 @@ import torch
 
 import latenta
 from latenta import MLAAttention, MLAWeights, PageAllocator, UnsupportedError
-from latenta.quantization import folded_zero_point, quantize
-from latenta.synthetic import Random
+from latenta.models.synthetic import Random
+from latenta.weights.quantization import folded_zero_point, quantize
 from models import attention_layers, build
 
 pytestmark = pytest.mark.usefixtures("no_grad")

@@ -7,8 +7,8 @@ from torch.nn.functional import linear
 import latenta
 from latenta import Batch, LatentCache, MLAAttention, PageAllocator, reference
 from latenta.bench.measure import peak_memory
-from latenta.routing import Path, Widths, path_for
-from latenta.synthetic import LayerShape, Random
+from latenta.layer.routing import Path, Widths, path_for
+from latenta.models.synthetic import LayerShape, Random
 from support import NAN, assert_same_bits, offsets, seeds
 
 SHAPE = LayerShape(hidden=48, query_rank=40, heads=3, latent=64, rope=8, nope=16, value=12)
@@ -64,9 +64,9 @@ def assert_steps_match_textbook(steps, page_size, chunk, dtype, seed=0):
 def test_one_batch_mixes_prefill_chunked_prefill_and_decode(backend, dtype, kernels):
     steps = [(90, 0, 100, 7, 0), (1, 50, 120, 2, 30)]
     assert_steps_match_textbook(steps, page_size=16, chunk=32, dtype=dtype)
-    # The second step: one decode for two sequences, one prefill for two, and 4 + 1 chunks for one.
-    assert (kernels["mla_preprocess"], kernels["mla_decode"]) == (2, 1)
-    assert (kernels["varlen_attention"], kernels["merge_states"]) == (1 + 1 + 5, 4)
+    # The second step: two decodes and two prefills, none of them neighbours; 4 + 1 chunks.
+    assert (kernels["mla_preprocess"], kernels["mla_decode"]) == (2, 2)
+    assert (kernels["varlen_attention"], kernels["merge_states"]) == (2 + 2 + 5, 4)
 
 
 @settings(max_examples=40)

@@ -18,9 +18,9 @@ from latenta import (
     reference,
 )
 from latenta.bench.measure import peak_memory
-from latenta.quantization import dequantize
-from latenta.synthetic import V2_LITE, LayerShape, Random
-from latenta.weights import FORMS
+from latenta.models.synthetic import V2_LITE, LayerShape, Random
+from latenta.weights.mla import FORMS
+from latenta.weights.quantization import dequantize
 from support import assert_same_bits, offsets
 
 SHAPE = LayerShape(hidden=144, query_rank=48, heads=3, latent=256, rope=8, nope=32, value=24)

@@ -6,9 +6,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import layer_norm
 
 import latenta
-from latenta import Batch, LatentCache, MLAAttention, PageAllocator, Projection, indexer, reference
+from latenta import Batch, LatentCache, MLAAttention, PageAllocator, Projection, reference
 from latenta.bench.measure import peak_memory
-from latenta.synthetic import LayerShape, Random
+from latenta.layer import indexer, paths
+from latenta.models.synthetic import LayerShape, Random
 from support import INF, assert_same_bits
 
 SHAPE = LayerShape(hidden=48, query_rank=40, heads=3, latent=64, rope=8, nope=16, value=12)
@@ -56,7 +57,7 @@ def test_a_mixed_batch_through_a_layer_and_one_that_shares_its_indices(
     backend, pairing, monkeypatch
 ):
     monkeypatch.setattr(indexer, "CHUNK_SCORES", 1500)
-    monkeypatch.setattr(latenta.paths, "SPARSE_CHUNK", 32)
+    monkeypatch.setattr(paths, "SPARSE_CHUNK", 32)
     random, steps = Random(torch.float32), [(70, 0, 23, 30, 5), (1, 20, 3, 45, 1), (1, 1, 0, 1, 1)]
     first = sparse_weights(random)
     first = replace(first, indexer=replace(first.indexer, pairing=pairing))
@@ -95,7 +96,7 @@ def test_fp8_keys_choose_nearly_the_same_tokens(backend):
     for keys in (plain, torch.zeros(6, 16, WIDTH + 4, dtype=torch.uint8)):
         batch = PageAllocator(6, 16).extend({0: 96})
         layer(hidden, COS_SIN, cache, batch, keys)
-        chosen.append(batch.selections[TOP_K][0,].slots[TOP_K:])
+        chosen.append(batch.selections[TOP_K][TOP_K:])
     assert 0.95 < (chosen[0][..., None] == chosen[1][:, None]).any(2).float().mean() < 1
 
 

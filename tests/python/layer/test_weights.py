@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from latenta import MLAWeights, Projection, UnsupportedError
-from latenta.synthetic import LayerShape, Random
+from latenta.models.synthetic import LayerShape, Random
 
 WEIGHTS = Random(torch.float32).weights(LayerShape(hidden=8, query_rank=None, heads=2, latent=16))
 CONFIG = {"model_type": "deepseek_v2", "num_attention_heads": 2}

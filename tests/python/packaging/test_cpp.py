@@ -22,25 +22,25 @@ def installed(root, run, tmp_path_factory):
     return prefix
 
 
-@pytest.fixture(scope="module")
-def example(root, run, installed, tmp_path_factory):
-    build = tmp_path_factory.mktemp("example")
-    run(
-        "cmake",
-        "-S",
-        root / "examples/cpp",
-        "-B",
-        build,
-        "-G",
-        "Ninja",
-        f"-DCMAKE_PREFIX_PATH={installed}",
-    )
+def built(run, source, installed, build):
+    run("cmake", "-S", source, "-B", build, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={installed}")
     run("cmake", "--build", build)
     return build / "layer_step"
 
 
-def test_the_example_finds_the_package_and_runs_a_layer_step(example, run):
-    assert "agrees with plain loops" in run(example)
+@pytest.fixture(scope="module")
+def example(root, run, installed, tmp_path_factory):
+    return built(run, root / "examples/cpp", installed, tmp_path_factory.mktemp("example"))
+
+
+def test_the_example_finds_the_package_and_runs_a_layer(example, run):
+    assert "agrees with prefill" in run(example)
+
+
+def test_the_example_of_the_first_release_still_builds_and_runs(root, run, installed, tmp_path):
+    shutil.copy(root / "examples/cpp/CMakeLists.txt", tmp_path)
+    shutil.copy(root / "tests/python/released/0.1.0-example.cpp", tmp_path / "layer_step.cpp")
+    assert "agrees with plain loops" in run(built(run, tmp_path, installed, tmp_path / "build"))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has several builds")
@@ -52,7 +52,7 @@ class TestOlderProcessors:
         if not shutil.which("qemu-x86_64"):
             missing("qemu-user is not installed")
         emulated = ("qemu-x86_64", "-cpu", processor, example)
-        assert f"on the {chosen} kernels agrees with plain loops" in run(*emulated)
+        assert f"on the {chosen} kernels agrees with prefill" in run(*emulated)
         assert "'avx512', which cannot run here" in run(*emulated, fails=True, LATENTA_ISA="avx512")
 
     @pytest.mark.usefixtures("installed")

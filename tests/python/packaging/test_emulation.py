@@ -11,17 +11,18 @@ pytestmark = pytest.mark.build
 # Two processes of about equal length.
 PARTS = [
     [
-        "cuda",
-        "operators/test_attention_edges.py",
-        "operators/test_bmm_transpose.py",
-        "operators/test_errors.py",
+        "backends/cuda",
+        "ops/test_sinks_and_windows.py",
+        "ops/test_attention_edges.py",
+        "ops/test_bmm_transpose.py",
+        "ops/test_errors.py",
         "layer/test_layer.py::test_one_batch_mixes_prefill_chunked_prefill_and_decode",
         "integrations/test_flash_mla.py",
         "integrations/test_families.py::test_16_bit_models_err_no_more_than_stock_ones",
         "integrations/test_qwen_vl.py::test_16_bit_models_err_no_more_than_stock_ones",
     ],
     [
-        f"operators/test_{op}.py"
+        f"ops/test_{op}.py"
         for op in (
             "cache",
             "merge_states",
@@ -31,7 +32,11 @@ PARTS = [
             "varlen_attention",
         )
     ]
-    + ["quantised", "sparse"],
+    + [
+        "ops/quantised",
+        "ops/sparse",
+        "layer/test_sparse_layer.py::test_a_mixed_batch_through_a_layer_and_one_that_shares_its_indices",
+    ],
 ]
 
 

@@ -10,42 +10,72 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from latenta._arguments import require
-from latenta.entries import stored_dtype
-from latenta.families import QWEN_VL, SUPPORTED, UnsupportedError
-from latenta.heads import Options
-from latenta.integrations.transformers import batching, qwen_vl
+from latenta._core.arguments import require
+from latenta._core.errors import UnsupportedError
+from latenta.backends.choice import NATIVE, choose
+from latenta.backends.interface import kind_of
+from latenta.backends.runtime import cuda_architectures
+from latenta.cache.entries import stored_dtype
+from latenta.integrations.transformers import batching
 from latenta.integrations.transformers.registration import register_with_transformers
-from latenta.integrations.transformers.swap import Swap, can_swap, is_ours, swap_in, swap_out
+from latenta.integrations.transformers.swap import (
+    MEMORIES,
+    Swap,
+    can_swap,
+    is_ours,
+    swap_in,
+    swap_out,
+)
 from latenta.integrations.transformers.version import require_transformers
+from latenta.layer.options import Options
+from latenta.models.families import QWEN_VL, SUPPORTED
 from latenta.models.modules import is_wrapped_by_accelerate
-from latenta.runtime import cuda_architectures
 
 __all__ = ["UnsupportedError", "disable", "enable"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_QWEN_FORWARDS: dict[tuple[str, str], Callable[..., Any]] = {
+_QWEN_FORWARDS = {
     (f"transformers.models.{family}.modeling_{family}", name): forward
     for family, names in QWEN_VL.items()
-    for name, forward in zip(names, (qwen_vl.text_forward, qwen_vl.vision_forward), strict=True)
+    for name, forward in zip(names, ("text_forward", "vision_forward"), strict=True)
 }
 
 register_with_transformers()
 
 
 def enable(
-    model: Model, *, round_probabilities: bool = False, cache_quant: str | None = None
+    model: Model,
+    *,
+    round_probabilities: bool = False,
+    cache_quant: str | None = None,
+    batch_invariant: bool = False,
+    integer_products: bool = False,
+    prepare: bool = False,
 ) -> Model:
     """Makes every MLA or Qwen-VL attention layer of `model` run on latenta; returns the model.
 
     Raises UnsupportedError, with the model unchanged, if any of those layers cannot.
-    `round_probabilities` is that of `mla_decode`. `cache_quant`, "fp8" or "int8", keeps the
-    latent of MLA layers in 8 bits.
+
+    Args:
+        round_probabilities, batch_invariant: As in `mla_decode`.
+        cache_quant: "fp8" or "int8" keeps the latent of MLA layers in 8 bits.
+        integer_products: As in `mla_decode`; it needs `cache_quant="int8"`.
+        prepare: MLA layers run on `PreparedWeights`, made at their first step. Those take as much
+            memory again as attention's matrices, until `disable`.
     """
     require("enable", nn.Module, model=model)
-    require("enable", bool, round_probabilities=round_probabilities)
     stored = None if cache_quant is None else stored_dtype("enable", "cache_quant", cache_quant)
+    options = Options(
+        round_probabilities=round_probabilities,
+        stored=stored,
+        batch_invariant=batch_invariant,
+        integer_products=integer_products,
+        prepare=prepare,
+    )
+    require("enable", bool, **options.switches, prepare=prepare)
+    if integer_products and cache_quant != "int8":
+        raise ValueError(f"enable: integer_products needs cache_quant='int8', got {cache_quant!r}")
     mla = [module for module in model.modules() if hasattr(module, "kv_a_proj_with_mqa")]
     forwards = {module: found for module in model.modules() if (found := _qwen_forward(module))}
     if not mla and not forwards:
@@ -54,9 +84,10 @@ def enable(
             f"no Qwen-VL model; latenta knows {SUPPORTED}, {', '.join(QWEN_VL)}. "
             'Models with plain attention take attn_implementation="latenta", or `latenta convert`'
         )
-    if stored is not None and not mla:
+    if (stored is not None or prepare) and not mla:
         raise UnsupportedError(
-            f"enable: cache_quant is not supported, as {type(model).__name__} has no MLA cache"
+            f"enable: {'prepare' if prepare else 'cache_quant'} is not supported, as "
+            f"{type(model).__name__} has no MLA layer"
         )
     require_transformers("enable")
     from latenta.integrations.transformers import decoder, forward
@@ -68,7 +99,6 @@ def enable(
         _check_swappable(layer)
 
     disable(model)
-    options = Options(round_probabilities=round_probabilities, stored=stored)
     for layer, function in forwards.items():
         swap_in(layer, Swap(function, options))
     homes = {type(layer).__module__ for layer in mla}
@@ -84,6 +114,7 @@ def disable(model: Model) -> Model:
     require("disable", nn.Module, model=model)
     for module in model.modules():
         swap_out(module)
+        MEMORIES.pop(module, None)
         batching.detach(module)
         _unhook(module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs)
         flags = module._forward_hooks_with_kwargs, module._forward_hooks_always_called
@@ -104,7 +135,12 @@ def _qwen_forward(module: nn.Module) -> Callable[..., Any] | None:
         raise UnsupportedError(
             f"enable: {kind.__name__} is not supported, as a subclass may compute anything"
         )
-    return _QWEN_FORWARDS.get((kind.__module__, kind.__name__))
+    if (name := _QWEN_FORWARDS.get((kind.__module__, kind.__name__))) is None:
+        return None
+    from latenta.integrations.transformers import qwen_vl  # Loads PyTorch's compiler, in a second
+
+    forward: Callable[..., Any] = getattr(qwen_vl, name)
+    return forward
 
 
 def _check_swappable(layer: nn.Module) -> None:
@@ -113,13 +149,14 @@ def _check_swappable(layer: nn.Module) -> None:
             f"enable: {type(layer).__name__} is not supported here, as something else has "
             "replaced its forward; call latenta.enable before that"
         )
-    devices = ["cpu", "cuda"] if cuda_architectures() else ["cpu"]
+    lacks_cuda = not cuda_architectures() and choose("mla_layer", "cuda") is NATIVE
     may_be_offloaded = any(map(is_wrapped_by_accelerate, layer.modules()))
     for name, parameter in layer.named_parameters():
-        if parameter.device.type not in devices and not (parameter.is_meta and may_be_offloaded):
+        kind = kind_of(parameter.device)
+        if (kind == "meta" and not may_be_offloaded) or (kind == "cuda" and lacks_cuda):
+            why = "it has no values" if kind == "meta" else "this build runs on cpu"
             raise UnsupportedError(
-                f"enable: {name} is on {parameter.device}, which is not supported: "
-                f"this build runs on {' and '.join(devices)}"
+                f"enable: {name} is on {parameter.device}, which is not supported: {why}"
             )
         if parameter.dtype == torch.float64:
             raise UnsupportedError(f"enable: {name} is float64, which is not supported")

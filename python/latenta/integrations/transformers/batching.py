@@ -8,7 +8,7 @@ pages, so the scheduler is shown a configuration that says so.
 from copy import copy
 from typing import Any
 
-from latenta.families import UnsupportedError
+from latenta._core.errors import UnsupportedError
 from latenta.integrations.transformers.swap import NAME, WeakMethod, is_ours, swap_of
 
 _START = "init_continuous_batching"

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from latenta.families import is_known
-from latenta.heads import Options
 from latenta.integrations.transformers import batching
 from latenta.integrations.transformers.swap import NAME, Swap, can_swap, swap_in, was_swapped
+from latenta.layer.options import Options
+from latenta.models.families import is_known
 
 
 def when_built(parent: Any, name: str, child: Any) -> None:

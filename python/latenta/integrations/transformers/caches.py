@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
 
-from latenta.cache import LatentCache, write_cache
-from latenta.entries import EntryLayout
-from latenta.families import UnsupportedError
+from latenta._core.errors import UnsupportedError
+from latenta.cache.entries import EntryLayout
+from latenta.cache.paged import LatentCache
 from latenta.integrations.transformers import indexer_keys
+from latenta.ops.cache import write_cache
 
 
 class RowShape(NamedTuple):
@@ -73,9 +74,9 @@ def open_rows(past: Any, index: int, hidden: Tensor, shape: RowShape) -> Rows:
     if isinstance(layer, StaticLayer):
         return _static_rows(past.layers, index, length, new, layout)
     if type(layer) is DynamicLayer:
-        layer = past.layers[index] = RoomyLayer(layer)
+        layer = past.layers[index] = GrowingLayer(layer)
     elif type(layer) is indexer_keys.StockLayer:
-        layer = past.layers[index] = RoomySparseLayer(layer)
+        layer = past.layers[index] = GrowingSparseLayer(layer)
     rows: Rows = layer.open(hidden, shape.widths, layout)
     return rows if shape.index_key is None else layer.with_keys(rows, hidden, shape.index_key)
 
@@ -116,8 +117,8 @@ def why_unusable(past: Any, sparse: bool, indices: Sequence[int] | None = None) 
     """Names a cache whose layers, by default all of them, cannot be used in place."""
     if not isinstance(past, Cache) or type(past).update is not Cache.update or past.offloading:
         return "an offloaded cache" if getattr(past, "offloading", False) else type(past).__name__
-    dense = (DynamicLayer, RoomyLayer, StaticLayer, QuantisedStaticLayer)
-    usable = (indexer_keys.StockLayer, RoomySparseLayer) if sparse else dense
+    dense = (DynamicLayer, GrowingLayer, StaticLayer, QuantisedStaticLayer)
+    usable = (indexer_keys.StockLayer, GrowingSparseLayer) if sparse else dense
     for index in range(max(len(past.layers), 1)) if indices is None else indices:
         exists = index < len(past.layers)
         kind = type(past.layers[index]) if exists else past.layer_class_to_replicate
@@ -198,7 +199,7 @@ class QuantisedStaticLayer(StaticLayer):
         return super().update(*args, **kwargs)
 
 
-class RoomyLayer(DynamicLayer):
+class GrowingLayer(DynamicLayer):
     """A DynamicLayer whose tensors are the front of a larger buffer, so that it grows in place."""
 
     keys: Any
@@ -210,7 +211,7 @@ class RoomyLayer(DynamicLayer):
         self.layout: EntryLayout | None = None  # Of `keys`, if they are quantised entries
         self._packed: Tensor | None = None  # [B, 1, capacity, C + R or an entry]
         self._cache: LatentCache | None = None
-        self._lent: list[weakref.ref[Tensor]] = []  # Views of it that may still be in use
+        self._views_given: list[weakref.ref[Tensor]] = []  # Views of it that may still be in use
 
     def open(self, hidden: Tensor, widths: tuple[int, int], layout: EntryLayout | None) -> Rows:
         """Plain contents are quantised for a `layout`. Quantised ones keep their own."""
@@ -274,7 +275,7 @@ class RoomyLayer(DynamicLayer):
         state = {
             name: value.clone() if isinstance(value, Tensor) else value
             for name, value in vars(self).items()
-            if name not in ("_packed", "_cache", "_lent", "_key_buffer")
+            if name not in ("_packed", "_cache", "_views_given", "_key_buffer")
         }
         if self.layout is not None:
             return type(self), (), state
@@ -289,8 +290,10 @@ class RoomyLayer(DynamicLayer):
             if not held.is_set_to(ours):
                 return False
         # A tensor taken from before a crop must not change under whoever still holds it.
-        self._lent = [lent for lent in self._lent if lent() is not None]
-        return all(view is None or view.shape[2] <= length for view in (r() for r in self._lent))
+        self._views_given = [view for view in self._views_given if view() is not None]
+        return all(
+            view is None or view.shape[2] <= length for view in (r() for r in self._views_given)
+        )
 
     def _allocate(
         self, like: Tensor, batch: int, total: int, latent: int, rope: int
@@ -301,7 +304,7 @@ class RoomyLayer(DynamicLayer):
         self._packed[:, :, total:] = 0  # torch.save(keys) writes the whole buffer
         rows = self._packed.view(batch * capacity, 1, self._packed.shape[3])
         self._cache = _cache_of(rows, self.layout, latent)
-        self._lent = []
+        self._views_given = []
         return self._cache
 
     def _views(self, length: int) -> tuple[Tensor, Tensor]:
@@ -313,10 +316,10 @@ class RoomyLayer(DynamicLayer):
 
     def _show(self, length: int) -> None:
         self.keys, self.values = self._views(length)
-        self._lent += [weakref.ref(self.keys), weakref.ref(self.values)]
+        self._views_given += [weakref.ref(self.keys), weakref.ref(self.values)]
 
 
-class RoomySparseLayer(RoomyLayer, indexer_keys.StockLayer):  # type: ignore[misc]
+class GrowingSparseLayer(GrowingLayer, indexer_keys.StockLayer):  # type: ignore[misc]
     """Its indexer keys grow in place too."""
 
     stock = indexer_keys.StockLayer
@@ -348,3 +351,7 @@ class RoomySparseLayer(RoomyLayer, indexer_keys.StockLayer):  # type: ignore[mis
         super().reorder_cache(beam_idx)
         if self.get_seq_length() > 0 and (keys := indexer_keys.held_keys(self)) is not None:
             indexer_keys.hold_keys(self, keys[beam_idx.to(keys.device)])
+
+
+# As pickles of version 0.1.0 name them
+RoomyLayer, RoomySparseLayer = GrowingLayer, GrowingSparseLayer

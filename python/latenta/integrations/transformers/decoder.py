@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from latenta.families import UnsupportedError, family_of_module
+from latenta._core.errors import UnsupportedError
 from latenta.integrations.transformers import paged
 from latenta.integrations.transformers.arguments import by_name, cache_in
 from latenta.integrations.transformers.caches import why_unusable
 from latenta.integrations.transformers.step import Step
 from latenta.integrations.transformers.swap import swap_of
+from latenta.models.families import family_of_module
 
 STEP = "latenta_step"
 

@@ -8,11 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latenta._autocast import under_autocast, without_autocast
-from latenta._gradients import fail_in_backward
-from latenta.checkpoints import assemble
-from latenta.families import UnsupportedError, family_of_module
-from latenta.heads import Options
+from latenta._core.autocast import under_autocast, without_autocast
+from latenta._core.errors import UnsupportedError
+from latenta._core.gradients import fail_in_backward
 from latenta.integrations.transformers import indexer_keys, paged, traced
 from latenta.integrations.transformers.arguments import by_name, cache_in
 from latenta.integrations.transformers.caches import Rows, RowShape, open_rows
@@ -20,7 +18,11 @@ from latenta.integrations.transformers.decoder import STEP, is_placeholder
 from latenta.integrations.transformers.decoder import before_decoder as before_decoder  # In pickles
 from latenta.integrations.transformers.parts import KV_UP, OUT, call, parts_of, projected
 from latenta.integrations.transformers.passes import Layer, run_passes
+from latenta.integrations.transformers.remembered import weights_for
 from latenta.integrations.transformers.step import Plan, Step, Tokens, plan_padded
+from latenta.layer.options import Options
+from latenta.models.checkpoints import assemble
+from latenta.models.families import family_of_module
 from latenta.models.modules import is_causal
 from latenta.models.rope_tables import angle_table
 
@@ -171,6 +173,8 @@ class _Call:
                 stacklevel=1,
             )
             layer = layer._replace(expand=partial(call, self.attention, self.parts, KV_UP))
+        if self.parts.is_fused:
+            layer = layer._replace(weights=weights_for(self.attention, layer))
         self.step.ran_eagerly = True
         with without_autocast(self.hidden):
             rows = self._open()

@@ -10,18 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latenta._gradients import fail_in_backward
-from latenta.attention import padded_attention, varlen_attention
-from latenta.families import UnsupportedError
+from latenta._core.errors import UnsupportedError
+from latenta._core.gradients import fail_in_backward
 from latenta.integrations.transformers import by_name
 from latenta.integrations.transformers.key_ranges import KeyRanges, read_ranges
 from latenta.integrations.transformers.version import require_transformers
+from latenta.ops.attention import padded_attention, varlen_attention
 
 # What models hand to an attention function, and this one cannot compute.
 _REFUSED = {
     "softcap": "a soft cap",
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
     "position_bias": "a position bias",
     "head_mask": "a head mask",
     "indices": "sparse attention",
@@ -124,23 +122,45 @@ def _attend(
     if key_rows != batch:
         k, v = k.expand(batch, -1, -1, -1), v.expand(batch, -1, -1, -1)
 
+    sink = next((options[x] for x in ("s_aux", "sinks") if options.get(x) is not None), None)
+    sink = None if sink is None else sink.detach().float().flatten()
+    window = options.get("sliding_window")
+    window = window if window is not None and keys > window else None
     if mask is not None:
         known, shape = getattr(mask, _RANGES, {}), (batch, queries, keys)
         if shape not in known:
             known[shape] = read_ranges(mask, *shape)
-        out = _masked(q, k, v, scale, known[shape])
-    elif (window := options.get("sliding_window")) is not None and keys > window:
+        out = _masked(q, k, v, scale, sink, known[shape])
+    elif window is not None and not causal:
         raise UnsupportedError(
             f"latenta: a sliding window of {window} over {keys} keys needs its mask"
         )
     elif (cu_seqlens_q := options.get("cu_seq_lens_q")) is not None:
         k, v = (x.transpose(1, 2).flatten(0, 1) for x in (k, v))
         cu_seqlens_k = options.get("cu_seq_lens_k")
-        out = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, scale=scale, causal=causal).out
+        out = varlen_attention(
+            q,
+            k,
+            v,
+            cu_seqlens_q,
+            cu_seqlens_k,
+            scale=scale,
+            causal=causal,
+            sink=sink,
+            window=window,
+        ).out
     else:
         lengths = _recent_even_lengths if device == "cpu" and type(q) is Tensor else _even_lengths
         out = padded_attention(
-            q, k, v, *lengths(batch, queries, keys, causal, q.device), None, scale, causal
+            q,
+            k,
+            v,
+            *lengths(batch, queries, keys, causal, q.device),
+            None,
+            scale,
+            causal,
+            sink,
+            window,
         )
     return out.view(batch, queries, heads, value_width)
 
@@ -167,7 +187,9 @@ def _even_lengths(
 _recent_even_lengths = lru_cache(maxsize=4)(_even_lengths)
 
 
-def _masked(q: Tensor, k: Tensor, v: Tensor, scale: float, ranges: KeyRanges) -> Tensor:
+def _masked(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, sink: Tensor | None, ranges: KeyRanges
+) -> Tensor:
     if ranges.order is not None:
         order = ranges.order[:, None, :, None]
         k, v = (x.gather(2, order.expand_as(x)) for x in (k, v))
@@ -176,7 +198,9 @@ def _masked(q: Tensor, k: Tensor, v: Tensor, scale: float, ranges: KeyRanges) ->
         k, v, pitch = _side_by_side(k, v, len(starts))
         starts = starts + ranges.rows * pitch
     outs = [
-        padded_attention(q, k, v, ranges.cu_seqlens_q, lengths, starts, scale, causal)
+        padded_attention(
+            q, k, v, ranges.cu_seqlens_q, lengths, starts, scale, causal, sink, ranges.window
+        )
         for causal, lengths in ranges.lengths.items()
     ]
     # Each call leaves zeros in the rows of the other.

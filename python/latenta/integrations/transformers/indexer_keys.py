@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
-from latenta.cache import LatentCache
-from latenta.sparse import as_key_cache
+from latenta.cache.paged import LatentCache, as_key_cache
 
 COMPACTED = hasattr(cache_utils, "DynamicCompressedLayer")
 StockLayer: Any = getattr(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from latenta.families import UnsupportedError
+from latenta._core.errors import UnsupportedError
 
 
 class KeyRanges(NamedTuple):
@@ -22,6 +22,7 @@ class KeyRanges(NamedTuple):
     rows: Tensor | None  # [runs]: the batch row of each; None if run b is row b
     starts: Tensor  # [runs]
     lengths: dict[bool, Tensor]  # [runs], by whether causal; a run of the other kind has length 0
+    window: int | None = None  # The most keys that a query sees, if some run slides
 
 
 def _refuse(problem: str) -> UnsupportedError:
@@ -89,15 +90,17 @@ def read_ranges(mask: Tensor, batch: int, queries: int, keys: int) -> KeyRanges:
     starts, ends = (each.expand(batch, queries) for each in ranges)
 
     # From one query to the next, a causal run sees one more key and a full run no more.
-    steps = ends.diff()
-    links = pad(
-        steps.where((starts.diff() == 0) & (steps >= 0) & (steps <= 1), -1), (1, 0), value=-1
-    ).flatten()
+    # Where a range is as wide as any, a causal run may also drop its oldest key.
+    steps, widths = ends.diff(), ends - starts
+    window = int(widths.max()) if widths.numel() else 0
+    slides = (starts.diff() == 1) & (steps == 1) & (widths[:, 1:] == window) & (window > 0)
+    stays = (starts.diff() == 0) & (steps >= 0) & (steps <= 1)
+    links = pad(steps.where(stays | slides, -1), (1, 0), value=-1).flatten()
     before = pad(links[:-1], (1, 0), value=-1)
     firsts = ((links < 0) | ((before >= 0) & (links != before))).nonzero()[:, 0]
     offsets = pad(firsts, (0, 1), value=batch * queries)
     lasts = offsets[1:] - 1
-    starts = starts.flatten()[lasts]
+    starts = starts.flatten()[firsts]
     lengths = ends.flatten()[lasts] - starts
     either = (lasts == firsts) | (lengths == 0)
     causal, full = ((links[lasts] == step) & ~either for step in (1, 0))
@@ -105,6 +108,5 @@ def read_ranges(mask: Tensor, batch: int, queries: int, keys: int) -> KeyRanges:
         by_kind = {True: lengths * ~full, False: lengths * full}
     else:
         by_kind = {not full.any(): lengths}
-    return KeyRanges(
-        order, offsets, None if len(firsts) == batch else firsts // queries, starts, by_kind
-    )
+    rows = None if len(firsts) == batch else firsts // queries
+    return KeyRanges(order, offsets, rows, starts, by_kind, window if slides.any() else None)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latenta.families import UnsupportedError
+from latenta._core.errors import UnsupportedError
 
 
 class Layout(NamedTuple):

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from latenta.batch import Batch
-from latenta.cache import LatentCache
-from latenta.families import Traits, UnsupportedError
+from latenta._core.errors import UnsupportedError
+from latenta.cache.paged import LatentCache
 from latenta.integrations.transformers.caches import Rows, RowShape
 from latenta.integrations.transformers.step import Plan
-from latenta.weights import query_scale_of
+from latenta.layer.batch import Batch
+from latenta.models.families import Traits
+from latenta.weights.mla import query_scale_of
 
 _HOME = "transformers.generation.continuous_batching.cache"
 

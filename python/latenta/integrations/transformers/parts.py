@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as all_modules
 
-from latenta.checkpoint_forms import Stored, projection_of
-from latenta.families import Traits
+from latenta.models.checkpoint_forms import Stored, projection_of
+from latenta.models.families import Traits
 from latenta.models.modules import children_of, interference, obstacle, read_module
-from latenta.projections import project
+from latenta.ops.project import project
 
 KV_UP, OUT = "kv_b_proj", "o_proj"
 
@@ -66,7 +66,7 @@ def call(attention: Any, parts: Parts, name: str, x: Tensor) -> Tensor:
         result: Tensor = attention.get_submodule(name)(x)
         return result
     projection = projection_of(Stored("latenta", dict(parts.tensors), name), False)
-    return project(x.flatten(0, -2).contiguous(), projection).unflatten(0, x.shape[:-1])
+    return torch.unflatten(project(x.flatten(0, -2).contiguous(), projection), 0, x.shape[:-1])
 
 
 def projected(

@@ -8,22 +8,28 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from latenta.attention import varlen_attention
-from latenta.batch import Batch
-from latenta.cache import LatentCache, read_cache, slots_of, write_cache
-from latenta.checkpoint_forms import Stored, projection_of
-from latenta.checkpoints import assemble
-from latenta.families import Pairing, Traits
-from latenta.heads import HeadWeights, Options
-from latenta.indexer import Indexer, Keys, rotated
+from latenta._core.types import Pairing, Queries
+from latenta.cache.paged import LatentCache
 from latenta.integrations.transformers.caches import Rows
 from latenta.integrations.transformers.parts import KV_UP, OUT
 from latenta.integrations.transformers.step import Plan
-from latenta.layer import attend_layer
-from latenta.paths import Paths
-from latenta.projections import Projection, project
-from latenta.routing import Path, Route
-from latenta.sparse import sparse_mla
+from latenta.layer.batch import Batch
+from latenta.layer.heads import HeadWeights
+from latenta.layer.indexer import Indexer, Keys
+from latenta.layer.options import Options
+from latenta.layer.paths import Paths
+from latenta.layer.routing import Path, Route
+from latenta.layer.stages import attend, run_layer, selection_for
+from latenta.models.checkpoint_forms import Stored, projection_of
+from latenta.models.checkpoints import assemble
+from latenta.models.families import Traits
+from latenta.ops.attention import varlen_attention
+from latenta.ops.cache import read_cache, slots_of, write_cache
+from latenta.ops.indexer import rotated
+from latenta.ops.project import project
+from latenta.ops.sparse import sparse_mla
+from latenta.weights.mla import MLAWeights
+from latenta.weights.projections import Projection
 
 _OP = "latenta"
 
@@ -34,6 +40,7 @@ class Layer(NamedTuple):
     value_dim: int
     options: Options
     expand: Callable[[Tensor], Tensor] | None = None  # Calls a `kv_b_proj` that cannot be read
+    weights: MLAWeights | None = None  # What `assembled` gives, if it is known already
 
 
 def run_passes(layer: Layer, hidden: Tensor, rows: Rows, plan: Plan) -> Tensor:
@@ -42,7 +49,16 @@ def run_passes(layer: Layer, hidden: Tensor, rows: Rows, plan: Plan) -> Tensor:
     if "q" in layer.tensors:
         values = _from_results(layer, rows.cache, plan, keys)
     else:
-        values = _from_weights(layer, hidden, rows.cache, plan, keys)
+        weights, passes = layer.weights or assembled(layer), zip(plan.passes, keys, strict=True)
+        is_whole = len(keys) == 1 and len(plan.passes[0].positions) == len(hidden)
+        at_once = is_whole and f"{OUT}.weight" in layer.tensors
+        step = partial(run_layer, weights, project_out=at_once)
+        values = [
+            step(_own(hidden, batch), plan.cos_sin, rows.cache, batch, layer.options, own)
+            for batch, own in passes
+        ]
+        if at_once:
+            return values[0]
     if len(values) == 1 and len(values[0]) == len(hidden):
         joined = values[0].flatten(1)
     else:  # Tokens that are in no pass only fill a step up to a fixed size.
@@ -58,18 +74,12 @@ def _own(tokens: Tensor, batch: Batch) -> Tensor:
     return tokens if len(batch.positions) == len(tokens) else tokens[batch.positions]
 
 
-def _from_weights(
-    layer: Layer, hidden: Tensor, cache: LatentCache, plan: Plan, keys: list[Keys | None]
-) -> list[Tensor]:
-    # `run_passes` projects out, whichever way the values came.
-    no_output = hidden.new_empty(0, layer.traits.heads * layer.value_dim)
-    tensors = {**layer.tensors, f"{OUT}.weight": no_output}
-    tensors.pop(f"{OUT}.bias", None)
-    weights = assemble(_OP, tensors, layer.traits)
-    return [
-        attend_layer(weights, _own(hidden, batch), plan.cos_sin, cache, batch, layer.options, own)
-        for batch, own in zip(plan.passes, keys, strict=True)
-    ]
+def assembled(layer: Layer) -> MLAWeights:
+    """An `o_proj` that must be called is left out, as a projection to nothing."""
+    plain = [x for x in layer.tensors.values() if x.dim() == 2 and x.itemsize > 1]
+    like = plain[0] if plain else layer.tensors["kv_a_layernorm.weight"]
+    no_output = like.new_empty(0, layer.traits.heads * layer.value_dim)
+    return assemble(_OP, {f"{OUT}.weight": no_output, **layer.tensors}, layer.traits)
 
 
 class _IndexerResults(NamedTuple):
@@ -101,12 +111,12 @@ def _from_results(
         write_cache(tensors["latent"][tokens], k_rope[:, 0], cache, batch.slots)
 
     nope = tensors["q"].shape[1] // traits.heads - cache.rope_dim
-    make_paths: Callable[..., Paths] = Paths
+    expanded = None
     if layer.expand is None:
         kv_up = projection_of(Stored(_OP, dict(tensors), KV_UP), True)
     else:
         kv_up = Projection(tensors["latent"][:0])
-        make_paths = partial(_ExpandedPaths, _Expanded.of(layer, cache, plan.slots))
+        expanded = _Expanded.of(layer, cache, plan.slots)
     widths = (cache.latent_dim, nope, layer.value_dim)
     heads = HeadWeights(kv_up, traits.heads, *widths, traits.scale, traits.top_k)
 
@@ -116,13 +126,18 @@ def _from_results(
         q_rope = rotated(q[..., nope:], angles, batch.positions, traits.pairing)
         if batch.query_scale is not None:
             q *= batch.query_scale[:, None, None]
-        paths = make_paths(heads, cache, batch, layer.options)
-        if own is None or traits.indexer_pairing is None:
-            paths.require_earlier_selection()
-        else:
+        indexer, queries = None, Queries(q[..., :nope], q_rope, q[:, 0, :0])
+        if own is not None and traits.indexer_pairing is not None:
             results = _IndexerResults(tensors, traits.indexer_pairing)
-            paths.select(Indexer(results, q[:, 0, :0], angles, batch, own), q[:, 0, :0])
-        values.append(paths.values(q[..., :nope], q_rope, absorbed=False))
+            indexer = Indexer(results, q[:, 0, :0], angles, batch, own)
+        if expanded is None:
+            values.append(attend(heads, queries, cache, batch, layer.options, indexer))
+            continue
+        selection_for(batch, traits.top_k, indexer is not None)
+        paths = _ExpandedPaths(expanded, heads, cache, batch, layer.options)
+        if indexer is not None:
+            paths.select(indexer.keys, *indexer.queries(q[:, 0, :0]))
+        values.append(paths.values(queries.q, q_rope, absorbed=False))
     return values
 
 
@@ -170,16 +185,15 @@ class _ExpandedPaths(Paths):
         rows = self.expanded.rows_of(slots)
         k, v = self.expanded.both[rows].split([q_nope.shape[2], self.weights.value_dim], 2)
         rope = {"q_rope": q_rope, "k_rope": self.expanded.rope[rows]}
-        options = {"causal": self.batch.causal, **rope, **self.softmax}
+        options = {"causal": self.batch.causal, **rope, **self.expanded_softmax}
         return varlen_attention(q_nope, k, v, route.cu_seqlens_q, offsets, **options).out
 
     def _sparse_by_head(self, route: Route, q_nope: Tensor, q_rope: Tensor) -> Tensor:
         """A head's key and value, side by side, are a latent whose query is zero on the value."""
-        assert self.weights.top_k is not None
-        chosen = self.batch.selections[self.weights.top_k][tuple(route.sequences)]
+        chosen = self.chosen(route)
         rows, (both, rope, *_) = self.expanded.rows_of(chosen.slots), self.expanded
         q = torch.nn.functional.pad(q_nope, (0, self.weights.value_dim))
-        options = {"counts": chosen.counts, **self.softmax}
+        options = {"counts": chosen.counts, **self.expanded_softmax}
         heads = zip(q.split(1, 1), q_rope.split(1, 1), both.split(1, 1), strict=True)
         outs = [sparse_mla(a, b, LatentCache(c, rope), rows, **options).out for a, b, c in heads]
         return torch.cat(outs, 1)[..., q_nope.shape[2] :]

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latenta._gradients import fail_in_backward
-from latenta.attention import varlen_attention
-from latenta.heads import Options
+from latenta._core.gradients import fail_in_backward
 from latenta.integrations.transformers.arguments import by_name
+from latenta.layer.options import Options
 from latenta.models.rope_tables import angle_table
-from latenta.rope import mrope
+from latenta.ops.attention import varlen_attention
+from latenta.ops.rope import mrope
 
 
 def _own(module: Any, x: Tensor) -> Tensor:
@@ -81,6 +81,7 @@ def vision_forward(attention: Any, options: Options, /, *args: Any, **kwargs: An
             scale=attention.scaling,
             causal=False,
             round_probabilities=options.round_probabilities,
+            batch_invariant=options.batch_invariant,
         )
     out: Tensor = attention.proj(fail_in_backward(state.out.flatten(1), [fused]))
     return out

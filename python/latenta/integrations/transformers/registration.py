@@ -1,4 +1,8 @@
-"""Makes `attn_implementation="latenta"` known to transformers, without importing transformers."""
+"""Makes `attn_implementation="latenta"` known to transformers, without importing transformers.
+
+That import takes seconds, and transformers has no entry point for plugins. So a finder waits for
+it, and removes itself afterwards.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -27,6 +31,7 @@ def _register(registry: ModuleType) -> None:
 class _RegisteringLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
+        sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _Watcher)]
         _register(module)
 
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latenta.batch import Batch
-from latenta.families import Traits
 from latenta.integrations.transformers import indexer_keys
 from latenta.integrations.transformers.caches import Rows
 from latenta.integrations.transformers.masks import Layout, read_mask
-from latenta.weights import query_scale_of
+from latenta.layer.batch import Batch
+from latenta.models.families import Traits
+from latenta.weights.mla import query_scale_of
 
 
 class Plan(NamedTuple):

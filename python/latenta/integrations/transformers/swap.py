@@ -6,11 +6,14 @@ from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple
 
-from latenta.heads import Options
+from latenta.layer.options import Options
 from latenta.models.modules import is_own_forward, is_wrapped_by_accelerate
 
 NAME = "latenta"  # As an `attn_implementation`
 _STATE = "_latenta"
+
+# What is kept for each swapped module. Not on the module, or its copies would take it along.
+MEMORIES: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class Swap(NamedTuple):

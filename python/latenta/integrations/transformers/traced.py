@@ -9,16 +9,14 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
 
-from latenta._autocast import without_autocast
-from latenta._registry import register_in_python
-from latenta.entries import QUANTS
-from latenta.families import Traits
-from latenta.heads import Options
-from latenta.indexer import Selection
-from latenta.integrations.transformers.caches import RoomyLayer, RowShape, passing_rows, rows_of
+from latenta._core.autocast import without_autocast
+from latenta._core.library import register_in_python
+from latenta.cache.entries import QUANTS
+from latenta.integrations.transformers.caches import GrowingLayer, RowShape, passing_rows, rows_of
 from latenta.integrations.transformers.passes import Layer, run_passes
-from latenta.integrations.transformers.step import Plan, Tokens, plan_padded
-from latenta.routing import Route, Widths, routes_for
+from latenta.integrations.transformers.step import Tokens, plan_padded
+from latenta.layer.options import Options
+from latenta.models.families import Traits
 
 
 def can_trace(past: Any, index: int, shape: RowShape) -> bool:
@@ -32,7 +30,7 @@ def can_trace(past: Any, index: int, shape: RowShape) -> bool:
     if index >= len(past.layers):
         return past.layer_class_to_replicate is DynamicLayer
     layer = past.layers[index]
-    is_plain = type(layer) is RoomyLayer and layer.layout is None
+    is_plain = type(layer) is GrowingLayer and layer.layout is None
     return is_plain or type(layer) in (DynamicLayer, StaticLayer)
 
 
@@ -71,7 +69,7 @@ def trace_step(
         [traits.scale, traits.latent_scale, beta, traits.q_eps, traits.kv_eps, traits.indexer_eps],
         traits.pairing,
         traits.indexer_pairing,
-        layer.options.round_probabilities,
+        list(layer.options.switches.values()),
         next((name for name, dtype in QUANTS.items() if dtype == shape.stored), None),
         total,
         keys,
@@ -94,7 +92,7 @@ def _run(
     numbers: list[float],
     pairing: Any,
     indexer_pairing: Any,
-    round_probabilities: bool,
+    switches: list[bool],
     quant: str | None,
     total: Tensor | None,
     keys: Tensor | None,
@@ -109,7 +107,8 @@ def _run(
         heads, pairing, scale, latent_scale, scaling, top_k or None, indexer_pairing, *epsilons
     )
     named = dict(zip(names.split(), tensors, strict=True))
-    layer = Layer(named, traits, value, Options(round_probabilities=round_probabilities))
+    options: dict[str, Any] = dict(zip(Options().switches, switches, strict=True))
+    layer = Layer(named, traits, value, Options(**options))
     batch, new = hidden.shape[:2]
     with torch.no_grad(), without_autocast(hidden):
         if keys is None or values is None:
@@ -120,39 +119,20 @@ def _run(
             rows = rows_of(keys, values, (keys.shape[2] if total is None else int(total)) - new)
         plan = plan_padded(rows, batch, new, Tokens(cos_sin, positions, mask, may_pack), traits)
         if chosen is not None and indexer_pairing is None:
-            _hand_in(plan, chosen)
+            for each in plan.passes:
+                each.selections[top_k] = chosen[each.positions]
         out.copy_(run_passes(layer, hidden.flatten(0, 1).contiguous(), rows, plan))
         if chosen is not None and indexer_pairing is not None:
-            _hand_out(plan, chosen)
-
-
-def _sparse_routes(batch: Any, top_k: int) -> list[Route]:
-    """Which sequences are sparse, and how they are grouped, depends on no other width."""
-    return [x for x in routes_for(batch, Widths(1, 1, 1, top_k)) if x.path is x.path.SPARSE]
-
-
-def _hand_in(plan: Plan, chosen: Tensor) -> None:
-    top_k = chosen.shape[1]
-    for batch in plan.passes:
-        selections = batch.selections[top_k] = {}
-        for route in _sparse_routes(batch, top_k):
-            slots = chosen[batch.positions[route.tokens]]
-            selections[tuple(route.sequences)] = Selection(slots, (slots >= 0).sum(1))
-
-
-def _hand_out(plan: Plan, chosen: Tensor) -> None:
-    top_k = chosen.shape[1]
-    for batch in plan.passes:
-        for route in _sparse_routes(batch, top_k):
-            selection = batch.selections[top_k][tuple(route.sequences)]
-            chosen[batch.positions[route.tokens]] = selection.slots
+            for each in plan.passes:
+                if top_k in each.selections:
+                    chosen[each.positions] = each.selections[top_k]
 
 
 _step = register_in_python(
     "transformers_step",
     "(Tensor hidden, Tensor cos_sin, Tensor? positions, Tensor? mask, bool may_pack, str names, "
     "Tensor[] tensors, int[] counts, float[] numbers, str pairing, str? indexer_pairing, "
-    "bool round_probabilities, str? quant, Tensor? total, Tensor(a!)? keys, Tensor(b!)? values, "
+    "bool[] switches, str? quant, Tensor? total, Tensor(a!)? keys, Tensor(b!)? values, "
     "Tensor(c!)? chosen, Tensor(d!) out) -> ()",
     _run,
     lambda *_: None,

@@ -1,6 +1,6 @@
 """The oldest transformers that works."""
 
-from latenta.families import UnsupportedError
+from latenta._core.errors import UnsupportedError
 
 _OLDEST = (5, 17)
 

@@ -3,7 +3,7 @@
 import os
 from importlib import import_module
 
-from latenta.families import UnsupportedError
+from latenta._core.errors import UnsupportedError
 
 SWITCH = "LATENTA_VLLM"
 PARTS = ("decode", "prefill", "mrope")

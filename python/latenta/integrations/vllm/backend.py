@@ -10,15 +10,18 @@ from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend,
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.v1.attention.backend import AttentionBackend, AttentionType
 
-from latenta._arguments import VALUE_DTYPES
-from latenta.attention import mla_decode
-from latenta.cache import LatentCache, write_cache
-from latenta.families import UnsupportedError
-from latenta.heads import HeadWeights, Options
+from latenta._core.arguments import VALUE_DTYPES
+from latenta._core.errors import UnsupportedError
+from latenta._core.types import Queries
+from latenta.cache.paged import LatentCache
 from latenta.integrations.vllm import whole_layer
 from latenta.integrations.vllm.metadata import Builder, KeysBuilder, Metadata
-from latenta.paths import Paths
-from latenta.projections import Projection
+from latenta.layer.heads import HeadWeights
+from latenta.layer.options import Options
+from latenta.layer.stages import attend
+from latenta.ops.attention import mla_decode
+from latenta.ops.cache import write_cache
+from latenta.weights.projections import Projection
 
 CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8_ds_mla"]
 
@@ -143,10 +146,10 @@ class Impl(MLACommonImpl):
             super().forward_mha(*given, output, output_scale)
             return
         batch = attn_metadata.prefilled
-        paths = Paths(self.head_weights, self.cache_of(kv_c_and_k_pe_cache), batch, Options())
         rows = slice(len(batch.slots))
         q_nope, q_rope = q[rows].split([self.qk_nope_head_dim, self.qk_rope_head_dim], 2)
-        output[rows] = paths.values(q_nope, q_rope, False).flatten(1)
+        queries, cache = Queries(q_nope, q_rope, None), self.cache_of(kv_c_and_k_pe_cache)
+        output[rows] = attend(self.head_weights, queries, cache, batch, Options()).flatten(1)
         output[rows.stop :] = 0
 
 

@@ -15,12 +15,8 @@ from vllm.model_executor.layers.mla import (
 )
 from vllm.utils.torch_utils import _encode_layer_name
 
-from latenta.batch import Batch
-from latenta.bmm import bmm_transpose
-from latenta.cache import LatentCache
-from latenta.families import UnsupportedError
-from latenta.heads import CONTEXT_CHUNK, Options
-from latenta.indexer import Indexer, Keys
+from latenta._core.errors import UnsupportedError
+from latenta.cache.paged import LatentCache
 from latenta.integrations.vllm import SWITCH, chosen_parts, whole_layer
 from latenta.integrations.vllm.backend import Backend, KeysBackend, SparseBackend
 from latenta.integrations.vllm.log import say_once
@@ -33,7 +29,11 @@ from latenta.integrations.vllm.modules import (
     why_not_fused,
 )
 from latenta.integrations.vllm.prefill import PrefillBackend
-from latenta.paths import Paths
+from latenta.layer.batch import Batch
+from latenta.layer.indexer import Indexer, Keys
+from latenta.layer.options import CONTEXT_CHUNK, Options
+from latenta.layer.stages import attend, selection_for
+from latenta.ops.bmm import bmm_transpose
 
 INDEXER_WIDTH = 128  # vLLM leaves room for one scale a key only at this width.
 
@@ -83,14 +83,13 @@ class WholeAttention(MLAAttention):
             selections=get_forward_context().additional_kwargs.setdefault(pages, {}),
         )
         heads, cache = self.impl.head_weights, self.impl.cache_of(kv_cache)
-        paths = Paths(heads, cache, batch, Options())
         if self.indexer is None:
-            paths.require_earlier_selection()
-        absorb = self.prepare.absorbs and paths.takes_absorbed_queries
-        q, q_rope, q_inner = self.prepare(hidden[rows], cache, batch, heads, absorb)
-        if self.indexer is not None:
-            paths.select(self._indexer(hidden[rows], batch), q_inner)
-        output[rows] = paths.values(q, q_rope, absorb).flatten(1)
+            selection_for(batch, heads.top_k, chooses=False)  # Raises before the cache is written
+        absorb = self.prepare.absorbs and batch.decode_only
+        queries = self.prepare(hidden[rows], cache, batch, heads, absorb)
+        indexer = None if self.indexer is None else self._indexer(hidden[rows], batch)
+        values = attend(heads, queries, cache, batch, Options(), indexer, absorbed=absorb)
+        output[rows] = values.flatten(1)
         if len(output) > rows.stop:
             output[rows.stop :] = 0
         return output

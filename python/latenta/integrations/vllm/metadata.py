@@ -14,7 +14,7 @@ from vllm.model_executor.layers.attention.mla_attention import (
 )
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 
-from latenta.batch import Batch
+from latenta.layer.batch import Batch
 
 
 class Step(NamedTuple):

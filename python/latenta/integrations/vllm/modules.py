@@ -7,14 +7,15 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers import layernorm, rotary_embedding
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
-from latenta.batch import Batch
-from latenta.cache import LatentCache, write_cache
-from latenta.families import Pairing
-from latenta.heads import HeadWeights
-from latenta.preprocess import Queries, mla_preprocess
-from latenta.projections import Projection
-from latenta.rope import mrope
-from latenta.weights import MLAWeights, RMSNorm
+from latenta._core.types import Pairing, Queries
+from latenta.cache.paged import LatentCache
+from latenta.layer.batch import Batch
+from latenta.layer.heads import HeadWeights
+from latenta.ops.cache import write_cache
+from latenta.ops.preprocess import mla_preprocess
+from latenta.ops.rope import mrope
+from latenta.weights.mla import MLAWeights, RMSNorm
+from latenta.weights.projections import Projection
 
 # They rotate by rows of `cos_sin_cache`, and do nothing else.
 _PLAIN_ROTATIONS = (
@@ -138,7 +139,7 @@ class Fused:
 
 
 class IndexerModules:
-    """The projections of vLLM's indexer, as `latenta.indexer.Indexer` calls them."""
+    """The projections of vLLM's indexer, as `Indexer` calls them."""
 
     def __init__(self, indexer: Any, rope: Any, hidden: Tensor) -> None:
         self.indexer, self.rope = indexer, rope
@@ -153,8 +154,5 @@ class IndexerModules:
         self, hidden: Tensor, q_inner: Tensor, cos_sin: Tensor | None, positions: Tensor
     ) -> tuple[Tensor, Tensor]:
         indexer = self.indexer
-        head_weights = self.head_weights
-        if len(hidden) < len(head_weights):  # Only some sequences are sparse.
-            head_weights = indexer.wk_weights_proj(hidden)[0][:, indexer.head_dim :]
         q = indexer.wq_b(q_inner)[0].unflatten(1, (indexer.n_head, indexer.head_dim))
-        return _rotate(self.rope, positions, q), head_weights.float()
+        return _rotate(self.rope, positions, q), self.head_weights.float()

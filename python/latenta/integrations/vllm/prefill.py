@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
-from latenta._arguments import VALUE_DTYPES
-from latenta.attention import varlen_attention
+from latenta._core.arguments import VALUE_DTYPES
+from latenta.ops.attention import varlen_attention
 
 
 class PrefillBackend(MLAPrefillBackend):

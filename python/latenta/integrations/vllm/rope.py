@@ -6,7 +6,7 @@ from torch import Tensor
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding as MRotaryEmbedding
 
 from latenta.integrations.vllm.log import say_once
-from latenta.rope import mrope
+from latenta.ops.rope import mrope
 
 
 class LatentaMRotaryEmbedding(MRotaryEmbedding):

@@ -1,0 +1,80 @@
+#include "fields.hpp"
+
+#include <nanobind/stl/tuple.h>
+
+namespace latenta::bindings {
+namespace {
+
+void* pointer(std::uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+Context checking(nb::handle read) {
+  Context context{.check_only = true};
+  if (read.is_none()) return context;
+  context.copy_to_host = [read](const std::byte* source, std::span<std::byte> target) {
+    const nb::object bytes = read(reinterpret_cast<std::uintptr_t>(source), target.size());
+    std::copy_n(nb::cast<TensorView>(bytes).at(0), target.size(), target.data());
+  };
+  return context;
+}
+
+void use_gpu(Context& context, const nb::tuple& gpu) {
+  context.stream = pointer(nb::cast<std::uintptr_t>(gpu[0]));
+  context.error_flag = nb::cast<ErrorFlag*>(gpu[1]);
+  context.cublas = [find = nb::handle(gpu[2])] {
+    const nb::gil_scoped_acquire locked;
+    const auto [handle, library] = nb::cast<std::tuple<std::uintptr_t, std::uintptr_t>>(find());
+    return Cublas{pointer(handle), pointer(library)};
+  };
+}
+
+}  // namespace
+
+void with_context(nb::handle resources, const std::function<void(const Context&)>& body) {
+  const auto given = nb::cast<nb::tuple>(resources);
+  if (given.size() == 1) return body(checking(given[0]));
+  nb::object workspace;
+  Context context{.threads = nb::cast<int>(given[1])};
+  context.allocate = [&workspace, allocate = nb::handle(given[0])](std::size_t bytes) {
+    const nb::gil_scoped_acquire locked;
+    workspace = allocate(bytes);
+    return nb::cast<TensorView>(workspace).data;
+  };
+  if (!given[2].is_none()) use_gpu(context, nb::cast<nb::tuple>(given[2]));
+  if (!given[3].is_none()) {
+    context.on_launch = [tell = nb::handle(given[3])](std::string_view kernel) {
+      const nb::gil_scoped_acquire locked;
+      tell(kernel);
+    };
+  }
+  const nb::gil_scoped_release unlocked;
+  body(context);
+}
+
+LatentCache CacheOperands::cache() const {
+  const TensorView first = latent.value_or(TensorView{});
+  if (!entry) {
+    return {first, rope.value_or(TensorView{}), static_scale ? static_scale : scale,
+            static_scale.has_value()};
+  }
+  const auto dtype = [](Index number) {
+    const bool known = number >= 0 && number <= static_cast<Index>(DType::kFloat8E4M3);
+    return known ? static_cast<DType>(number) : DType::kOther;
+  };
+  const auto [stored, latent_dim, groups, rope_dtype, rope_dim, planar] = *entry;
+  return LatentCache::from_entries(
+      first, {dtype(stored), latent_dim, groups, dtype(rope_dtype), rope_dim, planar != 0});
+}
+
+Pairing pairing_named(std::string_view op, std::string_view name) {
+  if (name == "halves") return Pairing::kHalves;
+  if (name == "adjacent") return Pairing::kAdjacent;
+  if (name == "adjacent_to_halves") return Pairing::kAdjacentToHalves;
+  if (name == "none") return Pairing::kNone;
+  throw Error(Error::Kind::kValue,
+              message(op, ": pairing must be halves, adjacent, adjacent_to_halves or none, got '",
+                      name, "'"));
+}
+
+}  // namespace latenta::bindings

@@ -1,0 +1,178 @@
+// One MLA layer, dense or sparse, for a packed batch that mixes prefill and decode:
+//
+//   hidden -- prepare --> queries -- attend --> values -- project_out --> out
+//
+// `plan` looks at a step's lengths, once for all layers. `run` then does all three stages in one
+// call. D is the hidden width, I an indexer's heads and W their width.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "latenta/mla_preprocess.hpp"
+
+namespace latenta {
+
+/// (x - mean(x)) / sqrt(variance(x) + eps) * weight + bias
+struct LayerNorm {
+  TensorView weight{};  ///< [width], any value dtype
+  TensorView bias{};
+  float eps = 1e-6F;
+};
+
+/// Chooses the keys of a sparse layer. The first R channels of its queries and keys turn.
+struct IndexerWeights {
+  Projection q{};             ///< [I * W, query rank]
+  Projection k{};             ///< [W, D]
+  LayerNorm k_norm{};         ///< [W]
+  Projection head_weights{};  ///< [I, D]; may have a dtype of its own
+  Pairing pairing = Pairing::kHalves;
+};
+
+/// Copies of W_uk and W_uv for bmm_transpose_fp8, each with a float32 scale [H].
+struct Fp8Heads {
+  TensorView w_uk{};  ///< [H, N, C]
+  TensorView w_uk_scale{};
+  TensorView w_uv{};  ///< [H, C, V]
+  TensorView w_uv_scale{};
+};
+
+struct LayerWeights {
+  MlaWeights attention{};  ///< `attend` needs only its `heads` and `kv_up`
+  Projection out{};        ///< [D, H * V]
+  float scale = std::numeric_limits<float>::quiet_NaN();  ///< Of the softmax; required
+  std::optional<std::int64_t> top_k{};      ///< A sparse layer attends to so many keys
+  std::optional<IndexerWeights> indexer{};  ///< Without one, it takes an earlier layer's choice
+  std::optional<Fp8Heads> fp8_heads{};      ///< If set, they enter and leave the latent space
+};
+
+/// The last three are those of MlaDecodeArgs.
+struct LayerOptions {
+  std::int64_t context_chunk = 2048;  ///< Earlier tokens whose keys are expanded at once
+  bool round_probabilities = false;
+  bool batch_invariant = false;
+  bool integer_products = false;
+};
+
+struct Layer {
+  LayerWeights weights{};
+  LatentCache cache{};
+  std::optional<LatentCache> key_cache{};  ///< An indexer's keys, as latents with R = 0
+  LayerOptions options{};
+};
+
+enum class Path : std::uint8_t {
+  kAbsorbed,   ///< Attends in the latent space
+  kFresh,      ///< Expands its keys for each head; all of them are new
+  kContinued,  ///< Expands its keys, the earlier ones in chunks
+  kSparse,     ///< Attends in the latent space, to the keys that an indexer chose
+};
+
+/// Neighbouring sequences that take one path together.
+struct Route {
+  Path path = Path::kAbsorbed;
+  std::int64_t first_sequence = 0;
+  std::int64_t sequences = 0;
+  std::int64_t first_token = 0;
+  std::int64_t tokens = 0;
+  std::int64_t longest = 0;  ///< No sequence has more keys. Exact for a lone prefill.
+};
+
+/// What a plan depends on. Layers that agree in these can share one.
+struct LayerShape {
+  std::int64_t latent_dim = 0;
+  std::int64_t nope_dim = 0;
+  std::int64_t value_dim = 0;
+  std::optional<std::int64_t> top_k{};
+};
+
+[[nodiscard]] LayerShape shape_of(const Layer& layer);
+
+/// Gives each sequence the path that costs it fewer flops. `lengths` and `new_tokens` are on the
+/// host, and say what the step's `seq_lens` and `cu_seqlens_q` do.
+[[nodiscard]] std::vector<Route> plan(const LayerShape& shape,
+                                      std::span<const std::int64_t> lengths,
+                                      std::span<const std::int64_t> new_tokens, bool causal = true);
+
+/// For few new tokens a sequence. It holds for any lengths up to `longest`, so a step with this
+/// plan can be captured in a graph and replayed.
+[[nodiscard]] std::vector<Route> plan_decode(const LayerShape& shape, std::int64_t sequences,
+                                             std::int64_t tokens, std::int64_t longest);
+
+/// The new tokens of B sequences, packed one sequence after another. All layers share it.
+struct Step {
+  std::span<const Route> plan{};
+  TensorView block_table{};                 ///< [B, pages per sequence]
+  TensorView seq_lens{};                    ///< [B], the new tokens included
+  TensorView cu_seqlens_q{};                ///< [B + 1]
+  TensorView slots{};                       ///< [T]; negative: not cached
+  std::optional<TensorView> positions{};    ///< [T] rows of cos_sin
+  std::optional<TensorView> cos_sin{};      ///< As in MlaPreprocessArgs, like the next
+  std::optional<TensorView> query_scale{};  ///< [T]
+  /// If false, the new tokens are not among their sequences' keys, and each sees all of those.
+  bool causal = true;
+  /// [T, top_k], int64 and dense; needed if the plan has a sparse route. A layer with an indexer
+  /// writes the slots that it chooses there, and a layer without one reads them.
+  std::optional<TensorView> selection{};
+  std::optional<TensorView> key_block_table{};  ///< Of `key_cache`; by default `block_table`
+  std::optional<TensorView> key_slots{};        ///< Likewise
+};
+
+/// What `prepare` leaves for `attend`.
+struct Queries {
+  TensorView q{};         ///< [T, H, C] if `absorbed`, else [T, H, N]
+  TensorView q_rope{};    ///< [T, H, R]
+  bool absorbed = false;  ///< Needs a plan whose routes are all absorbed or sparse
+  /// [T, I, W] and [T, I]. With them, `attend` chooses the keys of sparse routes.
+  std::optional<TensorView> index_q{};
+  std::optional<TensorView> index_weights{};
+};
+
+struct PrepareArgs {
+  const Layer& layer;
+  const Step& step;
+  TensorView hidden{};  ///< [T, D], in the cache's dtype
+  Queries queries{};    ///< Result
+};
+
+struct AttendArgs {
+  const Layer& layer;
+  const Step& step;
+  Queries queries{};
+  TensorView values{};  ///< Result [T, H, V], in the cache's dtype
+};
+
+struct ProjectOutArgs {
+  const Layer& layer;
+  TensorView values{};  ///< [T, H, V], with dense rows
+  TensorView out{};     ///< Result [T, D], any value dtype
+};
+
+struct RunArgs {
+  const Layer& layer;
+  const Step& step;
+  TensorView hidden{};  ///< [T, D], in the cache's dtype
+  TensorView out{};     ///< Result [T, D]; or [T, H, V], to stop before `project_out`
+};
+
+/// Projects, normalises and rotates; writes the new keys to the layer's caches.
+void prepare(const PrepareArgs& args, const Context& context);
+
+/// Attends to the caches, which must hold the new keys already.
+void attend(const AttendArgs& args, const Context& context);
+
+void project_out(const ProjectOutArgs& args, const Context& context);
+
+/// All three. Memory grows with the new tokens, and not with the context.
+void run(const RunArgs& args, const Context& context);
+
+[[nodiscard]] std::size_t workspace_size(const PrepareArgs& args, const Context& context = {});
+[[nodiscard]] std::size_t workspace_size(const AttendArgs& args, const Context& context = {});
+[[nodiscard]] std::size_t workspace_size(const ProjectOutArgs& args, const Context& context = {});
+[[nodiscard]] std::size_t workspace_size(const RunArgs& args, const Context& context = {});
+
+}  // namespace latenta

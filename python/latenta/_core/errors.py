@@ -1,0 +1,2 @@
+class UnsupportedError(ValueError):
+    """A model or an option that latenta cannot compute."""

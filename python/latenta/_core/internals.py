@@ -1,0 +1,33 @@
+"""Every use of PyTorch's private functions, each for want of a public one that would do."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+
+def is_watched() -> bool:
+    """Whether a mode, a transform, a tracer or a profiler must see each operator."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
+def current_stream(index: int) -> int:
+    """`torch.cuda.current_stream` would build a Python object at each call."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def process_group_named(name: Any) -> Any:
+    """An operator cannot take a group, only its name."""
+    return torch._C._distributed_c10d._resolve_process_group(name)
+
+
+def timeout_of(group: Any) -> timedelta:
+    """A new group would not inherit it."""
+    timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
+    return timeout

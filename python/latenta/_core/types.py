@@ -1,0 +1,25 @@
+"""Types that operators, their references and their back ends share."""
+
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+Pairing = Literal["halves", "adjacent", "adjacent_to_halves", "none"]
+
+
+class AttentionState(NamedTuple):
+    """Attention over some set of keys. A row that saw no key is (0, -inf)."""
+
+    out: Tensor  # [T, H, width]
+    lse: Tensor  # [T, H], float32: ln of the sum of exp(score)
+
+
+class Queries(NamedTuple):
+    q: Tensor  # [T, H, C] if absorbed, else [T, H, N]
+    q_rope: Tensor  # [T, H, R]
+    q_inner: Tensor | None  # [T, query rank]; None in a model without one
+
+
+class CacheRows(NamedTuple):
+    latent: Tensor  # [T, C]
+    rope: Tensor  # [T, R]

@@ -1,0 +1,1 @@
+"""Native, Triton and plain PyTorch, and the choice among them."""

@@ -1,0 +1,51 @@
+"""The one place that chooses a back end."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from latenta.backends.in_python import Composed, PyTorch, Triton
+from latenta.backends.interface import Backend
+from latenta.backends.native import Native
+
+NATIVE, TRITON, PYTORCH, COMPOSED = Native(), Triton(), PyTorch(), Composed()
+
+forced = os.environ.get("LATENTA_BACKEND", "")
+
+
+def choose(op: str, kind: str) -> Backend:
+    """For tensors on a device of this kind. The native library refuses a value that is unknown."""
+    if COMPOSED.takes_operator(op):
+        is_native = all(choose(x, kind) is NATIVE for x in ("mla_decode", "varlen_attention"))
+        return NATIVE if is_native else COMPOSED
+    if forced == "triton-prefill" and op == "varlen_attention":
+        return TRITON
+    order: list[Backend]
+    if forced in ("", "triton-prefill"):
+        order = [each for each in (NATIVE, TRITON, PYTORCH) if each.takes_device(kind)]
+        if order == [PYTORCH]:
+            _warn_once(kind)
+    else:
+        order = {"triton": [TRITON, PYTORCH], "pytorch": [PYTORCH]}.get(forced, [NATIVE])  # type: ignore[assignment]
+    return next(each for each in order if each.takes_operator(op))
+
+
+@cache
+def _warn_once(kind: str) -> None:
+    warnings.warn(
+        f"latenta has no kernels for {kind}, so it runs there in plain PyTorch, which is slow",
+        stacklevel=1,
+    )
+
+
+@contextmanager
+def chosen(backend: str) -> Iterator[None]:
+    """For benchmarks and tests, which compare back ends in one process."""
+    global forced
+    before, forced = forced, backend
+    try:
+        yield
+    finally:
+        forced = before

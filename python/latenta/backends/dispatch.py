@@ -1,0 +1,86 @@
+"""Registers the native operators as `torch.ops.latenta.*`, and takes each call to its back end.
+
+Each writes into tensors that its caller owns and returns nothing, so tracing needs no shape rules.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latenta._core.gradients import refuse_gradients
+from latenta._core.internals import is_watched
+from latenta._core.library import argument_names, extension, library
+from latenta.backends import choice, native
+from latenta.backends.interface import kind_of
+
+_PLAIN = {Tensor, torch.nn.Parameter}
+_SCALARS = {type(None), bool, int, float, str, tuple}  # A tuple holds numbers alone.
+
+
+def _are_plain(args: Iterable[Any], with_gradients: bool) -> bool:
+    """Whether each tensor is no more than its memory, on the CPU."""
+    for arg in args:
+        kind = type(arg)
+        if kind in _PLAIN:
+            if not arg.is_cpu or arg.is_neg() or (with_gradients and arg.requires_grad):
+                return False
+        elif kind not in _SCALARS and not (kind is list and _are_plain(arg, with_gradients)):
+            return False
+    return True
+
+
+def register(name: str, composed: Callable[..., None] | None = None) -> Callable[..., None]:
+    """Defines an operator by the binding's schema, and returns a function that calls it.
+
+    `composed` is its form in calls of other operators, for back ends that have no C++.
+    """
+    library.define(f"{name}({extension.schemas[name]}) -> ()")
+    op: Any = getattr(torch.ops.latenta, name).default
+    names = argument_names(name)
+    # PyTorch leaves out trailing arguments that have their defaults.
+    defaults = tuple(argument.default_value for argument in op._schema.arguments)
+    if composed is not None:
+        choice.COMPOSED.operators[name] = composed
+
+    def named_tensors(args: tuple[Any, ...]) -> list[tuple[str, Tensor]]:
+        return [
+            (label, tensor)
+            for label, arg in zip(names, args, strict=False)
+            for tensor in (arg if isinstance(arg, list) else (arg,))
+            if isinstance(tensor, Tensor)
+        ]
+
+    def run(*args: Any) -> None:
+        named = named_tensors(args)
+        if torch.is_grad_enabled():
+            refuse_gradients(name, named)
+        tensors = [tensor for _, tensor in named]
+        backend = choice.choose(name, kind_of(tensors[0].device))
+        backend.run(name, args + defaults[len(args) :], tensors)
+
+    def fake(*args: Any) -> None:
+        tensors = named_tensors(args)
+        # One stray meta tensor sends a real call here, which would leave its results unwritten.
+        on_meta = [label for label, tensor in tensors if tensor.device.type == "meta"]
+        if 0 < len(on_meta) < len(tensors):
+            raise ValueError(f"{name}: {on_meta[0]} must be on the other tensors' device, got meta")
+        if torch.is_grad_enabled():
+            refuse_gradients(name, tensors)
+
+    def entry(*args: Any) -> None:
+        # The way through the dispatcher takes three times as long as a small kernel.
+        if (
+            torch.compiler.is_compiling()
+            or choice.forced
+            or is_watched()
+            or not _are_plain(args, torch.is_grad_enabled())
+        ):
+            op(*args)
+        else:
+            native.NATIVE[name](native.cpu_resources(), *args)
+
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"latenta::{name}", fake, lib=library)
+    return entry

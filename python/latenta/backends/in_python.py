@@ -1,0 +1,88 @@
+"""The back ends that are written in Python. The native library checks their arguments."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latenta.backends import interface, native, pytorch
+from latenta.backends.segments import attend_to_segments, has_segments
+
+
+@cache
+def triton_backend() -> ModuleType:
+    if find_spec("triton") is None:
+        raise ImportError("latenta's Triton back end needs the package triton, 3.6 or later")
+    return import_module("latenta.backends.triton")
+
+
+class PyTorch:
+    name = "PyTorch"
+
+    @property
+    def operators(self) -> Mapping[str, Callable[..., None]]:
+        return pytorch.OPERATORS
+
+    def takes_device(self, kind: str) -> bool:
+        return True
+
+    def takes_operator(self, op: str) -> bool:
+        return op in self.operators
+
+    def check(self, op: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
+        native.check(op, args, tensors)
+
+    def run(self, op: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
+        self.check(op, args, tensors)
+        if has_segments(op, args):
+            attend_to_segments(op, args)
+            return
+        with torch.autocast(tensors[0].device.type, enabled=False):
+            self.operators[op](*args)
+        if interface.on_launch is not None:
+            interface.on_launch(op)
+
+
+class Triton(PyTorch):
+    name = "Triton"
+
+    @property
+    def operators(self) -> Mapping[str, Callable[..., None]]:
+        operators: Mapping[str, Callable[..., None]] = triton_backend().OPERATORS
+        return operators
+
+    def takes_device(self, kind: str) -> bool:
+        return kind in ("cuda", "rocm")
+
+    def check(self, op: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
+        super().check(op, args, tensors)
+        if not (tensors[0].is_cuda or triton_backend().launch.INTERPRETED):
+            raise ValueError(
+                f"{op}: the tensors must be on a GPU, since LATENTA_BACKEND asks for Triton and "
+                f"TRITON_INTERPRET is not 1, got {tensors[0].device}"
+            )
+
+
+class Composed:
+    """A layer's operators, as calls of the others. `layer.stages` enters them."""
+
+    name = "composed"
+
+    def __init__(self) -> None:
+        self.operators: dict[str, Callable[..., None]] = {}
+
+    def takes_device(self, kind: str) -> bool:
+        return True
+
+    def takes_operator(self, op: str) -> bool:
+        return op in self.operators
+
+    def run(self, op: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
+        native.check(op, args, tensors)
+        with torch.autocast(tensors[0].device.type, enabled=False):
+            self.operators[op](*args)

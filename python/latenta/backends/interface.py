@@ -1,0 +1,39 @@
+"""What a back end is."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Backend(Protocol):
+    name: str
+
+    def takes_device(self, kind: str) -> bool:
+        """`kind` is what `kind_of` gives."""
+
+    def takes_operator(self, op: str) -> bool: ...
+
+    def run(self, op: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
+        """`args` are all those of the operator's schema, and `tensors` the tensors among them."""
+
+
+def kind_of(device: torch.device) -> str:
+    """PyTorch calls AMD's GPUs cuda too."""
+    return "rocm" if device.type == "cuda" and torch.version.hip else device.type
+
+
+# Told the name of each kernel that has been launched, by every back end.
+on_launch: Callable[[str], None] | None = None
+
+
+@contextmanager
+def watching(listener: Callable[[str], None]) -> Iterator[None]:
+    global on_launch
+    before, on_launch = on_launch, listener
+    try:
+        yield
+    finally:
+        on_launch = before

@@ -1,0 +1,43 @@
+"""From an operator's flat arguments back to the objects that they came from."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from latenta.cache.entries import EntryLayout
+from latenta.cache.paged import LatentCache
+from latenta.weights.projections import (
+    STORED,
+    AnyProjection,
+    Fp8Projection,
+    Int8Projection,
+    Projection,
+    StaticInt8Projection,
+)
+
+
+def cache_of(
+    latent: Tensor,
+    rope: Tensor | None,
+    scale: Tensor | None,
+    static_scale: Tensor | None,
+    entry: Sequence[int] | None,
+) -> LatentCache:
+    if entry is not None:
+        return LatentCache(*EntryLayout.from_numbers(entry).views(latent))
+    assert rope is not None
+    if static_scale is not None:
+        return LatentCache(latent, rope, static_scale, static_scale=True)
+    return LatentCache(latent, rope, scale)
+
+
+def projection_of(
+    weight: Tensor, bias: Tensor | None, scales: Sequence[Tensor | None] | None, place: int = 0
+) -> AnyProjection:
+    scale, input_scale, offset, int_bias = scales[4 * place :][:4] if scales else [None] * 4
+    if scale is None:
+        return Projection(weight, bias)
+    if input_scale is not None:
+        return StaticInt8Projection(weight, scale, input_scale, offset, int_bias, bias)
+    is_fp8 = weight.dtype == STORED[Fp8Projection]
+    return (Fp8Projection if is_fp8 else Int8Projection)(weight, scale, bias)

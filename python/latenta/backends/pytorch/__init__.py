@@ -1,0 +1,22 @@
+"""The plain PyTorch back end. Its functions take a schema's arguments, checked."""
+
+from collections.abc import Callable
+
+from latenta.backends.pytorch import attention, cache, dense, sparse
+
+OPERATORS: dict[str, Callable[..., None]] = {
+    "write_cache": cache.write_cache,
+    "read_cache": cache.read_cache,
+    "slots_of": cache.slots_of,
+    "mla_preprocess": dense.mla_preprocess,
+    "project": dense.project,
+    "bmm_transpose": dense.bmm_transpose,
+    "bmm_transpose_fp8": dense.bmm_transpose_fp8,
+    "mrope": dense.mrope,
+    "mla_decode": attention.mla_decode,
+    "varlen_attention": attention.varlen_attention,
+    "merge_states": attention.merge_states,
+    "index_scores": sparse.index_scores,
+    "topk_indices": sparse.topk_indices,
+    "sparse_mla": sparse.sparse_mla,
+}

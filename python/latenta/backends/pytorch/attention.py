@@ -1,0 +1,126 @@
+"""Dense attention in float32, block by block. It reads lengths on the host."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latenta._core.library import by_name
+from latenta.backends.flags import fault, report
+from latenta.backends.operands import cache_of
+from latenta.backends.pytorch.cache import rows_at
+
+QUERIES, KEYS = 128, 1024  # In a block
+
+_PAGE = fault("mla_decode", "block_table had a page outside the cache, so its rows are NaN")
+
+# Of a sequence's places from `begin` to `end`: keys and values [Hkv, places, width].
+Load = Callable[[int, int], tuple[Tensor, Tensor]]
+
+
+def _require(op: str, holds: bool, text: str) -> None:
+    """The native library has checked this already, but only on the CPU."""
+    if not holds:
+        raise ValueError(f"{op}: {text}")
+
+
+def _ranges(op: str, name: str, offsets: Tensor | None, total: int) -> list[tuple[int, int]]:
+    ends = list(range(total + 1)) if offsets is None else offsets.tolist()
+    rises = ends[0] == 0 and ends[-1] == total and ends == sorted(ends)
+    _require(op, rises, f"{name} must rise from 0 to {total}")
+    return list(pairwise(ends))
+
+
+def _store(given: dict[str, Any], rows: slice, out: Tensor, lse: Tensor) -> None:
+    if (sink := given["sink"]) is not None:
+        out = out * (lse - sink).sigmoid().masked_fill(lse == -math.inf, 0)[..., None]
+    given["out"][rows], given["lse"][rows] = out, lse
+
+
+def _attend(given: dict[str, Any], q: Tensor, tokens: range, length: int, load: Load) -> None:
+    """One sequence, with a softmax that runs over the blocks of its keys."""
+    for first in tokens[::QUERIES]:
+        rows = slice(first, min(first + QUERIES, tokens.stop))
+        later = tokens.stop - 1 - torch.arange(rows.start, rows.stop, device=q.device)
+        ends = length - later * given["causal"]
+        if given["visible"] is not None:
+            ends = ends.minimum(given["visible"][rows])
+        ends = ends.clamp(min=0)
+        begins = (ends - (given["window"] or length)).clamp(min=0)
+        queries = q[rows].float().transpose(0, 1) * given["scale"]
+        top = queries.new_full((*queries.shape[:2], 1), -math.inf)
+        weight, total = torch.zeros_like(top), top.new_zeros(*top.shape[:2], given["out"].shape[2])
+        for begin in range(int(begins.min()), last := int(ends.max()), KEYS):
+            k, v = (x.float()[:, None] for x in load(begin, min(begin + KEYS, last)))
+            j = torch.arange(begin, begin + k.shape[2], device=q.device)
+            scores = (queries.unflatten(0, (len(k), -1)) @ k.mT).flatten(0, 1)
+            scores.masked_fill_((j < begins[:, None]) | (j >= ends[:, None]), -math.inf)
+            new_top = top.maximum(scores.amax(2, keepdim=True))
+            base = new_top.masked_fill(new_top == -math.inf, 0)
+            p, fade, top = (scores - base).exp(), (top - base).exp(), new_top
+            weight = weight * fade + p.sum(2, keepdim=True)
+            total = total * fade + (p.unflatten(0, (len(k), -1)) @ v).flatten(0, 1)
+        out = (total / weight).masked_fill_(weight == 0, 0)
+        _store(given, rows, out.transpose(0, 1), (top + weight.log())[..., 0].T)
+
+
+def mla_decode(*args: Any) -> None:
+    op, given = "mla_decode", by_name("mla_decode", args)
+    parts = ("cache_latent", "cache_rope", "cache_scale", "static_scale", "entry")
+    cache, table = cache_of(*(given[name] for name in parts)), given["block_table"]
+    q, lengths = torch.cat([given["q_latent"], given["q_rope"]], 2), given["seq_lens"].tolist()
+    tokens = _ranges(op, "cu_seqlens_q", given["cu_seqlens_q"], len(q))
+    room = table.shape[1] * cache.page_size
+    _require(op, all(0 <= x <= room for x in lengths), f"seq_lens must be from 0 to {room}")
+
+    def load(pages: Tensor, begin: int, end: int) -> tuple[Tensor, Tensor]:
+        j = torch.arange(begin, end, device=q.device)
+        page = pages[j // cache.page_size]
+        found = (page >= 0) & (page < cache.pages)
+        latent, rope = rows_at(cache, found, page, j % cache.page_size)
+        latent.masked_fill_(report(_PAGE, ~found)[:, None], math.nan)
+        return torch.cat([latent, rope], 1)[None], latent[None]
+
+    for pages, own, length in zip(table, tokens, lengths, strict=True):
+        if q.shape[1]:
+            _attend(given, q, range(*own), length, partial(load, pages))
+
+
+def varlen_attention(*args: Any) -> None:
+    op, given = "varlen_attention", by_name("varlen_attention", args)
+    q, keys = given["q"], [given[name] for name in ("k", "v", "k_rope") if given[name] is not None]
+    if given["q_rope"] is not None:
+        q = torch.cat([q, given["q_rope"]], 2)
+    tokens = _ranges(op, "cu_seqlens_q", given["cu_seqlens_q"], len(q))
+    if (offsets := given["cu_seqlens_k"]) is not None:
+        spans = _ranges(op, "cu_seqlens_k", offsets, len(keys[0]))
+        keys = [x.transpose(0, 1).expand(len(spans), -1, -1, -1) for x in keys]
+    else:
+        lengths, starts = given["k_lens"].tolist(), given["k_starts"]
+        starts = [0] * len(lengths) if starts is None else starts.tolist()
+        spans = [(start, start + length) for start, length in zip(starts, lengths, strict=True)]
+        inside = all(0 <= begin <= end <= keys[0].shape[2] for begin, end in spans)
+        _require(op, inside, "k_starts and k_lens must lie within the keys")
+
+    def load(b: int, begin: int, end: int) -> tuple[Tensor, Tensor]:
+        k, v, *rope = (x[b, :, spans[b][0] + begin : spans[b][0] + end] for x in keys)
+        return torch.cat([k, *(x.expand(len(k), -1, -1) for x in rope)], 2), v
+
+    for b, (own, (begin, end)) in enumerate(zip(tokens, spans, strict=True)):
+        if q.shape[1]:
+            _attend(given, q, range(*own), end - begin, partial(load, b))
+
+
+def merge_states(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor, sink: Tensor | None
+) -> None:
+    each = torch.stack(list(lses))
+    empty = each.isinf()
+    each = each.masked_fill(empty, -math.inf)
+    shares = each.softmax(0)[..., None] * torch.stack([x.float() for x in outs])
+    merged = shares.masked_fill_(empty[..., None], 0).sum(0)
+    _store({"out": out, "lse": lse, "sink": sink}, slice(None), merged, each.logsumexp(0))

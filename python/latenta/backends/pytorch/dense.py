@@ -1,0 +1,116 @@
+"""Projections and rotations. None waits for the device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latenta import reference
+from latenta.backends.flags import fault, report
+from latenta.backends.operands import cache_of, projection_of
+from latenta.backends.pytorch.cache import PAST_THE_END, picked, write_rows
+from latenta.reference import projections
+from latenta.weights.mla import MLAWeights, RMSNorm
+from latenta.weights.projections import Projection
+from latenta.weights.quantization import dequantize
+
+_WRITE_SLOT = fault("mla_preprocess", PAST_THE_END)
+_NO_ANGLES = "positions had no row of cos_sin for a token, so its rotated channels are NaN"
+_PREPROCESS_POSITION = fault("mla_preprocess", _NO_ANGLES)
+_MROPE_POSITION = fault("mrope", _NO_ANGLES)
+
+
+def project(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scales: list[Tensor | None] | None,
+    first_row: int | None,
+    transposed: bool,
+    out: Tensor,
+) -> None:
+    projection = projection_of(weight, bias, scales)
+    plain = isinstance(projection, Projection) and bias is None
+    x = x if plain and out.dtype == x.dtype else x.float()
+    if first_row is None:
+        out[:, 0] = projections.apply(x[:, 0], projection)
+    elif heads := x.shape[1]:
+        by_head = dequantize(projection, x.dtype).unflatten(0, (heads, len(weight) // heads))
+        rows = by_head.narrow(1, first_row, (x if transposed else out).shape[2])
+        out.copy_((x.transpose(0, 1) @ (rows if transposed else rows.mT)).transpose(0, 1))
+
+
+def bmm_transpose(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    sums = (a.float().transpose(0, 1) @ b.float()).transpose(0, 1)
+    out.copy_(sums if bias is None else sums + bias)
+
+
+def bmm_transpose_fp8(a: Tensor, b: Tensor, b_scale: Tensor, group_size: int, out: Tensor) -> None:
+    rounded = projections.rounded_in_groups(a, b.dtype, group_size, torch.float32)
+    out.copy_((rounded.transpose(0, 1) @ b.float()).transpose(0, 1) * b_scale[:, None])
+
+
+def _angles(cos_sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows of `cos_sin`, and which positions have none."""
+    outside = (positions < 0) | (positions >= len(cos_sin))
+    return picked(cos_sin, ~outside, positions), outside
+
+
+def mrope(
+    q: Tensor,
+    k: Tensor | None,
+    positions: Tensor,
+    cos_sin: Tensor,
+    sections: list[int] | None,
+    interleave_sections: bool,
+    adjacent: bool,
+) -> None:
+    angles, outside = _angles(cos_sin, positions)
+    bad = report(_MROPE_POSITION, outside.any(0) if positions.dim() == 2 else outside)
+    reference.mrope(
+        q,
+        k,
+        torch.arange(positions.numel(), device=q.device).view(positions.shape),
+        angles.masked_fill_(bad[:, None], torch.nan).flatten(0, -2),
+        sections=sections,
+        interleave_sections=interleave_sections,
+        pairing="adjacent" if adjacent else "halves",
+    )
+
+
+def mla_preprocess(
+    hidden: Tensor, heads: int, *flat: Any, write: Callable[..., None] = write_rows
+) -> None:
+    q_down, q_norm, q_up, kv_down, kv_norm = flat[:2], flat[2:5], flat[5:7], flat[7:9], flat[9:12]
+    kv_up, pairing, latent_scale, cos_sin, positions, latents, ropes, slots = flat[12:20]
+    query_scale, absorb, q, q_rope, q_inner, *cache_scales, scales = flat[20:]
+    nope = len(q_up[0]) // heads - q_rope.shape[2]
+    weights = MLAWeights(
+        heads=heads,
+        scale=1.0,
+        q_down=None if q_down[0] is None else projection_of(q_down[0], q_down[1], scales, 0),
+        q_norm=None if q_norm[0] is None else RMSNorm(*q_norm),
+        q_up=projection_of(q_up[0], q_up[1], scales, 1),
+        kv_down=projection_of(kv_down[0], kv_down[1], scales, 2),
+        kv_norm=RMSNorm(*kv_norm),
+        kv_up=projection_of(kv_up, None, scales, 3),
+        out=Projection(hidden.new_empty(0, len(kv_up) - heads * nope)),
+        pairing=pairing,
+        latent_scale=latent_scale,
+    )
+    if pairing != "none" and weights.rope_dim:
+        cos_sin, outside = _angles(cos_sin, positions)
+        cos_sin.masked_fill_(
+            report(_PREPROCESS_POSITION, outside & (slots >= 0))[:, None], torch.nan
+        )
+        positions = torch.arange(len(hidden), device=hidden.device)
+        positions.masked_fill_(outside & (slots < 0), -1)
+    cache = cache_of(latents, ropes, *cache_scales)
+    # An 8-bit cache takes the latent unrounded.
+    rows = projections.keys_of(hidden.float(), weights, cos_sin, positions)
+    write(*rows, cache, slots, _WRITE_SLOT)
+    queries = projections.queries_of(hidden, weights, cos_sin, positions, absorb, query_scale)
+    for target, values in zip((q, q_rope, q_inner), queries, strict=True):
+        if target is not None:
+            target.copy_(values)

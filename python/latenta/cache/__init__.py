@@ -1,0 +1,1 @@
+"""What is cached, and in which format."""

@@ -1,0 +1,110 @@
+"""The bytes of one token in a quantised cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from latenta._core.arguments import require_count, require_value_dtype
+
+QUANTS = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
+GROUP_SIZE = 128
+
+# As latenta::DType counts them.
+_NUMBERS = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.int8: 7,
+    torch.float8_e4m3fn: 11,
+}
+
+
+def stored_dtype(op: str, name: str, quant: object) -> torch.dtype:
+    if not isinstance(quant, str) or quant not in QUANTS:
+        raise ValueError(f"{op}: {name} must be 'fp8' or 'int8', got {quant!r}")
+    return QUANTS[quant]
+
+
+def _round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
+class EntryLayout(NamedTuple):
+    """The latent, float32 scales from a multiple of 4 bytes on, and rope from a multiple of 16,
+    padded to another. If planar, a page holds all of its latents and then all of its scales."""
+
+    stored: torch.dtype
+    latent_dim: int
+    groups: int
+    dtype: torch.dtype
+    rope_dim: int
+    planar: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        op: str,
+        stored: torch.dtype,
+        latent_dim: int,
+        groups: int | None,
+        dtype: torch.dtype,
+        rope_dim: int,
+    ) -> EntryLayout:
+        """By default, the most groups that split the latent evenly, up to one for 128 values."""
+        require_value_dtype(op, "dtype", dtype)
+        if groups is None:
+            most = max(-(-latent_dim // GROUP_SIZE), 1)
+            groups = max(count for count in range(1, most + 1) if latent_dim % count == 0)
+        require_count(op, 1, groups=groups)
+        if latent_dim % groups:
+            raise ValueError(
+                f"{op}: groups must split latent_dim={latent_dim} evenly, got {groups}"
+            )
+        return cls(stored, latent_dim, groups, dtype, rope_dim)
+
+    @property
+    def rope_offset(self) -> int:
+        return _round_up(_round_up(self.latent_dim, 4) + 4 * self.groups, 16)
+
+    @property
+    def size(self) -> int:
+        if self.planar:
+            return self.latent_dim + 4 * self.groups
+        return _round_up(self.rope_offset + self.rope_dim * self.dtype.itemsize, 16)
+
+    def numbers(self) -> list[int]:
+        """As the registered operators take it."""
+        stored, latent_dim, groups, dtype, rope_dim, planar = self
+        return [_NUMBERS[stored], latent_dim, groups, _NUMBERS[dtype], rope_dim, int(planar)]
+
+    @classmethod
+    def from_numbers(cls, numbers: Sequence[int]) -> EntryLayout:
+        dtypes = {number: dtype for dtype, number in _NUMBERS.items()}
+        stored, latent_dim, groups, dtype, rope_dim, planar = numbers
+        return cls(dtypes[stored], latent_dim, groups, dtypes[dtype], rope_dim, bool(planar))
+
+    def views(self, entries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The latent, rope and scales of `entries` [..., size]."""
+        if self.planar:
+            rows = entries.shape[1]
+            codes, scales = entries.flatten(1).split(
+                [rows * self.latent_dim, rows * 4 * self.groups], 1
+            )
+            return (
+                codes.view(self.stored).unflatten(1, (rows, self.latent_dim)),
+                entries.new_empty(len(entries), rows, 0, dtype=self.dtype),
+                scales.view(torch.float32).unflatten(1, (rows, self.groups)),
+            )
+
+        def part(offset: int, dtype: torch.dtype, width: int) -> Tensor:
+            return entries.view(dtype).narrow(-1, offset // dtype.itemsize, width)
+
+        return (
+            part(0, self.stored, self.latent_dim),
+            part(self.rope_offset, self.dtype, self.rope_dim),
+            part(_round_up(self.latent_dim, 4), torch.float32, self.groups),
+        )

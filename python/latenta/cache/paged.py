@@ -1,0 +1,300 @@
+"""The paged cache."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from latenta._core.arguments import (
+    VALUE_DTYPES,
+    require,
+    require_count,
+    require_value_dtype,
+)
+from latenta.cache.entries import QUANTS, EntryLayout, stored_dtype
+
+
+class Operands(NamedTuple):
+    """A cache as the registered operators take it."""
+
+    parts: tuple[Tensor, Tensor | None]
+    scales: tuple[
+        Any, ...
+    ]  # cache_scale, static_scale and entry; with the last, the latent is whole entries
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LatentCache:
+    """Views `latent` [pages, page_size, C] and `rope` [pages, page_size, R], with any strides.
+
+    Slot s is row `s % page_size` of page `s // page_size`.
+
+    A latent of float8_e4m3fn or int8 stands for `latent * scale[group]`, with a float32 `scale`
+    [pages, page_size, groups] whose groups split C evenly. Writes compute the scale; with
+    `static_scale` they read it and saturate, and it may have any shape that broadcasts to that.
+    """
+
+    latent: Tensor
+    rope: Tensor
+    scale: Tensor | None = None
+    _: KW_ONLY
+    static_scale: bool = False
+    # The bytes of which all three are views. torch.compile cannot write through such views.
+    _entries: tuple[Tensor, EntryLayout] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        latent, rope = self.latent, self.rope
+        require("LatentCache", Tensor, latent=latent, rope=rope)
+        quantised = latent.dtype in QUANTS.values()
+        if rope.dtype not in VALUE_DTYPES or not (quantised or rope.dtype == latent.dtype):
+            raise TypeError(
+                "LatentCache: latent and rope must both be float32, bfloat16 or float16, unless "
+                f"latent is float8_e4m3fn or int8, got {latent.dtype} and {rope.dtype}"
+            )
+        if latent.dim() != 3 or rope.dim() != 3 or latent.shape[:2] != rope.shape[:2]:
+            raise ValueError(
+                "LatentCache: latent and rope must have shapes [pages, page_size, C] and "
+                f"[pages, page_size, R], got {list(latent.shape)} and {list(rope.shape)}"
+            )
+        if quantised:
+            self._check_scale()
+        elif self.scale is not None or self.static_scale:
+            name = "static_scale" if self.scale is None else "scale"
+            raise ValueError(
+                f"LatentCache: {name} must be left out with a latent of {latent.dtype}"
+            )
+
+    def _check_scale(self) -> None:
+        op, scale, rows = "LatentCache", self.scale, self.latent.shape[:2]
+        if scale is None:
+            raise ValueError(f"{op}: scale must be given with a latent of {self.latent.dtype}")
+        require(op, Tensor, scale=scale)
+        require(op, bool, static_scale=self.static_scale)
+        if scale.dtype != torch.float32:
+            raise TypeError(f"{op}: scale must be float32, got {scale.dtype}")
+        shape = [1] * (3 - scale.dim()) * self.static_scale + list(scale.shape)
+        fits = len(shape) == 3 and all(
+            size == full or (size == 1 and self.static_scale)
+            for size, full in zip(shape, rows, strict=False)
+        )
+        if not fits or shape[2] == 0 or self.latent_dim % shape[2]:
+            raise ValueError(
+                f"{op}: scale must {'broadcast to' if self.static_scale else 'have'} shape "
+                f"[{rows[0]}, {rows[1]}, groups], with groups that split C={self.latent_dim} "
+                f"evenly, got {list(scale.shape)}"
+            )
+
+    @classmethod
+    def allocate(
+        cls,
+        pages: int,
+        page_size: int,
+        *,
+        latent_dim: int = 512,
+        rope_dim: int = 64,
+        dtype: torch.dtype = torch.bfloat16,
+        quant: str | None = None,
+        groups: int | None = None,
+        static_scale: Tensor | float | None = None,
+        device: torch.device | str = "cpu",
+    ) -> LatentCache:
+        """A cache of zeros, for activations of `dtype`.
+
+        Args:
+            quant: "fp8" or "int8", for a latent of 8 bits.
+            groups: Its scales for each token; by default one for 128 values.
+            static_scale: A positive scale to use in their place: one value, or one for each group.
+        """
+        op = "LatentCache.allocate"
+        require_count(op, 0, pages=pages, latent_dim=latent_dim, rope_dim=rope_dim)
+        require_count(op, 1, page_size=page_size)
+        require_value_dtype(op, "dtype", dtype)
+
+        def zeros(width: int, dtype: torch.dtype) -> Tensor:
+            return torch.zeros(pages, page_size, width, dtype=dtype, device=device)
+
+        if quant is None:
+            _refuse_any(op, "without quant", groups=groups, static_scale=static_scale)
+            return cls.from_packed(zeros(latent_dim + rope_dim, dtype), latent_dim=latent_dim)
+        stored = stored_dtype(op, "quant", quant)
+        if static_scale is None:
+            layout = EntryLayout.of(op, stored, latent_dim, groups, dtype, rope_dim)
+            return cls.from_entries(zeros(layout.size, torch.uint8), layout)
+        _refuse_any(op, "beside static_scale", groups=groups)
+        scale = torch.as_tensor(static_scale, dtype=torch.float32, device=device)
+        if not ((scale > 0) & scale.isfinite()).all():
+            raise ValueError(f"{op}: static_scale must be positive and finite, got {static_scale}")
+        return cls(zeros(latent_dim, stored), zeros(rope_dim, dtype), scale, static_scale=True)
+
+    @classmethod
+    def from_packed(
+        cls,
+        tensor: Tensor,
+        *,
+        latent_dim: int = 512,
+        format: str | None = None,
+        rope_dim: int | None = None,
+        groups: int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> LatentCache:
+        """Views of `tensor` [pages, page_size, C + R], or of entries of bytes; nothing is copied.
+
+        Args:
+            format: "fp8" or "int8", for bytes. FlashMLA's entry of 656 bytes needs none.
+            rope_dim, groups, dtype: Of such entries, as in `allocate`. By default, bfloat16 rope
+                fills the entry.
+        """
+        op = "LatentCache.from_packed"
+        require(op, Tensor, tensor=tensor)
+        require_count(op, 0, latent_dim=latent_dim)
+        is_bytes = tensor.dtype in (torch.uint8, *QUANTS.values())
+        if not is_bytes and tensor.dtype not in VALUE_DTYPES:
+            raise TypeError(
+                f"{op}: tensor must be float32, bfloat16 or float16, or bytes, got {tensor.dtype}"
+            )
+        if tensor.dim() != 3 or tensor.shape[2] < latent_dim:
+            raise ValueError(
+                f"{op}: tensor must have shape [pages, page_size, C + R] with latent_dim "
+                f"C={latent_dim}, got {list(tensor.shape)}"
+            )
+        if not is_bytes:
+            unused = {"format": format, "rope_dim": rope_dim, "groups": groups, "dtype": dtype}
+            _refuse_any(op, f"for a tensor of {tensor.dtype}", **unused)
+            return cls(tensor[..., :latent_dim], tensor[..., latent_dim:])
+
+        size = tensor.shape[2]
+        if format is None and (size, latent_dim) == (656, 512) and tensor.dtype != torch.int8:
+            format = "fp8"
+        stored, dtype = stored_dtype(op, "format", format), dtype or torch.bfloat16
+        layout = EntryLayout.of(op, stored, latent_dim, groups, dtype, 0)
+        if rope_dim is None:
+            rope_dim = max(size - layout.rope_offset, 0) // dtype.itemsize
+        require_count(op, 0, rope_dim=rope_dim)
+        layout = layout._replace(rope_dim=rope_dim)
+        if size != layout.size:
+            raise ValueError(f"{op}: tensor must have {layout.size} bytes a token, got {size}")
+        if tensor.stride(2) != 1 or any(
+            x % 4 for x in (*tensor.stride()[:2], tensor.storage_offset())
+        ):
+            raise ValueError(
+                f"{op}: tensor must have dense entries at multiples of 4 bytes, got strides "
+                f"{tensor.stride()} from byte {tensor.storage_offset()}"
+            )
+        return cls.from_entries(tensor.view(torch.uint8), layout)
+
+    @classmethod
+    def from_planar(cls, tensor: Tensor, *, dtype: torch.dtype = torch.bfloat16) -> LatentCache:
+        """Views of vLLM's indexer cache, uint8 [pages, page_size, D + 4], for keys of `dtype`.
+
+        A page holds page_size * D fp8 codes, then page_size float32 scales.
+        """
+        op = "LatentCache.from_planar"
+        require(op, Tensor, tensor=tensor)
+        require_value_dtype(op, "dtype", dtype)
+        if tensor.dtype != torch.uint8:
+            raise TypeError(f"{op}: tensor must be uint8, got {tensor.dtype}")
+        if (
+            tensor.dim() != 3
+            or tensor.shape[2] < 4
+            or not tensor[:1].is_contiguous()
+            or any(x % 4 for x in (tensor.shape[2], tensor.stride(0), tensor.storage_offset()))
+        ):
+            raise ValueError(
+                f"{op}: tensor must have dense pages [page_size, D + 4] of whole 4-byte words, "
+                f"got shape {list(tensor.shape)} and strides {tensor.stride()}"
+            )
+        layout = EntryLayout(QUANTS["fp8"], tensor.shape[2] - 4, 1, dtype, 0, planar=True)
+        return cls.from_entries(tensor, layout)
+
+    @classmethod
+    def from_entries(cls, entries: Tensor, layout: EntryLayout) -> LatentCache:
+        """Views of `entries`, uint8 [pages, page_size, layout.size]."""
+        cache = cls(*layout.views(entries))
+        object.__setattr__(cache, "_entries", (entries, layout))
+        return cache
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy of entries is made of their bytes: torch.save refuses views in several dtypes."""
+        if self._entries is None:
+            return super().__reduce_ex__(protocol)
+        return LatentCache.from_entries, self._entries
+
+    @property
+    def entries(self) -> Tensor | None:
+        """The bytes [pages, page_size, entry size] of a cache that is made of entries."""
+        return None if self._entries is None else self._entries[0]
+
+    @property
+    def quant(self) -> str | None:
+        return next((name for name, dtype in QUANTS.items() if dtype == self.latent.dtype), None)
+
+    def operands(self) -> Operands:
+        if self._entries is not None:
+            entries, layout = self._entries
+            return Operands((entries, None), (None, None, layout.numbers()))
+        parts = self.latent, self.rope
+        if torch.compiler.is_compiling():  # Inductor loses the open sizes of written views.
+            for size in (*self.latent.shape[1:], *self.rope.shape[1:]):
+                operator.index(size)
+        if self.scale is None:
+            return Operands(parts, (None, None, None))
+        if self.static_scale:
+            scale = self.scale.expand(*self.latent.shape[:2], self.groups)
+            return Operands(parts, (None, scale, None))
+        return Operands(parts, (self.scale, None, None))
+
+    @property
+    def groups(self) -> int:
+        """Scales for each token."""
+        return 0 if self.scale is None else (1, *self.scale.shape)[-1]
+
+    @property
+    def pages(self) -> int:
+        return self.latent.shape[0]
+
+    @property
+    def page_size(self) -> int:
+        return self.latent.shape[1]
+
+    @property
+    def latent_dim(self) -> int:
+        return self.latent.shape[2]
+
+    @property
+    def rope_dim(self) -> int:
+        return self.rope.shape[2]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the activations that it takes and gives."""
+        return self.rope.dtype
+
+    def __repr__(self) -> str:
+        return (
+            f"LatentCache(pages={self.pages}, page_size={self.page_size}, "
+            f"latent_dim={self.latent_dim}, rope_dim={self.rope_dim}, dtype={self.dtype}"
+            + (")" if self.quant is None else f", quant={self.quant!r})")
+        )
+
+
+def _refuse_any(op: str, when: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{op}: {name} must be left out {when}, got {value!r}")
+
+
+def as_key_cache(op: str, keys: LatentCache | Tensor, dtype: torch.dtype) -> LatentCache:
+    if not isinstance(keys, Tensor):
+        require(op, LatentCache, key_cache=keys)
+        return keys
+    if keys.dim() != 3:
+        raise ValueError(
+            f"{op}: key_cache must have shape [pages, page_size, D], got {list(keys.shape)}"
+        )
+    if keys.dtype == torch.uint8:
+        return LatentCache.from_planar(keys, dtype=dtype)
+    return LatentCache(keys, keys[..., :0])

@@ -1,0 +1,190 @@
+"""Each operator against its reference: the error as a share of what is allowed."""
+
+from collections.abc import Callable
+
+import torch
+
+import latenta
+from latenta import reference
+from latenta._core.types import AttentionState, Queries
+from latenta.cache.entries import QUANTS
+from latenta.layer.heads import HeadWeights
+from latenta.layer.options import Options
+from latenta.layer.stages import attend
+from latenta.models.synthetic import LayerShape, Random
+from latenta.reference.accuracy import lse_errors, row_errors
+from latenta.weights.quantization import to_fp8, to_int8, to_static_int8
+
+
+def _state_error(got: AttentionState, exact: AttentionState) -> float:
+    return float(max(row_errors(got.out, exact.out).max(), lse_errors(got.lse, exact.lse).max()))
+
+
+def _cache(random: Random) -> float:
+    cache, table = random.paged([40, 9], 16)
+    where = (torch.tensor([0, 17, 39, 8]), table, 16)
+    offsets = torch.tensor([0, 3, 4])
+    rows = random.normal(4, 512), random.normal(4, 64)
+    latenta.write_cache(*rows, cache, latenta.slots_of(*where, cu_seqlens=offsets))
+    slots = reference.slots_of(*where, cu_seqlens=offsets)
+    found = (*reference.read_cache(cache, slots), *latenta.read_cache(cache, slots))
+    return max(
+        float(row_errors(row, read).max()) for row, read in zip(rows * 2, found, strict=True)
+    )
+
+
+def _preprocess(random: Random) -> float:
+    weights = random.weights(LayerShape(hidden=200, query_rank=96, heads=3), bias=True)
+    places = torch.arange(9)
+    inputs = (
+        random.normal(9, 200),
+        weights,
+        latenta.rope_table(9, 64, device=random.device),
+        places,
+    )
+
+    def results(function: Callable[..., latenta.Queries], **options: object) -> list[torch.Tensor]:
+        cache = latenta.LatentCache.allocate(1, 9, dtype=random.dtype, device=random.device)
+        queries = function(*inputs, cache, places, **options)
+        return [queries.q, queries.q_rope, cache.latent, cache.rope]
+
+    exact = results(reference.mla_preprocess)
+
+    def error(got: list[torch.Tensor]) -> float:
+        return max(float(row_errors(a, b).max()) for a, b in zip(got, exact, strict=True))
+
+    # A fused operator may err twice as much as PyTorch's unfused steps.
+    unfused = error(results(reference.mla_preprocess, dtype=random.dtype))
+    return error(results(latenta.mla_preprocess)) / max(1, 2 * unfused)
+
+
+def _decode(random: Random) -> float:
+    cache, table = random.paged([700, 33], 16)
+    queries = random.normal(2, 16, 512), random.normal(2, 16, 64)
+    inputs = (*queries, cache, table, torch.tensor([700, 33]))
+    return _state_error(
+        latenta.mla_decode(*inputs, scale=0.1), reference.mla_decode(*inputs, scale=0.1)
+    )
+
+
+def _quantised_cache(random: Random) -> float:
+    errors = []
+    for quant in QUANTS:
+        cache, table = random.paged([300], 16, quant=quant)
+        inputs = (*random.normal(1, 16, 576).split(512, 2), cache, table, torch.tensor([300]))
+        states = (each.mla_decode(*inputs, scale=0.1) for each in (latenta, reference))
+        errors.append(_state_error(*states))
+    return max(errors)
+
+
+def _project(random: Random) -> float:
+    x, plain = random.normal(9, 272), latenta.Projection(random.normal(144, 272, std=0.1))
+    forms = (plain, to_fp8(plain), to_int8(plain), to_static_int8(plain, x))
+    return max(
+        float(row_errors(latenta.project(x, each), reference.project(x, each)).max())
+        for each in forms
+    )
+
+
+def _bmm_fp8(random: Random) -> float:
+    inputs = random.normal(9, 3, 256), random.normal(3, 256, 64).to(QUANTS["fp8"]), 0.1
+    return float(
+        row_errors(latenta.bmm_transpose_fp8(*inputs), reference.bmm_transpose_fp8(*inputs)).max()
+    )
+
+
+def _index_scores(random: Random) -> float:
+    keys, table = random.paged([300], 16, 128, 0)
+    inputs = random.normal(1, 32, 128), random.normal(1, 32), keys, table, torch.tensor([300])
+    got, exact = (each.index_scores(*inputs)[:, :300] for each in (latenta, reference))
+    return float(row_errors(got, exact).max())
+
+
+def _topk(random: Random) -> float:
+    inputs = random.normal(2, 9000), torch.tensor([9000, 40]), 100
+    return 2.0 * (latenta.topk_indices(*inputs) != reference.topk_indices(*inputs)).any().item()
+
+
+def _sparse(random: Random) -> float:
+    cache, _ = random.paged([320], 16)
+    inputs = (
+        *random.normal(2, 16, 576).split(512, 2),
+        cache,
+        random.permutation(320).view(2, -1) - 9,
+    )
+    return _state_error(*(each.sparse_mla(*inputs, scale=0.1) for each in (latenta, reference)))
+
+
+def _varlen(random: Random) -> float:
+    offsets = torch.tensor([0, 150, 157])
+    q, k, v = random.normal(157, 4, 192), random.normal(157, 2, 192), random.normal(157, 2, 128)
+    return _state_error(
+        latenta.varlen_attention(q, k, v, offsets, offsets, scale=0.2),
+        reference.varlen_attention(q, k, v, offsets, offsets, scale=0.2),
+    )
+
+
+def _merge(random: Random) -> float:
+    outs = [random.normal(5, 4, 128) for _ in range(3)]
+    lses = [random.normal(5, 4).float() for _ in range(3)]
+    return _state_error(latenta.merge_states(outs, lses), reference.merge_states(outs, lses))
+
+
+def _bmm(random: Random) -> float:
+    a, b = random.normal(7, 4, 512), random.normal(4, 512, 128)
+    return float(row_errors(latenta.bmm_transpose(a, b), reference.bmm_transpose(a, b)).max())
+
+
+def _mrope(random: Random) -> float:
+    fused, positions = random.normal(9, 6, 128), random.permutation(27).view(3, 9)
+    exact, table = fused.double(), latenta.rope_table(27, 128, device=random.device)
+    for op, heads in ((latenta.mrope, fused), (reference.mrope, exact)):
+        op(
+            heads[:, :4],
+            heads[:, 4:5],
+            positions,
+            table,
+            sections=(24, 20, 20),
+            interleave_sections=True,
+        )
+    return float(row_errors(fused, exact).max())
+
+
+def _layer(random: Random) -> float:
+    """A prefill, whole and by its attend stage. Each of its five roundings may use the bound."""
+    weights = random.weights(LayerShape(hidden=200, query_rank=96, heads=3))
+    layer, hidden = latenta.MLAAttention(weights), random.normal(9, 200)
+    batch = latenta.PageAllocator(1, 9, device=random.device).extend({0: 9})
+    (cache, _), table = layer.allocate_caches(1, 9), latenta.rope_table(9, 64, device=random.device)
+    out = layer(hidden, table, cache, batch)
+
+    inputs = hidden, weights, table, batch.positions, cache, batch.slots
+    q, q_rope, _ = reference.mla_preprocess(*inputs)
+    pages = cache, batch.block_table, batch.seq_lens
+    offsets, scale = batch.cu_seqlens_q, weights.scale
+    state = reference.mla_decode(q, q_rope, *pages, scale=scale, cu_seqlens_q=offsets)
+    values = reference.bmm_transpose(state.out, weights.w_uv)
+    heads = HeadWeights(weights.kv_up, weights.heads, 512, 128, 128, scale, None)
+    q_nope = reference.mla_preprocess(*inputs, absorb=False).q
+    queries = Queries(q_nope.to(random.dtype), q_rope.to(random.dtype), None)
+    attended = attend(heads, queries, cache, batch, Options())
+    pairs = (out, reference.project(values.flatten(1), weights.out)), (attended, values)
+    return max(float(row_errors(*pair).max()) for pair in pairs) / 5
+
+
+CHECKS: dict[str, Callable[[Random], float]] = {
+    "write_cache, read_cache, slots_of": _cache,
+    "mla_preprocess": _preprocess,
+    "mla_decode": _decode,
+    "mla_decode from 8 bits": _quantised_cache,
+    "varlen_attention": _varlen,
+    "merge_states": _merge,
+    "bmm_transpose": _bmm,
+    "bmm_transpose_fp8": _bmm_fp8,
+    "project, in each form": _project,
+    "mrope": _mrope,
+    "index_scores": _index_scores,
+    "topk_indices": _topk,
+    "sparse_mla": _sparse,
+    "mla_layer, mla_attend": _layer,
+}

@@ -1,0 +1,1 @@
+"""A whole attention layer, and the batches that it takes."""

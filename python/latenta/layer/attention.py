@@ -1,0 +1,213 @@
+"""One MLA attention layer over a paged cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latenta._core.arguments import allow, require, require_count
+from latenta._core.autocast import under_autocast, without_autocast
+from latenta._core.gradients import fail_in_backward
+from latenta._core.provided import PROVIDED
+from latenta._core.staleness import fingerprint, refresh
+from latenta.cache.paged import LatentCache, as_key_cache
+from latenta.layer.batch import Batch, SpreadBatch
+from latenta.layer.indexer import Keys
+from latenta.layer.options import CONTEXT_CHUNK, Options
+from latenta.layer.stages import run_layer
+from latenta.weights.fp8_heads import Fp8Heads
+from latenta.weights.mla import MLAWeights
+from latenta.weights.prepared import PreparedWeights
+
+
+class MLAAttention(torch.nn.Module):
+    """From hidden states [T, D] to attention's projected output [T, D], caching the new tokens.
+
+    A batch may mix prefill, chunked prefill and decode. Memory grows with the new tokens only:
+    earlier context is expanded at most `context_chunk` tokens at a time.
+    `round_probabilities`, `batch_invariant` and `integer_products` are those of `mla_decode`. With
+    `fp8_bmm`, the layer keeps fp8 copies of W_uk and W_uv, and enters and leaves the latent space
+    by `bmm_transpose_fp8`. With `prepare`, it runs on `prepared`, a copy of its matrices.
+
+    Under autocast it computes in the cache's dtype, and answers in that of `hidden`.
+    """
+
+    prepared: PreparedWeights | None = None
+    _fp8_heads_from: object = None  # The state of `kv_up` of which they are copies
+
+    def __init__(
+        self,
+        weights: MLAWeights,
+        *,
+        context_chunk: int = CONTEXT_CHUNK,
+        round_probabilities: bool = False,
+        fp8_bmm: bool = False,
+        batch_invariant: bool = False,
+        integer_products: bool = False,
+        prepare: bool = False,
+    ) -> None:
+        super().__init__()
+        require("MLAAttention", MLAWeights, weights=weights)
+        require_count("MLAAttention", 1, context_chunk=context_chunk)
+        self.weights = weights
+        self.options = Options(
+            context_chunk,
+            round_probabilities,
+            batch_invariant=batch_invariant,
+            integer_products=integer_products,
+        )
+        require("MLAAttention", bool, **self.options.switches, fp8_bmm=fp8_bmm, prepare=prepare)
+        if prepare:
+            self.prepared = PreparedWeights(weights)
+        if fp8_bmm:
+            self._copy_fp8_heads()
+
+    def forward(
+        self,
+        hidden: Tensor,
+        cos_sin: Tensor | None,
+        cache: LatentCache,
+        batch: Batch | SpreadBatch,
+        key_cache: LatentCache | Tensor | None = None,
+    ) -> Tensor:
+        """`key_cache` holds the keys of a layer's indexer, on pages like those of `cache`."""
+        given = hidden
+        if isinstance(hidden, Tensor) and isinstance(cache, LatentCache) and under_autocast(hidden):
+            hidden = hidden.to(cache.dtype)
+        if not torch.is_grad_enabled():
+            out = self._run(hidden, cos_sin, cache, batch, key_cache)
+            return out if given is hidden else out.to(given.dtype)
+        with torch.no_grad():
+            out = self._run(hidden, cos_sin, cache, batch, key_cache).to(given.dtype)
+        return fail_in_backward(out, [given])
+
+    def _run(
+        self, hidden: Tensor, cos_sin: Tensor | None, cache: LatentCache, batch: Any, key_cache: Any
+    ) -> Tensor:
+        # A graph cannot notice a changed weight, so it reads the originals.
+        weights = self.weights if torch.compiler.is_compiling() else self._current_weights()
+        if not isinstance(batch, SpreadBatch):
+            self._check(hidden, cos_sin, cache, batch, (0, 1))
+            own = self._keys(key_cache, cache)
+            keys = None if own is None else Keys(own, batch.block_table, batch.slots)
+            return run_layer(weights, hidden, cos_sin, cache, batch, self.options, keys)
+
+        def check(share: tuple[int, int]) -> LatentCache | None:
+            self._check(hidden, cos_sin, cache, batch, share)
+            return self._keys(key_cache, cache)
+
+        with without_autocast(weights.q_up.weight):
+            inputs = hidden, cos_sin, cache, batch, key_cache
+            out: Tensor = PROVIDED["run_on_grid"](weights, self.options, *inputs, check)
+        return out
+
+    def release_weights(self) -> None:
+        """Keeps only the prepared copy, so that the matrices it was made from can be freed."""
+        if self.prepared is None:
+            raise ValueError("MLAAttention: release_weights needs a layer with prepare=True")
+        self._current_weights()
+        self.weights = self.prepared.release()
+
+    def allocate_caches(
+        self, pages: int, page_size: int, *, quant: str | None = None
+    ) -> tuple[LatentCache, LatentCache | None]:
+        """A `cache` and a `key_cache` for this layer; the second is None without an indexer."""
+        weights, indexer = self.weights, self.weights.indexer
+        like: dict[str, Any] = {"dtype": weights.dtype, "device": weights.q_up.weight.device}
+        allocate = partial(LatentCache.allocate, pages, page_size, **like)
+        return (
+            allocate(latent_dim=weights.latent_dim, rope_dim=weights.rope_dim, quant=quant),
+            None if indexer is None else allocate(latent_dim=indexer.width, rope_dim=0),
+        )
+
+    def _current_weights(self) -> MLAWeights:
+        source = self.weights.source
+        if source is not None and (renewed := source.renewed(self.weights)) is not None:
+            self.weights = renewed
+        if self.options.fp8_heads is not None and self._state_of_kv_up() != self._fp8_heads_from:
+            self._copy_fp8_heads()
+        if self.prepared is None:
+            return self.weights
+        if not self.prepared.is_of(self.weights):
+            self.prepared = PreparedWeights(self.weights)
+        return self.prepared.current()
+
+    def _state_of_kv_up(self) -> object:
+        refresh(*self.weights.kv_up)
+        return [fingerprint(x) for x in self.weights.kv_up if x is not None]
+
+    def _copy_fp8_heads(self) -> None:
+        self.options = self.options._replace(fp8_heads=Fp8Heads.of(self.weights))
+        self._fp8_heads_from = self._state_of_kv_up()
+
+    def _check(
+        self, hidden: Tensor, cos_sin: Any, cache: LatentCache, batch: Any, share: tuple[int, int]
+    ) -> None:
+        op = "MLAAttention"
+        is_usual = type(hidden) is type(cos_sin) is Tensor and type(cache) is LatentCache
+        if not (is_usual and type(batch) is Batch):
+            require(op, Tensor, hidden=hidden)
+            allow(op, Tensor, cos_sin=cos_sin)
+            require(op, LatentCache, cache=cache)
+            require(op, SpreadBatch if isinstance(batch, SpreadBatch) else Batch, batch=batch)
+        if batch.page_size != cache.page_size or batch.pages_needed > cache.pages:
+            raise ValueError(
+                f"{op}: batch must use the cache's {cache.pages} pages of {cache.page_size}, "
+                f"got {batch.pages_needed} pages of {batch.page_size}"
+            )
+        if self.weights.head_share != share:
+            raise ValueError(
+                f"{op}: weights must be share {share} of the heads for this batch, as Grid.share "
+                f"gives them, got share {self.weights.head_share}"
+            )
+
+    def _keys(self, given: LatentCache | Tensor | None, cache: LatentCache) -> LatentCache | None:
+        op, indexer = "MLAAttention", self.weights.indexer
+        if indexer is None and given is None:
+            return None
+        if indexer is None or given is None:
+            raise ValueError(f"{op}: key_cache must be given exactly when the layer has an indexer")
+        keys = as_key_cache(op, given, cache.dtype)
+        expected = (cache.pages, cache.page_size, indexer.width, 0, cache.dtype, cache.rope.device)
+        if (*keys.latent.shape, keys.rope_dim, keys.dtype, keys.rope.device) != expected:
+            raise ValueError(
+                f"{op}: key_cache must have the pages, dtype and device of cache, latent_dim="
+                f"{indexer.width} and rope_dim=0, got {keys} on {keys.rope.device}"
+            )
+        return keys
+
+    def extra_repr(self) -> str:
+        cost = "" if self.prepared is None else f", prepared={self.prepared.nbytes / 2**20:.1f} MiB"
+        return f"{self.weights!r}{cost}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The prepared copy is made again: torch.save refuses its views in several dtypes."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        if self.prepared is not None:
+            is_released = self.prepared.original is None
+            weights = self.weights.map(Tensor.clone) if is_released else self.weights
+            state |= {"weights": weights, "prepared": "released" if is_released else "following"}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if (how := state.get("prepared")) is not None:
+            self.prepared = PreparedWeights(self.weights)
+            if how == "released":
+                self.weights = self.prepared.release()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MLAAttention:
+        # The weights are views that another owner saves, not parameters; `.to()` still moves them.
+        source, self.weights = self.weights.source, self.weights.map(fn)
+        object.__setattr__(self.weights, "source", source and source.copied())
+        if self.options.fp8_heads is not None:
+            self._copy_fp8_heads()
+        if (before := self.prepared) is not None:
+            self.prepared = PreparedWeights(self.weights)
+            if before.original is None:
+                self.weights = self.prepared.release()
+        return self

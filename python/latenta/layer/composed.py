@@ -1,0 +1,85 @@
+"""`mla_layer` and `mla_attend` as calls of other operators, for back ends that have no C++."""
+
+from typing import Any
+
+from latenta._core.library import by_name
+from latenta.backends.operands import cache_of
+from latenta.cache.entries import EntryLayout
+from latenta.cache.paged import LatentCache
+from latenta.layer.batch import Batch
+from latenta.layer.heads import HeadWeights
+from latenta.layer.indexer import Indexer, Keys
+from latenta.layer.operands import fp8_heads_of, parts_of, weights_of
+from latenta.layer.options import Options
+from latenta.layer.paths import Paths
+from latenta.ops.preprocess import mla_preprocess
+from latenta.ops.project import project
+from latenta.weights.mla import MLAWeights
+
+
+def _cache(given: dict[str, Any], prefix: str) -> LatentCache:
+    latent, *others = (given[prefix + x] for x in ("latent", "rope", "scale", "static_scale"))
+    if (entry := given[prefix + "entry"]) is not None:
+        return LatentCache.from_entries(latent, EntryLayout.from_numbers(entry))
+    return cache_of(latent, *others, None)  # type: ignore[call-arg]
+
+
+def _paths(weights: MLAWeights | HeadWeights, parts: Any, given: dict[str, Any]) -> Paths:
+    cache, seq_lens, lengths = _cache(given, "cache_"), given["seq_lens"], given["lengths"]
+    batch = Batch(
+        **{x: given[x] for x in ("slots", "seq_lens", "cu_seqlens_q", "block_table", "causal")},
+        positions=given.get("positions", given["slots"]),
+        query_scale=None,
+        page_size=cache.page_size,
+        new_tokens=tuple(given["new_tokens"] or ()),
+        lengths=tuple(seq_lens.tolist() if seq_lens.is_cpu else lengths or ()),
+        decode_only=lengths is None,
+        pages_needed=0,
+        selections={given["top_k"]: given["selection"]},
+    )
+    switches = {name: given[name] for name in Options().switches}
+    options = Options(given["context_chunk"], fp8_heads=fp8_heads_of(parts), **switches)
+    return Paths(weights, cache, batch, options)
+
+
+def _keys(given: dict[str, Any]) -> Keys:
+    table, slots = (
+        given[x] if given[f"key_{x}"] is None else given[f"key_{x}"]
+        for x in ("block_table", "slots")
+    )
+    return Keys(_cache(given, "key_"), table, slots)
+
+
+def mla_layer(*args: Any) -> None:
+    given = by_name("mla_layer", args)
+    parts = parts_of(given["weights"], given["roles"])
+    weights, hidden, cos_sin = weights_of(parts, given), given["hidden"], given["cos_sin"]
+    paths = _paths(weights, parts, given)
+    batch = paths.batch
+    absorb = batch.decode_only and paths.options.fp8_heads is None
+    options = {"absorb": absorb, "query_scale": given["query_scale"]}
+    q, q_rope, q_inner = mla_preprocess(
+        hidden, weights, cos_sin, batch.positions, paths.cache, batch.slots, **options
+    )
+    if weights.indexer is not None and q_inner is not None:
+        angles = cos_sin if weights.rope_dim else None
+        indexer = Indexer(weights.indexer, hidden, angles, batch, _keys(given))
+        if paths.sparse_routes:
+            paths.select(indexer.keys, *indexer.queries(q_inner))
+    values, out = paths.values(q, q_rope, absorb), given["out"]
+    if out.dim() == 3:
+        out.copy_(values)
+    else:
+        project(values.flatten(1), weights.out, out=out)
+
+
+def mla_attend(*args: Any) -> None:
+    given = by_name("mla_attend", args)
+    parts, heads, out = parts_of(given["weights"], given["roles"]), given["heads"], given["out"]
+    rows, latent_dim = parts["kv_up"].weight.shape
+    widths = latent_dim, rows // heads - out.shape[2], out.shape[2]
+    weights = HeadWeights(parts["kv_up"], heads, *widths, given["scale"], given["top_k"])
+    paths = _paths(weights, parts, given)
+    if given["index_q"] is not None:
+        paths.select(_keys(given), given["index_q"], given["index_weights"])
+    out.copy_(paths.values(given["q"], given["q_rope"], given["absorbed"]))

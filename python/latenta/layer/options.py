@@ -1,0 +1,30 @@
+"""What a caller may choose about a layer."""
+
+from typing import NamedTuple
+
+import torch
+
+from latenta.weights.fp8_heads import Fp8Heads
+
+CONTEXT_CHUNK = 2048
+
+
+class Options(NamedTuple):
+    """Pickles hold these by position, so new ones go last."""
+
+    context_chunk: int = CONTEXT_CHUNK
+    round_probabilities: bool = False
+    fp8_heads: Fp8Heads | None = None
+    stored: torch.dtype | None = None  # Of the latent, for a caller that makes the caches
+    batch_invariant: bool = False
+    integer_products: bool = False
+    prepare: bool = False  # For a caller that reads the weights
+
+    @property
+    def switches(self) -> dict[str, bool]:
+        """The options of `mla_decode`, in the order in which a layer's operators take them."""
+        return {
+            "round_probabilities": self.round_probabilities,
+            "batch_invariant": self.batch_invariant,
+            "integer_products": self.integer_products,
+        }

@@ -1,0 +1,104 @@
+"""A small page allocator, enough to drive `MLAAttention`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from latenta._core.arguments import require, require_count
+from latenta.layer.batch import Batch
+
+Step = TypeVar("Step")
+
+
+class OutOfPagesError(MemoryError):
+    """The cache has too few free pages; nothing was changed."""
+
+
+class Pages(ABC, Generic[Step]):
+    """The book-keeping of an allocator, whatever describes its steps."""
+
+    def __init__(self, pages: int, page_size: int, *, device: torch.device | str = "cpu") -> None:
+        require_count("PageAllocator", 0, pages=pages)
+        require_count("PageAllocator", 1, page_size=page_size)
+        self.page_size = page_size
+        self.device = torch.device(device)
+        self._free = list(reversed(range(pages)))
+        self._pages: dict[Hashable, list[int]] = {}
+        self._lengths: dict[Hashable, int] = {}
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._free)
+
+    def length(self, sequence: Hashable) -> int:
+        return self._lengths.get(sequence, 0)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def extend(self, new_tokens: Mapping[Any, int]) -> Step:
+        """Makes room for each sequence's new tokens, and returns their batch, in that order."""
+        op = "PageAllocator.extend"
+        require(op, Mapping, new_tokens=new_tokens)
+        require_count(op, 0, **{f"new_tokens[{key!r}]": n for key, n in new_tokens.items()})
+        lengths = {key: self.length(key) + count for key, count in new_tokens.items()}
+        missing = {
+            key: self.pages_for(length) - self.pages_for(self.length(key))
+            for key, length in lengths.items()
+        }
+        if (needed := sum(missing.values())) > self.free_pages:
+            raise OutOfPagesError(
+                f"{op}: new_tokens needs {needed} more pages, but only {self.free_pages} are free"
+            )
+        taken = reversed(self._free)
+        pages = {key: [*self._pages.get(key, ()), *islice(taken, n)] for key, n in missing.items()}
+        width = self.pages_for(max(lengths.values(), default=0))
+        rows = [own + [-1] * (width - len(own)) for own in pages.values()]
+        table = torch.tensor(rows, dtype=torch.int32, device=self.device)
+        table = table.reshape(len(rows), width)
+        batch = self._batch(table, list(lengths.values()), list(new_tokens.values()))
+
+        # Only now, so that a failure to build the batch changes nothing.
+        del self._free[len(self._free) - needed :]
+        self._pages.update(pages)
+        self._lengths.update(lengths)
+        return batch
+
+    @abstractmethod
+    def _batch(self, table: Tensor, lengths: list[int], new: list[int]) -> Step: ...
+
+    def truncate(self, sequence: Hashable, length: int) -> None:
+        """Forgets a sequence's tokens from `length` on, as after a rejected draft."""
+        op = "PageAllocator.truncate"
+        pages = self._pages_of(op, sequence)
+        require_count(op, 0, length=length)
+        if length > self.length(sequence):
+            raise ValueError(f"{op}: length must be at most {self.length(sequence)}, got {length}")
+        while len(pages) > self.pages_for(length):
+            self._free.append(pages.pop())
+        self._lengths[sequence] = length
+
+    def free(self, sequence: Hashable) -> None:
+        """Ends a sequence, and takes its pages back."""
+        self._free.extend(reversed(self._pages_of("PageAllocator.free", sequence)))
+        del self._pages[sequence], self._lengths[sequence]
+
+    def _pages_of(self, op: str, sequence: Hashable) -> list[int]:
+        if sequence not in self._pages:
+            raise ValueError(f"{op}: sequence must be one that was extended, got {sequence!r}")
+        return self._pages[sequence]
+
+
+class PageAllocator(Pages[Batch]):
+    """Lends the pages of a cache to sequences. One allocator serves the caches of all layers.
+
+    A sequence is named by any hashable key, and starts when it is first extended. Batches are
+    built on `device`.
+    """
+
+    def _batch(self, table: Tensor, lengths: list[int], new: list[int]) -> Batch:
+        return Batch.build(table, lengths, self.page_size, new_tokens=new)

@@ -1,0 +1,203 @@
+"""Attention, and the merging of its partial results."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from latenta._core.arguments import allow, output, require, require_number, result
+from latenta._core.types import AttentionState
+from latenta.backends.dispatch import register
+from latenta.cache.paged import LatentCache
+from latenta.cache.segment import Segment
+from latenta.ops.segments import flatten_segments
+
+_mla_decode = register("mla_decode")
+_varlen_attention = register("varlen_attention")
+_merge_states = register("merge_states")
+
+
+def new_state(
+    op: str,
+    like: Tensor,
+    shape: Sequence[int],
+    out: Tensor | None,
+    lse: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> AttentionState:
+    return AttentionState(
+        output(op, out, out_dtype, like, shape),
+        result(op, "lse", lse, like, shape[:2], torch.float32),
+    )
+
+
+def mla_decode(
+    q_latent: Tensor,
+    q_rope: Tensor,
+    cache: LatentCache,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    scale: float,
+    cu_seqlens_q: Tensor | None = None,
+    causal: bool = True,
+    visible: Tensor | None = None,
+    sink: Tensor | None = None,
+    window: int | None = None,
+    segments: Sequence[Segment] = (),
+    round_probabilities: bool = False,
+    integer_products: bool = False,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> AttentionState:
+    """softmax(scale * (q_latent . latent + q_rope . rope)) . latent, over a paged cache.
+
+    Args:
+        q_latent: [T, H, C], in the cache's dtype.
+        q_rope: [T, H, R].
+        block_table: [B, pages]. Token j of sequence b is in page `block_table[b, j // page_size]`.
+        seq_lens: [B], the new tokens included.
+        cu_seqlens_q: [B + 1], from 0 to T. Without it, each sequence has one query.
+        causal: Query i of Lq sees key j of Lk when `j <= i + Lk - Lq`.
+        visible: [T]. Query t sees no more than the first `visible[t]` keys of its sequence.
+        sink: [H], float32: a further score whose value is zero. It shrinks `out`, once, and is not
+            in `lse`. For states that are still to be merged, give it to `merge_states` alone.
+        window: A query sees only the newest so many of those keys, and no page before them is read.
+        segments: More keys, in other caches, that join the same softmax.
+        round_probabilities: Lets a kernel round probabilities to the inputs' 16 bits where that is
+            faster. An output may then be off by a further 2^-8 * (sum(p * |value|) + |out|).
+        integer_products: With an int8 cache, lets a CPU round `q_latent` and the probabilities to
+            int8 too, which is faster and adds an error about as large as the cache's own.
+        batch_invariant: On a GPU, gives a row the same bits whatever its batch mates, at some cost
+            in speed. The CPU always does.
+        out, lse: Tensors to write the results to, [T, H, C] and [T, H].
+        out_dtype: By default the queries'. Keep a state that is still to be merged in float32.
+    """
+    op = "mla_decode"
+    require(
+        op, Tensor, q_latent=q_latent, q_rope=q_rope, block_table=block_table, seq_lens=seq_lens
+    )
+    require(op, LatentCache, cache=cache)
+    require_number(op, "scale", scale)
+    require(op, bool, causal=causal, round_probabilities=round_probabilities)
+    require(op, bool, integer_products=integer_products, batch_invariant=batch_invariant)
+    allow(op, Tensor, cu_seqlens_q=cu_seqlens_q, visible=visible, sink=sink)
+    allow(op, int, window=window)
+    state = new_state(op, q_latent, q_latent.shape, out, lse, out_dtype)
+    parts, scales = cache.operands()
+    pages = (*parts, block_table, seq_lens)
+    options = (scale, causal, round_probabilities, batch_invariant)
+    last = (*scales, visible, integer_products, *flatten_segments(op, segments), sink, window)
+    _mla_decode(q_latent, q_rope, *pages, cu_seqlens_q, *options, *state, *last)
+    return state
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    *,
+    scale: float,
+    causal: bool = True,
+    visible: Tensor | None = None,
+    sink: Tensor | None = None,
+    window: int | None = None,
+    round_probabilities: bool = False,
+    batch_invariant: bool = False,
+    k_lens: Tensor | None = None,
+    k_starts: Tensor | None = None,
+    q_rope: Tensor | None = None,
+    k_rope: Tensor | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> AttentionState:
+    """softmax(scale * q . k) . v within each sequence of a packed batch.
+
+    Args:
+        q: [T, H, Dk].
+        k, v: Packed, [Tk, Hkv, Dk] and [Tk, Hkv, Dv]; or padded, [B, Hkv, S, Dk] and
+            [B, Hkv, S, Dv]. Hkv divides H.
+        cu_seqlens_q, cu_seqlens_k: [B + 1], from 0 to T and to Tk. The second is None for padded
+            keys.
+        causal: Query i of Lq sees key j of Lk when `j <= i + Lk - Lq`.
+        k_lens, k_starts: [B]. How many padded keys each sequence has, and where along S they
+            start (by default at 0).
+        q_rope, k_rope: Further channels of q and k that lie elsewhere, as MLA's do. `k_rope` may
+            have one head, which all share.
+        visible, sink, window, round_probabilities, batch_invariant: As in `mla_decode`.
+        out, lse: Tensors to write the results to, [T, H, Dv] and [T, H].
+        out_dtype: By default the queries'. Keep a state that is still to be merged in float32.
+    """
+    op = "varlen_attention"
+    require(op, Tensor, q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q)
+    require_number(op, "scale", scale)
+    require(op, bool, causal=causal, round_probabilities=round_probabilities)
+    require(op, bool, batch_invariant=batch_invariant)
+    allow(op, Tensor, cu_seqlens_k=cu_seqlens_k, k_lens=k_lens, k_starts=k_starts)
+    allow(op, Tensor, q_rope=q_rope, k_rope=k_rope, visible=visible, sink=sink)
+    allow(op, int, window=window)
+    state = new_state(op, q, (*q.shape[:2], *v.shape[-1:]), out, lse, out_dtype)
+    lengths = (cu_seqlens_q, cu_seqlens_k, k_lens, k_starts)
+    options = (scale, causal, round_probabilities, batch_invariant)
+    _varlen_attention(q, k, v, *lengths, q_rope, k_rope, *options, *state, visible, sink, window)
+    return state
+
+
+def padded_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    k_lens: Tensor,
+    k_starts: Tensor | None,
+    scale: float,
+    causal: bool,
+    sink: Tensor | None = None,
+    window: int | None = None,
+) -> Tensor:
+    """The output of `varlen_attention`, for callers that need no check of Python types."""
+    tokens, heads, _ = q.shape
+    out, lse = (
+        q.new_empty(tokens, heads, v.shape[3]),
+        q.new_empty(tokens, heads, dtype=torch.float32),
+    )
+    keys = (None, k_lens, k_starts, None, None)
+    options = (scale, causal, False, False)
+    _varlen_attention(q, k, v, cu_seqlens_q, *keys, *options, out, lse, None, sink, window)
+    return out
+
+
+def merge_states(
+    outs: Sequence[Tensor],
+    lses: Sequence[Tensor],
+    *,
+    sink: Tensor | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> AttentionState:
+    """Joins attention over disjoint sets of keys, as if it had seen them all.
+
+    Args:
+        outs, lses: One or more states, [T, H, D] and [T, H]. An LSE of -inf or +inf marks an empty
+            row, whose output is not read.
+        sink: As in `mla_decode`.
+        out, lse: Tensors to write the results to; they may be among the inputs.
+        out_dtype: By default that of `outs[0]`.
+    """
+    op = "merge_states"
+    for name, tensors in (("outs", outs), ("lses", lses)):
+        if not isinstance(tensors, (Sequence, Tensor)):
+            raise TypeError(f"{op}: {name} must be a sequence, got {type(tensors).__name__}")
+        require(op, Tensor, **{f"{name}[{i}]": tensor for i, tensor in enumerate(tensors)})
+    allow(op, Tensor, sink=sink)
+    if len(outs) == 0:
+        raise ValueError(f"{op}: outs must hold at least one state, got none")
+    state = new_state(op, outs[0], outs[0].shape, out, lse, out_dtype)
+    _merge_states(list(outs), list(lses), *state, sink)
+    return state

@@ -1,0 +1,66 @@
+"""Per-head matrix products."""
+
+import torch
+from torch import Tensor
+
+from latenta._core.arguments import allow, output, require, require_number
+from latenta.backends.dispatch import register
+
+_bmm_transpose = register("bmm_transpose")
+_bmm_transpose_fp8 = register("bmm_transpose_fp8")
+
+
+def bmm_transpose(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """out[t,h,n] = sum_k a[t,h,k] * b[h,k,n] + bias[h,n], with no transposed copies.
+
+    Args:
+        a: [T, H, K].
+        b: [H, K, N], in a's dtype; dense along K or along N.
+        bias: [H, N].
+        out: A tensor [T, H, N] to write the result to.
+        out_dtype: By default a's.
+    """
+    op = "bmm_transpose"
+    require(op, Tensor, a=a, b=b)
+    allow(op, Tensor, bias=bias)
+    out = output(op, out, out_dtype, a, (*a.shape[:2], *b.shape[-1:]))
+    _bmm_transpose(a, b, bias, out)
+    return out
+
+
+def bmm_transpose_fp8(
+    a: Tensor,
+    b: Tensor,
+    b_scale: Tensor | float,
+    *,
+    group_size: int = 128,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`bmm_transpose` with fp8 weights. It rounds `a` to fp8 too, and needs no fp8 arithmetic.
+
+    Args:
+        a: [T, H, K]. Each group of `group_size` along K gets the scale max(max|a|, 1e-10) / 448.
+        b: [H, K, N], float8_e4m3fn; dense along K or along N.
+        b_scale: float32: one value, or [H].
+        out: A tensor [T, H, N] to write the result to.
+        out_dtype: By default a's.
+    """
+    op = "bmm_transpose_fp8"
+    require(op, Tensor, a=a, b=b)
+    require(op, int, group_size=group_size)
+    if not isinstance(b_scale, Tensor):
+        require_number(op, "b_scale", b_scale)
+        b_scale = a.new_full((1,), b_scale, dtype=torch.float32)
+    elif b_scale.dim() != 1 and all(size == 1 for size in b_scale.shape[1:]):
+        b_scale = b_scale.reshape(-1)
+    out = output(op, out, out_dtype, a, (*a.shape[:2], *b.shape[-1:]))
+    _bmm_transpose_fp8(a, b, b_scale, group_size, out)
+    return out

@@ -1,0 +1,64 @@
+"""The operators that address a paged cache."""
+
+import torch
+from torch import Tensor
+
+from latenta._core.arguments import allow, require, result
+from latenta._core.types import CacheRows
+from latenta.backends.dispatch import register
+from latenta.cache.paged import LatentCache
+
+_write_cache = register("write_cache")
+_read_cache = register("read_cache")
+_slots_of = register("slots_of")
+
+
+def write_cache(latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor) -> None:
+    """Stores `latent` [T, C] and `rope` [T, R] at `slots` [T], quantised as the cache is.
+
+    A token with a negative slot is not written. Of tokens that share a slot the last wins on the
+    CPU; on a GPU the slot may get a mixture.
+    """
+    require("write_cache", Tensor, latent=latent, rope=rope, slots=slots)
+    require("write_cache", LatentCache, cache=cache)
+    parts, scales = cache.operands()
+    _write_cache(latent, rope, *parts, slots, *scales)
+
+
+def read_cache(
+    cache: LatentCache, slots: Tensor, *, latent: Tensor | None = None, rope: Tensor | None = None
+) -> CacheRows:
+    """Gathers and dequantises the rows at `slots` [T], into `latent` and `rope` if given.
+
+    A negative slot reads as zeros.
+    """
+    op = "read_cache"
+    require(op, LatentCache, cache=cache)
+    require(op, Tensor, slots=slots)
+    latent = result(op, "latent", latent, cache.rope, (*slots.shape[:1], cache.latent_dim))
+    rope = result(op, "rope", rope, cache.rope, (*slots.shape[:1], cache.rope_dim))
+    parts, scales = cache.operands()
+    _read_cache(*parts, slots, latent, rope, *scales)
+    return CacheRows(latent, rope)
+
+
+def slots_of(
+    positions: Tensor,
+    block_table: Tensor,
+    page_size: int,
+    *,
+    cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The int64 slot of each of `positions` [T]; -1 for a negative position.
+
+    `cu_seqlens` [B + 1] says which tokens belong to each row of `block_table` [B, pages].
+    Without it, each sequence has one token.
+    """
+    op = "slots_of"
+    require(op, Tensor, positions=positions, block_table=block_table)
+    require(op, int, page_size=page_size)
+    allow(op, Tensor, cu_seqlens=cu_seqlens)
+    out = result(op, "out", out, positions, positions.shape[:1], torch.int64)
+    _slots_of(positions, block_table, page_size, cu_seqlens, out)
+    return out

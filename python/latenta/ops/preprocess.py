@@ -1,0 +1,81 @@
+"""From hidden states to queries and cached keys."""
+
+from torch import Tensor
+
+from latenta._core.arguments import allow, require, result
+from latenta._core.types import Queries
+from latenta.backends.dispatch import register
+from latenta.cache.paged import LatentCache
+from latenta.weights.mla import MLAWeights
+from latenta.weights.projections import scales_of
+
+_mla_preprocess = register("mla_preprocess")
+
+
+def mla_preprocess(
+    hidden: Tensor,
+    weights: MLAWeights,
+    cos_sin: Tensor | None,
+    positions: Tensor | None,
+    cache: LatentCache,
+    slots: Tensor,
+    *,
+    absorb: bool = True,
+    query_scale: Tensor | None = None,
+    q: Tensor | None = None,
+    q_rope: Tensor | None = None,
+    q_inner: Tensor | None = None,
+) -> Queries:
+    """Projects, normalises and rotates in one call; caches the keys and returns the queries.
+
+    Args:
+        hidden: [T, hidden width], in the dtype of the cache and of any plain weights.
+        cos_sin: [P, R]: for each position R/2 cosines, then R/2 sines. None if nothing rotates.
+        positions: [T] rows of `cos_sin`.
+        slots: [T]. A token with a negative slot is not cached, and its position may be anything.
+        absorb: Multiply the query by W_uk, for `mla_decode`; otherwise leave it for
+            `varlen_attention`.
+        query_scale: [T], float32; multiplies each token's query. By default
+            `weights.query_scale(positions)`.
+        q, q_rope, q_inner: Tensors to write the results to.
+    """
+    op = "mla_preprocess"
+    require(op, Tensor, hidden=hidden, slots=slots)
+    require(op, MLAWeights, weights=weights)
+    require(op, LatentCache, cache=cache)
+    require(op, bool, absorb=absorb)
+    allow(op, Tensor, cos_sin=cos_sin, positions=positions, query_scale=query_scale)
+    if query_scale is None:
+        query_scale = weights.query_scale(positions)
+    rows = (*hidden.shape[:1], weights.heads)
+    q = result(op, "q", q, hidden, (*rows, weights.latent_dim if absorb else weights.nope_dim))
+    q_rope = result(op, "q_rope", q_rope, hidden, (*rows, weights.rope_dim))
+    if weights.q_norm is not None:
+        q_inner = result(op, "q_inner", q_inner, hidden, (*rows[:-1], *weights.q_norm.weight.shape))
+    parts, scales = cache.operands()
+    q_down, q_up, kv_down = weights.q_down, weights.q_up, weights.kv_down
+    if weights.is_quantized:
+        each = (q_down, q_up, kv_down, weights.kv_up)
+        scales = (*scales, [x for part in each for x in scales_of(part)])
+    _mla_preprocess(
+        hidden,
+        weights.heads,
+        *((None, None) if q_down is None else (q_down.weight, q_down.bias)),
+        *(weights.q_norm if weights.q_norm is not None else (None, None, 0.0)),
+        *(q_up.weight, q_up.bias, kv_down.weight, kv_down.bias),
+        *weights.kv_norm,
+        weights.kv_up.weight,
+        weights.pairing,
+        weights.latent_scale,
+        cos_sin,
+        positions,
+        *parts,
+        slots,
+        query_scale,
+        absorb,
+        q,
+        q_rope,
+        q_inner,
+        *scales,
+    )
+    return Queries(q, q_rope, q_inner)

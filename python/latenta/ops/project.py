@@ -1,0 +1,57 @@
+"""Applies a projection of any form."""
+
+import torch
+from torch import Tensor
+
+from latenta._core.arguments import output, require
+from latenta._core.provided import provide
+from latenta.backends.dispatch import register
+from latenta.weights.projections import AnyProjection, Projection, check_form, scales_of
+
+_project = register("project")
+
+
+@provide
+def project(
+    x: Tensor,
+    projection: AnyProjection,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Applies a projection of any form to `x` [T, inputs], without widening its weight.
+
+    Args:
+        out: A tensor [T, outputs] to write the result to.
+        out_dtype: By default x's.
+    """
+    op = "project"
+    require(op, Tensor, x=x)
+    check_form(op, "projection", projection)
+    require(op, Tensor, **{"projection.weight": projection.weight})
+    out = output(op, out, out_dtype, x, (*x.shape[:1], *projection.weight.shape[:1]))
+    for name, rows in (("x", x), ("out", out)):
+        if rows.dim() != 2:
+            got = f"{list(rows.shape)}, with {rows.dim()} axes"
+            raise ValueError(f"{op}: {name} must have shape [T, width], got {got}")
+    _project(
+        x[:, None],
+        projection.weight,
+        projection.bias,
+        _scales(projection),
+        None,
+        False,
+        out[:, None],
+    )
+    return out
+
+
+def project_heads(x: Tensor, projection: AnyProjection, rows: range, transposed: bool) -> Tensor:
+    """[T, H, K] by the same `rows` of each head's part of a weight. `x` is never quantised."""
+    out = x.new_empty(*x.shape[:2], projection.weight.shape[1] if transposed else len(rows))
+    _project(x, projection.weight, None, _scales(projection), rows.start, transposed, out)
+    return out
+
+
+def _scales(projection: AnyProjection) -> list[Tensor | None] | None:
+    return None if isinstance(projection, Projection) else scales_of(projection)

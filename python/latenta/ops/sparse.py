@@ -1,0 +1,117 @@
+"""The operators of sparse attention: score all keys, choose the best, attend to those."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from latenta._core.arguments import allow, require, require_count, require_number, result
+from latenta._core.types import AttentionState
+from latenta.backends.dispatch import register
+from latenta.cache.paged import LatentCache, as_key_cache
+from latenta.cache.segment import Segment
+from latenta.ops.attention import new_state
+from latenta.ops.segments import flatten_segments
+
+_index_scores = register("index_scores")
+_topk_indices = register("topk_indices")
+_sparse_mla = register("sparse_mla")
+
+
+def index_scores(
+    q: Tensor,
+    head_weights: Tensor,
+    key_cache: LatentCache | Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    causal: bool = True,
+    out: Tensor | None = None,
+) -> Tensor:
+    """(H * D)^-1/2 * sum_h head_weights[t,h] * relu(q[t,h] . key[s]); -inf past a token's keys.
+
+    Args:
+        q: [T, H, D], in the cache's dtype.
+        head_weights: [T, H].
+        key_cache: A cache whose latent is the key, with R = 0; a tensor [pages, page_size, D]; or
+            the bytes that `LatentCache.from_planar` takes.
+        block_table, seq_lens, cu_seqlens_q, causal: As in `mla_decode`.
+        out: A float32 tensor [T, N] to write the result to, at least as wide as the longest
+            sequence. By default N is all that `block_table` can hold.
+    """
+    op = "index_scores"
+    require(op, Tensor, q=q, head_weights=head_weights, block_table=block_table, seq_lens=seq_lens)
+    require(op, bool, causal=causal)
+    allow(op, Tensor, cu_seqlens_q=cu_seqlens_q)
+    cache = as_key_cache(op, key_cache, q.dtype)
+    shape = (*q.shape[:1], *(pages * cache.page_size for pages in block_table.shape[-1:]))
+    out = result(op, "out", out, q, shape, torch.float32)
+    parts, scales = cache.operands()
+    _index_scores(
+        q, head_weights, *parts, block_table, seq_lens, cu_seqlens_q, causal, out, *scales
+    )
+    return out
+
+
+def topk_indices(scores: Tensor, lengths: Tensor, k: int, *, out: Tensor | None = None) -> Tensor:
+    """The places of the k highest of each row's first `lengths[t]` scores, rising, then -1.
+
+    Ties go to the lower place, and -0 ties with 0. Every NaN ranks above infinity, as in
+    `torch.topk`, so that a fault is not hidden.
+
+    Args:
+        scores: [T, N].
+        out: An int32 tensor [T, k] to write the result to.
+    """
+    op = "topk_indices"
+    require(op, Tensor, scores=scores, lengths=lengths)
+    require_count(op, 0, k=k)
+    out = result(op, "out", out, scores, (*scores.shape[:1], k), torch.int32)
+    if out.dim() == 2 and out.shape[1] != k:
+        raise ValueError(f"{op}: out must have shape [T, k={k}], got {list(out.shape)}")
+    _topk_indices(scores, lengths, out)
+    return out
+
+
+def sparse_mla(
+    q_latent: Tensor,
+    q_rope: Tensor,
+    cache: LatentCache,
+    indices: Tensor,
+    *,
+    scale: float,
+    counts: Tensor | None = None,
+    sink: Tensor | None = None,
+    segments: Sequence[Segment] = (),
+    round_probabilities: bool = False,
+    integer_products: bool = False,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    max_logits: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> AttentionState:
+    """`mla_decode` over each token's own slots, with no causal mask.
+
+    Args:
+        indices: [T, k] slots. A negative one is none, and a repeated one counts again.
+        counts: [T]. A row's indices from its count on are never read.
+        max_logits: A float32 tensor [T, H] that gets each row's largest score; -inf without keys.
+            It leaves the sink out, and does not go with `segments`.
+
+    The other arguments are those of `mla_decode`.
+    """
+    op = "sparse_mla"
+    require(op, Tensor, q_latent=q_latent, q_rope=q_rope, indices=indices)
+    require(op, LatentCache, cache=cache)
+    require_number(op, "scale", scale)
+    require(op, bool, round_probabilities=round_probabilities, batch_invariant=batch_invariant)
+    require(op, bool, integer_products=integer_products)
+    allow(op, Tensor, counts=counts, sink=sink, max_logits=max_logits)
+    state = new_state(op, q_latent, q_latent.shape, out, lse, out_dtype)
+    parts, scales = cache.operands()
+    options = (counts, sink, scale, round_probabilities, batch_invariant, max_logits)
+    last = (*scales, *flatten_segments(op, segments), integer_products)
+    _sparse_mla(q_latent, q_rope, *parts, indices, *options, *state, *last)
+    return state

@@ -1,0 +1,1 @@
+"""A layer's weights, and their forms."""

@@ -1,0 +1,355 @@
+"""The weights of one MLA layer, as views of the tensors that a model already holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, get_args
+
+import torch
+from torch import Tensor
+
+from latenta._core.arguments import VALUE_DTYPES, allow, require, require_count
+from latenta._core.provided import PROVIDED
+from latenta._core.types import Pairing
+from latenta.weights import quantization
+from latenta.weights.indexer import IndexerWeights
+from latenta.weights.projections import (
+    AnyProjection,
+    Projection,
+    StaticInt8Projection,
+    check_form,
+    mapped,
+    scale_shapes,
+)
+
+
+class Source(Protocol):
+    """What weights were read from, and may have changed since."""
+
+    def copied(self) -> Source | None: ...
+
+    def renewed(self, old: MLAWeights) -> MLAWeights | None: ...
+
+
+class RMSNorm(NamedTuple):
+    """x / sqrt(mean(x^2) + eps) * weight + bias"""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    eps: float = 1e-6
+
+
+_PROJECTIONS = ("q_up", "q_down", "kv_down", "kv_up", "out")
+FORMS = ("fp8", "int8", "int8_static")
+_PARTS = (*_PROJECTIONS, "q_norm", "kv_norm")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class MLAWeights:
+    """D is the hidden width and Q the query rank. Widths are read from the tensors' shapes."""
+
+    heads: int
+    scale: float  # Of the softmax
+    q_down: AnyProjection | None = None  # [Q, D]; None in a model without query rank
+    q_norm: RMSNorm | None = None  # [Q]
+    q_up: AnyProjection  # [H * (N + R), Q], or [H * (N + R), D] without query rank
+    kv_down: AnyProjection  # [C + R, D]
+    kv_norm: RMSNorm  # [C]
+    kv_up: AnyProjection  # [H * (N + V), C], without bias. Its input is never quantised.
+    out: AnyProjection  # [D, H * V]
+    pairing: Pairing = "halves"
+    latent_scale: float = 1.0  # Multiplies the normalised latent
+    position_scaling: tuple[float, int] | None = None  # (beta, length); see `query_scale`
+    top_k: int | None = None  # A sparse layer attends to so many keys
+    indexer: IndexerWeights | None = None  # Without one, it takes those of an earlier layer
+    head_share: tuple[int, int] = (0, 1)  # Which of how many shares of a layer's heads these are
+    source: Source | None = field(default=None, init=False)  # Set by `from_module`
+
+    def __post_init__(self) -> None:
+        op = "MLAWeights"
+        require_count(op, 1, heads=self.heads)
+        for name in _PROJECTIONS:
+            if name != "q_down" or self.q_down is not None:
+                check_form(op, name, getattr(self, name))
+        require(op, RMSNorm, kv_norm=self.kv_norm)
+        allow(op, RMSNorm, q_norm=self.q_norm)
+        if self.pairing not in get_args(Pairing):
+            raise ValueError(f"{op}: pairing must be in {get_args(Pairing)}, got {self.pairing!r}")
+        if not math.isfinite(self.scale):
+            raise ValueError(f"{op}: scale must be finite, got {self.scale}")
+        first_plain = None
+        for name in _PARTS:
+            if (part := getattr(self, name)) is not None:
+                _check_part(name, part, self.q_up.weight)
+            if isinstance(part, Projection):
+                like, dtype = first_plain = first_plain or (name, part.weight.dtype)
+                if part.weight.dtype != dtype:
+                    raise TypeError(
+                        f"{op}: {name} must be {dtype} like {like}, got {part.weight.dtype}"
+                    )
+        self._check_widths()
+        if self.top_k is not None:
+            require_count(op, 1, top_k=self.top_k)
+        if self.indexer is not None:
+            self._check_indexer(self.indexer)
+
+    def _check_indexer(self, indexer: IndexerWeights) -> None:
+        op = "MLAWeights"
+        require(op, IndexerWeights, indexer=indexer)
+        if self.top_k is None or self.q_down is None:
+            raise ValueError(f"{op}: indexer must come with top_k and q_down, which feeds it")
+        if indexer.width < self.rope_dim:
+            raise ValueError(
+                f"{op}: indexer must be at least R={self.rope_dim} wide, got {indexer.width}"
+            )
+        for name, part in indexer.projections().items():
+            _check_part(f"indexer.{name}", part, self.q_up.weight)
+            inputs = len(self.q_down.weight) if name == "q" else self.hidden_dim
+            if part.weight.shape[1] != inputs:
+                raise ValueError(
+                    f"{op}: indexer.{name} must have {inputs} inputs, got {part.weight.shape[1]}"
+                )
+            if (
+                name != "head_weights"
+                and isinstance(part, Projection)
+                and part.weight.dtype != self.dtype
+            ):
+                raise TypeError(
+                    f"{op}: indexer.{name} must be {self.dtype}, got {part.weight.dtype}"
+                )
+
+    def _check_widths(self) -> None:
+        """`mla_preprocess` checks its own weights, but by then the later steps' must be sound."""
+        if self.kv_up.bias is not None:
+            raise ValueError("MLAWeights: kv_up must have no bias, got one")
+        if isinstance(self.kv_up, StaticInt8Projection):
+            raise TypeError("MLAWeights: kv_up must not be static, as absorption skips its input")
+        heads, nope, rope, value = self.heads, self.nope_dim, self.rope_dim, self.value_dim
+        q_up, kv_up, out = self.q_up.weight.shape, self.kv_up.weight.shape, self.out.weight.shape
+        if rope < 0:
+            name, expected = "kv_down", f"[C + R, D] with C={self.latent_dim}"
+        elif nope < 0 or q_up[0] % heads:
+            name, expected = "q_up", f"[H * (N + R), inputs] with H={heads} and R={rope}"
+        elif value < 0 or kv_up[0] % heads or kv_up[1] != self.latent_dim:
+            name, expected = (
+                "kv_up",
+                f"[H * (N + V), {self.latent_dim}] with H={heads} and N={nope}",
+            )
+        elif out[1] != heads * value:
+            name, expected = "out", f"[D, H * V] with H={heads} and V={value}"
+        else:
+            return
+        shape = list(getattr(self, name).weight.shape)
+        raise ValueError(f"MLAWeights: {name} must have shape {expected}, got {shape}")
+
+    @classmethod
+    def from_module(cls, attention: torch.nn.Module) -> MLAWeights:
+        """Views of a transformers attention module's parameters, with its family's conventions.
+
+        An `MLAAttention` made from them follows the module when it is converted or loaded again.
+        """
+        weights: MLAWeights = PROVIDED["weights_of_module"](attention)
+        return weights
+
+    @classmethod
+    def from_tensors(
+        cls,
+        tensors: Mapping[str, Tensor],
+        config: Any,
+        *,
+        prefix: str = "",
+        layer: int | None = None,
+    ) -> MLAWeights:
+        """Views of a checkpoint's tensors, such as `prefix + "kv_b_proj.weight"`.
+
+        Args:
+            config: The model's transformers configuration, or the contents of its config.json.
+            layer: Its number, where layers differ; by default the one in `prefix`.
+        """
+        op = "MLAWeights.from_tensors"
+        require(op, Mapping, tensors=tensors)
+        require(op, str, prefix=prefix)
+        if layer is not None:
+            require_count(op, 0, layer=layer)
+        weights: MLAWeights = PROVIDED["weights_of_tensors"](op, tensors, config, prefix, layer)
+        return weights
+
+    @classmethod
+    def from_pretrained(cls, checkpoint: str | Path, layer: int) -> MLAWeights:
+        """One layer of a safetensors checkpoint, in a folder or on the hub; fp8 stays fp8."""
+        weights: MLAWeights = PROVIDED["weights_of_files"](checkpoint, layer)
+        return weights
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the plain projections. Without any, it is the norm's, and any activations will do."""
+        parts = [getattr(self, name) for name in _PROJECTIONS]
+        return next((x for x in parts if isinstance(x, Projection)), self.kv_norm).weight.dtype
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether any projection is."""
+        return not (
+            isinstance(self.q_up, Projection)
+            and isinstance(self.kv_down, Projection)
+            and isinstance(self.kv_up, Projection)
+            and isinstance(self.out, Projection)
+            and (self.q_down is None or isinstance(self.q_down, Projection))
+        )
+
+    @property
+    def hidden_dim(self) -> int:
+        return self.kv_down.weight.shape[1]
+
+    @property
+    def latent_dim(self) -> int:
+        return self.kv_norm.weight.shape[0]
+
+    @property
+    def rope_dim(self) -> int:
+        return self.kv_down.weight.shape[0] - self.latent_dim
+
+    @property
+    def nope_dim(self) -> int:
+        return self.q_up.weight.shape[0] // self.heads - self.rope_dim
+
+    @property
+    def value_dim(self) -> int:
+        return self.kv_up.weight.shape[0] // self.heads - self.nope_dim
+
+    @property
+    def w_uk(self) -> Tensor:
+        """[H, N, C]: takes a query into the latent space. Of 8-bit weights, a dequantised copy."""
+        return self._kv_up_by_head()[:, : self.nope_dim]
+
+    @property
+    def w_uv(self) -> Tensor:
+        """[H, C, V]: takes attention's output out of the latent space."""
+        return self._kv_up_by_head()[:, self.nope_dim :].mT
+
+    def _kv_up_by_head(self) -> Tensor:
+        values = quantization.dequantize(self.kv_up, self.dtype)
+        return torch.unflatten(values, 0, (self.heads, -1))
+
+    def query_scale(self, positions: Tensor | None) -> Tensor | None:
+        """1 + beta * ln(1 + position // length) under `position_scaling`, else None."""
+        return query_scale_of(self.position_scaling, positions)
+
+    def map(self, convert: Callable[[Tensor], Tensor]) -> MLAWeights:
+        """The same layer with every tensor converted, as in `weights.map(Tensor.bfloat16)`.
+
+        Codes and scales keep their dtypes.
+        """
+        parts: dict[str, Any] = {}
+        for name in _PARTS:
+            if isinstance(part := getattr(self, name), RMSNorm):
+                bias = None if part.bias is None else convert(part.bias)
+                parts[name] = part._replace(weight=convert(part.weight), bias=bias)
+            elif part is not None:
+                parts[name] = mapped(part, convert)
+        return replace(self, indexer=self.indexer and self.indexer.map(convert), **parts)
+
+    def quantize(self, form: str, *, calibration: Tensor | None = None) -> MLAWeights:
+        """The same layer with its plain projections in 8 bits, but for an indexer's.
+
+        Args:
+            form: "fp8" for blocks, "int8" for W8A8 with a scale for each token, or "int8_static".
+            calibration: For "int8_static", typical hidden states [T, D]. They do not show the
+                inputs of `kv_up` and `out`, which become "int8".
+        """
+        op = "MLAWeights.quantize"
+        if form not in FORMS:
+            raise ValueError(f"{op}: form must be in {FORMS}, got {form!r}")
+        if (form == "int8_static") != (calibration is not None):
+            raise ValueError(f"{op}: calibration must be given exactly when form is 'int8_static'")
+        inputs = {} if calibration is None else self._inputs_for(op, calibration)
+        parts: dict[str, Any] = {}
+        for name in _PROJECTIONS:
+            if not isinstance(part := getattr(self, name), Projection):
+                continue
+            if not part.weight.isfinite().all():
+                raise ValueError(f"{op}: {name} must be finite, got a NaN or an infinity")
+            if name in inputs:
+                parts[name] = quantization.to_static_int8(part, inputs[name])
+            else:
+                parts[name] = (quantization.to_fp8 if form == "fp8" else quantization.to_int8)(part)
+        return replace(self, **parts)
+
+    def _inputs_for(self, op: str, hidden: Tensor) -> dict[str, Tensor]:
+        require(op, Tensor, calibration=hidden)
+        if hidden.shape[1:] != (self.hidden_dim,) or not len(hidden) or not hidden.isfinite().all():
+            raise ValueError(
+                f"{op}: calibration must be finite, of shape [T, {self.hidden_dim}] with T > 0, "
+                f"got shape {list(hidden.shape)}"
+            )
+        inner = hidden = hidden.detach().to(self.dtype).contiguous()
+        if self.q_down is not None and self.q_norm is not None:
+            gain, shift, eps = self.q_norm
+            inner = PROVIDED["project"](hidden, self.q_down, out_dtype=torch.float32)
+            inner = torch.rms_norm(inner, gain.shape, gain.float(), eps) + (
+                0 if shift is None else shift
+            )
+        return {"q_down": hidden, "kv_down": hidden, "q_up": inner}
+
+    def __repr__(self) -> str:
+        return (
+            f"MLAWeights(hidden={self.hidden_dim}, heads={self.heads}, latent={self.latent_dim}, "
+            f"rope={self.rope_dim}, nope={self.nope_dim}, value={self.value_dim}, "
+            f"dtype={self.dtype})"
+        )
+
+
+def query_scale_of(scaling: tuple[float, int] | None, positions: Tensor | None) -> Tensor | None:
+    if scaling is None:
+        return None
+    if positions is None:
+        raise ValueError("MLAWeights: positions must be given under position_scaling, got None")
+    beta, length = scaling
+    return 1 + beta * torch.log1p((positions.clamp(min=0) // length).float())
+
+
+def _check_part(name: str, part: AnyProjection | RMSNorm, like: Tensor) -> None:
+    weight, bias = part.weight, part.bias
+    matrix = not isinstance(part, RMSNorm)
+    if not isinstance(weight, Tensor) or not (bias is None or isinstance(bias, Tensor)):
+        raise TypeError(f"MLAWeights: {name} must hold tensors, got {[type(x) for x in part[:2]]}")
+    for tensor in (weight,) if bias is None else (weight, bias):
+        if tensor.dtype not in VALUE_DTYPES and (
+            tensor is bias or isinstance(part, Projection | RMSNorm)
+        ):
+            raise TypeError(
+                f"MLAWeights: {name} must be float32, bfloat16 or float16, got {tensor.dtype}"
+            )
+        if tensor.device != like.device:
+            raise ValueError(
+                f"MLAWeights: {name} must be on {like.device} like q_up, got {tensor.device}"
+            )
+        if 1 not in tensor.stride() and 1 not in tensor.shape and tensor.numel() > 1:
+            raise ValueError(
+                f"MLAWeights: {name} must be dense along an axis, got strides {tensor.stride()}"
+            )
+    if weight.dim() != 1 + matrix or (bias is not None and bias.shape != weight.shape[:1]):
+        raise ValueError(
+            f"MLAWeights: {name} must have a weight of {1 + matrix} axes and any bias as long as "
+            f"the first, got {[list(x.shape) for x in (weight, bias) if x is not None]}"
+        )
+    if not isinstance(part, Projection | RMSNorm):
+        _check_scales(name, part)
+
+
+def _check_scales(name: str, part: AnyProjection) -> None:
+    device = part.weight.device
+    for member, (shape, dtype) in scale_shapes(part).items():
+        tensor = getattr(part, member)
+        if tensor is not None and (tensor.shape, tensor.dtype, tensor.device) != (
+            shape,
+            dtype,
+            device,
+        ):
+            raise (ValueError if tensor.dtype == dtype else TypeError)(
+                f"MLAWeights: {name}.{member} must be {dtype} of shape {list(shape)} on {device}, "
+                f"got {tensor.dtype} of shape {list(tensor.shape)} on {tensor.device}"
+            )

@@ -1,0 +1,79 @@
+"""A layer's weights, copied once to where and how the kernels read them best."""
+
+import mmap
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latenta._core.staleness import fingerprint, refresh
+from latenta.weights.mla import MLAWeights
+
+_LINE, _HUGE_PAGE = 64, 2 << 20
+_IN_ORDER = ("q_down", "kv_down", "q_up", "kv_up", "out")  # As a step reads them
+
+
+def _block(size: int, device: torch.device) -> Tensor:
+    """A step streams every weight, so on small pages it misses the TLB at each 4 KiB."""
+    if device.type != "cpu" or size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):  # A kernel may be built without huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    whole = torch.frombuffer(memory, dtype=torch.uint8)
+    return whole[-whole.data_ptr() % _HUGE_PAGE :][:size]
+
+
+class PreparedWeights:
+    """Owns a copy of each projection's matrix: all in one block, row by row, in a step's order.
+
+    Norms, biases, scales and an indexer stay the caller's own tensors.
+    """
+
+    def __init__(self, original: MLAWeights) -> None:
+        self.original: MLAWeights | None = original
+        self._copy(original)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the copies take."""
+        return sum(x.nbytes for x in _matrices(self._weights).values())
+
+    def current(self) -> MLAWeights:
+        """The prepared weights; copied again first, if the original has changed."""
+        if self.original is not None and _state(self.original) != self._made_from:
+            self._copy(self.original)
+        return self._weights
+
+    def is_of(self, weights: MLAWeights) -> bool:
+        return weights is (self.original or self._weights)
+
+    def release(self) -> MLAWeights:
+        """Lets go of the original, whose changes are then no longer followed."""
+        weights, self.original = self.current(), None
+        return weights
+
+    def _copy(self, original: MLAWeights) -> None:
+        self._made_from, matrices = _state(original), _matrices(original)
+        starts = [0, *accumulate(-(-x.nbytes // _LINE) * _LINE for x in matrices.values())]
+        parts: dict[str, Any] = {}
+        with torch.inference_mode(False), torch.no_grad():
+            block = _block(starts[-1], original.q_up.weight.device)
+            for start, (name, matrix) in zip(starts, matrices.items(), strict=False):
+                copy = block[start : start + matrix.nbytes].view(matrix.dtype).view(matrix.shape)
+                parts[name] = getattr(original, name)._replace(weight=copy.copy_(matrix))
+        self._weights = replace(original, **parts)
+
+
+def _matrices(weights: MLAWeights) -> dict[str, Tensor]:
+    return {name: part.weight for name in _IN_ORDER if (part := getattr(weights, name)) is not None}
+
+
+def _state(weights: MLAWeights) -> list[Hashable]:
+    matrices = _matrices(weights).values()
+    refresh(*matrices)
+    return [fingerprint(matrix) for matrix in matrices]

@@ -1,0 +1,111 @@
+"""The forms of a linear projection."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from latenta._core.arguments import allow, require
+from latenta._core.staleness import refresh
+
+WEIGHT_BLOCK = 128
+
+
+class Projection(NamedTuple):
+    """x . weight^T + bias"""
+
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+
+
+class Fp8Projection(NamedTuple):
+    """x . (weight[n, k] * scale[n // 128, k // 128])^T + bias; with one axis, by scale[n]"""
+
+    weight: Tensor  # float8_e4m3fn
+    scale: Tensor  # float32; a checkpoint's weight_scale_inv
+    bias: Tensor | None = None
+
+
+class Int8Projection(NamedTuple):
+    """(i8(x / s) . weight^T) * s * scale + bias, with s = max|x| / 127 for each token"""
+
+    weight: Tensor  # int8
+    scale: Tensor  # [outputs], float32
+    bias: Tensor | None = None
+
+
+class StaticInt8Projection(NamedTuple):
+    """(i8(x / input_scale + input_offset) . weight^T + int_bias) * scale + bias"""
+
+    weight: Tensor  # int8
+    scale: Tensor  # [outputs], float32: input_scale times the weight's scale
+    input_scale: Tensor  # [1], float32
+    input_offset: Tensor | None = None  # [1], float32
+    int_bias: Tensor | None = None  # [outputs], int32; holds -input_offset * weight.sum(1)
+    bias: Tensor | None = None
+
+
+AnyProjection = Projection | Fp8Projection | Int8Projection | StaticInt8Projection
+
+STORED = {
+    Fp8Projection: torch.float8_e4m3fn,
+    Int8Projection: torch.int8,
+    StaticInt8Projection: torch.int8,
+}
+
+
+def has_block_scales(projection: AnyProjection) -> bool:
+    return isinstance(projection, Fp8Projection) and projection.scale.dim() != 1
+
+
+def check_form(op: str, name: str, projection: object) -> None:
+    """The kernels tell forms apart by their tensors, so those must be what the class says."""
+    if not isinstance(projection, AnyProjection):
+        raise TypeError(f"{op}: {name} must be a Projection, got {type(projection).__name__}")
+    if isinstance(projection, Projection):
+        if getattr(projection.weight, "dtype", None) in STORED.values():
+            raise TypeError(
+                f"{op}: {name} must be an Fp8Projection or an Int8Projection, with its scale, "
+                f"to have a weight of {projection.weight.dtype}"
+            )
+        return
+    for field, tensor in zip(projection._fields, projection, strict=True):
+        check = allow if field in projection._field_defaults else require
+        check(op, Tensor, **{f"{name}.{field}": tensor})
+    if projection.weight.dtype != (stored := STORED[type(projection)]):
+        raise TypeError(f"{op}: {name}.weight must be {stored}, got {projection.weight.dtype}")
+
+
+def scale_shapes(projection: AnyProjection) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and dtype of each tensor that a form has besides its weight and bias."""
+    outputs = projection.weight.shape[:1]
+    blocks = tuple(-(-count // WEIGHT_BLOCK) for count in projection.weight.shape)
+    every = {
+        "scale": (blocks if has_block_scales(projection) else outputs, torch.float32),
+        "input_scale": ((1,), torch.float32),
+        "input_offset": ((1,), torch.float32),
+        "int_bias": (outputs, torch.int32),
+    }
+    return {field: every[field] for field in projection._fields if field in every}
+
+
+def scales_of(projection: AnyProjection | None) -> list[Tensor | None]:
+    """Those tensors, as the registered operators take them, and true to their sources."""
+    refresh(*(projection or ()))
+    if isinstance(projection, StaticInt8Projection):
+        return list(projection[1:5])
+    return [getattr(projection, "scale", None), None, None, None]
+
+
+def mapped(projection: AnyProjection, convert: Callable[[Tensor], Tensor]) -> AnyProjection:
+    """Codes and scales follow `convert` to another device, but not to another dtype."""
+
+    def one(field: str, tensor: Tensor) -> Tensor:
+        if field == "bias" or isinstance(projection, Projection):
+            return convert(tensor)
+        sample = convert(tensor.new_empty([0] * tensor.dim()))
+        return convert(tensor) if sample.dtype == tensor.dtype else tensor.to(sample.device)
+
+    pairs = zip(projection._fields, projection, strict=True)
+    return projection._replace(**{field: one(field, x) for field, x in pairs if x is not None})

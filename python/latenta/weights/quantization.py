@@ -1,0 +1,93 @@
+"""Turns plain weights into their 8-bit forms, and back. None of it runs in a model's steps."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from latenta._core.staleness import refresh
+from latenta.weights.projections import (
+    WEIGHT_BLOCK,
+    AnyProjection,
+    Fp8Projection,
+    Int8Projection,
+    Projection,
+    StaticInt8Projection,
+    has_block_scales,
+)
+
+LARGEST = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
+
+
+def narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """To nearest, ties to even, saturating. In int8, NaN becomes 0."""
+    if dtype == torch.int8:
+        return values.nan_to_num(0).round().clamp(-128, 127).to(dtype)
+    return values.clamp(-LARGEST[dtype], LARGEST[dtype]).to(dtype)
+
+
+def scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
+    """A true division on every device: by a plain number, a GPU multiplies with the reciprocal."""
+    return largest / largest.new_tensor(LARGEST[dtype])
+
+
+def quantize(values: Tensor, dtype: torch.dtype, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Codes, and a float32 scale for each slice along `axes`, which stay with size 1."""
+    values = values.float()
+    if values.numel() == 0:
+        return values.to(dtype), values.sum(axes, keepdim=True)
+    scale = scale_for(values.abs().amax(axes, keepdim=True), dtype)
+    return narrow(values / scale.masked_fill(scale == 0, torch.inf), dtype), scale
+
+
+def to_fp8(plain: Projection) -> Fp8Projection:
+    rows, columns = plain.weight.shape
+    padded = pad(plain.weight, (0, -columns % WEIGHT_BLOCK, 0, -rows % WEIGHT_BLOCK))
+    down, across = (count // WEIGHT_BLOCK for count in padded.shape)
+    blocks = padded.reshape(down, WEIGHT_BLOCK, across, WEIGHT_BLOCK)
+    codes, scale = quantize(blocks, torch.float8_e4m3fn, (1, 3))
+    weight = codes.reshape(padded.shape)[:rows, :columns].contiguous()
+    return Fp8Projection(weight, scale[:, 0, :, 0], plain.bias)
+
+
+def to_int8(plain: Projection) -> Int8Projection:
+    codes, scale = quantize(plain.weight, torch.int8, (1,))
+    return Int8Projection(codes, scale[:, 0], plain.bias)
+
+
+def to_static_int8(plain: Projection, inputs: Tensor) -> StaticInt8Projection:
+    """The range of `inputs`, zero included, fills int8's."""
+    low, high = inputs.min().float().clamp(max=0), inputs.max().float().clamp(min=0)
+    input_scale = ((high - low) / 255).clamp(min=torch.finfo().tiny)
+    return with_static_input(to_int8(plain), input_scale, (-128 - low / input_scale).round())
+
+
+def folded_zero_point(weight: Tensor, zero_point: Tensor) -> Tensor:
+    """The `int_bias` that takes the inputs' zero point out of the sums again."""
+    return -zero_point.int().reshape(1) * weight.sum(1, dtype=torch.int32)
+
+
+def with_static_input(
+    projection: Int8Projection, input_scale: Tensor, zero_point: Tensor | None
+) -> StaticInt8Projection:
+    weight, scale, bias = projection
+    input_scale = input_scale.float().reshape(1)
+    if zero_point is None:
+        return StaticInt8Projection(weight, scale * input_scale, input_scale, bias=bias)
+    offset, folded = zero_point.float().reshape(1), folded_zero_point(weight, zero_point)
+    return StaticInt8Projection(weight, scale * input_scale, input_scale, offset, folded, bias)
+
+
+def dequantize(projection: AnyProjection, dtype: torch.dtype) -> Tensor:
+    """The weight's values."""
+    if isinstance(projection, Projection):
+        return projection.weight.to(dtype)
+    refresh(*projection)
+    wide = torch.promote_types(dtype, torch.float32)
+    weight, scale = projection.weight.to(wide), projection.scale.to(wide)
+    if has_block_scales(projection):
+        for axis, count in enumerate(weight.shape):
+            scale = scale.repeat_interleave(WEIGHT_BLOCK, axis).narrow(axis, 0, count)
+        return (weight * scale).to(dtype)
+    if isinstance(projection, StaticInt8Projection):
+        scale = scale / projection.input_scale
+    return (weight * scale[:, None]).to(dtype)

@@ -1,0 +1,41 @@
+// The small kernels that only the layer calls. It checks their arguments, or makes them itself.
+#pragma once
+
+#include <optional>
+
+#include "core/index.hpp"
+#include "latenta/layer.hpp"
+
+namespace latenta {
+
+/// out[i] = first + step * i; with a source, first + step * (source[i] - source[0]).
+struct CountArgs {
+  std::optional<TensorView> source{};
+  Index first = 0;
+  Index step = 1;
+  TensorView out{};  ///< [n], int64
+};
+
+/// How many keys each token of some sparse sequences sees. All results are int64.
+struct VisibleKeysArgs {
+  TensorView seq_lens{};  ///< [B]
+  TensorView offsets{};   ///< [B + 1]
+  bool causal = true;
+  Index top_k = 0;
+  TensorView visible{};  ///< [T]
+  TensorView counts{};   ///< [T]: the same, but at most top_k
+  TensorView scored{};   ///< [B]: seq_lens, but 0 where all keys are taken and none needs a score
+};
+
+/// out = rotate(norm(source)), row by row; without both, a change of dtype.
+struct IndexRowsArgs {
+  TensorView source{};  ///< [T, heads, W]
+  std::optional<LayerNorm> norm{};
+  Pairing pairing = Pairing::kNone;
+  /// [P, R] and [T]. A position outside the table is that of an uncached token, which stays as is.
+  std::optional<TensorView> cos_sin{};
+  std::optional<TensorView> positions{};
+  TensorView out{};  ///< Of any value dtype; it shares no memory with `source`
+};
+
+}  // namespace latenta

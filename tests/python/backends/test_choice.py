@@ -1,0 +1,110 @@
+"""Choosing a back end, and the common tests on those that are written in Python."""
+
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import latenta
+from calls import valid_call
+from latenta.backends import choice
+from latenta.backends.interface import kind_of
+from latenta.backends.native import NATIVE
+
+INTERPRETED = {"LATENTA_BACKEND": "triton", "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+
+# Two processes of about equal length, without the shapes that are large for an interpreter.
+PARTS = [
+    [
+        "ops/test_attention_edges.py",
+        "backends/cuda/test_bad_indices.py",
+        "ops/quantised",
+        "ops/sparse",
+        "backends/test_interpreted.py",
+        "layer/test_layer.py::test_one_batch_mixes_prefill_chunked_prefill_and_decode",
+        "layer/test_sparse_layer.py::test_fp8_keys_choose_nearly_the_same_tokens",
+        "layer/test_quantised_layer.py::test_fp8_bmm_enters_and_leaves_the_latent_space",
+    ],
+    [
+        "ops",
+        "--ignore=ops/test_attention_edges.py",
+        "--ignore=ops/quantised",
+        "--ignore=ops/sparse",
+        "--ignore=ops/test_registration.py",
+    ],
+]
+LARGE = "million or (same_bits_alone and not bf16-16) or (all_codes and fp)"
+
+
+@pytest.mark.build
+def test_the_common_tests_pass_in_the_interpreter(root, run):
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--hypothesis-profile=quick"]
+
+    def passed(paths):
+        where = root / "tests/python"
+        output = run(*command, "-k", f"not ({LARGE})", *paths, cwd=where, **INTERPRETED)
+        assert "runs within test_choice.py" not in output
+        return int(re.search(r"(\d+) passed", output)[1])
+
+    with ThreadPoolExecutor() as pool:
+        assert min(pool.map(passed, PARTS)) > 100
+
+
+@pytest.mark.build
+def test_the_common_tests_pass_in_plain_pytorch(root, run):
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--hypothesis-profile=quick"]
+    chosen = f"not ({LARGE} or bounded_number)"  # That bound is the native layer's.
+    paths = ["ops", "layer/test_layer.py", "layer/test_sparse_layer.py", "-k", chosen]
+    variables = {"LATENTA_BACKEND": "pytorch", "OMP_NUM_THREADS": "1"}
+    where = root / "tests/python"
+    output = run(*command, *paths, "--ignore=ops/test_registration.py", cwd=where, **variables)
+    assert int(re.search(r"(\d+) passed", output)[1]) > 300
+
+
+SAMPLE = ("mla_decode", "varlen_attention", "sparse_mla", "mla_layer")
+
+
+@pytest.mark.parametrize(
+    ("forced", "kind", "expected"),
+    [
+        ("", "cpu", "native native native native"),
+        ("", "cuda", "native native native native"),
+        ("", "rocm", "Triton Triton PyTorch composed"),
+        ("cpu", "rocm", "native native native native"),  # Which refuses it by name
+        ("pytorch", "cuda", "PyTorch PyTorch PyTorch composed"),
+        ("triton", "cpu", "Triton Triton PyTorch composed"),
+        ("triton-prefill", "cuda", "native Triton native composed"),
+        ("triton-prefill", "rocm", "Triton Triton PyTorch composed"),
+    ],
+)
+def test_which_operators_go_where(forced, kind, expected):
+    with choice.chosen(forced):
+        assert [choice.choose(op, kind).name for op in SAMPLE] == expected.split()
+
+
+def test_any_other_device_gets_every_operator_with_one_warning():
+    with pytest.warns(UserWarning, match="no kernels for xpu") as seen:
+        assert {choice.choose(op, "xpu").name for op in NATIVE} == {"PyTorch", "composed"}
+    assert len(seen) == 1
+
+
+def test_rocm_is_not_cuda(monkeypatch):
+    assert kind_of(torch.device("cuda")) == "cuda"
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert [kind_of(torch.device(x)) for x in ("cuda", "cpu")] == ["rocm", "cpu"]
+
+
+def test_cpu_tensors_need_the_interpreter():
+    with (
+        choice.chosen("triton"),
+        pytest.raises(ValueError, match=r"^mla_decode: the tensors must be on a GPU"),
+    ):
+        latenta.mla_decode(**valid_call("mla_decode"))
+
+
+def test_a_missing_triton_is_named(run):
+    script = "import sys, latenta; sys.modules['triton'] = None\n"
+    script += "latenta.backends.in_python.triton_backend()"
+    assert "needs the package triton" in run(sys.executable, "-c", script, fails=True)
