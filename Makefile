@@ -14,7 +14,7 @@ BUILT := .venv/latenta-$(LATENTA_CUDA).stamp
 LIBRARY := CMakeLists.txt pyproject.toml $(shell find bindings cmake include src -type f)
 CPP := $(shell find bindings examples include src tests -name '*.[ch]pp' -o -name '*.cu*' -o -name '*.h')
 
-.PHONY: demo serve test bench doctor gpu lint format install vllm-classes test-vllm bench-vllm
+.PHONY: manual demo serve test bench doctor gpu lint format install vllm-classes test-vllm bench-vllm
 
 serve bench: install
 demo doctor: $(BUILT)
@@ -42,8 +42,13 @@ lint: install
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"
+	"$(BIN)/lint-imports" --no-cache
+	"$(BIN)/mkdocs" build --strict --quiet
 	@"$(BIN)/clang-format" --dry-run --Werror $(CPP)
 	"$(BIN)/python" tools/tidy.py
+
+manual: .venv/requirements.stamp
+	"$(BIN)/mkdocs" serve $(ARGS)
 
 format: .venv/requirements.stamp
 	"$(BIN)/ruff" check --select I --fix --quiet

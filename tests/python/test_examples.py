@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import latenta
 from models import build, save_with_tokenizer, tokens
 
 ROOT = Path(__file__).parents[2]
@@ -36,6 +37,7 @@ def test_continuous_batching(variant, tmp_path, kernels, capsys, monkeypatch):
     "page",
     [
         "README.md",
+        "docs/tutorial.md",
         *(f"docs/{x}.md" for x in ("operators", "layer", "quantisation", "sparse", "flash-mla")),
     ],
 )
@@ -44,3 +46,15 @@ def test_the_python_in_the_docs_runs(page, kernels):
     blocks = re.findall(r"```python\n(?!# With)(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     exec("\n".join(blocks), {})
     assert kernels
+
+
+def test_the_reference_has_each_public_name_and_variable():
+    listed = set(re.findall(r"::: latenta\.(\w+)", (ROOT / "docs/api.md").read_text()))
+    assert listed == set(latenta.__all__) - {"reference"}
+    files = [*(ROOT / "python").rglob("*.py"), *(ROOT / "src").rglob("*.cpp")]
+    read = r'(?:environment\(|environ\.get\(|SWITCH = )"(LATENTA_\w+)"'
+    variables = {name for file in files for name in re.findall(read, file.read_text())}
+    documented = re.findall(
+        r"^\| `(LATENTA_\w+)`", (ROOT / "docs/environment.md").read_text(), re.M
+    )
+    assert variables | {"LATENTA_CUDA"} == set(documented)
