@@ -53,18 +53,33 @@ void with_context(nb::handle resources, const std::function<void(const Context&)
 }
 
 LatentCache CacheOperands::cache() const {
-  const TensorView first = latent.value_or(TensorView{});
-  if (!entry) {
-    return {first, rope.value_or(TensorView{}), static_scale ? static_scale : scale,
-            static_scale.has_value()};
-  }
+  LatentCache cache{latent.value_or(TensorView{}), rope.value_or(TensorView{}),
+                    static_scale ? static_scale : scale, static_scale.has_value()};
+  if (!entry) return cache;
   const auto dtype = [](Index number) {
-    const bool known = number >= 0 && number <= static_cast<Index>(DType::kFloat8E4M3);
+    const bool known = number >= 0 && number <= static_cast<Index>(DType::kFloat4E2M1);
     return known ? static_cast<DType>(number) : DType::kOther;
   };
-  const auto [stored, latent_dim, groups, rope_dtype, rope_dim, planar] = *entry;
-  return LatentCache::from_entries(
-      first, {dtype(stored), latent_dim, groups, dtype(rope_dtype), rope_dim, planar != 0});
+  std::span<const std::int32_t> n = *entry;
+  if (n.size() == 6) {
+    return LatentCache::from_entries(cache.latent,
+                                     {dtype(n[0]), n[1], n[2], dtype(n[3]), n[4], n[5] != 0});
+  }
+  if (n.size() % 12 != 0) {
+    throw Error(Error::Kind::kValue,
+                message("entry must have 6 numbers, or 12 for each part, got ", n.size()));
+  }
+  for (; !n.empty(); n = n.subspan(12)) {
+    cache.parts.push_back({n[0],
+                           dtype(n[1]),
+                           {n[2], n[3], n[4]},
+                           n[5],
+                           dtype(n[6]),
+                           {n[7], n[8], n[9]},
+                           n[10],
+                           n[11] != 0});
+  }
+  return cache;
 }
 
 Pairing pairing_named(std::string_view op, std::string_view name) {

@@ -134,8 +134,10 @@ class Operator {
 #define FIELD(name) field(#name, &Call::name)
 #define RESULT(name, alias) field(#name, &Call::name, alias)
 
-/// A cache, as a schema has it. With `entry`, which is an EntryLayout's members with each dtype
-/// as its number, `latent` holds whole entries.
+/// The members of an EntryLayout, or those of each RowPart in turn, with a dtype as its number.
+using Entry = std::optional<std::vector<std::int32_t>>;
+
+/// A cache, as a schema has it. With `entry`, `latent` holds bytes.
 struct CacheOperands {
   [[nodiscard]] LatentCache cache() const;
 
@@ -143,7 +145,7 @@ struct CacheOperands {
   Optional rope;
   Optional scale;
   Optional static_scale;
-  std::optional<std::array<Index, 6>> entry;
+  Entry entry;
 };
 
 Pairing pairing_named(std::string_view op, std::string_view name);

@@ -26,23 +26,28 @@ struct WithCache : Args {
   Optional cache_rope;
   Optional cache_scale;
   Optional static_scale;
-  std::optional<std::array<Index, 6>> entry;
+  Entry entry;
 };
 
-/// Each further segment is nine tensors and eight numbers; ops/segments.py writes them.
+/// Each further segment is nine tensors, and numbers: causal, window, and an entry after its
+/// length. ops/segments.py writes them.
 template <typename Args>
 struct WithSegments : WithCache<Args> {
   [[nodiscard]] std::vector<Segment> given_segments() const {
     std::vector<Segment> list;
     if (!segment_tensors || !segment_numbers) return list;
+    std::size_t read = 0;
+    const auto number = [&] { return segment_numbers->at(read++); };
     for (std::size_t i = 0; i < segment_tensors->size() / 9; ++i) {
       const auto tensor = [&](std::size_t j) { return segment_tensors->at(9 * i + j); };
-      const auto number = [&](std::size_t j) { return segment_numbers->at(8 * i + j); };
-      CacheOperands operands{tensor(0), tensor(1), tensor(2), tensor(3), std::nullopt};
-      if (!operands.rope)
-        operands.entry = {number(2), number(3), number(4), number(5), number(6), number(7)};
+      const bool is_causal = number() != 0;
+      const Index newest = number();
+      std::vector<std::int32_t> own;
+      for (Index left = number(); left > 0; --left)
+        own.push_back(static_cast<std::int32_t>(number()));
+      const CacheOperands operands{tensor(0), tensor(1), tensor(2), tensor(3), own};
       list.push_back({operands.cache(), tensor(4), tensor(5), tensor(6), tensor(7), tensor(8),
-                      number(0) != 0, number(1) == 0 ? std::nullopt : std::optional(number(1))});
+                      is_causal, newest == 0 ? std::nullopt : std::optional(newest)});
     }
     return list;
   }

@@ -25,6 +25,7 @@ add_library(latenta STATIC
   ops/mrope.cpp
   ops/project.cpp
   ops/projection_check.cpp
+  ops/row_parts.cpp
   ops/segments.cpp
   ops/sparse_mla.cpp
   ops/topk_indices.cpp
@@ -82,6 +83,7 @@ function(latenta_add_isa name supported)
     cpu/blocks/matrix_unit.cpp
     cpu/blocks/microkernel.cpp
     cpu/blocks/online_softmax.cpp
+    cpu/blocks/part_rows.cpp
     cpu/blocks/quantise.cpp
     cpu/blocks/scaled.cpp
     cpu/blocks/tile_loader.cpp

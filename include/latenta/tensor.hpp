@@ -23,6 +23,8 @@ enum class DType : std::uint8_t {
   kBool,
   kOther,
   kFloat8E4M3,  ///< Without infinities: PyTorch's float8_e4m3fn
+  kFloat8E8M0,  ///< Only in a RowPart: byte b is 2^(b - 127), and 255 is NaN
+  kFloat4E2M1,  ///< Only in a RowPart: two to a byte, the even channel in the low bits
 };
 
 /// The library's kernels run on the first two. It can check calls on the others.

@@ -17,6 +17,7 @@ from latenta.backends.runtime import (
     select_isa,
 )
 from latenta.cache.paged import LatentCache
+from latenta.cache.parts import BytePlace, RowPart
 from latenta.cache.segment import Segment
 from latenta.integrations.transformers import UnsupportedError, disable, enable
 from latenta.layer.attention import MLAAttention
@@ -49,6 +50,7 @@ __version__ = _extension.version()
 __all__ = [
     "AttentionState",
     "Batch",
+    "BytePlace",
     "CacheRows",
     "Fp8Projection",
     "IndexerWeights",
@@ -64,6 +66,7 @@ __all__ = [
     "Projection",
     "Queries",
     "RMSNorm",
+    "RowPart",
     "Segment",
     "StaticInt8Projection",
     "UnsupportedError",

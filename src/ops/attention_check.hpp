@@ -15,7 +15,8 @@ inline void check_options(const Check& check, const AttentionOptions& options, D
   check.that(options.window.value_or(1) >= 1, "window must be at least 1, got ",
              options.window.value_or(1));
   check.that(!options.integer_products || stored == DType::kInt8,
-             "integer_products needs an int8 cache, got ", name_of(stored));
+             "integer_products needs an int8 cache, got ",
+             stored == DType::kUInt8 ? "one of parts" : name_of(stored));
   check.exactly(DType::kFloat32, {"max_logits", options.max_logits}, {tokens, heads});
 }
 

@@ -5,6 +5,7 @@
 #include "ops/check.hpp"
 #include "ops/host_indices.hpp"
 #include "ops/launch.hpp"
+#include "ops/row_parts.hpp"
 
 namespace latenta {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 /// What writing and reading share: one row of `latent` and of `rope` for each slot.
 template <typename Args>
 void check_rows(const Check& check, const Args& args, const Context& context) {
-  const CacheShape cache = check.cache(args.cache);
+  const CacheShape cache = check_any_cache(check, args.cache);
   const Named like{"the cache", args.cache.rope};
   check.indices({"slots", args.slots}, {{"T"}});
   const Index tokens = args.slots.shape[0];

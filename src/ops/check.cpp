@@ -159,6 +159,8 @@ void Check::finite(std::string_view name, float value) const {
 }
 
 CacheShape Check::cache(const LatentCache& cache) const {
+  that(cache.parts.empty(), "the cache must not be made of parts, which only mla_decode, ",
+       "sparse_mla, write_cache and read_cache take");
   const Named latent{"cache.latent", cache.latent};
   const Named rope{"cache.rope", cache.rope};
   const bool quantised = is_quantised(cache.latent.dtype);

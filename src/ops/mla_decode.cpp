@@ -3,6 +3,7 @@
 #include "ops/attention_check.hpp"
 #include "ops/launch.hpp"
 #include "ops/pages.hpp"
+#include "ops/row_parts.hpp"
 #include "ops/segments.hpp"
 
 namespace latenta {
@@ -10,7 +11,7 @@ namespace {
 
 Check check_shapes(const MlaDecodeArgs& args) {
   const Check check("mla_decode", {"the cache", args.cache.latent});
-  const CacheShape cache = check.cache(args.cache);
+  const CacheShape cache = check_any_cache(check, args.cache);
   const Named like{"the cache", args.cache.rope};
   check.values({"q_latent", args.q_latent}, {{"T"}, {"H"}, {"C", cache.latent_dim}}, like);
   check.attention_rows({"q_latent", args.q_latent});

@@ -4,6 +4,7 @@
 #include "ops/attention_check.hpp"
 #include "ops/host_indices.hpp"
 #include "ops/launch.hpp"
+#include "ops/row_parts.hpp"
 #include "ops/segments.hpp"
 
 namespace latenta {
@@ -11,7 +12,7 @@ namespace {
 
 Check check_shapes(const SparseMlaArgs& args) {
   const Check check("sparse_mla", {"the cache", args.cache.latent});
-  const CacheShape cache = check.cache(args.cache);
+  const CacheShape cache = check_any_cache(check, args.cache);
   const Named like{"the cache", args.cache.rope};
   check.that(
       check.lead().device != Device::kCuda || cache.pages * cache.page_size <= cuda::kMaxCount,

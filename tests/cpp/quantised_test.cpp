@@ -148,6 +148,41 @@ TEST_P(Quantised, IntegerProductsStayNearFloatOnes) {
   EXPECT_GT(largest, 1e-3) << "nothing was rounded";
 }
 
+TEST_P(Quantised, RowsOfPartsAreWrittenReadAndAttended) {
+  constexpr Index kKeys = 67;
+  constexpr Index kWidth = 140 + 34 + 3;
+  const Tensor bytes(DType::kUInt8, {1, kKeys, 172});
+  const LatentCache cache{
+      .latent = bytes.view(),
+      .rope = TensorView::dense(bytes.view().data, dtype(), {1, kKeys, 0}),
+      .parts = {{140, DType::kFloat8E4M3, {0, 140, 0}, 2, DType::kFloat8E8M0, {140, 2, 0}},
+                {34, DType::kFloat4E2M1, {142, 18, 0}, 1, DType::kFloat8E4M3, {142, 18, 17}},
+                {3, DType::kFloat8E4M3, {169, 3, 0}}}};
+  std::vector<Index> slots(kKeys);
+  std::iota(slots.begin(), slots.end(), 0);
+  const Tensor keys = random({kKeys, kWidth});
+  const Tensor back(dtype(), {kKeys, kWidth});
+  write_cache({keys.view(), keys.view().narrow(1, 0, 0), cache, indices(slots)});
+  read_cache({cache, indices(slots), back.view(), back.view().narrow(1, 0, 0)});
+
+  // Only the last key meets itself as a query.
+  const TensorView q = keys.view().narrow(0, kKeys - 1, 1).split(0, 1);
+  const Tensor out(DType::kFloat32, {1, 1, kWidth});
+  const Tensor lse(DType::kFloat32, {1, 1});
+  run(sparse_mla, {.q_latent = q,
+                   .q_rope = q.narrow(2, 0, 0),
+                   .cache = cache,
+                   .indices = indices(slots).split(0, 1),
+                   .scale = 1,
+                   .out = out.view(),
+                   .lse = lse.view()});
+  for (Index i = 0; i < kWidth; ++i) {
+    const double stored = value_at(back.view(), kKeys - 1, i);
+    ASSERT_NEAR(stored, value_at(q, 0, 0, i), i >= 140 && i < 174 ? 0.2 : 0) << "value " << i;
+    ASSERT_NEAR(value_at(out.view(), 0, 0, i), stored, 1e-5) << "value " << i;
+  }
+}
+
 TEST_P(Quantised, TopKOfALongRowEndsWithinIt) {
   const Tensor scores = random({1, 9001});
   const std::vector<Index> length{9001};

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latenta._core.library import by_name
 from latenta.backends import interface, native, pytorch
 from latenta.backends.segments import attend_to_segments, has_segments
+from latenta.cache.parts import has_parts
 
 
 @cache
@@ -34,6 +36,9 @@ class PyTorch:
     def takes_operator(self, op: str) -> bool:
         return op in self.operators
 
+    def function_for(self, op: str, args: Sequence[Any]) -> Callable[..., None]:
+        return self.operators[op]
+
     def check(self, op: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
         native.check(op, args, tensors)
 
@@ -43,7 +48,7 @@ class PyTorch:
             attend_to_segments(op, args)
             return
         with torch.autocast(tensors[0].device.type, enabled=False):
-            self.operators[op](*args)
+            self.function_for(op, args)(*args)
         if interface.on_launch is not None:
             interface.on_launch(op)
 
@@ -58,6 +63,10 @@ class Triton(PyTorch):
 
     def takes_device(self, kind: str) -> bool:
         return kind in ("cuda", "rocm")
+
+    def function_for(self, op: str, args: Sequence[Any]) -> Callable[..., None]:
+        is_of_parts = has_parts(by_name(op, args).get("entry"))
+        return (pytorch.OPERATORS if is_of_parts else self.operators)[op]
 
     def check(self, op: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
         super().check(op, args, tensors)

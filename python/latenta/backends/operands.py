@@ -6,6 +6,7 @@ from torch import Tensor
 
 from latenta.cache.entries import EntryLayout
 from latenta.cache.paged import LatentCache
+from latenta.cache.parts import has_parts, parts_from
 from latenta.weights.projections import (
     STORED,
     AnyProjection,
@@ -23,9 +24,11 @@ def cache_of(
     static_scale: Tensor | None,
     entry: Sequence[int] | None,
 ) -> LatentCache:
-    if entry is not None:
+    if entry and not has_parts(entry):
         return LatentCache(*EntryLayout.from_numbers(entry).views(latent))
     assert rope is not None
+    if entry:
+        return LatentCache(latent, rope, parts=parts_from(entry))
     if static_scale is not None:
         return LatentCache(latent, rope, static_scale, static_scale=True)
     return LatentCache(latent, rope, scale)

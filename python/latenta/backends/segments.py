@@ -11,7 +11,6 @@ _TENSORS = (
     *("cache_latent", "cache_rope", "cache_scale", "static_scale"),
     *("indices", "counts", "block_table", "seq_lens", "cu_seqlens_q"),
 )
-_NUMBERS = 8
 
 
 def has_segments(op: str, args: Sequence[Any]) -> bool:
@@ -25,9 +24,10 @@ def attend_to_segments(op: str, args: Sequence[Any]) -> None:
     calls = [(op, first)]
     for i in range(len(tensors) // len(_TENSORS)):
         own = dict(zip(_TENSORS, tensors[i * len(_TENSORS) :], strict=False))
-        causal, window, *entry = numbers[i * _NUMBERS :][:_NUMBERS]
+        causal, window, count, *numbers = numbers
+        entry, numbers = numbers[:count], numbers[count:]
         own |= {"causal": bool(causal), "window": window or None, "visible": None}
-        own |= {"entry": entry if own["cache_rope"] is None else None, "integer_products": False}
+        own |= {"entry": entry or None, "integer_products": False}
         calls.append(("mla_decode" if own["indices"] is None else "sparse_mla", first | own))
 
     outs, lses = (

@@ -151,6 +151,30 @@ def prefill(lengths: list[int], rounded: bool = False) -> Race:
     )
 
 
+def windowed_prefill(length: int, window: int) -> Race:
+    """Against SDPA on each block of queries, with only the keys that it can see."""
+    q, k, v = Random().normal(3, length, 16, 128)
+    offsets, places = torch.tensor([0, length]), torch.arange(length)
+
+    def peer(dtype: torch.dtype) -> Tensor:
+        qs, ks, vs = (x.to(dtype).transpose(0, 1)[None] for x in (q, k, v))
+        outs = []
+        for first in range(0, length, 256):
+            rows, keys = slice(first, first + 256), slice(max(first - window, 0), first + 256)
+            age = places[rows, None] - places[keys]
+            inputs = qs[:, :, rows], ks[:, :, keys], vs[:, :, keys], (age >= 0) & (age < window)
+            outs.append(scaled_dot_product_attention(*inputs, scale=SCALE)[0].transpose(0, 1))
+        return torch.cat(outs).to(q.dtype)
+
+    ours = partial(latenta.varlen_attention, q, k, v, offsets, offsets, scale=SCALE, window=window)
+    pairs = int((places + 1).clamp(max=window).sum())
+    return Race(
+        lambda: ours().out,
+        {"fp32 SDPA": partial(peer, torch.float32), "bf16 SDPA": partial(peer, torch.bfloat16)},
+        attention_work(pairs * 16, 128, 128, 4 * q.nbytes, False),
+    )
+
+
 def merge(tokens: int, states: int, device: str = "cpu") -> Race:
     random, heads = Random(device=device), 32
     outs = [random.normal(tokens, heads, 128) for _ in range(states)]
@@ -186,6 +210,7 @@ CASES = [
     Case("mla_decode B=4 H=128 L=8192 rounded", partial(decode, 128, [8192] * 4, rounded=True)),
     *(Case(f"varlen_attention L={n}", partial(prefill, [n])) for n in (512, 2048, 8192)),
     Case("varlen_attention B=32 mixed", partial(prefill, mixed_lengths(32, 2048))),
+    Case("varlen_attention L=8192 window=512", partial(windowed_prefill, 8192, 512)),
     Case("varlen_attention L=2048 rounded", partial(prefill, [2048], rounded=True)),
     *(
         Case(f"merge_states T={tokens} states={states}", partial(merge, tokens, states))

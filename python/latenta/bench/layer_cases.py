@@ -43,8 +43,11 @@ class Step:
             (weights, self.packed), self.bytes, lambda x: (x[0].map(Tensor.clone), x[1].clone())
         )
 
-    def latenta(self) -> Call:
-        layers = [(MLAAttention(w), LatentCache.from_packed(packed)) for w, packed in self.copies]
+    def latenta(self, prepare: bool = False) -> Call:
+        layers = [
+            (MLAAttention(w, prepare=prepare), LatentCache.from_packed(packed))
+            for w, packed in self.copies
+        ]
         return rotating(lambda x: x[0](self.hidden, self.cos_sin, x[1], self.batch), layers)
 
     def operators(self) -> Call:
@@ -109,6 +112,11 @@ def decode_step(length: int, dtype: torch.dtype) -> Race:
     return Race(step.latenta(), peers, work, dtype, shown=("transformers fp32",))
 
 
+def prepared_step(length: int) -> Race:
+    step = Step(length, 1, torch.bfloat16)
+    return Race(step.latenta(prepare=True), {"latenta, not prepared": step.latenta()}, None)
+
+
 def prefill_step(length: int) -> Race:
     step = Step(length, length, torch.bfloat16)
     pairs = length * (length + 1) // 2 * V2_LITE.heads
@@ -165,6 +173,7 @@ CASES = [
             (4096, " fp32", torch.float32),
         ]
     ),
+    Case("layer decode L=1024 prepared", partial(prepared_step, 1024), needs_transformers=True),
     Case("layer prefill L=2048", partial(prefill_step, 2048), needs_transformers=True),
     Case(name := "layer prefill memory", partial(prefill_memory, name)),
     Case(name := "model generate L=2048", partial(model_generation, name), needs_transformers=True),

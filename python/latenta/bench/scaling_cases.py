@@ -9,12 +9,14 @@ from unittest import mock
 
 import torch
 
+from latenta import Batch, MLAAttention, rope_table
 from latenta.backends.native import NATIVE
 from latenta.bench.attention_cases import decode, prefill
 from latenta.bench.case import Call, Case, Race, Result
 from latenta.bench.layer_cases import Step
 from latenta.bench.machine import arithmetic_probe
 from latenta.bench.measure import cpu_turn, timing_of
+from latenta.models.synthetic import LayerShape, Random
 
 ROUNDS = 15
 STEPS = 200
@@ -68,6 +70,20 @@ def layer_overhead(name: str, length: int) -> Result:
     return Result(name, figures={unit: 100 * x for unit, x in figures.items()})
 
 
+def tiny_layer(name: str) -> Result:
+    """With next to no arithmetic, what is left is the cost of a call."""
+    random = Random(torch.float32)
+    shape = LayerShape(hidden=16, query_rank=8, heads=2, latent=16, rope=4, nope=4, value=4)
+    layer, linear = MLAAttention(random.weights(shape)), torch.nn.Linear(16, 16)
+    cache, table = random.paged([8], 8, shape.latent, shape.rope)
+    inputs = random.normal(1, 16), rope_table(8, shape.rope), cache, Batch.build(table, [8], 8)
+    calls = partial(layer, *inputs), partial(linear, inputs[0])
+    with torch.no_grad():
+        turns = [[cpu_turn(call) for call in calls] for _ in range(2 * ROUNDS)]
+    figures = {"calls of nn.Linear": statistics.median(ours / its for ours, its in turns)}
+    return Result(name, timing_of([ours for ours, _ in turns]), figures=figures)
+
+
 def _case(name: str, measure: Callable[..., Result], argument: object, **needs: bool) -> Case:
     return Case(name, partial(measure, name, argument), **needs)
 
@@ -77,6 +93,7 @@ CASES = [
         _case(f"threads decode H={h} L={n}", against_one_thread, partial(decode, h, [n]))
         for h, n in ((16, 4096), (16, 32768), (128, 4096))
     ),
+    Case(name := "layer overhead tiny", partial(tiny_layer, name)),
     _case("threads prefill L=2048", against_one_thread, partial(prefill, [2048])),
     *(
         _case(f"layer overhead L={n}", layer_overhead, n, needs_transformers=True)

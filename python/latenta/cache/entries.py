@@ -14,13 +14,16 @@ QUANTS = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 GROUP_SIZE = 128
 
 # As latenta::DType counts them.
-_NUMBERS = {
+DTYPE_NUMBERS = {
     torch.float32: 0,
     torch.bfloat16: 1,
     torch.float16: 2,
     torch.int8: 7,
     torch.float8_e4m3fn: 11,
+    torch.float8_e8m0fnu: 12,
+    torch.float4_e2m1fn_x2: 13,
 }
+NUMBERED_DTYPES = {number: dtype for dtype, number in DTYPE_NUMBERS.items()}
 
 
 def stored_dtype(op: str, name: str, quant: object) -> torch.dtype:
@@ -79,11 +82,12 @@ class EntryLayout(NamedTuple):
     def numbers(self) -> list[int]:
         """As the registered operators take it."""
         stored, latent_dim, groups, dtype, rope_dim, planar = self
-        return [_NUMBERS[stored], latent_dim, groups, _NUMBERS[dtype], rope_dim, int(planar)]
+        number = DTYPE_NUMBERS
+        return [number[stored], latent_dim, groups, number[dtype], rope_dim, int(planar)]
 
     @classmethod
     def from_numbers(cls, numbers: Sequence[int]) -> EntryLayout:
-        dtypes = {number: dtype for dtype, number in _NUMBERS.items()}
+        dtypes = NUMBERED_DTYPES
         stored, latent_dim, groups, dtype, rope_dim, planar = numbers
         return cls(dtypes[stored], latent_dim, groups, dtypes[dtype], rope_dim, bool(planar))
 

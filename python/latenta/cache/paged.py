@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,20 +12,20 @@ from torch import Tensor
 
 from latenta._core.arguments import (
     VALUE_DTYPES,
+    allow,
     require,
     require_count,
     require_value_dtype,
 )
 from latenta.cache.entries import QUANTS, EntryLayout, stored_dtype
+from latenta.cache.parts import RowPart, checked_parts, numbers_of
 
 
 class Operands(NamedTuple):
     """A cache as the registered operators take it."""
 
     parts: tuple[Tensor, Tensor | None]
-    scales: tuple[
-        Any, ...
-    ]  # cache_scale, static_scale and entry; with the last, the latent is whole entries
+    scales: tuple[Any, ...]  # cache_scale, static_scale and entry; with the last, parts are bytes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +37,8 @@ class LatentCache:
     A latent of float8_e4m3fn or int8 stands for `latent * scale[group]`, with a float32 `scale`
     [pages, page_size, groups] whose groups split C evenly. Writes compute the scale; with
     `static_scale` they read it and saturate, and it may have any shape that broadcasts to that.
+
+    With `parts`, both tensors are only bytes; see `from_parts`.
     """
 
     latent: Tensor
@@ -43,6 +46,7 @@ class LatentCache:
     scale: Tensor | None = None
     _: KW_ONLY
     static_scale: bool = False
+    parts: tuple[RowPart, ...] = ()
     # The bytes of which all three are views. torch.compile cannot write through such views.
     _entries: tuple[Tensor, EntryLayout] | None = field(default=None, init=False)
 
@@ -50,7 +54,10 @@ class LatentCache:
         latent, rope = self.latent, self.rope
         require("LatentCache", Tensor, latent=latent, rope=rope)
         quantised = latent.dtype in QUANTS.values()
-        if rope.dtype not in VALUE_DTYPES or not (quantised or rope.dtype == latent.dtype):
+        fits = (
+            latent.dtype == torch.uint8 if self.parts else quantised or latent.dtype == rope.dtype
+        )
+        if rope.dtype not in VALUE_DTYPES or not fits:
             raise TypeError(
                 "LatentCache: latent and rope must both be float32, bfloat16 or float16, unless "
                 f"latent is float8_e4m3fn or int8, got {latent.dtype} and {rope.dtype}"
@@ -217,6 +224,40 @@ class LatentCache:
         object.__setattr__(cache, "_entries", (entries, layout))
         return cache
 
+    @classmethod
+    def from_parts(
+        cls,
+        tensor: Tensor,
+        parts: str | Sequence[RowPart],
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+        rope: Tensor | None = None,
+    ) -> LatentCache:
+        """Dense pages of any byte format, for `mla_decode`, `sparse_mla`, `write_cache` and
+        `read_cache`; nothing is copied.
+
+        Args:
+            tensor: [pages, page_size, any width], of any dtype.
+            parts: Those of a row, or the name of one of FlashMLA's formats: "584", "528", "288",
+                "352", "528-planar" or "288-planar".
+            dtype: Of the activations.
+            rope: The pages of the rope parts, in `dtype`, if they are not in `tensor`.
+        """
+        op = "LatentCache.from_parts"
+        require(op, Tensor, tensor=tensor)
+        allow(op, Tensor, rope=rope)
+        require_value_dtype(op, "dtype", dtype)
+        if tensor.dim() != 3 or not tensor[:1].is_contiguous():
+            raise ValueError(
+                f"{op}: tensor must have dense pages [page_size, width], got shape "
+                f"{list(tensor.shape)} and strides {tensor.stride()}"
+            )
+        if rope is not None and rope.dtype != dtype:
+            raise TypeError(f"{op}: rope must be {dtype} like dtype, got {rope.dtype}")
+        tensor = tensor.view(torch.uint8)
+        rope = tensor.new_empty(*tensor.shape[:2], 0, dtype=dtype) if rope is None else rope
+        return cls(tensor, rope, parts=checked_parts(op, parts, tensor.shape[2]))
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy of entries is made of their bytes: torch.save refuses views in several dtypes."""
         if self._entries is None:
@@ -241,7 +282,7 @@ class LatentCache:
             for size in (*self.latent.shape[1:], *self.rope.shape[1:]):
                 operator.index(size)
         if self.scale is None:
-            return Operands(parts, (None, None, None))
+            return Operands(parts, (None, None, numbers_of(self.parts) if self.parts else None))
         if self.static_scale:
             scale = self.scale.expand(*self.latent.shape[:2], self.groups)
             return Operands(parts, (None, scale, None))
@@ -262,10 +303,14 @@ class LatentCache:
 
     @property
     def latent_dim(self) -> int:
+        if self.parts:
+            return sum(part.width for part in self.parts if not part.is_rope)
         return self.latent.shape[2]
 
     @property
     def rope_dim(self) -> int:
+        if self.parts:
+            return sum(part.width for part in self.parts if part.is_rope)
         return self.rope.shape[2]
 
     @property
@@ -277,6 +322,7 @@ class LatentCache:
         return (
             f"LatentCache(pages={self.pages}, page_size={self.page_size}, "
             f"latent_dim={self.latent_dim}, rope_dim={self.rope_dim}, dtype={self.dtype}"
+            + (f", {len(self.parts)} parts" if self.parts else "")
             + (")" if self.quant is None else f", quant={self.quant!r})")
         )
 

@@ -29,6 +29,7 @@ __all__ = [
 ]
 
 FP8_ENTRY_BYTES = 656
+_KEY_WIDTHS = {FP8_ENTRY_BYTES: 576, 584: 512, 528: 512, 288: 512, 352: 576}  # By a token's bytes
 
 
 class FlashMLASchedMeta:
@@ -58,22 +59,25 @@ def flash_mla_with_kvcache(
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
     out: Tensor | None = None,
+    *,
+    planar: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output [B, Q, H, head_dim_v] and the LSE [B, H, Q].
 
     Args:
         q: [B, Q, H, D].
         k_cache: [pages, page_size, Hk, D], whose first `head_dim_v` channels are also the value;
-            with `is_fp8_kvcache`, entries of 656 bytes.
+            with `is_fp8_kvcache`, 656, 584, 528, 288 or 352 bytes a token.
         block_table, cache_seqlens: [B, pages] and [B]; not read if there are `indices`.
         indices, topk_length: Slots [B, Q, k], of which a negative one is none; and how many of
             them each sequence reads, [B].
         attn_sink: [H], float32.
         extra_k_cache, extra_indices_in_kvcache, extra_topk_length: More keys, in the same forms.
+        planar: Pages of 528 or 288 bytes a token hold all their codes and then all their scales.
     """
     op = "flash_mla_with_kvcache"
     batch, queries, heads, width = _shape(op, "q", q, "B, Q, H, D")
-    require(op, bool, causal=causal, is_fp8_kvcache=is_fp8_kvcache)
+    require(op, bool, causal=causal, is_fp8_kvcache=is_fp8_kvcache, planar=planar)
     _check_value_width(op, "head_dim_v", head_dim_v, width)
     _check_sink(op, attn_sink, heads)
     scopes = [("", k_cache, "indices", indices, topk_length)]
@@ -95,7 +99,7 @@ def flash_mla_with_kvcache(
 
     by_scope = []  # A segment for each key head
     for prefix, pages, name, slots, counts in scopes:
-        caches = _caches(op, f"{prefix}k_cache", pages, rows, head_dim_v, is_fp8_kvcache)
+        caches = _caches(op, f"{prefix}k_cache", pages, rows, head_dim_v, is_fp8_kvcache, planar)
         if indices is not None:
             _shape(op, name, slots, "B, Q, k", batch, queries)
         if counts is not None:
@@ -259,23 +263,24 @@ def _check_sink(op: str, sink: Tensor | None, heads: int) -> None:
 
 
 def _caches(
-    op: str, name: str, pages: Tensor, q: Tensor, value_width: int, is_fp8: bool
+    op: str,
+    name: str,
+    pages: Tensor,
+    q: Tensor,
+    value_width: int,
+    is_fp8: bool,
+    planar: bool = False,
 ) -> list[LatentCache]:
     """Views, one for each key head."""
     *_, key_heads, size = _shape(op, name, pages, "pages, page_size, Hk, D")
     heads, width = q.shape[1:]
     if key_heads == 0 or heads % key_heads:
         raise ValueError(f"{op}: {name} must have heads that divide q's {heads}, got {key_heads}")
-    if is_fp8 and (size, pages.element_size(), width, value_width) != (
-        FP8_ENTRY_BYTES,
-        1,
-        576,
-        512,
-    ):
+    if is_fp8 and (_KEY_WIDTHS.get(size), pages.element_size(), value_width) != (width, 1, 512):
         raise ValueError(
-            f"{op}: with is_fp8_kvcache, {name} must have entries of {FP8_ENTRY_BYTES} bytes, for "
-            f"keys of 576 and values of 512; got {size} of {pages.dtype}, for {width} and "
-            f"{value_width}"
+            f"{op}: with is_fp8_kvcache, {name} must have entries of 656 or 352 bytes for keys of "
+            f"576, or of 584, 528 or 288 for keys of 512, and values of 512; got {size} of "
+            f"{pages.dtype}, for {width} and {value_width}"
         )
     if is_fp8 and q.dtype != torch.bfloat16:
         raise TypeError(f"{op}: with is_fp8_kvcache, q must be bfloat16, got {q.dtype}")
@@ -284,6 +289,9 @@ def _caches(
     if not is_fp8 and size != width:
         raise ValueError(f"{op}: {name} must have q's width, {width}, got {size}")
     heads_pages = (pages.view(torch.uint8) if is_fp8 else pages).unbind(2)
+    if is_fp8 and size != FP8_ENTRY_BYTES:
+        parts = f"{size}-planar" if planar and size in (528, 288) else str(size)
+        return [LatentCache.from_parts(each, parts) for each in heads_pages]
     return [LatentCache.from_packed(each, latent_dim=value_width) for each in heads_pages]
 
 

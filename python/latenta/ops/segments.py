@@ -1,4 +1,4 @@
-"""Segments as the registered operators take them: nine tensors and eight numbers each."""
+"""Segments as the registered operators take them: nine tensors each, and some numbers."""
 
 from collections.abc import Sequence
 
@@ -30,5 +30,5 @@ def flatten_segments(
             require_count(op, 1, **{f"{name}.window": segment.window})
         parts, (scale, static_scale, entry) = segment.cache.operands()
         tensors += [*parts, scale, static_scale, *places.values()]
-        numbers += [int(segment.causal), segment.window or 0, *(entry or [0] * 6)]
+        numbers += [int(segment.causal), segment.window or 0, len(entry or ()), *(entry or ())]
     return tensors, numbers

@@ -3,6 +3,7 @@ from torch import Tensor
 
 from latenta._core.types import CacheRows
 from latenta.cache.paged import LatentCache
+from latenta.reference.parts import read_parts, stored_parts
 from latenta.weights.quantization import narrow, quantize
 
 
@@ -21,6 +22,13 @@ def write_cache(latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor)
         if slot < 0:
             continue
         place, row = divmod(slot, cache.page_size), latent[token]
+        if cache.parts:
+            values = torch.cat([row, rope[token]])
+            for pages, columns, stored in stored_parts(
+                cache, values, slots[token] % cache.page_size
+            ):
+                pages[place[0], columns] = stored
+            continue
         if cache.scale is not None:
             scales = _scales(cache)[place][:, None]
             groups = row.float().reshape(len(scales), len(row) // len(scales))
@@ -35,6 +43,12 @@ def write_cache(latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor)
 
 def read_cache(cache: LatentCache, slots: Tensor) -> CacheRows:
     used = slots >= 0
+    if cache.parts:
+        widths = [cache.latent_dim, cache.rope_dim]
+        rows = slots.new_zeros(len(slots), sum(widths), dtype=torch.float64)
+        places = slots[used] // cache.page_size, slots[used] % cache.page_size
+        rows[used] = read_parts(cache, *places).double()
+        return CacheRows(*rows.split(widths, 1))
 
     def gather(part: Tensor) -> Tensor:
         rows = part.new_zeros(len(slots), part.shape[2], dtype=torch.float64)

@@ -14,10 +14,14 @@ namespace {
 /// same warm block at every step of a growing sequence.
 constexpr std::size_t kSteadyWorkspace = std::size_t{4} << 20;
 
+DType key_dtype(const Attention& attention) {
+  return attention.of_parts == nullptr ? attention.q[0].dtype : exact_dtype_of(*attention.of_parts);
+}
+
 /// 8-bit codes are exact in bfloat16 too, and their scales then multiply each group's sums.
 Format score_format(const Attention& attention) {
   const bool floats = attention.quantised && attention.quantised->scales.group % kByteRun != 0;
-  return floats ? Format::kFloat : format_for(attention.q[0].dtype);
+  return floats ? Format::kFloat : format_for(key_dtype(attention));
 }
 
 Format value_format(const Attention& attention) {
@@ -52,9 +56,9 @@ AttentionShape shape_of(const Attention& attention) {
 
 BlockShape block_shape_of(const Attention& attention, const AttentionShape& shape) {
   const Index tokens = attention.cu_seqlens_q ? attention.out.shape[0] : 1;
-  const DType dtype = attention.q[0].dtype;
   return {.rows = round_up(std::min(shape.block_rows, tokens * shape.group), kLanes),
-          .dtype = dtype,
+          .query_dtype = attention.q[0].dtype,
+          .dtype = key_dtype(attention),
           .key_widths = {attention.q[0].shape[2], attention.q[1].shape[2]},
           .value_width = attention.out.shape[2],
           .score_format = score_format(attention),
@@ -65,18 +69,27 @@ BlockShape block_shape_of(const Attention& attention, const AttentionShape& shap
                       attention.quantised->scales.group % kIntegerRun == 0};
 }
 
+/// The bytes of a widened row: an odd number of cache lines, so that rows fall in different sets.
+Index widened_pitch(const Attention& attention, const BlockShape& block) {
+  const Index bytes = (block.key_widths[0] + block.key_widths[1]) * size_of(block.dtype);
+  return attention.of_parts == nullptr ? 0 : (ceil_div(bytes, kCacheLine) | 1) * kCacheLine;
+}
+
 struct ThreadShape {
   BlockShape block;
   Index merge_depth;
+  Index widened_pitch;
 };
 
 struct ThreadScratch {
   ThreadScratch(Arena& arena, const ThreadShape& shape)
       : block(arena, shape.block),
-        states(arena, shape.merge_depth, {shape.block.rows, shape.block.value_width}) {}
+        states(arena, shape.merge_depth, {shape.block.rows, shape.block.value_width}),
+        widened(arena.take<std::byte>(kKeyTile * shape.widened_pitch)) {}
 
   AttentionBlock block;
   Repeated<State, StateShape> states;
+  std::byte* widened;
 };
 
 struct Scratch {
@@ -86,7 +99,8 @@ struct Scratch {
         bounds(shape, batch, threads),
         sequences(arena.take<SequencePlan>(attention.sequences)),
         partials(arena, bounds.partials, {block.rows, block.value_width}),
-        of_thread(arena, bounds.workers, {block, bounds.merge_depth}) {}
+        of_thread(arena, bounds.workers,
+                  {block, bounds.merge_depth, widened_pitch(attention, block)}) {}
 
   AttentionShape shape;
   BlockShape block;
@@ -162,7 +176,7 @@ class Worker {
 
   void prefetch_queries(const AttentionTask& task) {
     if (has_queries_of(task)) return;
-    for (const TensorView& part : call_.attention.q) prefetch_rows(task, part);
+    for (const TensorView& span : call_.attention.q) prefetch_rows(task, span);
   }
 
   void prefetch_results(const AttentionTask& task) {
@@ -174,8 +188,8 @@ class Worker {
     loaded_ = task;
     for (Index row = 0; row < task.rows.size(); ++row) {
       const auto [token, head] = call_.place_of(task, row);
-      for (int part = 0; part < kParts; ++part) {
-        queries_[part][row] = call_.attention.q[part].at(token, head);
+      for (int span = 0; span < kSpans; ++span) {
+        queries_[span][row] = call_.attention.q[span].at(token, head);
       }
       visible_[row] = call_.plan.visible_keys(task.sequence, task.rows.begin + row);
     }
@@ -220,7 +234,20 @@ class Worker {
       // The last tile has the next task to fetch, and under a causal mask little work.
       const Index tiles_left = ceil_div(task.keys.end - key, kKeyTile);
       if (tiles_left == 2 || (tiles_left == 1 && key == task.first_tile)) prefetch_results(task);
+      if (call_.attention.of_parts != nullptr) widen(*rows_, tile.size());
       scratch_.block.attend(*rows_, tile, state, key == keys.begin, prefetch_);
+    }
+  }
+
+  void widen(KeyRows& rows, Index count) const {
+    const BlockShape& shape = call_.scratch.block;
+    const ValueRows tile{shape.dtype, scratch_.widened,
+                         scratch_.widened + shape.key_widths[0] * size_of(shape.dtype),
+                         widened_pitch(call_.attention, shape)};
+    read_parts(*call_.attention.of_parts, std::span(rows.of_parts).first(count), tile);
+    for (Index j = 0; j < count; ++j) {
+      rows.key[0][j] = rows.value[j] = tile.latent + j * tile.pitch;
+      rows.key[1][j] = tile.rope + j * tile.pitch;
     }
   }
 
@@ -236,6 +263,8 @@ class Worker {
     if (count == 0) return;
     const Index first = call_.plan.sequence(task.sequence).keys.begin + key;
     call_.source.locate(task.sequence, task.kv_head, {first, first + count}, *next_rows_);
+    if (const LatentCache* cache = call_.attention.of_parts)
+      return prefetch_parts(*cache, std::span(next_rows_->of_parts).first(count), prefetch_);
     const BlockShape& shape = call_.scratch.block;
     const Index size = size_of(shape.dtype);
     const Index key_bytes = shape.key_widths[0] * (shape.quantised ? 1 : size);
@@ -243,7 +272,7 @@ class Worker {
     const Index value_bytes = shape.value_width * size;
     const KeyRows& rows = *next_rows_;
     for (Index j = 0; j < count; ++j) {
-      // A quantised entry has its scales between the two parts.
+      // A quantised entry has its scales between the two spans.
       const auto gap = reinterpret_cast<std::uintptr_t>(rows.key[1][j]) -
                        reinterpret_cast<std::uintptr_t>(rows.key[0][j]) - key_bytes;
       if (gap < kCacheLine) {
@@ -263,7 +292,7 @@ class Worker {
   ThreadScratch scratch_;
   AttentionTask loaded_;
   AttentionTask next_task_;
-  std::array<std::array<const std::byte*, kMaxBlockRows>, kParts> queries_;
+  std::array<std::array<const std::byte*, kMaxBlockRows>, kSpans> queries_;
   std::array<Range, kMaxBlockRows> visible_;
   std::array<KeyRows, 2> both_rows_;
   KeyRows* rows_ = both_rows_.data();

@@ -7,21 +7,23 @@
 #include "core/attention_options.hpp"
 #include "core/kernel_table.hpp"
 #include "cpu/attention_plan.hpp"
+#include "cpu/blocks/part_rows.hpp"
 #include "cpu/blocks/tile_loader.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
-/// Queries and keys come in two parts whose products add up: the main channels, and rope.
-inline constexpr int kParts = 2;
+/// Queries and keys come in two spans whose products add up: the main channels, and rope.
+inline constexpr int kSpans = 2;
 
 /// The stored rows of one tile of keys.
 struct KeyRows {
-  std::array<std::array<const std::byte*, kKeyTile>, kParts> key;
+  std::array<std::array<const std::byte*, kKeyTile>, kSpans> key;
   std::array<const std::byte*, kKeyTile> value;
   std::array<const std::byte*, kKeyTile> scale;  ///< Of a quantised row
+  std::array<PageRow, kKeyTile> of_parts;  ///< In place of all those, if rows are made of parts
 };
 
-/// Keys whose first part is 8-bit, and is also the value.
+/// Keys whose first span is 8-bit, and is also the value.
 struct QuantisedKeys {
   DType dtype;
   RowScales scales;  ///< Without its rows
@@ -40,7 +42,7 @@ class KeySource {
 };
 
 struct Attention {
-  std::array<TensorView, kParts> q;  ///< [T, H, width]; keys and values have the same dtype
+  std::array<TensorView, kSpans> q;  ///< [T, H, width]; keys and values have the same dtype
   std::optional<TensorView> cu_seqlens_q;
   Index sequences;
   Index kv_heads;
@@ -49,6 +51,8 @@ struct Attention {
   TensorView out;
   TensorView lse;
   std::optional<QuantisedKeys> quantised{};
+  /// If the keys' rows are made of parts. Each tile is then widened once, and read as plain rows.
+  const LatentCache* of_parts = nullptr;
 };
 
 /// The keys of the longest sequence.

@@ -41,7 +41,7 @@ AttentionBlock::AttentionBlock(Arena& arena, const BlockShape& shape)
       panels_(arena.take<Panel>(ceil_div(shape.rows, kPanel))) {}
 
 void AttentionBlock::load_queries(
-    const std::array<std::array<const std::byte*, kMaxBlockRows>, kParts>& queries,
+    const std::array<std::array<const std::byte*, kMaxBlockRows>, kSpans>& queries,
     const Range* visible, Index rows, float scale) {
   // The queries take the scale's power of two, so that a product overflows only if its score does.
   const bool small = std::isnormal(scale) && std::abs(scale) < 1;
@@ -70,8 +70,9 @@ void AttentionBlock::load_queries(
     float* const floats = panel.queries + integer_words() * panel.pitch;
     float* tile = floats;
     Prefetcher nothing;
-    for (int part = shape_.integers ? 1 : 0; part < kParts; ++part) {
-      const Source source{shape_.dtype, &queries[part][row], count, 0, shape_.key_widths[part]};
+    for (int span = shape_.integers ? 1 : 0; span < kSpans; ++span) {
+      const Source source{shape_.query_dtype, &queries[span][row], count, 0,
+                          shape_.key_widths[span]};
       if (in_place_) {
         load_dot_vectors(format, source, tile);
         tile += dot_vector_words(format, count, source.width);
@@ -131,11 +132,11 @@ Source AttentionBlock::stored_as(const KeyRows& stored, Source source) const {
 }
 
 void AttentionBlock::score_in_place(const KeyRows& stored, Index keys, Prefetcher& ahead) {
-  const std::array parts{Source{shape_.dtype, stored.key[0].data(), keys, 0, shape_.key_widths[0]},
+  const std::array spans{Source{shape_.dtype, stored.key[0].data(), keys, 0, shape_.key_widths[0]},
                          Source{shape_.dtype, stored.key[1].data(), keys, 0, shape_.key_widths[1]}};
   const Panel& panel = panels_[0];
   multiply(Dots{.format = shape_.score_format,
-                .parts = parts,
+                .parts = spans,
                 .vectors = panel.queries,
                 .count = panel.rows,
                 .c = panel.scores},
@@ -147,15 +148,15 @@ void AttentionBlock::score(const KeyRows& stored, Index keys, Prefetcher& ahead)
   const Format format = shape_.score_format;
   if (query_words_ == 0) std::memset(scores_, 0, shape_.rows * kKeyTile * sizeof(float));
   Index word = integer_words();
-  for (int part = shape_.integers ? 1 : 0; part < kParts; ++part) {
-    for (Index first = 0; first < shape_.key_widths[part];) {
-      Index width = std::min(kDepth * values_per_word(format), shape_.key_widths[part] - first);
-      const bool codes = part == 0 && shape_.quantised && format != Format::kFloat;
+  for (int span = shape_.integers ? 1 : 0; span < kSpans; ++span) {
+    for (Index first = 0; first < shape_.key_widths[span];) {
+      Index width = std::min(kDepth * values_per_word(format), shape_.key_widths[span] - first);
+      const bool codes = span == 0 && shape_.quantised && format != Format::kFloat;
       if (codes)
         width = std::min(width,
                          shape_.quantised->scales.group - first % shape_.quantised->scales.group);
-      Source source{shape_.dtype, stored.key[part].data(), keys, first, width};
-      if (part == 0) source = stored_as(stored, source);
+      Source source{shape_.dtype, stored.key[span].data(), keys, first, width};
+      if (span == 0) source = stored_as(stored, source);
       std::array<float, kKeyTile> factors;
       for (Index key = 0, place = codes ? source.first_scale() : 0; codes && key < keys; ++key)
         factors[key] = source.factor_of(key, place);

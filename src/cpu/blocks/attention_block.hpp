@@ -15,8 +15,9 @@ inline constexpr Index kIntegerRun = 128;
 
 struct BlockShape {
   Index rows;  ///< A multiple of kLanes
-  DType dtype;
-  std::array<Index, kParts> key_widths;
+  DType query_dtype;
+  DType dtype;  ///< Of keys and values
+  std::array<Index, kSpans> key_widths;
   Index value_width;
   Format score_format;
   Format value_format;
@@ -30,9 +31,9 @@ class AttentionBlock {
  public:
   AttentionBlock(Arena& arena, const BlockShape& shape);
 
-  /// Starts a block. `queries[part][row]` is a stored row; `visible[row]`, which must outlive
+  /// Starts a block. `queries[span][row]` is a stored row; `visible[row]`, which must outlive
   /// the block, is the keys that it sees.
-  void load_queries(const std::array<std::array<const std::byte*, kMaxBlockRows>, kParts>& queries,
+  void load_queries(const std::array<std::array<const std::byte*, kMaxBlockRows>, kSpans>& queries,
                     const Range* visible, Index rows, float scale);
 
   /// Takes the keys at `keys`, stored at `stored`, into the state, and prefetches `next`.
@@ -54,7 +55,7 @@ class AttentionBlock {
   };
 
   [[nodiscard]] Index work_for(Index keys) const;
-  /// The first part of the keys, or the values, from the rows that hold them.
+  /// The first span of the keys, or the values, from the rows that hold them.
   [[nodiscard]] Source stored_as(const KeyRows& stored, Source source) const;
   void score_in_place(const KeyRows& stored, Index keys, Prefetcher& ahead);
   void score(const KeyRows& stored, Index keys, Prefetcher& ahead);
@@ -62,7 +63,7 @@ class AttentionBlock {
   void accumulate(const KeyRows& stored, Index keys, const State& state, bool first,
                   Prefetcher& ahead);
 
-  // The same with `shape_.integers`, for the first part.
+  // The same with `shape_.integers`, for the first span.
   void round_queries(const std::byte* const* queries, const Panel& panel, float power);
   void score_integers(const KeyRows& stored, Index keys, Prefetcher& ahead);
   void accumulate_integers(const KeyRows& stored, Index keys, const State& state, bool first,

@@ -1,4 +1,4 @@
-// Keys that lie in a cache. All heads share one, whose latent part is also the value.
+// Keys that lie in a cache. All heads share one, whose latent is also the value.
 #pragma once
 
 #include "cpu/blocks/attention.hpp"
@@ -13,15 +13,15 @@ class RowFinder {
   explicit RowFinder(const LatentCache& cache)
       : latent_(cache.latent), rope_(cache.rope), scale_(cache.scale.value_or(TensorView{})) {}
 
-  void find(Index page, Index row, Index j, KeyRows& rows) const {
+  void operator()(Index page, Index row, Index j, KeyRows& rows) const {
     rows.key[0][j] = rows.value[j] = latent_.at(page, row);
     rows.key[1][j] = rope_.at(page, row);
     if (scale_.data != nullptr) rows.scale[j] = scale_.at(page, row);
   }
 
  private:
-  struct Part {
-    explicit Part(const TensorView& view)
+  struct Pages {
+    explicit Pages(const TensorView& view)
         : data(static_cast<const std::byte*>(view.data)),
           page_bytes(view.strides[0] * size_of(view.dtype)),
           row_bytes(view.strides[1] * size_of(view.dtype)) {}
@@ -35,10 +35,17 @@ class RowFinder {
     Index row_bytes;
   };
 
-  Part latent_;
-  Part rope_;
-  Part scale_;
+  Pages latent_;
+  Pages rope_;
+  Pages scale_;
 };
+
+/// Calls `body(find)`, where `find(page, row, j, rows)` enters key j of a tile.
+template <typename Body>
+void with_row_finder(const LatentCache& cache, const Body& body) {
+  if (cache.parts.empty()) return body(RowFinder(cache));
+  body([](Index page, Index row, Index j, KeyRows& rows) { rows.of_parts[j] = {page, row}; });
+}
 
 class PagedKeys final : public KeySource {
  public:
@@ -51,13 +58,14 @@ class PagedKeys final : public KeySource {
 
   void locate(Index sequence, Index /*kv_head*/, Range keys, KeyRows& rows) const override {
     const TensorView table = block_table_;
-    const RowFinder finder(cache_);
     const Index page_size = cache_.latent.shape[1];
-    Index row = keys.begin % page_size;
-    for (Index column = keys.begin / page_size, j = 0; j < keys.size(); ++column, row = 0) {
-      const Index page = index_at(table, sequence, column);
-      for (; row < page_size && j < keys.size(); ++row, ++j) finder.find(page, row, j, rows);
-    }
+    with_row_finder(cache_, [&](const auto find) {
+      Index row = keys.begin % page_size;
+      for (Index column = keys.begin / page_size, j = 0; j < keys.size(); ++column, row = 0) {
+        const Index page = index_at(table, sequence, column);
+        for (; row < page_size && j < keys.size(); ++row, ++j) find(page, row, j, rows);
+      }
+    });
   }
 
  private:
@@ -80,7 +88,8 @@ Attention latent_attention(const Args& args, Index sequences) {
           .lse = args.lse,
           .quantised = cache.scale ? std::optional(QuantisedKeys{cache.latent.dtype,
                                                                  scales_of(cache, nullptr)})
-                                   : std::nullopt};
+                                   : std::nullopt,
+          .of_parts = cache.parts.empty() ? nullptr : &cache};
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

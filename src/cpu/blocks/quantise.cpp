@@ -8,21 +8,6 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-/// NaN if any value is.
-float largest_magnitude(DType dtype, const std::byte* source, Index count) {
-  Bits largest{};  // As integers, magnitudes keep their order, and NaN is the largest.
-  with_dtype(dtype, [&]<DType kType>() {
-    for (Index i = 0; i < count; i += kLanes) {
-      const Bits size =
-          bits_of(load_values<kType>(source + i * size_of(kType), count - i)) & 0x7FFFFFFF;
-      largest = size > largest ? size : largest;
-    }
-  });
-  std::uint32_t bits = 0;
-  for (int lane = 0; lane < kLanes; ++lane) bits = std::max<std::uint32_t>(bits, largest[lane]);
-  return std::bit_cast<float>(bits);
-}
-
 /// target = source / scale + offset. A scale of 0 gives zeros.
 template <DType kStored>
 void quantise(DType dtype, const std::byte* source, Index count, float scale, float offset,
@@ -38,6 +23,20 @@ void quantise(DType dtype, const std::byte* source, Index count, float scale, fl
 }
 
 }  // namespace
+
+float largest_magnitude(DType dtype, const std::byte* source, Index count) {
+  Bits largest{};  // As integers, magnitudes keep their order, and NaN is the largest.
+  with_dtype(dtype, [&]<DType kType>() {
+    for (Index i = 0; i < count; i += kLanes) {
+      const Bits size =
+          bits_of(load_values<kType>(source + i * size_of(kType), count - i)) & 0x7FFFFFFF;
+      largest = size > largest ? size : largest;
+    }
+  });
+  std::uint32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits = std::max<std::uint32_t>(bits, largest[lane]);
+  return std::bit_cast<float>(bits);
+}
 
 void quantise_latent(DType dtype, const std::byte* source, const LatentCache& cache, CacheRow row) {
   const RowScales scales = scales_of(cache, nullptr);

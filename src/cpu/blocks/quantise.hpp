@@ -6,6 +6,9 @@
 
 namespace latenta::cpu::LATENTA_ISA {
 
+/// NaN if any value is.
+float largest_magnitude(DType dtype, const std::byte* source, Index count);
+
 /// Stores a latent of any value dtype in a row of a quantised cache.
 void quantise_latent(DType dtype, const std::byte* source, const LatentCache& cache, CacheRow row);
 

@@ -31,11 +31,11 @@ inline CacheRow row_at(const LatentCache& cache, Index slot) {
           cache.scale ? cache.scale->at(page, row) : nullptr};
 }
 
-/// Runs body(token, row, thread) for each token whose slot is not negative. A slot belongs to one
+/// Runs body(token, slot, thread) for each token whose slot is not negative. A slot belongs to one
 /// thread, which takes its tokens in order, so a slot named twice ends whole, as the last wrote it.
 template <typename Body>
-void for_each_cached(const LatentCache& cache, const TensorView& slots, Range tokens, int threads,
-                     const Body& body) {
+void for_each_slot(const LatentCache& cache, const TensorView& slots, Range tokens, int threads,
+                   const Body& body) {
   constexpr Index kNeighbours = 16;  // Keeps threads off each other's cache lines
   const Index owners = threads_for(
       static_cast<double>(tokens.size() * (cache.latent.shape[2] + cache.rope.shape[2]) * 4),
@@ -43,9 +43,17 @@ void for_each_cached(const LatentCache& cache, const TensorView& slots, Range to
   parallel_for(owners, threads, [&](Index owner, int thread) {
     for (Index token = tokens.begin; token < tokens.end; ++token) {
       const Index slot = index_at(slots, token);
-      if (slot >= 0 && slot / kNeighbours % owners == owner)
-        body(token, row_at(cache, slot), thread);
+      if (slot >= 0 && slot / kNeighbours % owners == owner) body(token, slot, thread);
     }
+  });
+}
+
+/// The same, with the slot's row.
+template <typename Body>
+void for_each_cached(const LatentCache& cache, const TensorView& slots, Range tokens, int threads,
+                     const Body& body) {
+  for_each_slot(cache, slots, tokens, threads, [&](Index token, Index slot, int thread) {
+    body(token, row_at(cache, slot), thread);
   });
 }
 

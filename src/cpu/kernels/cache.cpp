@@ -2,6 +2,7 @@
 #include <array>
 #include <cstring>
 
+#include "cpu/blocks/part_rows.hpp"
 #include "cpu/blocks/quantise.hpp"
 #include "cpu/blocks/rows.hpp"
 #include "cpu/blocks/scaled.hpp"
@@ -23,7 +24,23 @@ void copy_row(std::byte* target, const std::byte* source, Index bytes) {
   }
 }
 
+PageRow place_of(const LatentCache& cache, Index slot) {
+  return {slot / cache.latent.shape[1], slot % cache.latent.shape[1]};
+}
+
+template <typename Args>
+ValueRows values_of(const Args& args, Index token) {
+  return {args.latent.dtype, args.latent.at(token), args.rope.at(token)};
+}
+
 void write_rows(const WriteCacheArgs& args, const Launch& launch) {
+  if (!args.cache.parts.empty()) {
+    return for_each_slot(args.cache, args.slots, {0, args.slots.shape[0]}, launch.threads,
+                         [&](Index token, Index slot, int /*thread*/) {
+                           write_parts(values_of(args, token), args.cache,
+                                       place_of(args.cache, slot));
+                         });
+  }
   for_each_cached(args.cache, args.slots, {0, args.slots.shape[0]}, launch.threads,
                   [&](Index token, CacheRow row, int /*thread*/) {
                     if (args.cache.scale) {
@@ -53,6 +70,8 @@ void read_rows(const ReadCacheArgs& args, const Launch& launch) {
       threads_for(static_cast<double>(tokens * row_bytes(args.latent)), launch.threads);
   parallel_for(tokens, threads, [&](Index token, int /*thread*/) {
     const Index slot = index_at(args.slots, token);
+    if (slot >= 0 && !args.cache.parts.empty())
+      return read_parts(args.cache, std::array{place_of(args.cache, slot)}, values_of(args, token));
     const CacheRow row = slot < 0 ? CacheRow{} : row_at(args.cache, slot);
     if (row.scale != nullptr) {
       dequantise_latent(args.cache, row, args.latent.dtype, args.latent.at(token));

@@ -8,12 +8,13 @@ namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
 /// Tokens that are quantised together; it bounds the scratch memory.
-constexpr Index kStageTokens = 512;
+constexpr Index kQuantisedTokens = 512;
 
 struct ProjectScratch {
   ProjectScratch(Arena& arena, const ProjectArgs& args, int threads)
       : quantised(take_quantised_rows(
-            arena, args.head_rows ? 0 : std::min(kStageTokens, args.x.shape[0]), args.projection)),
+            arena, args.head_rows ? 0 : std::min(kQuantisedTokens, args.x.shape[0]),
+            args.projection)),
         gemm(arena, threads, {.tokens = args.x.shape[0], .column_unit = 1}) {}
 
   QuantisedRows quantised;
@@ -23,7 +24,7 @@ struct ProjectScratch {
 void run(const ProjectArgs& args, const Launch& launch) {
   Arena arena(launch.workspace);
   const ProjectScratch scratch(arena, args, launch.threads);
-  for_each_product(args, kStageTokens, scratch.quantised, [&](const ProjectStretch& stretch) {
+  for_each_product(args, kQuantisedTokens, scratch.quantised, [&](const ProjectStretch& stretch) {
     if (stretch.matmul.integers)
       quantise_input(stretch.input, args.projection, scratch.quantised, launch.threads);
     const StoreSink sink(stretch.out);

@@ -29,15 +29,15 @@ class ChosenKeys final : public KeySource {
 
   void locate(Index token, Index /*kv_head*/, Range keys, KeyRows& rows) const override {
     const TensorView indices = args_.indices;
-    const RowFinder finder(args_.cache);
     const Index page_size = args_.cache.latent.shape[1];
-    for (Index i = std::min(keys.begin, chosen_[token].unbroken), key = i; key < keys.end; ++i) {
-      const Index slot = index_at(indices, token, i);
-      if (slot < 0) continue;
-      if (key >= keys.begin)
-        finder.find(slot / page_size, slot % page_size, key - keys.begin, rows);
-      ++key;
-    }
+    with_row_finder(args_.cache, [&](const auto find) {
+      for (Index i = std::min(keys.begin, chosen_[token].unbroken), key = i; key < keys.end; ++i) {
+        const Index slot = index_at(indices, token, i);
+        if (slot < 0) continue;
+        if (key >= keys.begin) find(slot / page_size, slot % page_size, key - keys.begin, rows);
+        ++key;
+      }
+    });
   }
 
  private:

@@ -1,7 +1,7 @@
-// Conversions between floats and the 8-bit dtypes.
+// Conversions between floats and the 8-bit and 4-bit dtypes.
 #pragma once
 
-#include "core/matmul.hpp"
+#include "core/row_parts.hpp"
 #include "cpu/simd/vec.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
@@ -14,12 +14,22 @@ inline constexpr Index kByteRun = Index{2} * kLanes;
 /// What `widen_run` leaves for the scale to multiply by.
 template <DType kType>
 inline constexpr float kRunUnit = kType == DType::kFloat8E4M3 ? 256 : 1;
+template <>
+inline constexpr float kRunUnit<DType::kFloat4E2M1> = 1 << 14;
 
 /// kByteRun values, in kRunUnit.
 template <DType kType>
 [[gnu::always_inline]] inline std::array<Vec, 2> widen_run(const std::byte* source) {
   if constexpr (kType == DType::kInt8) {
     return {from_int8(source), from_int8(source + kLanes)};
+  } else if constexpr (kType == DType::kFloat4E2M1) {
+    // Each byte's two codes, moved under the two low exponent bits of a pair of float16.
+    const Bits two =
+        __builtin_convertvector(__builtin_convertvector(load<Bytes>(source), Shorts), Bits);
+    const Bits apart = two << 9 | two << 21;
+    const auto [low, high] =
+        halves_of(std::bit_cast<Pairs>((apart & 0x0E000E00) | (apart << 3 & 0x80008000)));
+    return {from_float16(low), from_float16(high)};
   } else {
     // Moved under float16's four low exponent bits, e4m3 keeps its subnormals. The fifth holds a
     // copy of the sign, and must be set for NaN alone: the one code in which adding 1 carries.
@@ -32,7 +42,7 @@ template <DType kType>
 /// The first `count` of them; zeros follow.
 template <DType kType>
 std::array<Vec, 2> widen_run(const std::byte* source, Index count) {
-  const auto bytes = load_first<Shorts>(source, count);
+  const auto bytes = load_first<Shorts>(source, bytes_of(kType, count));
   return widen_run<kType>(reinterpret_cast<const std::byte*>(&bytes));
 }
 
@@ -50,7 +60,8 @@ inline Vec round_to_float8(Vec values) {
   return from_bits(bits_of((size + rounder) - rounder) | (bits & 0x80000000));
 }
 
-/// To nearest, ties to even, saturating. In int8, NaN becomes 0.
+/// To nearest, ties to even, saturating. In int8 and e2m1, NaN becomes 0. Codes of e2m1 fill the
+/// first half of the bytes.
 template <DType kType>
 Bytes narrow_to(Vec values) {
   const auto is_number = values >= splat(kMinusInfinity);
@@ -58,6 +69,15 @@ Bytes narrow_to(Vec values) {
   if constexpr (kType == DType::kInt8) {
     constexpr float kRounder = 3 << 22;
     codes = is_number ? bits_of(saturate(values, -128, kLargestInt8) + kRounder) & 0xFF : Bits{};
+  } else if constexpr (kType == DType::kFloat4E2M1) {
+    const Vec size = saturate(from_bits(bits_of(values) & 0x7FFFFFFF), 0, kLargestFloat4);
+    // Beside 2^22 times a number's power of two, a float keeps one bit of its fraction.
+    const Vec rounder = max(splat(1), from_bits(bits_of(size) & 0x7F800000)) * float{1 << 22};
+    const Shorts half = to_float16(((size + rounder) - rounder) / kRunUnit<kType>);
+    const Bits single = __builtin_convertvector(half, Bits) >> 9 | (bits_of(values) >> 28 & 8);
+    const Bits each = is_number ? single : Bits{};
+    codes = Bits{};
+    for (int i = 0; i < kLanes; ++i) codes[i / 2] |= each[i] << i % 2 * 4;
   } else {
     const Bits half = bits_of(round_to_float8(values) / kRunUnit<kType>);
     codes = __builtin_convertvector(to_float16(from_bits(half & 0x7FFFFFFF)), Bits) >> 7;

@@ -11,6 +11,7 @@ namespace {
 constexpr Index kSplitWaves = 4;
 
 bool suits_tensor_cores(const AttentionCall& call) {
+  if (call.of_parts != nullptr) return false;
   const auto aligned = [](const TensorView& view) {
     return rows_are_aligned(view, view.rank - 1, kChunk);
   };
@@ -114,6 +115,8 @@ void attend(const AttentionCall& call, const Launch& launch, RunTile run_tile) {
   const Index blocks = std::min<Index>(a.workers, call.lse.size() + a.partial_rows);
   if (setup.choice) {
     run_tile(gpu, setup.choice->tile, a, blocks);
+  } else if (call.of_parts != nullptr) {
+    run_general(gpu, a, blocks, *call.of_parts);
   } else {
     run_general(gpu, a, blocks);
   }

@@ -35,6 +35,7 @@ struct AttentionCall {
   AttentionOptions options;
   TensorView out;
   TensorView lse;
+  const LatentCache* of_parts = nullptr;  ///< If `k` are the pages of rows that are made of parts
 };
 
 struct Counts {
@@ -131,6 +132,8 @@ inline constexpr int kGeneralResident = 2;
 
 void run_plan(const Gpu& gpu, const Attention& attention);
 void run_general(const Gpu& gpu, const Attention& attention, Index blocks);
+void run_general(const Gpu& gpu, const Attention& attention, Index blocks,
+                 const LatentCache& of_parts);
 void run_merge(const Gpu& gpu, const Attention& attention);
 
 }  // namespace latenta::cuda

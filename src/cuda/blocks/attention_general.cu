@@ -1,7 +1,7 @@
-// Attention without tensor cores: for float32, and for any width and alignment. A thread scores
-// one key against all rows, and then sums a few value columns for all rows.
+// Attention without tensor cores: for float32, and for any width, alignment and row of parts. A
+// thread scores one key against all rows, and then sums a few value columns for all rows.
 #include "cuda/blocks/attention_tasks.cuh"
-#include "cuda/blocks/bytes.cuh"
+#include "cuda/blocks/part_rows.cuh"
 
 namespace latenta::cuda {
 namespace {
@@ -25,6 +25,7 @@ struct Shared {
   const std::byte* keys[2][kKeys];  ///< Null for a page that does not exist
   const std::byte* values[kKeys];
   const std::byte* scales[kKeys];
+  int rows[kKeys];     ///< Within their pages
   bool absent[kKeys];  ///< Its index is negative
   float key_tile[kKeys][kDepth + 1];
   PaddedColumn query_tile[kDepth];
@@ -48,6 +49,7 @@ LATENTA_DEVICE void locate_key(const Attention& a, const Task& task, int key, Sh
     row = static_cast<int>(place[1]);
   }
   shared.absent[thread_id()] = absent;
+  shared.rows[thread_id()] = row;
   const auto address = [&](const Strided& tensor) {
     return exists ? tensor.at(outer, row, task.kv_head) : nullptr;
   };
@@ -57,27 +59,54 @@ LATENTA_DEVICE void locate_key(const Attention& a, const Task& task, int key, Sh
   shared.scales[thread_id()] = address(a.k_scale);
 }
 
-/// Reads one channel of any of a tile's rows.
-class Channel {
- public:
-  LATENTA_DEVICE Channel(const Attention& a, DType dtype, int channel, const Shared& shared)
-      : shared_(shared),
-        dtype_(dtype),
-        channel_(channel),
-        scale_offset_(is_quantised(dtype) ? channel / a.scale_width * a.k_scale.strides[2] : 0) {}
+/// Gives `read(key)` for a key that has a row.
+template <typename Read>
+LATENTA_DEVICE auto or_missing(const std::byte* const* rows, const Shared& shared, Read read) {
+  return [=, &shared](int key) {
+    if (rows[key] == nullptr) return shared.absent[key] ? 0 : kNaN;
+    return read(key);
+  };
+}
 
-  [[nodiscard]] LATENTA_DEVICE float of(const std::byte* const* rows, int key) const {
-    if (rows[key] == nullptr) return shared_.absent[key] ? 0 : kNaN;
-    if (!is_quantised(dtype_)) return load_value(dtype_, rows[key], channel_);
-    return load_byte(dtype_, rows[key] + channel_) *
-           *reinterpret_cast<const float*>(shared_.scales[key] + scale_offset_);
+/// The kernel's parameter, for each kind of row. Its functions give what reads one channel of any
+/// key in a tile.
+struct PlainRows {
+  [[nodiscard]] LATENTA_DEVICE auto channel(const std::byte* const* rows, DType dtype, int i,
+                                            const Shared& shared) const {
+    const Index scale = is_quantised(dtype) ? i / a.scale_width * a.k_scale.strides[2] : 0;
+    return or_missing(rows, shared, [=, &shared](int key) {
+      if (!is_quantised(dtype)) return load_value(dtype, rows[key], i);
+      return load_byte(dtype, rows[key] + i) *
+             *reinterpret_cast<const float*>(shared.scales[key] + scale);
+    });
   }
 
- private:
-  const Shared& shared_;
-  DType dtype_;
-  int channel_;
-  Index scale_offset_;
+  [[nodiscard]] LATENTA_DEVICE auto key(int span, int i, const Shared& shared) const {
+    return channel(shared.keys[span], a.k[span].dtype, i, shared);
+  }
+
+  [[nodiscard]] LATENTA_DEVICE auto value(int i, const Shared& shared) const {
+    return channel(shared.values, a.v.dtype, i, shared);
+  }
+
+  Attention a;
+};
+
+struct RowsOfParts {
+  [[nodiscard]] LATENTA_DEVICE auto key(int span, int i, const Shared& shared) const {
+    const auto read = [=, &shared, row_bytes = a.k[span].strides[1],
+                       channel = parts.channel(span == 1, i)](int key) {
+      return channel.of(shared.keys[span][key] - shared.rows[key] * row_bytes, shared.rows[key]);
+    };
+    return or_missing(shared.keys[span], shared, read);
+  }
+
+  [[nodiscard]] LATENTA_DEVICE auto value(int i, const Shared& shared) const {
+    return key(0, i, shared);
+  }
+
+  Attention a;
+  RowParts parts;
 };
 
 /// A short sum of its own for each stretch keeps rounding errors from growing with the length.
@@ -95,24 +124,26 @@ LATENTA_DEVICE Column weighted_sum(const PaddedColumn* columns, int count, const
 }
 
 /// The products of this thread's key with each row.
-LATENTA_DEVICE Column score(const Attention& a, const Task& task, int keys, Shared& shared) {
+template <typename Rows>
+LATENTA_DEVICE Column score(const Rows& rows, const Task& task, int keys, Shared& shared) {
+  const Attention& a = rows.a;
   constexpr int kWarps = kThreads / kWarp;
   const DType dtype = a.q[0].dtype;
   Column products{};
-  for (int part = 0; part < 2; ++part) {
-    for (int first = 0; first < a.key_widths[part]; first += kDepth) {
-      const int depth = lesser(kDepth, a.key_widths[part] - first);
+  for (int span = 0; span < 2; ++span) {
+    for (int first = 0; first < a.key_widths[span]; first += kDepth) {
+      const int depth = lesser(kDepth, a.key_widths[span] - first);
       if (lane_id() < depth) {
         const int channel = first + lane_id();
-        const Channel stored(a, a.k[part].dtype, channel, shared);
+        const auto stored = rows.key(span, channel, shared);
 #pragma unroll 8
         for (int key = warp_id(); key < keys; key += kWarps) {
-          shared.key_tile[key][lane_id()] = stored.of(shared.keys[part], key);
+          shared.key_tile[key][lane_id()] = stored(key);
         }
         for (int row = warp_id(); row < kRows; row += kWarps) {
           shared.query_tile[lane_id()].rows.at[row] =
               row < task.rows
-                  ? load_value(dtype, TaskRow(a, task, row).query(part), channel) * a.scale.query
+                  ? load_value(dtype, TaskRow(a, task, row).query(span), channel) * a.scale.query
                   : 0;
         }
       }
@@ -146,8 +177,10 @@ LATENTA_DEVICE void weigh(const Attention& a, int keys, int old, int seen, Onlin
   }
 }
 
-LATENTA_DEVICE void attend_columns(const Attention& a, const Task& task, int first_column,
+template <typename Rows>
+LATENTA_DEVICE void attend_columns(const Rows& rows, const Task& task, int first_column,
                                    Shared& shared) {
+  const Attention& a = rows.a;
   const int own_row = thread_id() / kRowThreads;
   const int end_key = own_row < task.rows ? TaskRow(a, task, own_row).end_key() : 0;
   const int first_key = own_row < task.rows ? TaskRow(a, task, own_row).first_key() : 0;
@@ -158,7 +191,7 @@ LATENTA_DEVICE void attend_columns(const Attention& a, const Task& task, int fir
     const int keys = lesser(kKeys, task.end_key - first);
     if (thread_id() < keys) locate_key(a, task, first + thread_id(), shared);
     sync_block();
-    Column products = score(a, task, keys, shared);
+    Column products = score(rows, task, keys, shared);
     if (thread_id() < keys && shared.absent[thread_id()]) {
       for (float& product : products.at) product = -kInfinity;
     }
@@ -170,9 +203,7 @@ LATENTA_DEVICE void attend_columns(const Attention& a, const Task& task, int fir
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) {
       if (column_at(i) >= a.value_width) continue;
-      const Channel stored(a, a.v.dtype, column_at(i), shared);
-      const Column more = weighted_sum(shared.weights, keys,
-                                       [&](int key) { return stored.of(shared.values, key); });
+      const Column more = weighted_sum(shared.weights, keys, rows.value(column_at(i), shared));
 #pragma unroll
       for (int row = 0; row < kRows; ++row)
         outs[i].at[row] = fmaf(outs[i].at[row], shared.keep.at[row], more.at[row]);
@@ -201,22 +232,33 @@ LATENTA_DEVICE void attend_columns(const Attention& a, const Task& task, int fir
   }
 }
 
+template <typename Rows>
 __global__ void __launch_bounds__(kThreads, kGeneralResident)
-    general_attention_kernel(const __grid_constant__ Attention a) {
-  for_each_task(a, [&](const Task& task) {
+    general_attention_kernel(const __grid_constant__ Rows rows) {
+  for_each_task(rows.a, [&](const Task& task) {
     // A later pass writes `sums` only after barriers of its own; or, with no keys, the same zeros.
-    for (int column = 0; column < greater(a.value_width, 1); column += kColumns * kThreads) {
-      attend_columns(a, task, column, *shared_at<Shared>(kTaskBytes));
+    for (int column = 0; column < greater(rows.a.value_width, 1); column += kColumns * kThreads) {
+      attend_columns(rows, task, column, *shared_at<Shared>(kTaskBytes));
     }
   });
+}
+
+template <typename Rows>
+void run_on(const Gpu& gpu, const Rows& rows, Index blocks) {
+  constexpr int kBytes = kTaskBytes + sizeof(Shared);
+  static_assert(kBytes <= kSharedWithoutAsking);
+  gpu.run(general_attention_kernel<Rows>, {blocks, kThreads, kBytes}, rows);
 }
 
 }  // namespace
 
 void run_general(const Gpu& gpu, const Attention& attention, Index blocks) {
-  constexpr int kBytes = kTaskBytes + sizeof(Shared);
-  static_assert(kBytes <= kSharedWithoutAsking);
-  gpu.run(general_attention_kernel, {blocks, kThreads, kBytes}, attention);
+  run_on(gpu, PlainRows{attention}, blocks);
+}
+
+void run_general(const Gpu& gpu, const Attention& attention, Index blocks,
+                 const LatentCache& of_parts) {
+  run_on(gpu, RowsOfParts{attention, RowParts(of_parts)}, blocks);
 }
 
 }  // namespace latenta::cuda

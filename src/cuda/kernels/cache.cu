@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "cuda/blocks/part_rows.cuh"
 #include "cuda/blocks/sequences.cuh"
 #include "cuda/blocks/slots.cuh"
 #include "cuda/gpu.hpp"
@@ -55,6 +56,14 @@ LATENTA_DEVICE void fill_row(std::byte* target, std::uint16_t bits, Index bytes)
     reinterpret_cast<std::uint16_t*>(target)[i] = bits;
 }
 
+/// What a slot outside the cache reads as.
+LATENTA_DEVICE void fill_missing(const RowCopy& c, Index token, Index slot) {
+  if (slot >= 0) report(c.error_word, BadIndex::kReadCacheSlot);
+  const std::uint16_t bits = slot < 0 ? 0 : 0xFFFF;  // All ones are NaN in every dtype.
+  fill_row(c.latent.at(token), bits, c.latent_bytes);
+  fill_row(c.rope.at(token), bits, c.rope_bytes);
+}
+
 __global__ void __launch_bounds__(kThreads, kLightResident<kThreads>)
     write_cache_kernel(const __grid_constant__ RowCopy c) {
   const Index token = grid_warp();
@@ -84,12 +93,48 @@ __global__ void __launch_bounds__(kThreads, kLightResident<kThreads>)
       copy_row(c.latent.at(token), c.cache.at(c.cache.latent, slot), c.latent_bytes);
     }
     copy_row(c.rope.at(token), c.cache.at(c.cache.rope, slot), c.rope_bytes);
-    return;
+  } else {
+    fill_missing(c, token, slot);
   }
-  if (slot >= 0) report(c.error_word, BadIndex::kReadCacheSlot);
-  const std::uint16_t bits = slot < 0 ? 0 : 0xFFFF;  // All ones are NaN in every dtype.
-  fill_row(c.latent.at(token), bits, c.latent_bytes);
-  fill_row(c.rope.at(token), bits, c.rope_bytes);
+}
+
+/// The same for a cache that is made of parts.
+struct PartCopy : RowCopy {
+  template <typename Args>
+  PartCopy(const Args& args, const Gpu& gpu)
+      : RowCopy(args, gpu), parts(args.cache), rope_pages(rope_pages_of(args.cache)) {}
+
+  RowParts parts;
+  Strided rope_pages;
+};
+
+__global__ void __launch_bounds__(kThreads) write_parts_kernel(const __grid_constant__ PartCopy c) {
+  const Index token = grid_warp();
+  const Index slot = token < c.tokens ? c.slots.index(token) : -1;
+  if (slot >= c.cache.slots) {
+    report(c.error_word, BadIndex::kWriteCacheSlot);
+  } else if (slot >= 0) {
+    const Index page = slot / c.cache.page_size;
+    const Index row = slot % c.cache.page_size;
+    c.parts.write(false, c.latent.dtype, c.latent.at(token), c.cache.latent.at(page), row);
+    c.parts.write(true, c.rope.dtype, c.rope.at(token), c.rope_pages.at(page), row);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) read_parts_kernel(const __grid_constant__ PartCopy c) {
+  const Index token = grid_warp();
+  if (token >= c.tokens) return;
+  const Index slot = c.slots.index(token);
+  if (slot < 0 || slot >= c.cache.slots) return fill_missing(c, token, slot);
+  const auto read = [&](bool rope, const Strided& pages, const Strided& target, Index bytes) {
+    for (int i = lane_id(); i < bytes / value_size(target.dtype); i += kWarp) {
+      const float value =
+          c.parts.channel(rope, i).of(pages.at(slot / c.cache.page_size), slot % c.cache.page_size);
+      store_value(target.dtype, target.at(token), i, value);
+    }
+  };
+  read(false, c.cache.latent, c.latent, c.latent_bytes);
+  read(true, c.rope_pages, c.rope, c.rope_bytes);
 }
 
 /// A thread takes a token, and checks one offset.
@@ -129,12 +174,16 @@ __global__ void __launch_bounds__(kThreads, kLightResident<kThreads>)
 void write_rows(const WriteCacheArgs& args, const Launch& launch) {
   const Gpu gpu(launch);
   const RowCopy copy(args, gpu);
+  if (!args.cache.parts.empty())
+    return gpu.run(write_parts_kernel, copy.grid(), PartCopy(args, gpu));
   gpu.run(write_cache_kernel, copy.grid(), copy);
 }
 
 void read_rows(const ReadCacheArgs& args, const Launch& launch) {
   const Gpu gpu(launch);
   const RowCopy copy(args, gpu);
+  if (!args.cache.parts.empty())
+    return gpu.run(read_parts_kernel, copy.grid(), PartCopy(args, gpu));
   gpu.run(read_cache_kernel, copy.grid(), copy);
 }
 

@@ -1,6 +1,7 @@
 // mla_decode and sparse_mla, which run the same kernels on other rows of the cache.
 #include <algorithm>
 
+#include "core/row_parts.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/blocks/attention_mma.cuh"
 #include "cuda/kernels/kernels.hpp"
@@ -8,7 +9,7 @@
 namespace latenta::cuda {
 namespace {
 
-/// All heads share one key, whose latent part is also the value. A row of `table` is a sequence.
+/// All heads share one key, whose latent is also the value. A row of `table` is a sequence.
 template <typename Args>
 AttentionCall latent_call(const Args& args, const TensorView& table, bool sparse) {
   const TensorView latent = args.cache.latent.split(2, 1);
@@ -21,8 +22,10 @@ AttentionCall latent_call(const Args& args, const TensorView& table, bool sparse
   places.entry_keys = static_cast<int>(entry_keys);
   places.page_size = static_cast<int>(page_size);
   places.room = static_cast<int>(std::min(table.shape[1] * entry_keys, kMaxCount));
+  const bool of_parts = !args.cache.parts.empty();
+  const TensorView& rope = of_parts ? rope_pages_of(args.cache) : args.cache.rope;
   return {.q = {args.q_latent, args.q_rope},
-          .k = {latent, args.cache.rope.split(2, 1)},
+          .k = {latent, rope.split(2, 1)},
           .v = latent,
           .k_scale = args.cache.scale,
           .cu_seqlens_q = std::nullopt,
@@ -30,7 +33,8 @@ AttentionCall latent_call(const Args& args, const TensorView& table, bool sparse
           .sequences = table.shape[0],
           .options = options_of(args),
           .out = args.out,
-          .lse = args.lse};
+          .lse = args.lse,
+          .of_parts = of_parts ? &args.cache : nullptr};
 }
 
 AttentionCall call_of(const MlaDecodeArgs& args) {

@@ -8,6 +8,7 @@ from torch import Tensor
 from latenta.backends.flags import fault, report, report_offsets
 from latenta.backends.operands import cache_of
 from latenta.cache.paged import LatentCache
+from latenta.reference.parts import read_parts, stored_parts
 from latenta.weights.quantization import narrow, quantize
 
 PAST_THE_END = "slots had a slot past the cache's end, so a token was not written"
@@ -28,8 +29,21 @@ def picked(x: Tensor, valid: Tensor, *indices: Tensor) -> Tensor:
     return rows.where(valid[(..., *[None] * len(row))], 0).view(x.dtype)
 
 
+def _parts_at(
+    cache: LatentCache, valid: Tensor, page: Tensor, row: Tensor
+) -> tuple[Tensor, Tensor]:
+    widths = [cache.latent_dim, cache.rope_dim]
+    values = torch.zeros(*valid.shape, sum(widths), device=valid.device)
+    if cache.pages:
+        values = read_parts(cache, page * valid, row * valid).where(valid[..., None], 0)
+    latent, rope = values.split(widths, -1)
+    return latent, rope
+
+
 def rows_at(cache: LatentCache, valid: Tensor, page: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
     """The latent in float32, and the rope."""
+    if cache.parts:
+        return _parts_at(cache, valid, page, row)
     latent = picked(cache.latent, valid, page, row).float()
     if cache.scale is not None:
         scales = picked(cache.scale, valid, page, row)
@@ -80,6 +94,14 @@ def write_rows(
     tokens = tokens.where(valid, (tokens * valid).max())
     slots = slots[tokens] * valid.any()
     place = slots // cache.page_size, slots % cache.page_size
+
+    if cache.parts:
+        for pages, columns, rows in stored_parts(
+            cache, torch.cat([latent, rope], 1)[tokens], place[1]
+        ):
+            at = place[0][:, None], columns
+            pages[at] = rows.where(valid.any(), pages[at])
+        return
 
     def store(part: Tensor, rows: Tensor) -> None:
         bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[part.itemsize]

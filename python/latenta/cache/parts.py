@@ -1,0 +1,109 @@
+"""A byte format as data: the parts that a cache's rows are made of."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from latenta._core.arguments import require, require_count
+from latenta.cache.entries import DTYPE_NUMBERS, NUMBERED_DTYPES
+
+E4M3, E8M0, E2M1 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
+_NUMBERS_EACH = 12
+
+
+class BytePlace(NamedTuple):
+    """Where a run of each row's bytes lies: from `plane * page_size + row * pitch + offset` on.
+
+    A page is a series of planes, each with `pitch` bytes of every row. `plane` counts the bytes
+    that a row has in earlier ones. Codes that reach past the pitch go on in the planes that follow.
+    """
+
+    plane: int = 0
+    pitch: int = 0
+    offset: int = 0
+
+
+class RowPart(NamedTuple):
+    """Consecutive channels that are stored alike: `value = code * scale[group]`.
+
+    Attributes:
+        storage: A value dtype, float8_e4m3fn, int8 or float4_e2m1fn_x2.
+        groups: Scales of a row, which split `width` evenly; 0 for none.
+        scale: float32, float8_e8m0fnu or float8_e4m3fn.
+        scale_interleave: With n, the scales are stored in the order 0, n, 2n, ..., 1, n + 1, ...
+        is_rope: Otherwise the channels are the latent's, which come first.
+    """
+
+    width: int
+    storage: torch.dtype
+    codes: BytePlace
+    groups: int = 0
+    scale: torch.dtype = torch.float32
+    scales: BytePlace = BytePlace()
+    scale_interleave: int = 1
+    is_rope: bool = False
+
+
+# FlashMLA's, by the bytes of a token.
+FORMATS = {
+    "584": (
+        RowPart(448, E4M3, BytePlace(0, 576), 7, E8M0, BytePlace(576, 8)),
+        RowPart(64, torch.bfloat16, BytePlace(0, 576, 448)),
+    ),
+    "528": (RowPart(512, E4M3, BytePlace(0, 528), 16, E8M0, BytePlace(0, 528, 512)),),
+    "528-planar": (RowPart(512, E4M3, BytePlace(0, 512), 16, E8M0, BytePlace(512, 16)),),
+    "288": (RowPart(512, E2M1, BytePlace(0, 288), 32, E4M3, BytePlace(0, 288, 256)),),
+    "288-planar": (RowPart(512, E2M1, BytePlace(0, 256), 32, E4M3, BytePlace(256, 32)),),
+    "352": (
+        RowPart(512, E2M1, BytePlace(0, 352), 32, E4M3, BytePlace(0, 352, 320), 4),
+        RowPart(64, E4M3, BytePlace(0, 352, 256), is_rope=True),
+    ),
+}
+
+
+def checked_parts(op: str, parts: str | Sequence[RowPart], size: int) -> tuple[RowPart, ...]:
+    """Checks their types. Each operator checks that they fit rows of `size` bytes."""
+    if isinstance(parts, str):
+        if parts not in FORMATS:
+            raise ValueError(f"{op}: parts must be one of {', '.join(FORMATS)}, got {parts!r}")
+        if size != int(parts[:3]):
+            raise ValueError(f"{op}: tensor must have {parts[:3]} bytes a token, got {size}")
+        return FORMATS[parts]
+    if isinstance(parts, RowPart) or not isinstance(parts, (tuple, list)) or not parts:
+        raise TypeError(f"{op}: parts must be a format's name or a list of RowPart, got {parts!r}")
+    for i, part in enumerate(parts):
+        require(op, RowPart, **{f"parts[{i}]": part})
+        for name, value in part._asdict().items():
+            _check_member(op, f"parts[{i}].{name}", value, RowPart.__annotations__[name])
+    return tuple(parts)
+
+
+def _check_member(op: str, name: str, value: object, kind: type) -> None:
+    require(op, kind, **{name: value})
+    if isinstance(value, BytePlace):
+        require_count(op, 0, **{f"{name}.{x}": n for x, n in value._asdict().items()})
+    if kind is torch.dtype and value not in DTYPE_NUMBERS:
+        raise TypeError(f"{op}: {name} must be a dtype that a cache can hold, got {value}")
+
+
+def numbers_of(parts: Sequence[RowPart]) -> list[int]:
+    """As the registered operators take them, in their argument `entry`."""
+    numbers: list[int] = []
+    for x in parts:
+        numbers += x.width, DTYPE_NUMBERS[x.storage], *x.codes, x.groups, DTYPE_NUMBERS[x.scale]
+        numbers += *x.scales, x.scale_interleave, int(x.is_rope)
+    return numbers
+
+
+def has_parts(entry: Sequence[int] | None) -> bool:
+    return entry is not None and len(entry) >= _NUMBERS_EACH
+
+
+def parts_from(entry: Sequence[int]) -> tuple[RowPart, ...]:
+    def part(n: Sequence[int]) -> RowPart:
+        codes = NUMBERED_DTYPES[n[1]], BytePlace(*n[2:5])
+        scales = NUMBERED_DTYPES[n[6]], BytePlace(*n[7:10])
+        return RowPart(n[0], *codes, n[5], *scales, n[10], bool(n[11]))
+
+    return tuple(part(entry[i:]) for i in range(0, len(entry), _NUMBERS_EACH))
