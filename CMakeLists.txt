@@ -11,7 +11,7 @@ option(LATENTA_SANITIZE "Build with ASan and UBSan" OFF)
 option(LATENTA_WERROR "Treat warnings, and register spills in GPU kernels, as errors" OFF)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  set(isas avx2 avx512 avx512_bf16 amx)
+  set(isas avx2 avx512 avx512_vnni avx512_bf16 amx)
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
   set(isas neon neon_bf16)
 endif()

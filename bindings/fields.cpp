@@ -82,6 +82,28 @@ LatentCache CacheOperands::cache() const {
   return cache;
 }
 
+void notice_packing(std::string_view op, Projection& projection) {
+  TensorView& weight = projection.weight;
+  if (weight.rank != 4) return;
+  const Index run = packed_run(weight.dtype);
+  const Index inputs = weight.shape[2] * run;
+  const std::array strides{inputs * kPackedColumns, run, kPackedColumns * run, Index{1}};
+  bool fits = weight.shape[1] == kPackedColumns && weight.shape[3] == run;
+  for (int axis = 0; axis < 4; ++axis)
+    fits = fits && (weight.shape.at(axis) <= 1 || weight.strides.at(axis) == strides.at(axis));
+  if (!fits) {
+    throw Error(Error::Kind::kValue,
+                message(op,
+                        ": a weight must have 2 axes, or the 4 and the strides that "
+                        "PreparedWeights gives it for ",
+                        name_of(weight.dtype)));
+  }
+  weight.rank = 2;
+  weight.shape = {weight.shape[0] * kPackedColumns, inputs};
+  weight.strides = {inputs, 1};
+  projection.packed = true;
+}
+
 Pairing pairing_named(std::string_view op, std::string_view name) {
   if (name == "halves") return Pairing::kHalves;
   if (name == "adjacent") return Pairing::kAdjacent;

@@ -148,6 +148,9 @@ struct CacheOperands {
   Entry entry;
 };
 
+/// A weight with four axes is packed: it is the matrix as [outputs / 64, 64, inputs / run, run].
+void notice_packing(std::string_view op, Projection& projection);
+
 Pairing pairing_named(std::string_view op, std::string_view name);
 
 void define_operators(nb::module_& module);

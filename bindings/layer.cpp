@@ -37,6 +37,7 @@ struct LayerCall {
         found.weight = weights.at(i);
       }
     }
+    if (part <= kOut) notice_packing("mla_layer", found);
     return found;
   }
 

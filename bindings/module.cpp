@@ -18,6 +18,17 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
+/// Appends the bytes of up to 8 evenly spaced places along each axis from `axis` on.
+void sample(const TensorView& view, int axis, const std::byte* first, std::string& bytes) {
+  if (axis == view.rank) {
+    bytes.append(reinterpret_cast<const char*>(first), size_of(view.dtype));
+    return;
+  }
+  const Index count = view.shape.at(axis);
+  for (Index i = 0; i < count; i += count / 8 + 1)
+    sample(view, axis + 1, first + i * view.strides.at(axis) * size_of(view.dtype), bytes);
+}
+
 void define(nb::module_& module) {
   nb::register_exception_translator(translate);
 
@@ -29,6 +40,16 @@ void define(nb::module_& module) {
   nb::set_leak_warnings(false);
   nb::class_<ErrorFlag>(module, "ErrorFlag").def(nb::init<int>()).def("check", &ErrorFlag::check);
   module.def("cuda_architectures", cuda_architectures);
+
+  module.def("pack_weight", [](Tensor weight, Tensor packed, int threads) {
+    pack_weight(weight, packed, {.threads = threads});
+  });
+
+  module.def("sample_of", [](Tensor on_cpu) {
+    std::string bytes;
+    sample(on_cpu, 0, on_cpu.at(0), bytes);
+    return nb::bytes(bytes.data(), bytes.size());
+  });
 
   module.def("version", version);
   module.def("compiler", compiler);

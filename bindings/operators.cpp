@@ -7,7 +7,9 @@ namespace {
 /// The four optional members that follow the bias, for each projection in turn; or none at all.
 using Scales = std::optional<std::vector<Optional>>;
 
-void set_scales(Projection& projection, const Scales& scales, std::size_t place) {
+void complete(std::string_view op, Projection& projection, const Scales& scales,
+              std::size_t place) {
+  notice_packing(op, projection);
   if (!scales) return;
   projection.scale = scales->at(4 * place);
   projection.input_scale = scales->at(4 * place + 1);
@@ -156,11 +158,12 @@ void define_preprocess(nb::module_& module) {
         weights.pairing = pairing_named("mla_preprocess", call.pairing);
         if (call.q_norm) weights.q_norm = {*call.q_norm, call.q_norm_bias, call.q_eps};
         if (call.q_down)
-          set_scales(weights.q_down.emplace(Projection{*call.q_down, call.q_down_bias}),
-                     call.weight_scales, 0);
-        set_scales(weights.q_up, call.weight_scales, 1);
-        set_scales(weights.kv_down, call.weight_scales, 2);
-        set_scales(weights.kv_up, call.weight_scales, 3);
+          complete("mla_preprocess",
+                   weights.q_down.emplace(Projection{*call.q_down, call.q_down_bias}),
+                   call.weight_scales, 0);
+        complete("mla_preprocess", weights.q_up, call.weight_scales, 1);
+        complete("mla_preprocess", weights.kv_down, call.weight_scales, 2);
+        complete("mla_preprocess", weights.kv_up, call.weight_scales, 3);
         on_cache(mla_preprocess)(call, context);
       });
 }
@@ -286,7 +289,7 @@ void define_products(nb::module_& module) {
       .FIELD(transposed)
       .RESULT(out, 'a')
       .define(module, [](Call& call, const Context& context) {
-        set_scales(call.projection, call.scales, 0);
+        complete("project", call.projection, call.scales, 0);
         if (call.first_row) call.head_rows = {*call.first_row, call.transposed};
         project(call, context);
       });

@@ -7,6 +7,7 @@ add_library(latenta STATIC
   core/self_check.cpp
   core/tensor.cpp
   cpu/attention_plan.cpp
+  cpu/gemm_plan.cpp
   cpu/probe.cpp
   cuda/tiles.cpp
   layer/attend.cpp
@@ -23,6 +24,7 @@ add_library(latenta STATIC
   ops/mla_decode.cpp
   ops/mla_preprocess.cpp
   ops/mrope.cpp
+  ops/pack_weight.cpp
   ops/project.cpp
   ops/projection_check.cpp
   ops/row_parts.cpp
@@ -63,8 +65,10 @@ set(avx2_macros LATENTA_AVX2)
 set(avx2_flags -mavx2 -mfma -mf16c)
 set(avx512_macros LATENTA_AVX512)
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-set(avx512_bf16_macros ${avx512_macros} LATENTA_BFLOAT16_DOT)
-set(avx512_bf16_flags ${avx512_flags} -mavx512bf16 -mavx512vnni)
+set(avx512_vnni_macros ${avx512_macros} LATENTA_INTEGER_DOT)
+set(avx512_vnni_flags ${avx512_flags} -mavx512vnni)
+set(avx512_bf16_macros ${avx512_vnni_macros} LATENTA_BFLOAT16_DOT)
+set(avx512_bf16_flags ${avx512_vnni_flags} -mavx512bf16)
 set(amx_macros ${avx512_bf16_macros} LATENTA_AMX)
 set(amx_flags ${avx512_bf16_flags} -mamx-tile -mamx-bf16 -mamx-int8)
 set(neon_macros LATENTA_NEON)
@@ -80,9 +84,11 @@ function(latenta_add_isa name supported)
     cpu/blocks/attention_integers.cpp
     cpu/blocks/dots.cpp
     cpu/blocks/gemm.cpp
+    cpu/blocks/gemm_step.cpp
     cpu/blocks/matrix_unit.cpp
     cpu/blocks/microkernel.cpp
     cpu/blocks/online_softmax.cpp
+    cpu/blocks/panels.cpp
     cpu/blocks/part_rows.cpp
     cpu/blocks/quantise.cpp
     cpu/blocks/scaled.cpp

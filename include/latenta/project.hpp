@@ -31,7 +31,23 @@ struct Projection {
   std::optional<TensorView> input_scale{};   ///< [1], float32
   std::optional<TensorView> input_offset{};  ///< [1], float32
   std::optional<TensorView> int_bias{};      ///< [outputs], int32
+  /// `weight` is the dense result of `pack_weight`. Only on the CPU, and not with `HeadRows`.
+  bool packed = false;
 };
+
+/// Outputs in a panel of a packed weight.
+inline constexpr std::int64_t kPackedColumns = 64;
+
+/// Consecutive inputs of one output that lie together in it.
+[[nodiscard]] constexpr std::int64_t packed_run(DType dtype) {
+  if (dtype == DType::kInt8) return 4;
+  return dtype == DType::kBFloat16 || dtype == DType::kFloat8E4M3 ? 2 : 1;
+}
+
+/// Copies a weight [outputs, inputs] to `packed`, which is dense and of the same shape and dtype,
+/// in the order that the CPU's kernels read: [outputs / 64, inputs / run, 64, run]. Both must
+/// divide. Each thread is the first to write the part that it will read.
+void pack_weight(const TensorView& weight, const TensorView& packed, const Context& context = {});
 
 /// The rows of a weight that each of H heads uses: some of its outputs / H.
 struct HeadRows {

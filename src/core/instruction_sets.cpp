@@ -20,6 +20,7 @@ namespace latenta {
 namespace cpu::portable { extern const KernelTable kTable; }
 namespace cpu::avx2 { extern const KernelTable kTable; }
 namespace cpu::avx512 { extern const KernelTable kTable; }
+namespace cpu::avx512_vnni { extern const KernelTable kTable; }
 namespace cpu::avx512_bf16 { extern const KernelTable kTable; }
 namespace cpu::amx { extern const KernelTable kTable; }
 namespace cpu::neon { extern const KernelTable kTable; }
@@ -49,10 +50,9 @@ bool has_avx512() {
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
-bool has_avx512_bf16() {
-  return has_avx512() && __builtin_cpu_supports("avx512bf16") &&
-         __builtin_cpu_supports("avx512vnni");
-}
+bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+
+bool has_avx512_bf16() { return has_avx512_vnni() && __builtin_cpu_supports("avx512bf16"); }
 
 /// Linux saves the tiles only of a process that has asked for them.
 [[maybe_unused]] bool has_amx() {
@@ -79,6 +79,10 @@ constexpr std::array kCandidates{
 #ifdef LATENTA_HAS_AVX512_BF16
     Candidate{&cpu::avx512_bf16::kTable, "AVX-512 F, BW, DQ, VL, BF16 and VNNI",
               LATENTA_HAS_AVX512_BF16, true},
+#endif
+#ifdef LATENTA_HAS_AVX512_VNNI
+    Candidate{&cpu::avx512_vnni::kTable, "AVX-512 F, BW, DQ, VL and VNNI", LATENTA_HAS_AVX512_VNNI,
+              true},
 #endif
 #ifdef LATENTA_HAS_AVX512
     Candidate{&cpu::avx512::kTable, "AVX-512 F, BW, DQ and VL", LATENTA_HAS_AVX512, true},

@@ -58,6 +58,7 @@ Matmul matmul_of(const TensorView& x, const Projection& projection, HeadRows row
   const TensorView by_head = projection.weight.split(0, x.shape[1]);
   const TensorView used = by_head.narrow(1, rows.first, count);
   Matmul matmul{.a = x, .b = rows.transposed ? used : used.transpose(1, 2)};
+  matmul.packed = projection.packed;
   if (projection.scale) {
     const bool blocks = projection.scale->rank == 2;
     matmul.b_scales = {.grid = blocks ? *projection.scale : as_column(*projection.scale),

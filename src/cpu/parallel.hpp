@@ -4,6 +4,7 @@
 #include <omp.h>
 
 #include <atomic>
+#include <optional>
 
 #include "core/index.hpp"
 
@@ -48,6 +49,48 @@ class alignas(64) Tickets {
 
  private:
   std::atomic<Index> next_{0};
+};
+
+constexpr Range share_of(Index count, Index thread, Index threads) {
+  return {count * thread / threads, count * (thread + 1) / threads};
+}
+
+/// Gives each thread an even stretch of tasks, the same at every call: it then reads weights in
+/// order, and those that it touched first, which lie on its NUMA node. Any thread may take from any
+/// share.
+class TaskShares {
+ public:
+  struct alignas(64) Cursor {
+    Index next;
+    Index end;
+  };
+
+  TaskShares() = default;
+  [[gnu::always_inline]] TaskShares(Cursor* cursors, Index tasks, int threads)
+      : cursors_(cursors), threads_(threads) {
+    for (int thread = 0; thread < threads; ++thread) {
+      const Range own = share_of(tasks, thread, threads);
+      cursors[thread] = {own.begin, own.end};
+    }
+  }
+
+  [[nodiscard]] int threads() const { return threads_; }
+
+  [[nodiscard, gnu::always_inline]] std::optional<Index> peek(int owner) const {
+    const Index next = std::atomic_ref(cursors_[owner].next).load(std::memory_order_relaxed);
+    return next < cursors_[owner].end ? std::optional(next) : std::nullopt;
+  }
+
+  [[nodiscard, gnu::always_inline]] std::optional<Index> take(int owner) const {
+    if (!peek(owner)) return std::nullopt;
+    const Index next =
+        std::atomic_ref(cursors_[owner].next).fetch_add(1, std::memory_order_relaxed);
+    return next < cursors_[owner].end ? std::optional(next) : std::nullopt;
+  }
+
+ private:
+  Cursor* cursors_ = nullptr;
+  int threads_ = 0;
 };
 
 }  // namespace latenta::cpu

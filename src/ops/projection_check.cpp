@@ -17,6 +17,24 @@ void refuse_any(const Check& check, std::initializer_list<Named> tensors, std::s
 
 }  // namespace
 
+void check_packed(const Check& check, Named weight) {
+  const TensorView& view = *weight.view;
+  const DType dtype = view.dtype;
+  check.that(view.device == Device::kCpu, weight.name, " must be on the CPU to be packed, got ",
+             name_of(view.device));
+  check.that(is_quantised(dtype) || dtype == DType::kFloat32 || dtype == DType::kBFloat16 ||
+                 dtype == DType::kFloat16,
+             weight.name, " must hold values or 8-bit codes to be packed, got ", name_of(dtype));
+  check.that(view.shape[0] % kPackedColumns == 0 && view.shape[1] % packed_run(dtype) == 0,
+             weight.name, " must have multiples of ", kPackedColumns, " outputs and ",
+             packed_run(dtype), " inputs to be packed, got ", view.shape[0], " and ",
+             view.shape[1]);
+  check.that(view.size() == 0 ||
+                 (view.strides[0] == view.shape[1] && (view.strides[1] == 1 || view.shape[1] == 1)),
+             weight.name, " must be dense to be packed, got strides ", view.strides[0], " and ",
+             view.strides[1]);
+}
+
 NamedProjection::NamedProjection(const std::array<std::string_view, 6>& names,
                                  const Projection* projection)
     : weight_(named(names[0], projection, &Projection::weight)),
@@ -24,12 +42,14 @@ NamedProjection::NamedProjection(const std::array<std::string_view, 6>& names,
       scale_(named(names[2], projection, &Projection::scale)),
       input_scale_(named(names[3], projection, &Projection::input_scale)),
       input_offset_(named(names[4], projection, &Projection::input_offset)),
-      int_bias_(named(names[5], projection, &Projection::int_bias)) {}
+      int_bias_(named(names[5], projection, &Projection::int_bias)),
+      packed_(projection != nullptr && projection->packed) {}
 
 Index NamedProjection::check(const Check& check, Dim outputs, Dim inputs, Named like) const {
   const TensorView& weight = *weight_.view;
   const bool quantised = is_quantised(weight.dtype);
   check.matrix(weight_, {outputs, inputs}, quantised ? weight_ : like);
+  if (packed_) check_packed(check, weight_);
   outputs.size = weight.shape[0];
   check.values(bias_, {outputs});
   check.that(!quantised || scale_.view != nullptr, scale_.name, " must be given with a weight of ",
@@ -59,6 +79,7 @@ Index NamedProjection::check(const Check& check, Dim outputs, Dim inputs, Named 
 
 void NamedProjection::check_weight_only(const Check& check) const {
   check.that(bias_.view == nullptr, weight_.name, " must have no bias, got one");
+  check.that(!packed_, weight_.name, " must not be packed where each head takes its own rows");
   refuse_any(check, {input_scale_}, "where each head takes its own rows");
 }
 

@@ -12,6 +12,9 @@ namespace latenta {
 #define LATENTA_PROJECTION_NAMES(name) \
   {name, name ".bias", name ".scale", name ".input_scale", name ".input_offset", name ".int_bias"}
 
+/// What `pack_weight` writes, as a matrix.
+void check_packed(const Check& check, Named weight);
+
 /// A projection, which may be absent, with the names that errors give its tensors.
 class NamedProjection {
  public:
@@ -27,6 +30,7 @@ class NamedProjection {
 
  private:
   Named weight_, bias_, scale_, input_scale_, input_offset_, int_bias_;
+  bool packed_;
 };
 
 }  // namespace latenta

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latenta._core.library import extension
+
 _RECIPE = "_latenta_recipe"
-_SAMPLES = 8  # Along each axis
 
 
 def version_of(tensor: Tensor) -> Hashable:
@@ -22,8 +23,7 @@ def fingerprint(tensor: Tensor) -> Hashable:
     """
     if not tensor.is_cpu:
         return version_of(tensor)
-    sample = tensor.detach()[tuple(slice(None, None, n // _SAMPLES + 1) for n in tensor.shape)]
-    return version_of(tensor), sample.double().numpy().tobytes()
+    return version_of(tensor), extension.sample_of(tensor.detach())
 
 
 class _Recipe:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 import latenta
+from latenta.bench import peers
 from latenta.bench.case import Case, Race, Work, copies_of, rotating
 from latenta.models.synthetic import Random
 
@@ -25,11 +26,8 @@ def mixed_lengths(shortest: int, longest: int) -> list[int]:
     return [round(shortest * (longest / shortest) ** (i * 13 % 32 / 31)) for i in range(32)]
 
 
-def attention_work(pairs: int, key_width: int, value_width: int, size: int, rounded: bool) -> Work:
-    """Probabilities are float32 unless rounded, and so is their product with the values."""
-    flops = 2 * pairs * (key_width + value_width)
-    rounded = rounded or latenta.active_isa() == "amx"  # Its terms are all bfloat16.
-    return Work(flops, size, float32_flops=0 if rounded else 2 * pairs * value_width)
+def attention_work(pairs: int, key_width: int, value_width: int, size: int) -> Work:
+    return Work(2 * pairs * (key_width + value_width), size)
 
 
 def _scores(q: Tensor, keys: Tensor, mask: Tensor | None) -> Tensor:
@@ -114,12 +112,12 @@ def decode(
     pairs = sum(queries * n - queries * (queries - 1) // 2 for n in lengths)
     compiled = torch.compile(partial(matmuls, torch.float32), dynamic=True)
     caches = [latenta.LatentCache.from_packed(buffer) for buffer in buffers]
+    others = peers.decoders(q, table, lengths, page_size, LATENT, SCALE) if queries == 1 else {}
     return Race(
         rotating(lambda each: ours(each).out, caches),
         {name: rotating(partial(peer, form), buffers) for name, form in DECODE_FORMS.items()},
-        attention_work(
-            pairs * heads, LATENT + ROPE, LATENT, sum(lengths) * (LATENT + ROPE) * 2, rounded
-        ),
+        attention_work(pairs * heads, LATENT + ROPE, LATENT, sum(lengths) * (LATENT + ROPE) * 2),
+        optional={name: rotating(call, buffers) for name, call in others.items()},
         compilable={"compiled fp32 matmuls": rotating(partial(peer, compiled), buffers)},
     )
 
@@ -130,10 +128,12 @@ def prefill(lengths: list[int], rounded: bool = False) -> Race:
     offsets = [0, *accumulate(lengths)]
     cu_seqlens = torch.tensor(offsets)
 
-    def peer(dtype: torch.dtype) -> Tensor:
+    def peer(
+        dtype: torch.dtype, flash: Callable[..., Tensor] = scaled_dot_product_attention
+    ) -> Tensor:
         # SDPA takes its flash path only if the values are as wide as the keys.
         qs, ks, vs = (x.to(dtype).transpose(0, 1)[None] for x in (q, k, pad(v, (0, 64))))
-        attend = partial(scaled_dot_product_attention, is_causal=True, scale=SCALE)
+        attend = partial(flash, is_causal=True, scale=SCALE)
         outs = [attend(qs[:, :, a:b], ks[:, :, a:b], vs[:, :, a:b]) for a, b in pairwise(offsets)]
         return torch.cat([out[0, ..., :value_width].transpose(0, 1) for out in outs]).to(q.dtype)
 
@@ -145,9 +145,9 @@ def prefill(lengths: list[int], rounded: bool = False) -> Race:
             ).out
         ),
         {"fp32 SDPA": partial(peer, torch.float32), "bf16 SDPA": partial(peer, torch.bfloat16)},
-        attention_work(
-            pairs * heads, key_width, value_width, q.nbytes + k.nbytes + 2 * v.nbytes, rounded
-        ),
+        attention_work(pairs * heads, key_width, value_width, q.nbytes + k.nbytes + 2 * v.nbytes),
+        optional=peers.prefills(q, k, v, lengths, SCALE)
+        | {name: partial(peer, q.dtype, flash) for name, flash in peers.flash_attentions().items()},
     )
 
 
@@ -171,7 +171,7 @@ def windowed_prefill(length: int, window: int) -> Race:
     return Race(
         lambda: ours().out,
         {"fp32 SDPA": partial(peer, torch.float32), "bf16 SDPA": partial(peer, torch.bfloat16)},
-        attention_work(pairs * 16, 128, 128, 4 * q.nbytes, False),
+        attention_work(pairs * 16, 128, 128, 4 * q.nbytes),
     )
 
 
@@ -206,8 +206,16 @@ CASES = [
     Case("mla_decode B=1 H=16 L=4096 queries=4", partial(decode, 16, [4096], queries=4)),
     Case("mla_decode B=1 H=16 L=4096 page=16", partial(decode, 16, [4096], page_size=16)),
     Case("mla_decode B=1 H=16 L=4096 page=1", partial(decode, 16, [4096], page_size=1)),
-    Case("mla_decode B=1 H=16 L=4096 rounded", partial(decode, 16, [4096], rounded=True)),
-    Case("mla_decode B=4 H=128 L=8192 rounded", partial(decode, 128, [8192] * 4, rounded=True)),
+    *(
+        Case(f"mla_decode B={b} H={h} L={n} rounded", partial(decode, h, [n] * b, rounded=True))
+        for b, h, n in [
+            (1, 16, 4096),
+            (1, 16, 32768),
+            (8, 16, 4096),
+            (1, 128, 4096),
+            (4, 128, 8192),
+        ]
+    ),
     *(Case(f"varlen_attention L={n}", partial(prefill, [n])) for n in (512, 2048, 8192)),
     Case("varlen_attention B=32 mixed", partial(prefill, mixed_lengths(32, 2048))),
     Case("varlen_attention L=8192 window=512", partial(windowed_prefill, 8192, 512)),

@@ -22,7 +22,7 @@ class Work:
     bytes: float
     copies: bool = False  # Writes about as much as it reads, so is held against copy bandwidth
     in_place: bool = False  # Writes where it read, which may be faster than a copy
-    float32_flops: float = 0  # Those of the flops that run in float32, whatever the inputs are
+    unquantised_flops: float = 0  # Those of an int8 case whose inputs are bfloat16
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,9 @@ class Race:
     work: Work | None  # None: it is held against no limit
     dtype: torch.dtype = torch.bfloat16
     compilable: dict[str, Call] = field(default_factory=dict)  # Peers that need torch.compile
-    optional: dict[str, Call] = field(default_factory=dict)  # Peers that some GPUs cannot run
+    optional: dict[str, Call] = field(default_factory=dict)  # Peers that some machines cannot run
     shown: tuple[str, ...] = ()  # Peers whose ratio is reported even if they are not the best
+    beside: dict[str, Call] = field(default_factory=dict)  # Other paths of latenta; no peers
     lossy: bool = False  # latenta rounds to 8 bits where a peer does not
 
 

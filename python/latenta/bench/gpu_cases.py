@@ -25,7 +25,7 @@ from latenta.bench.attention_cases import (
     mixed_lengths,
 )
 from latenta.bench.case import Case, Race, copies_of, rotating
-from latenta.bench.projection_cases import bmm, preprocess
+from latenta.bench.projection_cases import FORMS, bmm, label_of, preprocess
 from latenta.models.synthetic import V2_LITE, V3, Random
 
 PAGE = 64
@@ -105,7 +105,7 @@ def decode(heads: int, lengths: list[int], device: str = "cuda", **options: Any)
     return Race(
         rotating(ours, [latenta.LatentCache.from_packed(x) for x in buffers]),
         {"cuBLAS matmuls": rotating(by_matmuls, buffers)},
-        attention_work(sum(lengths) * heads, LATENT + ROPE, LATENT, size, rounded=True),
+        attention_work(sum(lengths) * heads, LATENT + ROPE, LATENT, size),
         compilable={
             "compiled matmuls": rotating(torch.compile(by_matmuls, dynamic=False), buffers)
         },
@@ -137,9 +137,7 @@ def prefill(lengths: list[int], heads: int, device: str = "cuda", **options: Any
             latenta.varlen_attention(q, k, v, cu_seqlens, cu_seqlens, scale=SCALE, **options).out
         ),
         {},
-        attention_work(
-            pairs * heads, key_width, value_width, q.nbytes + k.nbytes + 2 * v.nbytes, rounded=True
-        ),
+        attention_work(pairs * heads, key_width, value_width, q.nbytes + k.nbytes + 2 * v.nbytes),
         optional={name: partial(peer, backend) for name, backend in SDPA.items()},
     )
 
@@ -192,16 +190,20 @@ _CASES = [
         for states in (2, 8)
     ),
     *(
-        Case(f"mla_preprocess {name} T={tokens}", partial(preprocess, shape, tokens, "cuda"))
+        Case(
+            f"mla_preprocess {name} T={tokens}{label_of(form)}",
+            partial(preprocess, shape, tokens, "cuda", form),
+        )
         for name, shape in (("V3", V3), ("V2-Lite", V2_LITE))
-        for tokens in (1, 32, 128, 4096)
+        for form in FORMS
+        for tokens in ((1, 128) if form else (1, 32, 128, 4096))
     ),
     *(
         Case(f"bmm_transpose T={tokens} dense={axis}", partial(bmm, tokens, axis == "K", "cuda"))
         for axis in "NK"
         for tokens in (1, 128, 4096)
     ),
-    *quantised_cases.cases([(32, 16, 8192), (32, 128, 8192)], (1, 128), (1, 128), "cuda"),
+    *quantised_cases.cases([(32, 16, 8192), (32, 128, 8192)], (1, 128), "cuda"),
     *sparse_cases.cases("cuda", 32),
     *rope_cases.cases((1, 16384), "cuda"),
 ]

@@ -108,7 +108,7 @@ def decode_step(length: int, dtype: torch.dtype) -> Race:
         name: step.stock(each) for name, each in STOCK.items() if each.itemsize >= dtype.itemsize
     }
     flops = 2 * (step.weight_count + length * V2_LITE.heads * (ROW + V2_LITE.latent))
-    work = Work(flops, step.bytes, float32_flops=2 * length * V2_LITE.heads * V2_LITE.latent)
+    work = Work(flops, step.bytes)
     return Race(step.latenta(), peers, work, dtype, shown=("transformers fp32",))
 
 
@@ -122,9 +122,7 @@ def prefill_step(length: int) -> Race:
     pairs = length * (length + 1) // 2 * V2_LITE.heads
     flops = 2 * (length * step.weight_count + pairs * (V2_LITE.nope + V2_LITE.rope + V2_LITE.value))
     peers = {name: step.stock(dtype) for name, dtype in STOCK.items()}
-    return Race(
-        step.latenta(), peers, Work(flops, step.bytes, float32_flops=2 * pairs * V2_LITE.value)
-    )
+    return Race(step.latenta(), peers, Work(flops, step.bytes))
 
 
 def prefill_memory(name: str) -> Result:

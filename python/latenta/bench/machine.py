@@ -1,6 +1,5 @@
 """This machine, and probes of its limits."""
 
-import ctypes
 import platform
 from collections.abc import Callable
 from contextlib import suppress
@@ -37,19 +36,6 @@ def describe(device: torch.device) -> dict[str, str | int]:
     }
 
 
-def keep_freed_memory() -> None:
-    """Stops glibc from handing large blocks back to the system, for the rest of the process.
-
-    Otherwise each temporary costs page faults, and the peers, which make many, look slower than
-    they are under a caching allocator.
-    """
-    trim_threshold, mmap_max = -1, -4
-    with suppress(AttributeError):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, -1)
-
-
 def rotation_bytes() -> int:
     """Four times the last-level cache, and at least 256 MiB; a GPU's counts once it is in use."""
     if torch.cuda.is_initialized():
@@ -61,7 +47,7 @@ def rotation_bytes() -> int:
 
 
 def arithmetic_probe(dtype: torch.dtype, device: torch.device) -> Probe:
-    """The peak of the instruction that the kernels use for `dtype`; on a GPU, that of cuBLAS."""
+    """The peak of the fastest instruction for inputs of `dtype`; on a GPU, that of cuBLAS."""
     if device.type == "cuda" and dtype == torch.int8:
         codes = torch.randint(-128, 128, (8192, 8192), dtype=dtype, device=device)
         return Probe(lambda: torch._int_mm(codes, codes.T), 2 * len(codes) ** 3)

@@ -10,8 +10,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from latenta.bench.case import Call, Race, Result, Timing
-from latenta.bench.machine import arithmetic_probe, memory_probes
+from latenta.bench.case import Call, Race, Result, Timing, Work
+from latenta.bench.machine import Probe, arithmetic_probe, memory_probes
 
 # Peers round between their steps, so they cannot be held to latenta's own accuracy.
 AGREEMENT = 0.05
@@ -101,39 +101,47 @@ def run_race(name: str, race: Race, *, rounds: int, compile_peers: bool) -> Resu
     device, on_gpu = out.device, out.is_cuda
     peers = race.peers | race.optional | (race.compilable if compile_peers else {})
     peers = _agreeing(name, out, peers, race)
+    beside = _agreeing(name, out, race.beside, race)
 
-    contenders: dict[str, Callable[[], object]] = {"latenta": race.latenta, **peers}
+    probes = {} if race.work is None else _probes(race.work, race.dtype, device)
+    calls = {label: probe.run for label, probe in probes.items()}
+    calls |= {"latenta": race.latenta, **beside, **peers}
+    may_drop = [] if race.work is None else [peer for peer in peers if peer not in race.shown]
+    timings = _alternate(calls, rounds, may_drop, on_gpu)
+
+    ours, shown = timings["latenta"], [*race.shown, *beside]
+    figures = {f"x over {label}": timings[label].median / ours.median for label in shown}
+    result = Result(name, ours, peers={peer: timings[peer] for peer in peers}, figures=figures)
     if race.work is None:
-        timings = _alternate(contenders, rounds, [], on_gpu)
-        return Result(name, timings.pop("latenta"), peers=timings)
-
-    # A GPU is held against a copy, and all of its flops against the tensor cores.
-    work = replace(race.work, copies=True, float32_flops=0) if on_gpu else race.work
-    memory = {
-        f"memory {i}": probe
-        for i, probe in enumerate(memory_probes(work.copies, work.in_place, device))
-    }
-    probes = memory | {
-        "own": arithmetic_probe(race.dtype, device),
-        "float32": arithmetic_probe(torch.float32, device),
-    }
-    calls = {label: probe.run for label, probe in probes.items()} | contenders
-    timings = _alternate(calls, rounds, [peer for peer in peers if peer not in race.shown], on_gpu)
-
+        return result
     rates = {label: probe.amount / timings[label].median for label, probe in probes.items()}
-    bandwidth = max(rates[label] for label in memory)
-    arithmetic = (work.flops - work.float32_flops) / rates["own"] + work.float32_flops / rates[
-        "float32"
-    ]
-    limit, bound = max((arithmetic, "arithmetic"), (work.bytes / bandwidth, "memory"))
-    ours = timings["latenta"]
-    figures = {f"x over {peer}": timings[peer].median / ours.median for peer in race.shown}
-    figures |= {
-        f"{str(race.dtype).removeprefix('torch.')} peak GFLOP/s": rates["own"] / 1e9,
-        "float32 peak GFLOP/s": rates["float32"] / 1e9,
-        f"{'copy' if work.copies else 'read'} GB/s": bandwidth / 1e9,
+    return _with_limit(result, race.work, race.dtype, rates, race.work.copies or on_gpu)
+
+
+def _probes(work: Work, dtype: torch.dtype, device: torch.device) -> dict[str, Probe]:
+    """A GPU is held against a copy."""
+    memory = memory_probes(work.copies or device.type == "cuda", work.in_place, device)
+    dtypes = [dtype, torch.bfloat16] if work.unquantised_flops else [dtype]
+    return {f"memory {i}": probe for i, probe in enumerate(memory)} | {
+        _peak(each): arithmetic_probe(each, device) for each in dtypes
     }
-    return Result(name, ours, limit, bound, {peer: timings[peer] for peer in peers}, figures)
+
+
+def _peak(dtype: torch.dtype) -> str:
+    return f"{str(dtype).removeprefix('torch.')} peak GFLOP/s"
+
+
+def _with_limit(
+    result: Result, work: Work, dtype: torch.dtype, rates: dict[str, float], copies: bool
+) -> Result:
+    bandwidth = max(rate for label, rate in rates.items() if label.startswith("memory"))
+    arithmetic = (work.flops - work.unquantised_flops) / rates[_peak(dtype)]
+    if work.unquantised_flops:
+        arithmetic += work.unquantised_flops / rates[_peak(torch.bfloat16)]
+    limit, bound = max((arithmetic, "arithmetic"), (work.bytes / bandwidth, "memory"))
+    probed = {label: rate / 1e9 for label, rate in rates.items() if "peak" in label}
+    probed[f"{'copy' if copies else 'read'} GB/s"] = bandwidth / 1e9
+    return replace(result, limit=limit, bound=bound, figures=result.figures | probed)
 
 
 def peak_memory(call: Callable[[], object], device: torch.device | None = None) -> int:

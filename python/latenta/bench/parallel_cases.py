@@ -14,7 +14,6 @@ from torch import Tensor
 import latenta
 from latenta import LatentCache, MLAAttention, PageAllocator, context_parallel
 from latenta.bench.case import Call, Case, Result, copies_of, rotating
-from latenta.bench.machine import keep_freed_memory
 from latenta.bench.measure import AGREEMENT, DisagreementError, timing_of
 from latenta.bench.ranks import run_ranks
 from latenta.context_parallel import Grid, GridAllocator, Shard
@@ -74,7 +73,6 @@ def _race(name: str, shared: Call, alone: Call, rounds: int, calls: int, share: 
 
 
 def _decode(name: str, length: int) -> Result:
-    keep_freed_memory()
     random, shard = Random(), Shard(dist.get_rank(), RANKS)
     rows, lengths = random.normal(length, ROW), torch.tensor([length])
     q = (
@@ -96,7 +94,6 @@ def _decode(name: str, length: int) -> Result:
 
 
 def _prefill(name: str, length: int) -> Result:
-    keep_freed_memory()
     random, pages = Random(), length // PAGE
     layer = MLAAttention(random.weights(V2_LITE))
     hidden, cos_sin = (

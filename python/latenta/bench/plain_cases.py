@@ -44,7 +44,7 @@ def one_query(batch: int, heads: int, kv_heads: int, width: int, length: int) ->
             for name, dtype in DTYPES.items()
             for form, rows in shapes.items()
         },
-        attention_work(batch * heads * length, width, width, both.nbytes, rounded=False),
+        attention_work(batch * heads * length, width, width, both.nbytes),
     )
 
 
@@ -70,9 +70,7 @@ def vision(lengths: list[int]) -> Race:
             ).out
         ),
         {f"{name} SDPA": partial(peer, dtype) for name, dtype in DTYPES.items()},
-        attention_work(
-            heads * sum(n * n for n in lengths), width, width, fused.nbytes * 4 // 3, rounded=False
-        ),
+        attention_work(heads * sum(n * n for n in lengths), width, width, fused.nbytes * 4 // 3),
     )
 
 

@@ -59,7 +59,11 @@ def notes(results: Sequence[Result]) -> list[str]:
         if probed := [result.figures[unit] for result in results if unit in result.figures]:
             lines.append(f"  {unit}: {min(probed):.0f} to {max(probed):.0f}")
     for result in results:
-        figures = [f"{x:.1f} {unit}" for unit, x in result.figures.items() if unit not in _PROBED]
+        figures = [
+            f"{x:.{2 if x < 10 else 1}f} {unit}"
+            for unit, x in result.figures.items()
+            if unit not in _PROBED
+        ]
         if figures:
             lines.append(f"{result.name}: {'; '.join(figures)}")
         times = {"latenta": result.time, **result.peers}

@@ -34,14 +34,24 @@ def scoring(batch: int, length: int, quant: str | None, device: str) -> Race:
         scales = 1 if each.scale is None else each.scale[table].flatten(1)
         return scores[:, 0].float() * scales / math.sqrt(INDEX_HEADS * INDEX_WIDTH)
 
+    def ours(each: LatentCache) -> Tensor:
+        return latenta.index_scores(q, weights, each, table, lengths)
+
+    def plain_copies() -> list[LatentCache]:
+        rows = (keys.latent.float() * (1 if keys.scale is None else keys.scale)).to(q.dtype)
+        return copies_of(
+            LatentCache.from_packed(rows, latent_dim=INDEX_WIDTH), rows.nbytes, deepcopy
+        )
+
     flops = 2 * length * q.numel()
     return Race(
-        rotating(lambda each: latenta.index_scores(q, weights, each, table, lengths), copies),
+        rotating(ours, copies),
         {
             f"{name} matmuls": rotating(partial(peer, dtype), copies)
             for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16))
         },
-        Work(flops, keys.latent.nbytes, float32_flops=flops if quant else 0),
+        Work(flops, keys.latent.nbytes),
+        beside={"bfloat16 keys": rotating(ours, plain_copies())} if quant else {},
     )
 
 
@@ -96,12 +106,12 @@ def attention(batch: int, length: int, device: str) -> Race:
     return Race(
         rotating(ours, turns),
         {
-            DENSE: rotating(dense, gathered),
             "fp32 matmuls": rotating(partial(peer, torch.float32), turns),
             "bf16 matmuls": rotating(partial(peer, torch.bfloat16), turns),
         },
-        attention_work(slots.numel() * V3.heads, LATENT + ROPE, LATENT, size, False),
-        shown=(DENSE, "fp32 matmuls"),
+        attention_work(slots.numel() * V3.heads, LATENT + ROPE, LATENT, size),
+        shown=("fp32 matmuls",),
+        beside={DENSE: rotating(dense, gathered)},
     )
 
 

@@ -1,4 +1,4 @@
-"""Time each operator against the machine's limit and against PyTorch."""
+"""Time each operator against the machine's limit and against its peers."""
 
 import argparse
 import os
@@ -25,7 +25,6 @@ from latenta.bench import (
     sparse_cases,
 )
 from latenta.bench.case import Case, Result
-from latenta.bench.machine import keep_freed_memory
 from latenta.bench.measure import DisagreementError, run_race
 from latenta.cli.common import (
     CommandError,
@@ -78,7 +77,6 @@ def run(options: argparse.Namespace) -> int:
         console.print("Skipping the cases that compare with transformers, which is not installed.")
         cases = [case for case in cases if not case.needs_transformers]
 
-    keep_freed_memory()
     warnings.filterwarnings("ignore", "Torchinductor does not support code generation for complex")
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # 5.17 has no other name
     results: list[Result] = []

@@ -12,7 +12,7 @@ from latenta._core.internals import timeout_of
 from latenta.context_parallel.agreement import agree, member_of
 from latenta.context_parallel.ownership import Shard
 from latenta.weights.mla import MLAWeights
-from latenta.weights.projections import WEIGHT_BLOCK, AnyProjection, has_block_scales
+from latenta.weights.projections import WEIGHT_BLOCK, AnyProjection, has_block_scales, matrix_of
 
 
 class Grid:
@@ -97,8 +97,9 @@ def _own_of(whole: ProcessGroup, parts: list[list[int]]) -> ProcessGroup | None:
 
 def _part(name: str, whole: AnyProjection, axis: int, rank: int, ranks: int) -> AnyProjection:
     """A share of the outputs (axis 0), or of the inputs; the first of those adds the biases."""
-    size = whole.weight.shape[axis] // ranks
-    fields: dict[str, Any] = {"weight": whole.weight.narrow(axis, rank * size, size)}
+    matrix = matrix_of(whole)
+    size = matrix.shape[axis] // ranks
+    fields: dict[str, Any] = {"weight": matrix.narrow(axis, rank * size, size)}
     for field in ("scale", "int_bias", "bias"):
         tensor: Tensor | None = getattr(whole, field, None)
         if tensor is None:

@@ -22,12 +22,14 @@ from latenta.ops.preprocess import mla_preprocess
 from latenta.ops.project import project
 from latenta.ops.sparse import index_scores, sparse_mla
 from latenta.weights.mla import MLAWeights
+from latenta.weights.projections import shape_of
 
 
 def _begin(
     weights: MLAWeights, cache: object, key_cache: object, batch: GridBatch, options: Options
 ) -> Link:
-    shaped = {name: getattr(weights, name).weight for name in ("q_up", "kv_down", "kv_up", "out")}
+    parts = {name: getattr(weights, name) for name in ("q_up", "kv_down", "kv_up", "out")}
+    shaped = {name: x.weight.new_empty(()).expand(shape_of(x)) for name, x in parts.items()}
     settings = {
         "scale": weights.scale,
         "top_k": weights.top_k,
@@ -113,7 +115,7 @@ def run_on_grid(
         batch.selections[top_k] = slots, positions
 
     if not values:
-        return hidden.new_empty(0, len(weights.out.weight))
+        return hidden.new_empty(0, shape_of(weights.out)[0])
     joined = (values[0] if len(values) == 1 else torch.cat(values)).flatten(1)
     if batch.grid.decode_group is None:
         return project(joined, weights.out)

@@ -17,6 +17,7 @@ from latenta.layer.operands import Operands, flatten, operands_of
 from latenta.layer.options import Options
 from latenta.layer.routing import longest
 from latenta.weights.mla import MLAWeights
+from latenta.weights.projections import shape_of
 
 _mla_layer = register("mla_layer", composed.mla_layer)
 _mla_attend = register("mla_attend", composed.mla_attend)
@@ -95,7 +96,7 @@ def run_layer(
     operands, scale = operands_of(weights), batch.query_scale
     if scale is None and weights.position_scaling is not None:
         scale = weights.query_scale(batch.positions)
-    row = weights.out.weight.shape[:1] if project_out else (weights.heads, weights.value_dim)
+    row = shape_of(weights.out)[:1] if project_out else (weights.heads, weights.value_dim)
     out = hidden.new_empty(*hidden.shape[:1], *row)
     layer = _layer(weights, operands, cache, batch, options, keys)
     _mla_layer(hidden, out, cos_sin, batch.positions, scale, *operands.numbers, *layer)

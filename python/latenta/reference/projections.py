@@ -6,7 +6,12 @@ from latenta.cache.paged import LatentCache
 from latenta.reference.cache import write_cache
 from latenta.reference.rope import at_least_float32, rotate
 from latenta.weights.mla import MLAWeights, RMSNorm
-from latenta.weights.projections import AnyProjection, Int8Projection, StaticInt8Projection
+from latenta.weights.projections import (
+    AnyProjection,
+    Int8Projection,
+    StaticInt8Projection,
+    matrix_of,
+)
 from latenta.weights.quantization import dequantize, narrow, quantize, scale_for
 
 
@@ -41,11 +46,13 @@ def apply(x: Tensor, projection: AnyProjection) -> Tensor:
     bias = None if projection.bias is None else projection.bias.to(x.dtype)
     if isinstance(projection, Int8Projection):
         codes, scale = quantize(x, torch.int8, (1,))
-        sums = codes.double() @ projection.weight.double().T * scale
+        sums = codes.double() @ matrix_of(projection).double().T * scale
     elif isinstance(projection, StaticInt8Projection):
         _, _, input_scale, offset, int_bias, _ = projection
         codes = narrow(x.float() / input_scale + (0 if offset is None else offset), torch.int8)
-        sums = codes.double() @ projection.weight.double().T + (0 if int_bias is None else int_bias)
+        sums = codes.double() @ matrix_of(projection).double().T + (
+            0 if int_bias is None else int_bias
+        )
         sums = sums.masked_fill(x.isnan().any(1, keepdim=True), torch.nan)
     else:
         return torch.nn.functional.linear(x, dequantize(projection, x.dtype), bias)

@@ -22,7 +22,9 @@ from latenta.weights.projections import (
     StaticInt8Projection,
     check_form,
     mapped,
+    matrix_of,
     scale_shapes,
+    shape_of,
 )
 
 
@@ -43,6 +45,7 @@ class RMSNorm(NamedTuple):
 
 
 _PROJECTIONS = ("q_up", "q_down", "kv_down", "kv_up", "out")
+PACKED = ("q_down", "kv_down", "q_up", "out")  # Each head takes its own rows of kv_up.
 FORMS = ("fp8", "int8", "int8_static")
 _PARTS = (*_PROJECTIONS, "q_norm", "kv_norm")
 
@@ -107,7 +110,7 @@ class MLAWeights:
             )
         for name, part in indexer.projections().items():
             _check_part(f"indexer.{name}", part, self.q_up.weight)
-            inputs = len(self.q_down.weight) if name == "q" else self.hidden_dim
+            inputs = shape_of(self.q_down)[0] if name == "q" else self.hidden_dim
             if part.weight.shape[1] != inputs:
                 raise ValueError(
                     f"{op}: indexer.{name} must have {inputs} inputs, got {part.weight.shape[1]}"
@@ -128,7 +131,7 @@ class MLAWeights:
         if isinstance(self.kv_up, StaticInt8Projection):
             raise TypeError("MLAWeights: kv_up must not be static, as absorption skips its input")
         heads, nope, rope, value = self.heads, self.nope_dim, self.rope_dim, self.value_dim
-        q_up, kv_up, out = self.q_up.weight.shape, self.kv_up.weight.shape, self.out.weight.shape
+        q_up, kv_up, out = (shape_of(x) for x in (self.q_up, self.kv_up, self.out))
         if rope < 0:
             name, expected = "kv_down", f"[C + R, D] with C={self.latent_dim}"
         elif nope < 0 or q_up[0] % heads:
@@ -142,7 +145,7 @@ class MLAWeights:
             name, expected = "out", f"[D, H * V] with H={heads} and V={value}"
         else:
             return
-        shape = list(getattr(self, name).weight.shape)
+        shape = list(shape_of(getattr(self, name)))
         raise ValueError(f"MLAWeights: {name} must have shape {expected}, got {shape}")
 
     @classmethod
@@ -202,7 +205,7 @@ class MLAWeights:
 
     @property
     def hidden_dim(self) -> int:
-        return self.kv_down.weight.shape[1]
+        return shape_of(self.kv_down)[1]
 
     @property
     def latent_dim(self) -> int:
@@ -210,11 +213,11 @@ class MLAWeights:
 
     @property
     def rope_dim(self) -> int:
-        return self.kv_down.weight.shape[0] - self.latent_dim
+        return shape_of(self.kv_down)[0] - self.latent_dim
 
     @property
     def nope_dim(self) -> int:
-        return self.q_up.weight.shape[0] // self.heads - self.rope_dim
+        return shape_of(self.q_up)[0] // self.heads - self.rope_dim
 
     @property
     def value_dim(self) -> int:
@@ -270,6 +273,7 @@ class MLAWeights:
         for name in _PROJECTIONS:
             if not isinstance(part := getattr(self, name), Projection):
                 continue
+            part = part._replace(weight=matrix_of(part))
             if not part.weight.isfinite().all():
                 raise ValueError(f"{op}: {name} must be finite, got a NaN or an infinity")
             if name in inputs:
@@ -331,7 +335,8 @@ def _check_part(name: str, part: AnyProjection | RMSNorm, like: Tensor) -> None:
             raise ValueError(
                 f"MLAWeights: {name} must be dense along an axis, got strides {tensor.stride()}"
             )
-    if weight.dim() != 1 + matrix or (bias is not None and bias.shape != weight.shape[:1]):
+    shape = shape_of(part) if name in PACKED and not isinstance(part, RMSNorm) else weight.shape
+    if len(shape) != 1 + matrix or (bias is not None and bias.shape != shape[:1]):
         raise ValueError(
             f"MLAWeights: {name} must have a weight of {1 + matrix} axes and any bias as long as "
             f"the first, got {[list(x.shape) for x in (weight, bias) if x is not None]}"

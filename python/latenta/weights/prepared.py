@@ -10,11 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latenta._core.library import extension
 from latenta._core.staleness import fingerprint, refresh
-from latenta.weights.mla import MLAWeights
+from latenta.weights.mla import PACKED, MLAWeights
+from latenta.weights.projections import matrix_of
 
 _LINE, _HUGE_PAGE = 64, 2 << 20
 _IN_ORDER = ("q_down", "kv_down", "q_up", "kv_up", "out")  # As a step reads them
+_PANEL, _RUNS = 64, {torch.int8: 4, torch.bfloat16: 2, torch.float8_e4m3fn: 2}  # See project.hpp
 
 
 def _block(size: int, device: torch.device) -> Tensor:
@@ -28,8 +31,21 @@ def _block(size: int, device: torch.device) -> Tensor:
     return whole[-whole.data_ptr() % _HUGE_PAGE :][:size]
 
 
+def _packed(matrix: Tensor, room: Tensor) -> Tensor | None:
+    """A view of `room` with the values of `matrix`, as [outputs / 64, 64, inputs / run, run]."""
+    (outputs, inputs), run = matrix.shape, _RUNS.get(matrix.dtype, 1)
+    if not matrix.is_cpu or not matrix.numel() or outputs % _PANEL or inputs % run:
+        return None
+    extension.pack_weight(matrix.detach(), room, torch.get_num_threads())
+    return room.view(outputs // _PANEL, inputs // run, _PANEL, run).transpose(1, 2)
+
+
 class PreparedWeights:
-    """Owns a copy of each projection's matrix: all in one block, row by row, in a step's order.
+    """Owns a copy of each projection's matrix: all in one block, in a step's order.
+
+    On a CPU, each but `kv_up` is packed as the kernels stream it, if 64 divides its outputs. It
+    then has four axes, and `weight.reshape(outputs, inputs)` is the matrix again. `mla_preprocess`
+    and `project` take the weights of `current()` too.
 
     Norms, biases, scales and an indexer stay the caller's own tensors.
     """
@@ -63,9 +79,11 @@ class PreparedWeights:
         parts: dict[str, Any] = {}
         with torch.inference_mode(False), torch.no_grad():
             block = _block(starts[-1], original.q_up.weight.device)
-            for start, (name, matrix) in zip(starts, matrices.items(), strict=False):
-                copy = block[start : start + matrix.nbytes].view(matrix.dtype).view(matrix.shape)
-                parts[name] = getattr(original, name)._replace(weight=copy.copy_(matrix))
+            for start, name in zip(starts, matrices, strict=False):
+                matrix = matrix_of(part := getattr(original, name))
+                room = block[start : start + matrix.nbytes].view(matrix.dtype).view(matrix.shape)
+                packed = _packed(matrix, room) if name in PACKED else None
+                parts[name] = part._replace(weight=room.copy_(matrix) if packed is None else packed)
         self._weights = replace(original, **parts)
 
 

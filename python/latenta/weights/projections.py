@@ -55,6 +55,18 @@ STORED = {
 }
 
 
+def shape_of(projection: AnyProjection) -> tuple[int, ...]:
+    """[outputs, inputs], also of a packed weight: that is the matrix with both axes cut in two."""
+    shape = projection.weight.shape
+    return (shape[0] * shape[1], shape[2] * shape[3]) if len(shape) == 4 else shape
+
+
+def matrix_of(projection: AnyProjection) -> Tensor:
+    """The weight with two axes; a copy, if it is packed."""
+    weight = projection.weight
+    return weight.reshape(shape_of(projection)) if weight.dim() == 4 else weight
+
+
 def has_block_scales(projection: AnyProjection) -> bool:
     return isinstance(projection, Fp8Projection) and projection.scale.dim() != 1
 
@@ -79,8 +91,8 @@ def check_form(op: str, name: str, projection: object) -> None:
 
 def scale_shapes(projection: AnyProjection) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """The shape and dtype of each tensor that a form has besides its weight and bias."""
-    outputs = projection.weight.shape[:1]
-    blocks = tuple(-(-count // WEIGHT_BLOCK) for count in projection.weight.shape)
+    outputs = shape_of(projection)[:1]
+    blocks = tuple(-(-count // WEIGHT_BLOCK) for count in shape_of(projection))
     every = {
         "scale": (blocks if has_block_scales(projection) else outputs, torch.float32),
         "input_scale": ((1,), torch.float32),
@@ -100,6 +112,7 @@ def scales_of(projection: AnyProjection | None) -> list[Tensor | None]:
 
 def mapped(projection: AnyProjection, convert: Callable[[Tensor], Tensor]) -> AnyProjection:
     """Codes and scales follow `convert` to another device, but not to another dtype."""
+    projection = projection._replace(weight=matrix_of(projection))
 
     def one(field: str, tensor: Tensor) -> Tensor:
         if field == "bias" or isinstance(projection, Projection):

@@ -13,6 +13,7 @@ from latenta.weights.projections import (
     Projection,
     StaticInt8Projection,
     has_block_scales,
+    matrix_of,
 )
 
 LARGEST = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
@@ -80,10 +81,10 @@ def with_static_input(
 def dequantize(projection: AnyProjection, dtype: torch.dtype) -> Tensor:
     """The weight's values."""
     if isinstance(projection, Projection):
-        return projection.weight.to(dtype)
+        return matrix_of(projection).to(dtype)
     refresh(*projection)
     wide = torch.promote_types(dtype, torch.float32)
-    weight, scale = projection.weight.to(wide), projection.scale.to(wide)
+    weight, scale = matrix_of(projection).to(wide), projection.scale.to(wide)
     if has_block_scales(projection):
         for axis, count in enumerate(weight.shape):
             scale = scale.repeat_interleave(WEIGHT_BLOCK, axis).narrow(axis, 0, count)

@@ -8,10 +8,6 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-/// Stored rows in a register tile: their words, four sums each and one register of vectors fill
-/// the register file.
-constexpr Index kRows = kRegisters == 32 ? 6 : 3;
-
 /// Registers that hold vectors.
 constexpr Index registers_for(Index count) { return count <= 2 ? count : 4; }
 
@@ -25,10 +21,10 @@ constexpr Index groups_for(Index count) {
 using Line = std::array<std::byte, kCacheLine>;
 
 /// The last bytes of a tile's rows, followed by zeros.
-[[gnu::noinline]] std::array<Line, kRows> tails_of(const Source& part, Index row, Index offset,
-                                                   Index bytes) {
-  std::array<Line, kRows> tails{};
-  for (Index m = 0; m < std::min(kRows, part.count - row); ++m) {
+[[gnu::noinline]] std::array<Line, kDotRows> tails_of(const Source& part, Index row, Index offset,
+                                                      Index bytes) {
+  std::array<Line, kDotRows> tails{};
+  for (Index m = 0; m < std::min(kDotRows, part.count - row); ++m) {
     std::memcpy(tails[m].data(), part.rows[row + m] + offset, bytes);
   }
   return tails;
@@ -42,18 +38,19 @@ template <typename Reader, int kHeld, int kGroups>
   const Index stride = ahead.stride_for(kHeld * kLineSteps);
   const Index total = dots.parts[0].count;
 
-  for (Index row = 0; row < total; row += kRows) {
-    std::array<std::array<Vec, 4>, kRows> sums{};
+  for (Index row = 0; row < total; row += kDotRows) {
+    std::array<std::array<Vec, 4>, kDotRows> sums{};
     const float* vectors = dots.vectors;
     const auto step = [&](const auto& address_of) __attribute__((always_inline)) {
-      std::array<Vec, kRows> words{};
+      std::array<Vec, kDotRows> words{};
 #pragma GCC unroll 6
-      for (Index m = 0; m < kRows; ++m) words[m] = Reader::template repeat<kGroups>(address_of(m));
+      for (Index m = 0; m < kDotRows; ++m)
+        words[m] = Reader::template repeat<kGroups>(address_of(m));
 #pragma GCC unroll 4
       for (Index v = 0; v < kHeld; ++v, vectors += kLanes) {
         const Vec vector = in_register(load(vectors));
 #pragma GCC unroll 6
-        for (Index m = 0; m < kRows; ++m) {
+        for (Index m = 0; m < kDotRows; ++m) {
           sums[m][v] = multiply_add<Reader::kFormat>(vector, words[m], sums[m][v]);
         }
       }
@@ -61,22 +58,22 @@ template <typename Reader, int kHeld, int kGroups>
 
     for (const Source& part : dots.parts) {
       // Past the last row, it is read again and its sums are dropped.
-      std::array<const std::byte*, kRows> rows{};
+      std::array<const std::byte*, kDotRows> rows{};
 #pragma GCC unroll 6
-      for (Index m = 0; m < kRows; ++m) rows[m] = part.rows[std::min(row + m, total - 1)];
+      for (Index m = 0; m < kDotRows; ++m) rows[m] = part.rows[std::min(row + m, total - 1)];
 
       Index at = part.first * Reader::kSize;
       const Index end = at + part.width * Reader::kSize;
       for (; at + kCacheLine <= end; at += kCacheLine) {
 #pragma GCC unroll 6
-        for (Index m = 0; m < kRows; ++m) ahead.step(stride);
+        for (Index m = 0; m < kDotRows; ++m) ahead.step(stride);
 #pragma GCC unroll 4
         for (Index i = 0; i < kCacheLine; i += kStepBytes) {
           step([&](Index m) { return rows[m] + at + i; });
         }
       }
       if (at < end) [[unlikely]] {
-        const std::array<Line, kRows> tails = tails_of(part, row, at, end - at);
+        const std::array<Line, kDotRows> tails = tails_of(part, row, at, end - at);
         for (Index i = 0; i < round_up(end - at, kStepBytes * kGroups); i += kStepBytes) {
           step([&](Index m) { return tails[m].data() + i; });
         }
@@ -84,7 +81,7 @@ template <typename Reader, int kHeld, int kGroups>
     }
 
 #pragma GCC unroll 6
-    for (Index m = 0; m < kRows; ++m) {
+    for (Index m = 0; m < kDotRows; ++m) {
       if (row + m < total)
         store(dots.c + (row + m) * kMaxDotVectors, sum_groups<kGroups>(sums[m], [](Vec a, Vec b) {
                 return add_sums(Reader::kFormat, a, b);

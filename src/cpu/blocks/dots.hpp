@@ -14,6 +14,10 @@ namespace latenta::cpu::LATENTA_ISA {
 
 inline constexpr Index kMaxDotVectors = kLanes;
 
+/// Stored rows in a register tile: their words, four sums each and one register of vectors fill
+/// the register file.
+inline constexpr Index kDotRows = kRegisters == 32 ? 6 : 3;
+
 /// Words that `load_dot_vectors` fills.
 Index dot_vector_words(Format format, Index count, Index width);
 

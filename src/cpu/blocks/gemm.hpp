@@ -9,6 +9,7 @@
 #include "core/arena.hpp"
 #include "core/matmul.hpp"
 #include "cpu/blocks/prefetch.hpp"
+#include "cpu/parallel.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
@@ -51,27 +52,48 @@ class StoreSink final : public GemmSink {
 struct Gemm : Matmul {
   const GemmSink* sink;
   Index column_unit = 1;  ///< The sink gets whole runs of this many columns
+  /// The sink rounds to bfloat16, so `a` times a scale may be rounded likewise.
+  bool may_round = false;
 };
 
+/// Bounds for all the products that share some scratch memory.
 struct GemmShape {
   Index tokens;
-  Index column_unit;
+  Index weights;  ///< Of all that run together
+  Index column_unit = 1;
+  bool packed = false;  ///< Whether any may be
 };
 
-/// A thread's tiles, for products of at most this many tokens and this column unit.
+/// A thread's tiles.
 struct GemmTiles {
   GemmTiles(Arena& arena, const GemmShape& shape);
 
   float* a;
   float* b;
-  float* sums;
+  float* sums;  ///< [token][sums_pitch(columns)]
+  float* row_factors;
   const std::byte** rows;
   const std::byte** scales;
 };
 
-using GemmScratch = Repeated<GemmTiles, GemmShape>;
+/// Scratch memory for as many of `threads` as the work can keep busy.
+class GemmScratch {
+ public:
+  static constexpr Index kMostGemms = 2;
 
-/// Runs independent products, with one set of tiles for each of `threads`.
-void run_gemms(std::span<const Gemm> gemms, const GemmScratch& scratch, int threads);
+  GemmScratch(Arena& arena, int threads, const GemmShape& shape);
+
+  /// Runs at most kMostGemms independent products.
+  void run(std::span<const Gemm> gemms) const;
+
+ private:
+  int threads_;
+  int workers_;
+  Index room_;
+  Repeated<GemmTiles, GemmShape> tiles_;
+  TaskShares::Cursor* cursors_;
+  float* partials_;
+  Index* arrived_;
+};
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -18,7 +18,7 @@ void multiply_square(const Product& product, Index row, Index column, const Tail
                      Prefetcher& ahead) {
   using Unit = Tiles<kFormat == Format::kIntegers, kDown, kAcross>;
   const Pace pace = ahead.pace_for(Index{kDown} * kAcross * kLanes * kLanes);
-  const float* a = product.a + row * kRowPitch;
+  const float* a = product.a + row * product.a_pitch;
   finish_stores();
   Unit::clear();
   for (Index word = 0; word < product.depth; word += kLanes) {
@@ -28,7 +28,7 @@ void multiply_square(const Product& product, Index row, Index column, const Tail
       Unit::load_b(tail.data(), kSide);
     }
     for (Index term = 0; term < product.terms; ++term)
-      Unit::multiply(a + term * kTermWords + word, kRowPitch);
+      Unit::multiply(a + term * kTermWords + word, product.a_pitch);
     ahead.step(pace);
   }
 
@@ -77,6 +77,41 @@ void multiply_on_tiles(const Product& product, Prefetcher& ahead) {
     multiply_as<Format::kIntegers>(product, ahead);
   } else {
     multiply_as<Format::kBFloat16Pair>(product, ahead);
+  }
+}
+
+void multiply_on_tiles(const PanelProduct& piece, const std::byte* next, float* room) {
+  const Index words = words_for(piece.format, piece.depth);
+  PrefetchList list;
+  list.add(next, piece.depth * kPackedColumns * size_of(piece.b_dtype));
+  Prefetcher ahead =
+      list.spread_over(round_up(piece.rows, kLanes) * words * kPackedColumns / kLanes);
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): `multiply_on_tiles` only reads it
+  auto* b = const_cast<float*>(reinterpret_cast<const float*>(words_of_panel(piece, room)));
+  const Index block = piece.factors == nullptr ? words : words_for(piece.format, kWeightBlock);
+
+  // Threads may share a sum piece by piece, so a piece's blocks are added up before they meet C.
+  alignas(kCacheLine) std::array<float, kSide * kPackedColumns> totals;
+  alignas(kCacheLine) std::array<float, kPackedColumns> factors;
+  for (Index row = 0; row < piece.rows; row += kSide) {
+    const Index rows = std::min(kSide, piece.rows - row);
+    for (Index word = 0; word < words; word += block) {
+      if (piece.factors != nullptr) factors.fill(piece.factors[word / block]);
+      multiply_on_tiles({.format = piece.format,
+                         .rows = rows,
+                         .columns = kPackedColumns,
+                         .depth = std::min(block, words - word),
+                         .a = reinterpret_cast<const float*>(piece.a + row * piece.a_pitch) + word,
+                         .a_pitch = piece.a_pitch / 4,
+                         .b = b + word * kPackedColumns,
+                         .b_pitch = kPackedColumns,
+                         .c = totals.data(),
+                         .c_pitch = kPackedColumns,
+                         .accumulate = word > 0,
+                         .column_factors = piece.factors == nullptr ? nullptr : factors.data()},
+                        ahead);
+    }
+    add_to_sums(piece, {row, row + rows}, totals.data());
   }
 }
 

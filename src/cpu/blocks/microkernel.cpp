@@ -55,14 +55,16 @@ template <typename Reader, bool kRowMajorA, int kRows, int kVectors>
     const Index first = source->first + column;
     const Index bytes = kVectors * Reader::kValues * Reader::kSize;
     const Pace pace =
-        ahead.pace_for(Index{kRows} * kVectors +
-                       (Reader::kSize == 1 ? work_to_widen(bytes) : work_to_load(bytes)));
+        ahead.pace_for(Index{kRows} * kVectors + (Reader::kSize == 1 && kFormat == Format::kFloat
+                                                      ? work_to_widen(bytes)
+                                                      : work_to_load(bytes)));
+    constexpr bool kScales = Reader::kSize == 1 && kFormat == Format::kFloat;
     const std::byte* const* scales = source->scales.rows;
-    const Index place = Reader::kSize == 1 ? source->first_scale() : 0;
+    const Index place = kScales ? source->first_scale() : 0;
     for (; left > 0; --left, rows += values_per_word(kFormat)) {
       ahead.step(pace);
       auto b_row = Reader::template across<kVectors>(rows, first);
-      if constexpr (Reader::kSize == 1) {
+      if constexpr (kScales) {
         const Vec scale = splat(read<float>(*scales++ + place) * Reader::kUnit);
 #pragma GCC unroll 4
         for (Vec& values : b_row) values *= scale;
@@ -160,6 +162,14 @@ void load_and_multiply(const Source& rows, const Product& product, Prefetcher& a
   const bool whole = rows.width == kPanel &&
                      rows.count == product.depth * values_per_word(product.format) &&
                      !on_matrix_unit(product.format);
+#ifdef LATENTA_BFLOAT16_DOT
+  if (!kHasMatrixUnit && whole && product.format == Format::kBFloat16Pair &&
+      size_of(rows.dtype) == 1) {
+    return with_byte_dtype(rows.dtype, [&]<DType kType>() {
+      if constexpr (!kHasMatrixUnit) multiply_with<CodeReader<kType>>(product, &rows, ahead);
+    });
+  }
+#endif
   if (whole && rows.is_scaled() && rows.has_one_scale()) {
     with_byte_dtype(rows.dtype, [&]<DType kType>() {
       multiply_with<ScaledReader<kType>>(product, &rows, ahead);

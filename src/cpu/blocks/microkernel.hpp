@@ -31,6 +31,7 @@ struct Product {
   const float* a;
   /// 0, as for all integers: A(m, k) is a[m * kRowPitch + k]. Otherwise it is a[k * a_step + m].
   Index a_step = 0;
+  Index a_pitch = kRowPitch;  ///< Only a matrix unit takes another
   float* b;
   Index b_pitch;
   float* c;
@@ -38,8 +39,9 @@ struct Product {
   bool accumulate;                 ///< Add to C rather than replace it
   const float* rescale = nullptr;  ///< If set, row m of C is first multiplied by rescale[m]
   const float* factors =
-      nullptr;    ///< If set, row m of A . B is multiplied by factors[m]; only bfloat16
-  int terms = 1;  ///< On a matrix unit, A may be a sum of several
+      nullptr;  ///< If set, row m of A . B is multiplied by factors[m]; only bfloat16
+  const float* column_factors = nullptr;  ///< The same for its columns
+  int terms = 1;                          ///< On a matrix unit, A may be a sum of several
 };
 
 /// Takes a product's sums to C. A copy of what it needs, which stores to C cannot alias.
@@ -51,7 +53,8 @@ class Epilogue {
         pitch_(product.c_pitch),
         accumulate_(product.accumulate),
         rescale_(product.rescale),
-        factors_(product.factors) {}
+        factors_(product.factors),
+        column_factors_(product.column_factors) {}
 
   template <std::size_t kVectors>
   [[gnu::always_inline]] void write(Index row, Index column, std::array<Vec, kVectors> sums) const {
@@ -59,6 +62,11 @@ class Epilogue {
     if (kFormat == Format::kBFloat16Pair && factors_ != nullptr) {
 #pragma GCC unroll 4
       for (Vec& sum : sums) sum *= factors_[row];
+    }
+    if (kFormat == Format::kBFloat16Pair && column_factors_ != nullptr) {
+#pragma GCC unroll 4
+      for (std::size_t v = 0; v < kVectors; ++v)
+        sums[v] *= load(column_factors_ + column + v * kLanes);
     }
     if (accumulate_) {
       const Vec keep = splat(rescale_ == nullptr ? 1 : rescale_[row]);
@@ -79,6 +87,7 @@ class Epilogue {
   bool accumulate_;
   const float* rescale_;
   const float* factors_;
+  const float* column_factors_;
 };
 
 void multiply(const Product& product, Prefetcher& ahead);

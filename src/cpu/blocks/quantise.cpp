@@ -77,19 +77,38 @@ void quantise_input(const TensorView& input, const Projection& projection,
                quantise_row);
 }
 
-void round_groups(DType dtype, const std::byte* row, Index width, Index group, Range part,
-                  float* values) {
-  for (Index first = part.begin / group * group; first < part.end; first += group) {
-    const float largest =
-        largest_magnitude(dtype, row + first * size_of(dtype), std::min(group, width - first));
-    const float scale = std::max(largest, kLeastGroupSize) / kLargestFloat8;
-    const Index end = std::min(first + group, part.end);
+float GroupedRow::scale_of(Index first) const {
+  const float largest =
+      largest_magnitude(dtype, values + first * size_of(dtype), std::min(group, width - first));
+  return std::max(largest, kLeastGroupSize) / kLargestFloat8;
+}
+
+void round_groups(const GroupedRow& row, Range part, float* values) {
+  for (Index first = part.begin / row.group * row.group; first < part.end; first += row.group) {
+    const float scale = row.scale_of(first);
+    const Index end = std::min(first + row.group, part.end);
     for (Index i = std::max(first, part.begin); i < end; i += kLanes) {
       float* at = values + (i - part.begin);
       const Index bytes = 4 * (end - i);
       store_first(at, round_to_float8(load_first<Vec>(at, bytes) / scale) * scale, bytes);
     }
   }
+}
+
+float round_to_codes(const GroupedRow& row, Range part, [[maybe_unused]] float* words) {
+  const float scale = row.scale_of(part.begin / row.group * row.group);
+#ifdef LATENTA_BFLOAT16_DOT
+  with_dtype(row.dtype, [&]<DType kType>() {
+    const auto codes_at = [&](Index i) {
+      if (i >= part.end) return Vec{};
+      return round_to_float8(load_values<kType>(row.values + i * size_of(kType), part.end - i) /
+                             scale);
+    };
+    for (Index i = part.begin; i < part.end; i += kByteRun, words += kLanes)
+      store(words, pack_bfloat16(codes_at(i), codes_at(i + kLanes)));
+  });
+#endif
+  return scale;
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

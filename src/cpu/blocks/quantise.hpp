@@ -19,8 +19,20 @@ float round_to_int8(DType dtype, const std::byte* source, Index count, std::byte
 void quantise_input(const TensorView& input, const Projection& projection,
                     const QuantisedRows& target, int threads);
 
-/// `values` holds `part` of a stored row. Rounds each to fp8, in units of its group's scale.
-void round_groups(DType dtype, const std::byte* row, Index width, Index group, Range part,
-                  float* values);
+/// A stored row that is rounded to fp8 in groups, each in units of its own scale.
+struct GroupedRow {
+  [[nodiscard]] float scale_of(Index first) const;
+
+  DType dtype;
+  const std::byte* values;
+  Index width;
+  Index group;
+};
+
+/// Rounds `values`, which hold `part` of the row.
+void round_groups(const GroupedRow& row, Range part, float* values);
+
+/// Stores the codes of `part` of one group as pairs of bfloat16, and returns their scale.
+float round_to_codes(const GroupedRow& row, Range part, float* words);
 
 }  // namespace latenta::cpu::LATENTA_ISA

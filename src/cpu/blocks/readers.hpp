@@ -7,7 +7,7 @@
 #include <array>
 
 #include "cpu/blocks/format.hpp"
-#include "cpu/simd/bytes.hpp"
+#include "cpu/simd/float8.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
@@ -96,12 +96,29 @@ struct Int8Reader {
 /// 8-bit codes as bfloat16, which holds them all, in kRunUnit.
 template <DType kType>
 struct CodeReader {
+  static constexpr Format kFormat = Format::kBFloat16Pair;
   static constexpr Index kValues = kByteRun;
   static constexpr Index kSize = 1;
   static Vec read(const std::byte* source, Index left) {
     const auto [low, high] =
         left >= kValues ? widen_run<kType>(source) : widen_run<kType>(source, left);
     return pack_bfloat16(low, high);
+  }
+
+  /// Of e4m3, only where `widens_float8_quickly`.
+  template <int kVectors>
+  static std::array<Vec, kVectors> across(const std::byte* const* rows, Index first) {
+    static_assert(kVectors == 4);
+    if constexpr (kType == DType::kFloat8E4M3) {
+      return zip_float8(load(rows[0] + first), load(rows[1] + first));
+    } else {
+      std::array<Vec, kVectors> words{};
+#pragma GCC unroll 4
+      for (Index v = 0; v < kVectors; ++v, first += kLanes)  // An integer's float ends in zeros.
+        words[v] = from_bits(bits_of(from_int8(rows[0] + first)) >> 16 |
+                             bits_of(from_int8(rows[1] + first)));
+      return words;
+    }
   }
 };
 #endif

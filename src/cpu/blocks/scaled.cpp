@@ -4,7 +4,7 @@
 
 #include "cpu/blocks/dots.hpp"
 #include "cpu/blocks/microkernel.hpp"
-#include "cpu/simd/bytes.hpp"
+#include "cpu/simd/float8.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
@@ -138,7 +138,55 @@ template <DType kType, int kCount>
   shared = ahead;
 }
 
+#ifdef LATENTA_BFLOAT16_DOT
+template <int kCount>
+[[gnu::noinline]] void multiply_float8_rows(const ScaledDots dots, Prefetcher& shared) {
+  const Source& source = dots.rows;
+  Prefetcher ahead = shared;
+  const Index stride = ahead.stride_for(Index{2} * kCount);
+  const Stretches stretches(source);
+  for (Index row = 0; row < source.count; ++row) {
+    const std::byte* from = source.rows[row] + source.first;
+    std::array<Vec, 4> totals{};
+    stretches.walk(source.scales.rows[row], [&](Index i, Index end,
+                                                float factor) __attribute__((always_inline)) {
+      std::array<std::array<Vec, 2>, kCount> sums{};
+      const auto step = [&](Vec codes) __attribute__((always_inline)) {
+        ahead.step(stride);
+        const std::array<Vec, 2> values = widen_float8_mingled(codes);
+#pragma GCC unroll 8
+        for (Index j = 0; j < Index{2} * kCount; ++j) {
+          const Vec vector = load(dots.vectors + j / 2 * dots.pitch + i / 2 + j % 2 * kLanes);
+          sums[j / 2][j % 2] = dot_bfloat16(values[j % 2], vector, sums[j / 2][j % 2]);
+        }
+      };
+      for (; i + kCodeRun <= end; i += kCodeRun) step(load(from + i));
+      if (i < end) [[unlikely]]
+        step(load_first<Vec>(from + i, end - i));
+      const Vec scale = splat(factor * kRunUnit<DType::kFloat8E4M3>);
+#pragma GCC unroll 4
+      for (Index v = 0; v < kCount; ++v) totals[v] = fma(sums[v][0] + sums[v][1], scale, totals[v]);
+    });
+    store(dots.c + row * kMaxDotVectors, sum_groups<1>(totals));
+  }
+  shared = ahead;
+}
+#endif
+
 }  // namespace
+
+void arrange_scaled_vectors([[maybe_unused]] Format format, [[maybe_unused]] float* vectors,
+                            [[maybe_unused]] Index pitch, [[maybe_unused]] Index count,
+                            [[maybe_unused]] Index words) {
+#ifdef LATENTA_BFLOAT16_DOT
+  for (Index v = 0; format == Format::kBFloat16Pair && v < count; ++v, vectors += pitch) {
+    for (Index i = 0; i < words; i += Index{2} * kLanes) {
+      const Vec second = i + kLanes < words ? load(vectors + i + kLanes) : Vec{};
+      store(vectors + i, mingle(load(vectors + i), second));
+    }
+  }
+#endif
+}
 
 void widen_rows(const Source& source, float* tile, Index pitch, Prefetcher& ahead) {
   with_byte_dtype(source.dtype,
@@ -146,6 +194,13 @@ void widen_rows(const Source& source, float* tile, Index pitch, Prefetcher& ahea
 }
 
 void multiply(const ScaledDots& dots, Prefetcher& ahead) {
+#ifdef LATENTA_BFLOAT16_DOT
+  if (dots.format == Format::kBFloat16Pair) {
+    constexpr std::array kByCount{multiply_float8_rows<1>, multiply_float8_rows<2>,
+                                  multiply_float8_rows<3>, multiply_float8_rows<kMaxScaledVectors>};
+    return kByCount[dots.count - 1](dots, ahead);
+  }
+#endif
   with_byte_dtype(dots.rows.dtype, [&]<DType kType>() {
     constexpr std::array kByCount{multiply_rows<kType, 1>, multiply_rows<kType, 2>,
                                   multiply_rows<kType, 3>, multiply_rows<kType, kMaxScaledVectors>};

@@ -110,6 +110,68 @@ void pair_rows(const Source source, float* tile, Prefetcher& shared) {
   }
   shared = ahead;
 }
+
+/// The same from codes.
+template <DType kType>
+void pair_code_rows(const Source source, float* tile, Prefetcher& shared) {
+  Prefetcher ahead = shared;
+  const Pace pace = ahead.pace_for(work_to_load(source.width * 4));
+  for (Index row = 0; row < source.count; row += 2, tile += kPanel) {
+    const auto codes_of = [&](Index r) {
+      return r < source.count ? load_first<Vec>(source.rows[r] + source.first, source.width)
+                              : Vec{};
+    };
+    const std::array both{codes_of(row), codes_of(row + 1)};
+    const std::array rows{reinterpret_cast<const std::byte*>(both.data()),
+                          reinterpret_cast<const std::byte*>(&both[1])};
+    const auto words = CodeReader<kType>::template across<4>(rows.data(), 0);
+    for (Index v = 0; v < 4; ++v) store(tile + v * kLanes, words[v]);
+    ahead.step(pace);
+  }
+  shared = ahead;
+}
+
+void copy_float8_rows(const Source source, float* tile, Index pitch, Prefetcher& shared) {
+  Prefetcher ahead = shared;
+  const Pace pace = ahead.pace_for(work_to_load(source.width));
+  for (Index row = 0; row < source.count; ++row, tile += pitch) {
+    const std::byte* from = source.rows[row] + source.first;
+    Index i = 0;
+    for (; i + kCodeRun <= source.width; i += kCodeRun) {
+      const auto [first, second] = widen_float8(load(from + i));
+      store(tile + i / 2, first);
+      store(tile + i / 2 + kLanes, second);
+    }
+    for (; i < source.width; i += kByteRun)
+      store(tile + i / 2, CodeReader<DType::kFloat8E4M3>::read(from + i, source.width - i));
+    ahead.step(pace);
+  }
+  shared = ahead;
+}
+
+/// Codes go through the transposition in fours, before they are widened: that halves the shuffles.
+void transpose_float8(const Source source, float* tile, Index pitch, Prefetcher& shared) {
+  Prefetcher ahead = shared;
+  const Pace pace = ahead.pace_for(2 * work_to_load(kLanes * kCodeRun));
+  for (Index row = 0; row < source.count; row += kLanes) {
+    const std::byte* const* rows = source.rows + row;
+    for (Index value = 0; value < source.width; value += kCodeRun) {
+      std::array<Vec, kLanes> square{};
+#pragma GCC unroll 16
+      for (Index i = 0; i < kLanes; ++i) square[i] = load(rows[i] + source.first + value);
+      transpose(square);
+      float* to = tile + value / 2 * pitch + row;
+#pragma GCC unroll 16
+      for (Index i = 0; i < kLanes; ++i, to += 2 * pitch) {
+        const auto [first, second] = widen_float8_lanes(square[i]);
+        store(to, first);
+        store(to + pitch, second);
+      }
+      ahead.step(pace);
+    }
+  }
+  shared = ahead;
+}
 #endif
 
 /// The first (kHalf = 0) or the last kLanes values of `a`, each followed by that of `b`.
@@ -172,6 +234,8 @@ void transpose_scaled(const Source& source, float* tile, Index pitch, Prefetcher
 void load_rows(Format format, const Source& source, float* tile, Index pitch, Prefetcher& ahead) {
 #ifdef LATENTA_BFLOAT16_DOT
   if (format == Format::kBFloat16Pair && size_of(source.dtype) == 1) {
+    if (source.dtype == DType::kFloat8E4M3 && widens_float8_quickly())
+      return copy_float8_rows(source, tile, pitch, ahead);
     return with_byte_dtype(source.dtype, [&]<DType kType>() {
       copy_rows<CodeReader<kType>>(source, tile, pitch, ahead);
     });
@@ -184,6 +248,16 @@ void load_rows(Format format, const Source& source, float* tile, Index pitch, Pr
 
 void load_columns(Format format, const Source& source, float* tile, Index pitch,
                   Prefetcher& ahead) {
+#ifdef LATENTA_BFLOAT16_DOT
+  if (format == Format::kBFloat16Pair && size_of(source.dtype) == 1) {
+    if (source.dtype == DType::kFloat8E4M3 && widens_float8_quickly() &&
+        source.count % kLanes == 0 && source.width % kCodeRun == 0)
+      return transpose_float8(source, tile, pitch, ahead);
+    return with_byte_dtype(source.dtype, [&]<DType kType>() {
+      transpose_rows<CodeReader<kType>, false>(source, tile, pitch, ahead);
+    });
+  }
+#endif
   if (source.is_scaled()) return transpose_scaled(source, tile, pitch, ahead);
   with_reader(format, source.dtype, [&]<typename Reader>() {
     if constexpr (std::is_same_v<Reader, FloatReader<DType::kBFloat16>>) {
@@ -196,6 +270,10 @@ void load_columns(Format format, const Source& source, float* tile, Index pitch,
 
 void load_panel(Format format, const Source& source, float* tile, Prefetcher& ahead) {
 #ifdef LATENTA_BFLOAT16_DOT
+  if (format == Format::kBFloat16Pair && size_of(source.dtype) == 1) {
+    return with_byte_dtype(source.dtype,
+                           [&]<DType kType>() { pair_code_rows<kType>(source, tile, ahead); });
+  }
   if (format == Format::kBFloat16Pair) return pair_rows(source, tile, ahead);
 #endif
   if (format == Format::kIntegers) return join_int8_rows(source, tile, ahead);

@@ -51,7 +51,7 @@ struct Source {
 };
 
 /// Rows that are summed along their length, each padded to whole vectors: tile[row * pitch + word].
-/// As pairs of bfloat16, 8-bit rows are still to be multiplied by `factor_of`.
+/// As pairs of bfloat16, here and below, 8-bit rows are still to be multiplied by `factor_of`.
 void load_rows(Format format, const Source& source, float* tile, Index pitch, Prefetcher& ahead);
 
 /// The same, transposed: tile[word * pitch + row]. Scaled rows have at most kDepth values.

@@ -4,8 +4,9 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-GemmScratch scratch_for(Arena& arena, const TensorView& a, int threads) {
-  return {arena, threads, {.tokens = a.shape[0], .column_unit = 1}};
+template <typename Args>
+GemmScratch scratch_for(Arena& arena, const Args& args, int threads) {
+  return {arena, threads, {.tokens = args.a.shape[0], .weights = args.b.size()}};
 }
 
 template <typename Args>
@@ -13,13 +14,13 @@ void run(const Args& args, const Launch& launch) {
   Arena arena(launch.workspace);
   const StoreSink sink(args.out);
   const Gemm gemm{matmul_of(args), &sink};
-  run_gemms({&gemm, 1}, scratch_for(arena, args.a, launch.threads), launch.threads);
+  scratch_for(arena, args, launch.threads).run({&gemm, 1});
 }
 
 template <typename Args>
 std::size_t scratch_size(const Args& args, const Launch& launch) {
   Arena arena;
-  scratch_for(arena, args.a, launch.threads);
+  scratch_for(arena, args, launch.threads);
   return arena.workspace_size();
 }
 

@@ -48,6 +48,19 @@ TensorView take_tensor(Arena& arena, DType dtype, Index tokens, Index heads, Ind
   return TensorView::dense(data, dtype, {tokens, heads, width});
 }
 
+GemmShape gemm_shape_of(const MlaWeights& weights, Index tokens) {
+  GemmShape shape{.tokens = tokens,
+                  .weights = 0,
+                  .column_unit = std::max<Index>(weights.q_up.weight.shape[0] / weights.heads, 1)};
+  for (const Projection* part : {weights.q_down ? &*weights.q_down : nullptr, &weights.q_up,
+                                 &weights.kv_down, &weights.kv_up}) {
+    if (part == nullptr) continue;
+    shape.weights += part->weight.size();
+    shape.packed = shape.packed || part->packed;
+  }
+  return shape;
+}
+
 struct StageScratch {
   StageScratch(Arena& arena, const MlaPreprocessArgs& args, int threads)
       : widths(args),
@@ -60,7 +73,7 @@ struct StageScratch {
         for_q_up(take_quantised_rows(arena, tokens, args.weights.q_up)),
         for_kv_down(take_quantised_rows(arena, tokens, args.weights.kv_down)),
         rows(arena, threads, widths),
-        gemm(arena, threads, {tokens, widths.nope + widths.rope}) {}
+        gemm(arena, threads, gemm_shape_of(args.weights, tokens)) {}
 
   Widths widths;
   Index tokens;
@@ -159,7 +172,7 @@ class Stages final : public GemmSink {
     return {matmul_of(input, projection, quantised), &sink, column_unit};
   }
 
-  void run_all(std::span<const Gemm> gemms) const { run_gemms(gemms, scratch_.gemm, threads_); }
+  void run_all(std::span<const Gemm> gemms) const { scratch_.gemm.run(gemms); }
 
   void normalise_queries(const RmsNorm& norm, const TensorView& q_inner) const {
     const int threads = threads_for(static_cast<double>(q_inner.size() * 4), threads_);
@@ -190,8 +203,9 @@ class Stages final : public GemmSink {
 
   void absorb_queries() const {
     const StoreSink sink(stretch(args_.q));
-    run_all(std::array{
-        Gemm{matmul_of(q_nope_, args_.weights.kv_up, {.transposed = true}, widths_.nope), &sink}});
+    run_all(
+        std::array{Gemm{matmul_of(q_nope_, args_.weights.kv_up, {.transposed = true}, widths_.nope),
+                        &sink, 1, true}});
   }
 
   /// None if the token is not rotated. Only an uncached token can lie outside the table.

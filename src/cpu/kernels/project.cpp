@@ -15,7 +15,10 @@ struct ProjectScratch {
       : quantised(take_quantised_rows(
             arena, args.head_rows ? 0 : std::min(kQuantisedTokens, args.x.shape[0]),
             args.projection)),
-        gemm(arena, threads, {.tokens = args.x.shape[0], .column_unit = 1}) {}
+        gemm(arena, threads,
+             {.tokens = args.x.shape[0],
+              .weights = args.projection.weight.size(),
+              .packed = args.projection.packed}) {}
 
   QuantisedRows quantised;
   GemmScratch gemm;
@@ -28,8 +31,8 @@ void run(const ProjectArgs& args, const Launch& launch) {
     if (stretch.matmul.integers)
       quantise_input(stretch.input, args.projection, scratch.quantised, launch.threads);
     const StoreSink sink(stretch.out);
-    const Gemm gemm{stretch.matmul, &sink};
-    run_gemms({&gemm, 1}, scratch.gemm, launch.threads);
+    const Gemm gemm{stretch.matmul, &sink, 1, args.out.dtype == DType::kBFloat16};
+    scratch.gemm.run({&gemm, 1});
   });
 }
 

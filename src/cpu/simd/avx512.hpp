@@ -61,7 +61,7 @@ inline Vec from_int8(const void* source) {
   return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_epi8(source)));
 }
 
-#ifndef LATENTA_BFLOAT16_DOT
+#ifndef LATENTA_INTEGER_DOT
 inline constexpr int kIntegersPerWord = 2;
 inline constexpr int kWeightOffset = 0;
 
@@ -78,7 +78,9 @@ inline Bits dot_integers(Vec inputs, Vec weights, Bits sums) {
   return std::bit_cast<Bits>(
       _mm512_dpbusd_epi32(std::bit_cast<__m512i>(sums), raised, _mm512_castps_si512(inputs)));
 }
+#endif
 
+#ifdef LATENTA_BFLOAT16_DOT
 /// c + a.low * b.low + a.high * b.high, for the two bfloat16 values in each lane.
 inline Vec dot_bfloat16(Vec a, Vec b, Vec c) {
   return _mm512_dpbf16_ps(c, std::bit_cast<__m512bh>(a), std::bit_cast<__m512bh>(b));
@@ -95,6 +97,32 @@ Vec zip_bfloat16(Vec a, Vec b) {
 
 /// The values of `a` and then of `b`, which bfloat16 must hold exactly.
 inline Vec pack_bfloat16(Vec a, Vec b) { return std::bit_cast<Vec>(_mm512_cvtne2ps_pbh(b, a)); }
+
+// VBMI is asked for at run time, so the compiler must not know of it.
+#ifdef LATENTA_X86_MODEL
+inline bool has_byte_tables() { return true; }
+#else
+inline bool has_byte_tables() { return __builtin_cpu_supports("avx512vbmi"); }
+#endif
+
+/// For each byte of `places`, without its highest bit, that byte of `first` and `second`.
+inline Vec look_up_bytes(Vec places, Vec first, Vec second) {
+#ifdef LATENTA_X86_MODEL
+  return std::bit_cast<Vec>(_mm512_permutex2var_epi8(
+      _mm512_castps_si512(first), _mm512_castps_si512(places), _mm512_castps_si512(second)));
+#else
+  asm("vpermi2b %2, %1, %0" : "+v"(places) : "v"(first), "v"(second));
+  return places;
+#endif
+}
+
+/// In each 16 bytes, the first 8 of `low` with those of `high`; and the last 8.
+inline std::array<Vec, 2> zip_bytes(Vec low, Vec high) {
+  const __m512i a = _mm512_castps_si512(low);
+  const __m512i b = _mm512_castps_si512(high);
+  return {std::bit_cast<Vec>(_mm512_unpacklo_epi8(a, b)),
+          std::bit_cast<Vec>(_mm512_unpackhi_epi8(a, b))};
+}
 #endif
 
 /// A bit for each lane in which a comparison held.

@@ -17,6 +17,13 @@ inline constexpr float kRunUnit = kType == DType::kFloat8E4M3 ? 256 : 1;
 template <>
 inline constexpr float kRunUnit<DType::kFloat4E2M1> = 1 << 14;
 
+/// Moved under float16's four low exponent bits, e4m3 keeps its subnormals. The fifth holds a copy
+/// of the sign, and must be set for NaN alone: the one code in which adding 1 carries.
+[[gnu::always_inline]] inline std::array<Vec, 2> widen_moved_float8(Pairs moved) {
+  const auto [low, high] = halves_of(moved ^ ((moved + 0x80) & 0x4000));
+  return {from_float16(low), from_float16(high)};
+}
+
 /// kByteRun values, in kRunUnit.
 template <DType kType>
 [[gnu::always_inline]] inline std::array<Vec, 2> widen_run(const std::byte* source) {
@@ -31,11 +38,7 @@ template <DType kType>
         halves_of(std::bit_cast<Pairs>((apart & 0x0E000E00) | (apart << 3 & 0x80008000)));
     return {from_float16(low), from_float16(high)};
   } else {
-    // Moved under float16's four low exponent bits, e4m3 keeps its subnormals. The fifth holds a
-    // copy of the sign, and must be set for NaN alone: the one code in which adding 1 carries.
-    const Pairs moved = widen_bytes(load<Shorts>(source)) << 7;
-    const auto [low, high] = halves_of(moved ^ ((moved + 0x80) & 0x4000));
-    return {from_float16(low), from_float16(high)};
+    return widen_moved_float8(widen_bytes(load<Shorts>(source)) << 7);
   }
 }
 

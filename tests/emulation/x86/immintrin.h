@@ -11,6 +11,8 @@
 #include <cstring>
 #include <limits>
 
+#define LATENTA_X86_MODEL
+
 using __m128 = float __attribute__((vector_size(16)));
 using __m512 = float __attribute__((vector_size(64)));
 using __m128i = std::int64_t __attribute__((vector_size(16)));
@@ -101,7 +103,16 @@ MODELLED __m512 _mm512_unpacklo_ps(__m512 a, __m512 b) { BY_LANE(__m512, float, 
 MODELLED __m512 _mm512_unpackhi_ps(__m512 a, __m512 b) { BY_LANE(__m512, float, (i % 2 == 0 ? a : b)[i / 4 * 4 + i % 4 / 2 + 2]); }
 MODELLED __m512 _mm512_shuffle_ps(__m512 a, __m512 b, int order) { BY_LANE(__m512, float, (i % 4 < 2 ? a : b)[i / 4 * 4 + (order >> i % 4 * 2 & 3)]); }
 MODELLED __m512 _mm512_shuffle_f32x4(__m512 a, __m512 b, int order) { BY_LANE(__m512, float, (i < 8 ? a : b)[(order >> i / 4 * 2 & 3) * 4 + i % 4]); }
+MODELLED __m512i _mm512_unpacklo_epi8(__m512i a, __m512i b) { BY_LANE(__m512i, std::uint8_t, (i % 2 == 0 ? AS(std::uint8_t, a) : AS(std::uint8_t, b))[i / 16 * 16 + i % 16 / 2]); }
+MODELLED __m512i _mm512_unpackhi_epi8(__m512i a, __m512i b) { BY_LANE(__m512i, std::uint8_t, (i % 2 == 0 ? AS(std::uint8_t, a) : AS(std::uint8_t, b))[i / 16 * 16 + i % 16 / 2 + 8]); }
 // clang-format on
+
+MODELLED __m512i _mm512_permutex2var_epi8(__m512i a, __m512i places, __m512i b) {
+  const model::Lanes<std::uint8_t, __m512i> first(a);
+  const model::Lanes<std::uint8_t, __m512i> second(b);
+  const model::Lanes<std::uint8_t, __m512i> place(places);
+  BY_LANE(__m512i, std::uint8_t, ((place.at[i] & 64) == 0 ? first : second).at[place.at[i] & 63]);
+}
 
 MODELLED __m512i _mm512_permutex2var_epi16(__m512i a, __m512i places, __m512i b) {
   const model::Lanes<std::uint16_t, __m512i> first(a);

@@ -28,7 +28,6 @@ def small_machine(monkeypatch):
     """Nothing here is timed, so few buffers rotate and the allocator is left alone."""
     for module in (machine, latenta.bench.case):
         monkeypatch.setattr(module, "rotation_bytes", lambda: 1 << 20)
-    monkeypatch.setattr(bench, "keep_freed_memory", lambda: None)
 
 
 def test_doctor_checks_every_operator(backend, capsys, kernels):

@@ -10,7 +10,7 @@ from latenta import MLAAttention, MLAWeights, PageAllocator
 from latenta.integrations.transformers.swap import MEMORIES
 from latenta.models.synthetic import LayerShape, Random
 from models import assert_logits_close, attention_layers, build, tokens
-from support import assert_same_bits
+from support import assert_accurate, assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -27,7 +27,8 @@ def output(layer):
 
 
 def assert_follows(layer, weights):
-    assert_same_bits([output(layer)], [output(MLAAttention(weights))])
+    assert_same_bits([output(layer)], [output(MLAAttention(weights, prepare=True))])
+    assert_accurate(output(layer), output(MLAAttention(weights)).double())
 
 
 @pytest.mark.parametrize("form", [None, "fp8", "int8"])

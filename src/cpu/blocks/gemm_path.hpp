@@ -1,0 +1,127 @@
+// Which kernel multiplies a product, in which format, and how far along k in one step. All of it
+// follows from the operands and the number of tokens, and none from the thread count.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "cpu/blocks/dots.hpp"
+#include "cpu/blocks/gemm.hpp"
+#include "cpu/blocks/microkernel.hpp"
+#include "cpu/blocks/panels.hpp"
+#include "cpu/blocks/scaled.hpp"
+#include "cpu/gemm_plan.hpp"
+#include "cpu/simd/float8.hpp"
+
+namespace latenta::cpu::LATENTA_ISA {
+
+enum class GemmKernel : std::uint8_t {
+  kPanels,      ///< Weights are packed
+  kDots,        ///< Few tokens, and weights that are dense along k are read in place
+  kScaledDots,  ///< The same, from 8 bits
+  kTiles,       ///< Weights are laid out as they are used
+};
+
+/// Words of activations that rows of weights meet in place: whole rows stream better than parts.
+constexpr Index kInPlaceWords = 16384;
+constexpr Index kInPlaceTokens = 2 * kMaxDotVectors;
+
+/// Scaled weights meet a few tokens at a time, whose words must stay in L1.
+constexpr Index kScaledInPlaceWords = kInPlaceWords / 4;
+
+/// Whole register tiles, whose sums fit where a panel of weights would lie.
+constexpr Index kInPlaceColumns = 48;
+static_assert(kInPlaceColumns * kMaxDotVectors <= kDepth * kPanel);
+
+/// With few tokens the sums are small, and whole rows of `b` stream better than parts of them.
+constexpr Index kFewTokens = 64;
+constexpr Index kWideTaskColumns = 512;
+
+/// Up to so many tokens, packed weights are a stream from memory, in slices of so many values.
+constexpr Index kStreamedTokens = kMostStreamedRows;
+constexpr Index kStreamedSlice = 1024;
+static_assert(kStreamedTokens * kStreamedSlice <= kInPlaceWords);
+
+inline Index in_place_work(Index tokens) {
+  return tokens / kMaxDotVectors * dot_work(kMaxDotVectors) + dot_work(tokens % kMaxDotVectors);
+}
+
+/// Whether each column has one scale for each kWeightBlock values of k.
+inline bool has_steady_scales(const Gemm& gemm, const BlockScales& scales) {
+  if (!scales.rows_along_k) return true;
+  return scales.block_rows == kWeightBlock && scales.first_row % kWeightBlock == 0 &&
+         (scales.head_rows % kWeightBlock == 0 || gemm.b.shape[0] == 1);
+}
+
+/// Every 8-bit code is a bfloat16 value, so scales can wait until a stretch of k is summed.
+inline Format scaled_format(const Gemm& gemm, const BlockScales& scales) {
+  const bool exact =
+      gemm.a_group > 0 ? gemm.a_group % kWeightBlock == 0 : gemm.a.dtype == DType::kBFloat16;
+  const bool is_fp8 = gemm.b.dtype == DType::kFloat8E4M3;
+  if (!exact || (is_fp8 && !widens_float8_quickly())) return Format::kFloat;
+  // For a few tokens, only fp8 weights have a kernel that makes pairs in registers.
+  const bool few = gemm.a.shape[0] <= kMaxScaledVectors;
+  if (few && (!is_fp8 || gemm.a_group > 0)) return Format::kFloat;
+  const bool folds = gemm.may_round && scales.block_rows == 1 && !few;
+  return has_steady_scales(gemm, scales) || folds ? kBFloat16Format : Format::kFloat;
+}
+
+struct GemmPath {
+  GemmPath() = default;
+
+  explicit GemmPath(const Gemm& product) : gemm(&product), format(format_for(product.a.dtype)) {
+    if (gemm->integers) format = Format::kIntegers;
+    if (gemm->b_scales) format = scaled_format(*gemm, *gemm->b_scales);
+    const Index tokens = gemm->a.shape[0];
+    const Index per_word = values_per_word(format);
+    const bool has_codes = gemm->b_scales && format != Format::kFloat;
+    uses_matrix_unit = on_matrix_unit(format) && tokens > 4;
+    const bool in_place = gemm->dense_along_k() && !uses_matrix_unit;
+    if (gemm->packed) {
+      kernel = GemmKernel::kPanels;
+      step = tokens <= kStreamedTokens ? kStreamedSlice : panel_words(format) * per_word;
+    } else if (in_place && !gemm->b_scales && tokens <= kInPlaceTokens) {
+      kernel = GemmKernel::kDots;
+      step = kInPlaceWords / std::max<Index>(in_place_work(tokens), 1) / kLanes * kLanes * per_word;
+    } else if (in_place && gemm->b_scales && tokens <= (has_codes ? 1 : 4) * kMaxScaledVectors) {
+      kernel = GemmKernel::kScaledDots;
+      const Index words =
+          tokens > 1 ? kScaledInPlaceWords / std::min(tokens, kMaxScaledVectors) : kInPlaceWords;
+      step = words / kDepth * kDepth * per_word;
+    } else {
+      uses_matrix_unit = on_matrix_unit(format);
+      step = has_codes ? kWeightBlock : kDepth * per_word;
+    }
+  }
+
+  [[nodiscard]] GemmExtent extent() const {
+    GemmExtent extent{.tokens = gemm->a.shape[0],
+                      .heads = gemm->b.shape[0],
+                      .columns = gemm->b.shape[2],
+                      .depth = gemm->a.shape[2],
+                      .unit = gemm->column_unit,
+                      .widest = kTaskColumns};
+    if (kernel == GemmKernel::kPanels) {
+      extent.unit = std::lcm(extent.unit, kPackedColumns);
+      if (extent.tokens <= kStreamedTokens) {
+        extent.widest = kPackedColumns;
+        extent.slice = step;
+      }
+    } else if (kernel == GemmKernel::kTiles) {
+      if (extent.unit == 1) extent.unit = 64;
+      if (extent.tokens <= kFewTokens) extent.widest = kWideTaskColumns;
+    } else {
+      if (extent.unit == 1) extent.unit = kDotRows;
+      extent.widest = 3 * kInPlaceColumns;
+    }
+    return extent;
+  }
+
+  const Gemm* gemm = nullptr;
+  GemmKernel kernel = GemmKernel::kTiles;
+  Format format = Format::kFloat;
+  bool uses_matrix_unit = false;
+  Index step = 0;  ///< Values of k
+};
+
+}  // namespace latenta::cpu::LATENTA_ISA

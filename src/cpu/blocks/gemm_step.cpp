@@ -1,0 +1,386 @@
+#include "cpu/blocks/gemm_step.hpp"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "cpu/blocks/matrix_unit.hpp"
+#include "cpu/blocks/quantise.hpp"
+
+namespace latenta::cpu::LATENTA_ISA {
+namespace {
+
+/// How far the prefetcher runs ahead of weights that are read in place.
+constexpr Index kLeadBytes = Index{32} << 10;
+
+/// Rows of a matrix, and the values of each that a step needs.
+struct Block {
+  const std::byte* origin;
+  Index stride;  ///< In bytes
+  Index count;
+  Index width;
+  DType dtype;
+
+  [[nodiscard]] Index row_bytes() const { return width * size_of(dtype); }
+};
+
+Block a_block(const GemmStep& step) {
+  const TensorView& a = step.gemm().a;
+  return {a.at(step.tokens.begin, step.head, step.depth.begin), a.strides[0] * size_of(a.dtype),
+          step.tokens.size(), step.depth.size(), a.dtype};
+}
+
+Block b_block(const GemmStep& step, Range columns) {
+  const TensorView& b = step.gemm().b;
+  const std::byte* origin = b.at(step.head, step.depth.begin, columns.begin);
+  if (step.gemm().dense_along_k()) {
+    return {origin, b.strides[2] * size_of(b.dtype), columns.size(), step.depth.size(), b.dtype};
+  }
+  return {origin, b.strides[1] * size_of(b.dtype), step.depth.size(), columns.size(), b.dtype};
+}
+
+/// The scales of `b_block(step, columns)`; `rows` gets an entry for each of its rows.
+RowScales b_scales(const GemmStep& step, Range columns, const BlockScales& blocks,
+                   const std::byte** rows) {
+  struct Axis {
+    Index first;
+    Index count;
+    Index block;
+    Index stride;
+  };
+  const auto [down, across] =
+      blocks.rows_along_k ? std::pair(step.depth, columns) : std::pair(columns, step.depth);
+  Axis outer{blocks.first_row + step.head * blocks.head_rows + down.begin, down.size(),
+             blocks.block_rows, 4 * blocks.grid.strides[0]};
+  Axis inner{across.begin, across.size(), blocks.block_columns, 4 * blocks.grid.strides[1]};
+  if (blocks.rows_along_k == step.gemm().dense_along_k()) std::swap(outer, inner);
+  const std::byte* scale = blocks.grid.at(0) + outer.first / outer.block * outer.stride;
+  for (Index i = 0, left = outer.block - outer.first % outer.block; i < outer.count; ++i, --left) {
+    if (left == 0) {
+      scale += outer.stride;
+      left = outer.block;
+    }
+    rows[i] = scale;
+  }
+  return {rows, inner.stride, inner.block, inner.first};
+}
+
+/// The scale of one weight.
+float scale_at(const BlockScales& scales, Index head, Index k, Index n) {
+  const Index row = scales.first_row + head * scales.head_rows + (scales.rows_along_k ? k : n);
+  return read<float>(scales.grid.at(row / scales.block_rows,
+                                    (scales.rows_along_k ? n : k) / scales.block_columns));
+}
+
+float unit_of(DType codes) { return codes == DType::kInt8 ? 1 : kRunUnit<DType::kFloat8E4M3>; }
+
+/// What the sums of a panel's codes are multiplied by, within one step.
+void find_column_factors(const GemmStep& step, const BlockScales& scales, Range panel,
+                         std::array<float, kPanel>& factors) {
+  const auto factor_of = [&](Index n) {
+    return scale_at(scales, step.head, step.depth.begin, n) * unit_of(step.gemm().b.dtype);
+  };
+  const Index block = scales.rows_along_k ? scales.block_columns : scales.block_rows;
+  const Index first = scales.rows_along_k ? 0 : scales.first_row + step.head * scales.head_rows;
+  for (Index n = panel.begin; n < panel.end;) {
+    const Index count = std::min(block - (first + n) % block, panel.end - n);
+    std::fill_n(&factors[n - panel.begin], count, factor_of(n));
+    n += count;
+  }
+}
+
+/// Multiplies a step's activations, which lie as pairs, by the scales of the rows that they meet.
+void fold_scales(const GemmStep& step, const BlockScales& scales, float* a, Index pitch) {
+  std::array<std::array<float, kWeightBlock / 2>, 2> halves{};
+  const Index row = scales.first_row + step.head * scales.head_rows + step.depth.begin;
+  for (Index k = 0; k < step.depth.size(); ++k)
+    halves[k % 2][k / 2] = read<float>(scales.grid.at(row + k)) * unit_of(step.gemm().b.dtype);
+  for (Index token = 0; token < step.tokens.size(); ++token, a += pitch) {
+    for (Index i = 0; 2 * i < step.depth.size(); i += kLanes) {
+      const Vec words = load(a + i);
+      store(a + i,
+            make_pair(from_bfloat16(to_bfloat16(first_of_pair(words) * load(&halves[0][i]))),
+                      from_bfloat16(to_bfloat16(second_of_pair(words) * load(&halves[1][i])))));
+    }
+  }
+}
+
+void prefetch_rows_of(const Block& block, Range rows, PrefetchList& list) {
+  list.add_rows(block.origin + rows.begin * block.stride, block.stride,
+                std::min(rows.end, block.count) - rows.begin, block.row_bytes());
+}
+
+/// Rows of `b` that are prefetched before a step starts.
+Index lead_of(const GemmStep& step, const Block& weights) {
+  if (step.path->kernel == GemmKernel::kTiles) return weights.count;
+  return std::max<Index>(4, kLeadBytes / std::max<Index>(weights.row_bytes(), 1));
+}
+
+bool same_activations(const GemmStep& step, const GemmStep& other) {
+  return step.path == other.path && step.head == other.head &&
+         step.tokens.begin == other.tokens.begin && step.depth.begin == other.depth.begin;
+}
+
+/// By value: stores of addresses could alias anything that is behind a reference.
+Source source_of(const Block block, const std::byte** rows) {
+  for (Index row = 0; row < block.count; ++row) rows[row] = block.origin + row * block.stride;
+  return {block.dtype, rows, block.count, 0, block.width};
+}
+
+/// Where a step's part of the packed panel that starts at `column` lies.
+const std::byte* piece_at(const GemmStep& step, Index column) {
+  const TensorView& b = step.gemm().b;
+  return b.at(0) + (column * b.shape[1] + step.depth.begin * kPackedColumns) * size_of(b.dtype);
+}
+
+/// Words between rows of activations that meet packed weights: an odd number of cache lines.
+constexpr Index packed_pitch(Index words) { return round_up(words, 32) + 16; }
+
+Index activation_words(const GemmShape& shape) {
+  const Index rows = round_up(std::min(shape.tokens, kTaskTokens), kLanes);
+  const Index words = std::max(panel_words(Format::kFloat), panel_words(Format::kIntegers));
+  const Index of_packed = packed_pitch(shape.tokens > kStreamedTokens ? words : kStreamedSlice);
+  return std::max({rows * kRowPitch, kInPlaceWords,
+                   shape.packed
+                       ? std::max(rows * of_packed, kStreamedTokens * packed_pitch(kStreamedSlice))
+                       : 0});
+}
+
+Index sums_for(const GemmShape& shape) {
+  const Index unit = shape.packed ? std::lcm(shape.column_unit, kPackedColumns) : shape.column_unit;
+  const Index pitch = sums_pitch(std::max(kWideTaskColumns, unit));
+  return std::min(shape.tokens * pitch, std::max(kTaskSums, pitch));
+}
+
+}  // namespace
+
+GemmTiles::GemmTiles(Arena& arena, const GemmShape& shape)
+    : a(arena.take<float>(activation_words(shape))),
+      b(arena.take<float>(shape.packed && shape.tokens > 4
+                              ? panel_words(Format::kIntegers) * kPackedColumns
+                              : kDepth * kPanel)),
+      sums(arena.take<float>(sums_for(shape))),
+      row_factors(arena.take<float>(std::min(shape.tokens, kTaskTokens))),
+      rows(arena.take<const std::byte*>(std::max(kTaskTokens, kIntegersPerWord * kDepth))),
+      scales(arena.take<const std::byte*>(kDepth)) {}
+
+void StepMultiplier::multiply_step(const GemmStep& step, const GemmStep& next) {
+  prefetch_.clear();
+  switch (step.path->kernel) {
+    case GemmKernel::kPanels:
+      return multiply_panels(step, next);
+    case GemmKernel::kDots:
+      return multiply_in_place(step, next);
+    case GemmKernel::kScaledDots:
+      return multiply_scaled_in_place(step, next);
+    case GemmKernel::kTiles:
+      return multiply_tiles(step, next);
+  }
+}
+
+void StepMultiplier::prefetch_start_of(const GemmStep& step, const GemmStep& before) {
+  if (step.path == nullptr || step.gemm().packed) return;
+  const Block weights = b_block(step, step.columns);
+  if (!same_activations(step, before))
+    prefetch_rows_of(a_block(step), {0, step.tokens.size()}, prefetch_);
+  prefetch_rows_of(weights, {0, lead_of(step, weights)}, prefetch_);
+}
+
+Source StepMultiplier::weights_of(const GemmStep& step, Range columns) const {
+  Source source = source_of(b_block(step, columns), tiles_.rows);
+  const bool has_factors =
+      step.path->kernel == GemmKernel::kTiles && step.path->format != Format::kFloat;
+  if (const auto& blocks = step.gemm().b_scales; blocks && !has_factors)
+    source.scales = b_scales(step, columns, *blocks, tiles_.scales);
+  return source;
+}
+
+bool StepMultiplier::needs_activations(const GemmStep& step) {
+  return !same_activations(step, std::exchange(loaded_, step));
+}
+
+void StepMultiplier::load_activations(const GemmStep& step, Index pitch, Prefetcher& ahead) const {
+  const Gemm& gemm = step.gemm();
+  const Format format = step.path->format;
+  const bool as_codes = gemm.a_group > 0 && format != Format::kFloat;
+  if (!as_codes) load_rows(format, source_of(a_block(step), tiles_.rows), tiles_.a, pitch, ahead);
+  if (gemm.b_scales && format != Format::kFloat && !has_steady_scales(gemm, *gemm.b_scales))
+    fold_scales(step, *gemm.b_scales, tiles_.a, pitch);
+  const Pace pace = ahead.pace_for(step.depth.size());
+  for (Index i = 0; gemm.a_group > 0 && i < step.tokens.size(); ++i) {
+    const GroupedRow row{gemm.a.dtype, gemm.a.at(step.tokens.begin + i, step.head), gemm.a.shape[2],
+                         gemm.a_group};
+    if (as_codes) {
+      tiles_.row_factors[i] = round_to_codes(row, step.depth, tiles_.a + i * pitch);
+    } else {
+      round_groups(row, step.depth, tiles_.a + i * pitch);
+    }
+    ahead.step(pace);
+  }
+}
+
+void StepMultiplier::multiply_panels(const GemmStep& step, const GemmStep& next) {
+  const Gemm& gemm = step.gemm();
+  const Format format = step.path->format;
+  const Block given = a_block(step);
+  std::array<float, kStreamedSlice / kWeightBlock> factors{};
+  const bool blocks = gemm.b_scales && gemm.b_scales->block_rows > 1;
+  PanelProduct product{.format = format,
+                       .rows = step.tokens.size(),
+                       .depth = step.depth.size(),
+                       .a = given.origin,
+                       .a_pitch = given.stride,
+                       .b = nullptr,
+                       .b_dtype = gemm.b.dtype,
+                       .factors = blocks ? factors.data() : nullptr,
+                       .c = tiles_.sums,
+                       .c_pitch = sums_pitch(step.columns.size()),
+                       .accumulate = step.accumulate};
+  if (size_of(given.dtype) * values_per_word(format) != 4 || step.path->uses_matrix_unit) {
+    const Index pitch = packed_pitch(words_for(format, step.path->step));
+    if (Prefetcher nothing; needs_activations(step)) load_activations(step, pitch, nothing);
+    product.a = reinterpret_cast<const std::byte*>(tiles_.a);
+    product.a_pitch = 4 * pitch;
+  }
+  for (Index column = step.columns.begin; column < step.columns.end; column += kPackedColumns) {
+    product.b = piece_at(step, column);
+    for (Index k = 0; gemm.b_scales && blocks && k < product.depth; k += kWeightBlock) {
+      factors[k / kWeightBlock] =
+          scale_at(*gemm.b_scales, 0, step.depth.begin + k, column) * unit_of(gemm.b.dtype);
+    }
+    const std::byte* following = product.b;
+    if (column + kPackedColumns < step.columns.end) {
+      following = piece_at(step, column + kPackedColumns);
+    } else if (next.path != nullptr && next.gemm().packed) {
+      following = piece_at(next, next.columns.begin);
+    }
+    if (step.path->uses_matrix_unit) {
+      if constexpr (kHasMatrixUnit) multiply_on_tiles(product, following, tiles_.b);
+    } else if (gemm.a.shape[0] <= kStreamedTokens) {
+      stream_panel(product);
+    } else {
+      multiply_panel(product, following, tiles_.b);
+    }
+    product.c += kPackedColumns;
+  }
+}
+
+void StepMultiplier::multiply_tiles(const GemmStep& step, const GemmStep& next) {
+  const Gemm& gemm = step.gemm();
+  const Format format = step.path->format;
+  const Index words = words_for(format, step.depth.size());
+  const Index tokens = step.tokens.size();
+  const Index loaded = step.columns.size() * step.depth.size();
+  prefetch_start_of(next, step);
+  if (step.depth.end == gemm.a.shape[2])
+    gemm.sink->expect(step.tokens, step.head, step.columns, prefetch_);
+  Prefetcher ahead = prefetch_.spread_over(
+      tokens * step.columns.size() * words / kLanes +
+      work_to_load(tokens * step.depth.size() * size_of(gemm.a.dtype)) +
+      (gemm.b_scales && format == Format::kFloat ? work_to_widen(loaded)
+                                                 : work_to_load(loaded * size_of(gemm.b.dtype))));
+
+  if (needs_activations(step)) load_activations(step, kRowPitch, ahead);
+  alignas(kCacheLine) std::array<float, kPanel> factors{};
+  for (Index first = 0; first < step.columns.size(); first += kPanel) {
+    const Index column = step.columns.begin + first;
+    const Range panel{column, std::min(column + kPanel, step.columns.end)};
+    const Source weights = weights_of(step, panel);
+    Product product{.format = format,
+                    .rows = tokens,
+                    .columns = panel.size(),
+                    .depth = words,
+                    .a = tiles_.a,
+                    .b = tiles_.b,
+                    .b_pitch = kPanel,
+                    .c = tiles_.sums + first,
+                    .c_pitch = sums_pitch(step.columns.size()),
+                    .accumulate = step.accumulate};
+    if (gemm.b_scales && format != Format::kFloat && has_steady_scales(gemm, *gemm.b_scales)) {
+      find_column_factors(step, *gemm.b_scales, panel, factors);
+      product.column_factors = factors.data();
+      if (gemm.a_group > 0) product.factors = tiles_.row_factors;
+    }
+    if (gemm.dense_along_k()) {
+      load_columns(format, weights, tiles_.b, kPanel, ahead);
+      multiply(product, ahead);
+    } else {
+      load_and_multiply(weights, product, ahead);
+    }
+  }
+}
+
+/// Has `dots` multiply each few rows of weights, where they lie, by `kTogether` tokens at a time.
+/// It does `work` multiply-adds for each vector of weights.
+template <Index kTogether, typename Multiply>
+void StepMultiplier::stream_weights(const GemmStep& step, const GemmStep& next, Index work,
+                                    const Multiply& dots) {
+  const Block all = b_block(step, step.columns);
+  prefetch_rows_of(all, {lead_of(step, all), all.count}, prefetch_);
+  prefetch_start_of(next, step);
+  Prefetcher ahead =
+      prefetch_.spread_over(work * all.count * words_for(step.path->format, all.width) / kLanes);
+  for (Index first = 0; first < all.count; first += kInPlaceColumns) {
+    const Index column = step.columns.begin + first;
+    const Source weights =
+        weights_of(step, {column, std::min(column + kInPlaceColumns, step.columns.end)});
+    for (Index token = 0; token < step.tokens.size(); token += kTogether) {
+      const Range some{token, std::min(token + kTogether, step.tokens.size())};
+      dots(weights, some, ahead);
+      add_transposed(step, some, {first, first + weights.count});
+    }
+  }
+}
+
+void StepMultiplier::multiply_in_place(const GemmStep& step, const GemmStep& next) {
+  const Format format = step.path->format;
+  const Index tokens = step.tokens.size();
+  const Index words = dot_vector_words(format, 1, step.depth.size());
+  if (needs_activations(step)) {
+    const Source all = source_of(a_block(step), tiles_.rows);
+    for (Index token = 0; token < tokens; token += kMaxDotVectors) {
+      const Index count = std::min(kMaxDotVectors, tokens - token);
+      load_dot_vectors(format, all.with_rows(token, count), tiles_.a + token * words);
+    }
+  }
+  stream_weights<kMaxDotVectors>(step, next, in_place_work(tokens),
+                                 [&](const Source& weights, Range some, Prefetcher& ahead) {
+                                   multiply(Dots{.format = format,
+                                                 .parts = {&weights, 1},
+                                                 .vectors = tiles_.a + some.begin * words,
+                                                 .count = some.size(),
+                                                 .c = tiles_.b},
+                                            ahead);
+                                 });
+}
+
+void StepMultiplier::multiply_scaled_in_place(const GemmStep& step, const GemmStep& next) {
+  const Format format = step.path->format;
+  const Index words = words_for(format, step.depth.size());
+  const Index pitch = round_up(words, Index{2} * kLanes);
+  if (Prefetcher nothing; needs_activations(step)) {
+    load_activations(step, pitch, nothing);
+    arrange_scaled_vectors(format, tiles_.a, pitch, step.tokens.size(), words);
+  }
+  stream_weights<kMaxScaledVectors>(
+      step, next, step.tokens.size(), [&](const Source& weights, Range some, Prefetcher& ahead) {
+        multiply(ScaledDots{format, weights, tiles_.a + some.begin * pitch, pitch, some.size(),
+                            tiles_.b},
+                 ahead);
+      });
+}
+
+/// Moves sums from `tiles_.b`, where they lie [column][token], to the task's.
+void StepMultiplier::add_transposed(const GemmStep& step, Range tokens, Range columns) const {
+  const Index pitch = sums_pitch(step.columns.size());
+  for (Index column = 0; column < columns.size(); column += kLanes) {
+    std::array<Vec, kLanes> square{};
+    for (Index i = 0; i < kLanes; ++i) square[i] = load(tiles_.b + (column + i) * kMaxDotVectors);
+    transpose(square);
+    float* sums = tiles_.sums + tokens.begin * pitch + columns.begin + column;
+    for (Index i = 0; i < tokens.size(); ++i, sums += pitch)
+      store(sums, step.accumulate ? add_sums(step.path->format, load(sums), square[i]) : square[i]);
+  }
+}
+
+}  // namespace latenta::cpu::LATENTA_ISA
