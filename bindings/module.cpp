@@ -29,6 +29,27 @@ void sample(const TensorView& view, int axis, const std::byte* first, std::strin
     sample(view, axis + 1, first + i * view.strides.at(axis) * size_of(view.dtype), bytes);
 }
 
+/// Whether each argument is a plain value, or a tensor that is no more than its memory, on the CPU.
+/// A tuple holds numbers alone. This runs at every call, where Python would take as long as a kernel.
+bool are_plain(nb::handle args, nb::handle tensor, nb::handle parameter, bool gradients) {
+  static const std::array kNames{PyUnicode_InternFromString("is_cpu"), PyUnicode_InternFromString("is_neg"),
+                                 PyUnicode_InternFromString("requires_grad")};
+  const auto member = [](nb::handle arg, std::size_t i) { return nb::getattr(arg, kNames.at(i)); };
+  for (const nb::handle arg : args) {
+    PyObject* const object = arg.ptr();
+    if (arg.type().is(tensor) || arg.type().is(parameter)) {
+      if (!member(arg, 0).is(Py_True) || member(arg, 1)().is(Py_True) || (gradients && member(arg, 2).is(Py_True)))
+        return false;
+    } else if (PyList_CheckExact(object)) {
+      if (!are_plain(arg, tensor, parameter, gradients)) return false;
+    } else if (!(arg.is_none() || PyBool_Check(object) || PyLong_CheckExact(object) || PyFloat_CheckExact(object) ||
+                 PyUnicode_CheckExact(object) || PyTuple_CheckExact(object))) {
+      return false;
+    }
+  }
+  return true;
+}
+
 void define(nb::module_& module) {
   nb::register_exception_translator(translate);
 
@@ -51,6 +72,7 @@ void define(nb::module_& module) {
     return nb::bytes(bytes.data(), bytes.size());
   });
 
+  module.def("are_plain", are_plain);
   module.def("version", version);
   module.def("compiler", compiler);
   module.def("active_isa", active_isa);

@@ -9,6 +9,8 @@ add_library(latenta STATIC
   cpu/attention_plan.cpp
   cpu/gemm_plan.cpp
   cpu/probe.cpp
+  cpu/step_weights.cpp
+  cpu/team.cpp
   cuda/tiles.cpp
   layer/attend.cpp
   layer/check.cpp
@@ -92,6 +94,7 @@ function(latenta_add_isa name supported)
     cpu/blocks/part_rows.cpp
     cpu/blocks/quantise.cpp
     cpu/blocks/scaled.cpp
+    cpu/blocks/selection.cpp
     cpu/blocks/tile_loader.cpp
     cpu/kernels/bmm_transpose.cpp
     cpu/kernels/cache.cpp

@@ -19,7 +19,10 @@ AVX512 = [X86, "-march=sapphirerapids", "-DLATENTA_AVX512"]
 
 # The kernels are one source, so the narrowest and the widest set take every branch of it. Of the
 # others only the vector layer differs, which any one file includes.
-SETS = {"portable": [], "amx": [*AVX512, "-DLATENTA_BFLOAT16_DOT", "-DLATENTA_AMX"]}
+SETS = {
+    "portable": [],
+    "amx": [*AVX512, "-DLATENTA_INTEGER_DOT", "-DLATENTA_BFLOAT16_DOT", "-DLATENTA_AMX"],
+}
 SAMPLED_SETS = {
     "avx2": [X86, "-march=haswell", "-DLATENTA_AVX2"],
     "avx512": AVX512,

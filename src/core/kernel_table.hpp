@@ -63,6 +63,7 @@ struct KernelTable {
   const Kernel<CountArgs>* count_indices;
   const Kernel<VisibleKeysArgs>* visible_keys;
   const Kernel<IndexRowsArgs>* index_rows;
+  const Kernel<SelectKeysArgs>* select_keys;  ///< Only on the CPU, like the probes
   const Probes* probes;
 };
 

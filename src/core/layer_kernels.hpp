@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/index.hpp"
+#include "latenta/index_scores.hpp"
 #include "latenta/layer.hpp"
 
 namespace latenta {
@@ -26,6 +27,18 @@ struct VisibleKeysArgs {
   TensorView counts{};   ///< [T]: the same, but at most top_k
   TensorView scored{};   ///< [B]: seq_lens, but 0 where all keys are taken and none needs a score
 };
+
+/// `index_scores` and `topk_indices` in one, on the CPU: a thread holds one token's scores at a
+/// time.
+struct SelectKeysArgs {
+  IndexScoresArgs scores{};  ///< Its `out` gives only a shape
+  TensorView visible{};      ///< [T]
+  TensorView places{};       ///< Result [T, k], int32
+};
+
+void select_keys(const SelectKeysArgs& args, const Context& context);
+
+[[nodiscard]] std::size_t workspace_size(const SelectKeysArgs& args, const Context& context);
 
 /// out = rotate(norm(source)), row by row; without both, a change of dtype.
 struct IndexRowsArgs {

@@ -16,10 +16,51 @@ Index owner_of(std::span<const SequencePlan> sequences, Index SequencePlan::* fi
   return std::ranges::upper_bound(sequences, i, {}, first) - sequences.begin() - 1;
 }
 
+/// Keys below which tasks are joined, wherever no thread then ends later.
+constexpr Index kShortTask = 2048;
+
+/// A sequence alone should have work for so many threads.
+constexpr Index kManyThreads = 64;
+
+Index least_split(const AttentionShape& shape) { return std::max(shape.min_split / 2, shape.tile); }
+
+Index splits_wanted(const AttentionShape& shape, Index rows) {
+  const Index blocks = shape.kv_heads * ceil_div(rows, kSmallerBlocks.back());
+  return ceil_div(kManyThreads, std::max<Index>(blocks, 1));
+}
+
+Index split_keys_of(const AttentionShape& shape, Index rows, Index keys) {
+  const Index wanted = ceil_div(keys, splits_wanted(shape, rows));
+  const Index least = std::max(std::min(wanted, shape.min_split), least_split(shape));
+  return round_up(std::max(least, ceil_div(keys, kMaxSplits)), shape.tile);
+}
+
 }  // namespace
 
+Index block_rows_for(const AttentionShape& shape, std::span<const SequencePlan> sequences,
+                     int threads) {
+  const auto feeds_all = [&](Index block_rows) {
+    Index tasks = 0;
+    for (const SequencePlan& plan : sequences) {
+      const Index rows = plan.tokens.size() * shape.group;
+      const Index keys = std::min(plan.keys.size(), shape.window.value_or(plan.keys.size()));
+      tasks += shape.kv_heads * ceil_div(rows, block_rows) *
+               ceil_div(keys, split_keys_of(shape, rows, keys));
+    }
+    return kTasksPerThread * round_up(tasks, threads) <= (kTasksPerThread + 1) * tasks;
+  };
+  Index rows = shape.block_rows;
+  for (const Index fewer : kSmallerBlocks) {
+    if (fewer < rows && !feeds_all(rows)) rows = fewer;
+  }
+  return rows;
+}
+
 PlanBounds::PlanBounds(const AttentionShape& shape, const BatchBounds& batch, int threads) {
-  const Index splits = std::clamp<Index>(ceil_div(batch.most_keys, shape.min_split), 1, kMaxSplits);
+  const Index most_splits = std::clamp(ceil_div(batch.most_keys, shape.min_split),
+                                       splits_wanted(shape, shape.group), kMaxSplits);
+  const Index splits =
+      std::clamp<Index>(ceil_div(batch.most_keys, least_split(shape)), 1, most_splits);
   const Index blocks =
       batch.tokens * shape.group / shape.block_rows + std::min(batch.sequences, batch.tokens);
   const Index tasks = shape.kv_heads * blocks * splits;
@@ -49,12 +90,20 @@ AttentionPlan::AttentionPlan(const AttentionShape& shape, std::span<SequencePlan
 
   for (SequencePlan& plan : sequences) {
     const Index keys = plan.keys.size();
-    plan.split_keys = round_up(std::max(shape.min_split, ceil_div(keys, kMaxSplits)), kKeyTile);
+    plan.split_keys = split_keys_of(shape, rows_of(plan), keys);
     const bool whole = block_of(plan) * keys <= task_work;
     plan.task_keys = plan.split_keys;
     while (plan.task_keys < keys && (whole || block_of(plan) * plan.task_keys * 2 <= task_work)) {
       plan.task_keys *= 2;
     }
+    // A state that another core must fetch costs as much as some dozens of keys.
+    const auto span_with = [&](Index task_keys) {
+      return ceil_div(shape.kv_heads * plan.blocks * ceil_div(keys, task_keys), threads) *
+             task_keys;
+    };
+    while (plan.task_keys < std::min(keys, kShortTask) &&
+           span_with(2 * plan.task_keys) <= span_with(plan.task_keys))
+      plan.task_keys *= 2;
     plan.pieces = std::max<Index>(1, ceil_div(keys, plan.task_keys));
     plan.first_task = tasks_;
     plan.first_partial = partials_;
@@ -80,7 +129,7 @@ AttentionTask AttentionPlan::task(Index i) const {
           .kv_head = unit / plan.blocks,
           .rows = {first_row, end_row},
           .keys = {first_key, end_key},
-          .first_tile = std::clamp(seen.begin / kKeyTile * kKeyTile, first_key, end_key),
+          .first_tile = std::clamp(seen.begin / shape_.tile * shape_.tile, first_key, end_key),
           .partial = plan.pieces > 1 ? plan.first_partial + local : -1};
 }
 

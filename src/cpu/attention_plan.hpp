@@ -5,8 +5,10 @@
 // merge of its splits' states: (0,1), (2,3), ..., then those in pairs, and so on. Splits depend on
 // the sequence alone. The batch and the thread count decide only how many splits one task takes,
 // always an aligned power of two and so a whole subtree. That is why they never change a bit.
+// They may also make blocks smaller, as no row's arithmetic depends on another row.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <span>
 
@@ -14,18 +16,22 @@
 
 namespace latenta::cpu {
 
-/// Keys that one pass of score, softmax and accumulate covers. The stored rows of this tile and of
-/// the next, which is being prefetched, fill 144 KB of L2 at MLA's widths; a panel of values
-/// fills 16 KB of L1.
-inline constexpr Index kKeyTile = 64;
+/// The most keys that one pass of score, softmax and accumulate covers. The stored rows of this
+/// tile and of the next, which is being prefetched, fill 288 KB of L2 at MLA's widths; a panel of
+/// values, as pairs of bfloat16, fills 16 KB of L1. As floats they take half as many keys.
+inline constexpr Index kKeyTile = 128;
+
+/// Where the keys are too few for all threads, blocks are cut into these numbers of rows.
+inline constexpr std::array<Index, 3> kSmallerBlocks{64, 32, 16};
 
 inline constexpr Index kMaxSplits = 128;
 
 struct AttentionShape {
   Index kv_heads = 1;
-  Index group = 1;       ///< Query heads for each key head
-  Index block_rows = 1;  ///< Most rows in a block
-  Index min_split = kKeyTile;
+  Index group = 1;             ///< Query heads for each key head
+  Index block_rows = 1;        ///< Most rows in a block
+  Index min_split = kKeyTile;  ///< Keys; half of it where a sequence would feed few threads
+  Index tile = kKeyTile;
   bool causal = false;
   const TensorView* visible = nullptr;  ///< If set, the most keys that each token sees
   std::optional<Index> window{};        ///< If set, a token sees only the newest so many of those
@@ -67,6 +73,10 @@ struct PlanBounds {
   Index partials;     ///< States that tasks leave to be merged
   Index merge_depth;  ///< States alive at once while a task merges its splits in order
 };
+
+/// The rows of a block, or one of kSmallerBlocks if threads would otherwise wait.
+Index block_rows_for(const AttentionShape& shape, std::span<const SequencePlan> sequences,
+                     int threads);
 
 class AttentionPlan {
  public:

@@ -1,6 +1,9 @@
 #include "cpu/gemm_plan.hpp"
 
 #include <algorithm>
+#include <numeric>
+
+#include "latenta/project.hpp"
 
 namespace latenta::cpu {
 namespace {
@@ -13,6 +16,21 @@ bool is_even(Index tasks, Index threads) {
 }
 
 }  // namespace
+
+GemmExtent extent_of(GemmExtent product, Weights weights) {
+  product.widest = kTaskColumns;
+  if (weights == Weights::kPacked) {
+    product.unit = std::lcm(product.unit, kPackedColumns);
+    if (product.tokens <= kStreamedTokens) product.widest = kPackedColumns;
+  } else if (weights == Weights::kInPlace) {
+    if (product.unit == 1) product.unit = 6;  // Rows of a register tile
+    product.widest = 144;
+  } else {
+    if (product.unit == 1) product.unit = 64;
+    if (product.tokens <= kFewTokens) product.widest = kWideTaskColumns;
+  }
+  return product;
+}
 
 GemmPlan::GemmPlan(const GemmExtent& extent, int threads, Index room) : extent_(extent) {
   if (extent.tokens == 0 || extent.heads == 0 || extent.columns == 0) return;

@@ -2,6 +2,8 @@
 // set. No cut changes a bit: a sum is always made slice by slice along k, and those added in order.
 #pragma once
 
+#include <cstdint>
+
 #include "core/index.hpp"
 
 namespace latenta::cpu {
@@ -16,15 +18,32 @@ constexpr Index sums_pitch(Index columns) { return round_up(columns, 32) + 16; }
 
 inline constexpr Index kTaskSums = kTaskTokens * sums_pitch(kTaskColumns);
 
+/// With few tokens the sums are small, and whole rows of weights stream better than parts of them.
+inline constexpr Index kFewTokens = 64;
+inline constexpr Index kWideTaskColumns = 512;
+
+/// Up to so many tokens, packed weights are a stream from memory, and a task is one panel.
+/// With the fewest, a slice has so many values.
+inline constexpr Index kStreamedTokens = 16;
+inline constexpr Index kStreamedSlice = 1024;
+
+/// Floats that a thread's tasks may leave for another to add up.
+inline constexpr Index kPartialSums = 8192;
+
 struct GemmExtent {
   Index tokens;
   Index heads;
   Index columns;
   Index depth;
-  Index unit;       ///< A task has whole runs of so many columns
-  Index widest;     ///< And no more than this many, unless the unit is wider
-  Index slice = 0;  ///< If set, threads may share a sum, in slices of this depth
+  Index unit;        ///< A task has whole runs of so many columns
+  Index widest = 0;  ///< And no more than this many, unless the unit is wider
+  Index slice = 0;   ///< If set, threads may share a sum, in slices of this depth
 };
+
+enum class Weights : std::uint8_t { kPacked, kInPlace, kLaidOutAsUsed };
+
+/// With the unit and the width that suit such weights.
+GemmExtent extent_of(GemmExtent product, Weights weights);
 
 struct GemmTask {
   Index head = 0;

@@ -1,4 +1,4 @@
-// Threads come from OpenMP, so that latenta shares one pool with PyTorch.
+// Sharing work among the threads of team.hpp.
 #pragma once
 
 #include <omp.h>
@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "core/index.hpp"
+#include "cpu/team.hpp"
 
 namespace latenta::cpu {
 
@@ -15,14 +16,10 @@ namespace latenta::cpu {
 inline int threads_for(double work, int threads) { return work < (1 << 17) ? 1 : threads; }
 
 /// Runs body(thread) on up to `threads` threads.
-template <typename Body>
-void parallel(int threads, const Body& body) {
-  if (threads == 1) {
-    body(0);
-    return;
-  }
-#pragma omp parallel num_threads(threads)
-  body(omp_get_thread_num());
+template <typename Function>
+void parallel(int threads, const Function& body) {
+  if (threads == 1) return body(0);
+  run_on_threads(threads, ThreadBody::of(body));
 }
 
 /// Within `parallel` on several threads: waits for them all, and returns how many OpenMP gave.
@@ -31,15 +28,21 @@ inline int wait_for_team() {
   return omp_get_num_threads();
 }
 
+constexpr Range share_of(Index count, Index thread, Index threads) {
+  return {count * thread / threads, count * (thread + 1) / threads};
+}
+
 /// Runs body(i, thread) for i in [0, count), each thread taking one stretch.
-template <typename Body>
-void parallel_for(Index count, int threads, const Body& body) {
+template <typename Function>
+void parallel_for(Index count, int threads, const Function& body) {
   if (threads == 1 || count == 1) {
     for (Index i = 0; i < count; ++i) body(i, 0);
     return;
   }
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (Index i = 0; i < count; ++i) body(i, omp_get_thread_num());
+  parallel(threads, [&](int thread) {
+    const Range own = share_of(count, thread, omp_get_num_threads());
+    for (Index i = own.begin; i < own.end; ++i) body(i, thread);
+  });
 }
 
 /// Hands out 0, 1, 2, ... to whichever thread asks next.
@@ -50,10 +53,6 @@ class alignas(64) Tickets {
  private:
   std::atomic<Index> next_{0};
 };
-
-constexpr Range share_of(Index count, Index thread, Index threads) {
-  return {count * thread / threads, count * (thread + 1) / threads};
-}
 
 /// Gives each thread an even stretch of tasks, the same at every call: it then reads weights in
 /// order, and those that it touched first, which lie on its NUMA node. Any thread may take from any

@@ -201,9 +201,14 @@ class RouteStage {
     }
   }
 
+  /// With tokens enough for each thread to take its own, their scores are never stored.
+  [[nodiscard]] bool selects_at_once(Index tokens) const {
+    return pipeline_.is_on_cpu() && tokens >= Index{4} * pipeline_.threads();
+  }
+
   void select(const VisibleKeysArgs& keys, const TensorView& selection) const {
     const Index most = std::max<Index>(kChunkScores / std::max<Index>(route_.longest, 1), 1);
-    if (route_.sequences > 1 || route_.tokens <= most)
+    if (route_.sequences > 1 || route_.tokens <= most || selects_at_once(route_.tokens))
       return select_rows({0, route_.tokens}, {keys.scored, own_.offsets}, keys.visible, selection);
     // A chunk is a sequence that ends with the keys of its last token.
     for (Index first = 0; first < route_.tokens; first += most) {
@@ -220,19 +225,27 @@ class RouteStage {
     if (!queries_.index_q || !queries_.index_weights || !layer_.key_cache) return;  // Checked
     const Pipeline::Scope scope(pipeline_);
     const Index top_k = selection.shape[1];
-    const TensorView scores = pipeline_.take(DType::kFloat32, {rows.size(), route_.longest});
+    const bool at_once = selects_at_once(rows.size());
+    TensorView scores =
+        pipeline_.take(DType::kFloat32, {at_once ? 1 : rows.size(), route_.longest});
+    scores.shape[0] = rows.size();
     const TensorView places = pipeline_.take(DType::kInt32, {rows.size() * top_k});
     const TensorView key_table = step_.key_block_table.value_or(step_.block_table);
-    pipeline_.call(index_scores,
-                   {.q = rows_of(own_tokens(*queries_.index_q), rows),
-                    .head_weights = rows_of(own_tokens(*queries_.index_weights), rows),
-                    .key_cache = *layer_.key_cache,
-                    .block_table = own_pages(key_table, *layer_.key_cache),
-                    .seq_lens = scored.seq_lens,
-                    .cu_seqlens_q = scored.offsets,
-                    .causal = step_.causal,
-                    .out = scores});
-    pipeline_.call(topk_indices, {scores, rows_of(visible, rows), places.split(0, rows.size())});
+    const IndexScoresArgs scoring{
+        .q = rows_of(own_tokens(*queries_.index_q), rows),
+        .head_weights = rows_of(own_tokens(*queries_.index_weights), rows),
+        .key_cache = *layer_.key_cache,
+        .block_table = own_pages(key_table, *layer_.key_cache),
+        .seq_lens = scored.seq_lens,
+        .cu_seqlens_q = scored.offsets,
+        .causal = step_.causal,
+        .out = scores};
+    if (at_once) {
+      pipeline_.call(select_keys, {scoring, rows_of(visible, rows), places.split(0, rows.size())});
+    } else {
+      pipeline_.call(index_scores, scoring);
+      pipeline_.call(topk_indices, {scores, rows_of(visible, rows), places.split(0, rows.size())});
+    }
     TensorView slots = places;  // The rows of the selection, as one list
     slots.data = selection.at(rows.begin);
     slots.dtype = selection.dtype;

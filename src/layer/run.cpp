@@ -1,3 +1,4 @@
+#include "cpu/step_weights.hpp"
 #include "latenta/layer.hpp"
 #include "layer/check.hpp"
 #include "layer/stages.hpp"
@@ -127,7 +128,20 @@ void run_steps(const Args& args, const Context& context, std::initializer_list<N
       LayerCheck(check, args.layer).pages(step, context);
     }
   };
-  Pipeline::run(check, context, [&](Pipeline& pipeline) { steps(pipeline, args); }, check_values);
+  const auto all_steps = [&](Pipeline& pipeline) {
+    const auto stages = [&](int /*thread*/) { steps(pipeline, args); };
+    if constexpr (std::is_same_v<Args, RunArgs>) {
+      if (pipeline.is_running() && pipeline.is_on_cpu()) {
+        const LayerWeights& weights = args.layer.weights;
+        return cpu::StepWeights(weights.attention, args.layer.cache.rope.shape[2],
+                                args.out.rank == 3 ? nullptr : &weights.out)
+            .hold_threads_for(args.hidden.shape[0], pipeline.threads(),
+                              cpu::ThreadBody::of(stages));
+      }
+    }
+    stages(0);
+  };
+  Pipeline::run(check, context, all_steps, check_values);
 }
 
 template <typename Args>

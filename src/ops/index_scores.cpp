@@ -20,7 +20,25 @@ Check check_shapes(const IndexScoresArgs& args) {
   return check;
 }
 
+void check_lengths(const Check& check, const IndexScoresArgs& args, const Context& context) {
+  if (HostIndices host(check, context); host.readable()) {
+    const IndexScoresArgs read = check_pages(check, host, args, {"q", args.q}, args.key_cache);
+    check.lengths({"seq_lens", read.seq_lens}, args.out.shape[1]);
+  }
+}
+
 }  // namespace
+
+void select_keys(const SelectKeysArgs& args, const Context& context) {
+  const Check check = check_shapes(args.scores);
+  check_lengths(check, args.scores, context);
+  check.lengths({"visible", args.visible}, args.scores.out.shape[1]);
+  launch(check, &KernelTable::select_keys, args, context);
+}
+
+std::size_t workspace_size(const SelectKeysArgs& args, const Context& context) {
+  return scratch_size(check_shapes(args.scores), &KernelTable::select_keys, args, context);
+}
 
 void index_scores(const IndexScoresArgs& args, const Context& context) {
   const Check check = check_shapes(args);
@@ -31,10 +49,7 @@ void index_scores(const IndexScoresArgs& args, const Context& context) {
                                       {"block_table", args.block_table},
                                       {"seq_lens", args.seq_lens},
                                       {"cu_seqlens_q", args.cu_seqlens_q}});
-  if (HostIndices host(check, context); host.readable()) {
-    const IndexScoresArgs read = check_pages(check, host, args, {"q", args.q}, args.key_cache);
-    check.lengths({"seq_lens", read.seq_lens}, args.out.shape[1]);
-  }
+  check_lengths(check, args, context);
   launch(check, &KernelTable::index_scores, args, context);
 }
 

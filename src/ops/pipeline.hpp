@@ -49,6 +49,10 @@ class Pipeline {
     steps(running);
   }
 
+  [[nodiscard]] bool is_running() const { return base_ != nullptr; }
+  [[nodiscard]] int threads() const { return launch_of(check_, context_).threads; }
+  [[nodiscard]] bool is_on_cpu() const { return check_.lead().device == Device::kCpu; }
+
   /// A dense tensor on the call's device, with any contents.
   TensorView take(DType dtype, std::initializer_list<Index> shape) {
     // While counting, checks ask only that there is an address, and how it is aligned.

@@ -14,9 +14,10 @@ add_executable(latenta_tests
   mrope_test.cpp
   projection_test.cpp
   quantised_test.cpp
+  schedule_test.cpp
   self_check_test.cpp
   tensor_test.cpp)
 target_include_directories(latenta_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(latenta_tests PRIVATE ${LATENTA_WARNINGS})
-target_link_libraries(latenta_tests PRIVATE latenta GTest::gtest_main)
+target_link_libraries(latenta_tests PRIVATE latenta OpenMP::OpenMP_CXX GTest::gtest_main)
 add_test(NAME latenta_tests COMMAND latenta_tests)

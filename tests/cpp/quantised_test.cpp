@@ -39,6 +39,16 @@ class Quantised : public KernelTest {
     if (!fp8) projection.input_scale = TensorView::dense(&step, DType::kFloat32, {1});
     const Tensor out(DType::kFloat32, {tokens, 1, outputs});
     run(project, {.x = x.view(), .projection = projection, .out = out.view()});
+    const Tensor packed(stored, {outputs, inputs});
+    if (outputs % kPackedColumns == 0) {
+      Projection prepared = projection;
+      pack_weight(projection.weight, packed.view());
+      prepared.weight = packed.view();
+      prepared.packed = true;
+      const Tensor again(DType::kFloat32, {tokens, 1, outputs});
+      run(project, {.x = x.view(), .projection = prepared, .out = again.view()});
+      ASSERT_EQ(std::memcmp(again.view().data, out.view().data, 4 * tokens * outputs), 0) << tokens;
+    }
     for (Index n = outputs - 1; n >= 0; n -= 7) {
       double sum = 0;
       for (Index k = 0; k < inputs; ++k) {
@@ -60,8 +70,10 @@ TEST_P(Quantised, ProjectionsAreExactInEveryForm) {
       for (const bool transposed : {false, true}) {
         expect_exact_projection(stored, tokens, 3, 5, transposed);
         expect_exact_projection(stored, tokens, 147, 131, transposed);
+        expect_exact_projection(stored, tokens, 260, 64, transposed);
       }
     }
+    expect_exact_projection(stored, 5, 1100, 64, false);  // Threads share its sums.
   }
 }
 

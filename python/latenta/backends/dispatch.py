@@ -3,7 +3,7 @@
 Each writes into tensors that its caller owns and returns nothing, so tracing needs no shape rules.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,20 +15,7 @@ from latenta._core.library import argument_names, extension, library
 from latenta.backends import choice, native
 from latenta.backends.interface import kind_of
 
-_PLAIN = {Tensor, torch.nn.Parameter}
-_SCALARS = {type(None), bool, int, float, str, tuple}  # A tuple holds numbers alone.
-
-
-def _are_plain(args: Iterable[Any], with_gradients: bool) -> bool:
-    """Whether each tensor is no more than its memory, on the CPU."""
-    for arg in args:
-        kind = type(arg)
-        if kind in _PLAIN:
-            if not arg.is_cpu or arg.is_neg() or (with_gradients and arg.requires_grad):
-                return False
-        elif kind not in _SCALARS and not (kind is list and _are_plain(arg, with_gradients)):
-            return False
-    return True
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 def register(name: str, composed: Callable[..., None] | None = None) -> Callable[..., None]:
@@ -75,7 +62,7 @@ def register(name: str, composed: Callable[..., None] | None = None) -> Callable
             torch.compiler.is_compiling()
             or choice.forced
             or is_watched()
-            or not _are_plain(args, torch.is_grad_enabled())
+            or not extension.are_plain(args, *_PLAIN, torch.is_grad_enabled())
         ):
             op(*args)
         else:

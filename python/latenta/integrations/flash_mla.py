@@ -1,7 +1,8 @@
 """FlashMLA's functions, on any device and for any shape. Only conventions are translated here.
 
 B is sequences, Q queries in each, H query heads and Hk key heads. An LSE is a natural log that
-leaves the sink out, and is +inf for a row without keys.
+leaves the sink out, and is +inf for a row without keys. FlashMLA rounds probabilities to 16
+bits, so `round_probabilities` is on here.
 """
 
 import math
@@ -61,6 +62,7 @@ def flash_mla_with_kvcache(
     out: Tensor | None = None,
     *,
     planar: bool = False,
+    round_probabilities: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output [B, Q, H, head_dim_v] and the LSE [B, H, Q].
 
@@ -114,6 +116,7 @@ def flash_mla_with_kvcache(
         parts = rows[:, own, :head_dim_v], rows[:, own, head_dim_v:], first.cache
         options: dict[str, Any] = {"out": state.out[:, own], "lse": state.lse[:, own]}
         options |= {"scale": scale, "sink": None if attn_sink is None else attn_sink[own]}
+        options["round_probabilities"] = round_probabilities
         if first.indices is not None:
             sparse_mla(*parts, first.indices, counts=first.counts, segments=others, **options)
             continue
@@ -136,6 +139,8 @@ def flash_mla_sparse_fwd(
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
     out: Tensor | None = None,
+    *,
+    round_probabilities: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output [T, H, d_v], each row's largest score [T, H], and the LSE [T, H].
 
@@ -168,6 +173,7 @@ def flash_mla_sparse_fwd(
             out=out[:, own],
             lse=lse[:, own],
             max_logits=largest[:, own],
+            round_probabilities=round_probabilities,
         )
     return out, largest, _mark_empty(lse)
 
@@ -185,6 +191,8 @@ def flash_attn_varlen_func(
     causal: bool = False,
     deterministic: bool = False,
     is_varlen: bool = True,
+    *,
+    round_probabilities: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output [T, H, Dv] and the LSE [T, H], which is dense along T. Forward only.
 
@@ -196,6 +204,7 @@ def flash_attn_varlen_func(
     if dropout_p != 0:
         raise ValueError(f"{op}: dropout_p must be 0, got {dropout_p}")
     options: dict[str, Any] = {"scale": _scale(softmax_scale, width), "causal": causal}
+    options["round_probabilities"] = round_probabilities
     lse = _new_lse(q, heads, tokens).T
     out = varlen_attention(q, k, v, cu_seqlens_qo, cu_seqlens_kv, lse=lse, **options).out
     return out, _mark_empty(lse)
@@ -211,11 +220,15 @@ def flash_attn_varlen_qkvpacked_func(
     causal: bool = False,
     deterministic: bool = False,
     is_varlen: bool = True,
+    *,
+    round_probabilities: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """`qkv` is [T, H, 2 * head_dim_qk + Dv]."""
     q, k, v = _unpacked("flash_attn_varlen_qkvpacked_func", "qkv", qkv, head_dim_qk, 2)
     lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    return flash_attn_varlen_func(q, k, v, *lengths, dropout_p, softmax_scale, causal)
+    return flash_attn_varlen_func(
+        q, k, v, *lengths, dropout_p, softmax_scale, causal, round_probabilities=round_probabilities
+    )
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -231,11 +244,15 @@ def flash_attn_varlen_kvpacked_func(
     causal: bool = False,
     deterministic: bool = False,
     is_varlen: bool = True,
+    *,
+    round_probabilities: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """`kv` is [Tk, Hk, head_dim_qk + Dv]."""
     k, v = _unpacked("flash_attn_varlen_kvpacked_func", "kv", kv, head_dim_qk, 1)
     lengths = cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo, max_seqlen_kv
-    return flash_attn_varlen_func(q, k, v, *lengths, dropout_p, softmax_scale, causal)
+    return flash_attn_varlen_func(
+        q, k, v, *lengths, dropout_p, softmax_scale, causal, round_probabilities=round_probabilities
+    )
 
 
 def _shape(op: str, name: str, tensor: Any, axes: str, *first: int) -> tuple[int, ...]:

@@ -19,6 +19,7 @@ class Options(NamedTuple):
     batch_invariant: bool = False
     integer_products: bool = False
     prepare: bool = False  # For a caller that reads the weights
+    weight_quant: str | None = None  # Likewise
 
     @property
     def switches(self) -> dict[str, bool]:

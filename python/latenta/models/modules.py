@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from latenta._core.errors import UnsupportedError
 from latenta._core.provided import provide
-from latenta._core.staleness import fingerprint, version_of
+from latenta._core.staleness import fingerprint
 from latenta.models.checkpoints import INDEXER, assemble, names_of
 from latenta.models.families import Family, Traits, family_of_module
 from latenta.models.settings import check_blocks, pairing_of, position_scaling_of
@@ -159,9 +159,17 @@ class Source:
         if (attention := self._attention()) is None:
             return None
         # A view follows any write by itself, so only a copy needs its values looked at.
-        stamp: Callable[[Tensor], Hashable] = fingerprint if self._is_copied else version_of
-        parameters = (x._parameters.values() for x in children_of(attention).values())
-        return [stamp(x) for each in parameters for x in each if x is not None]
+        stamp: Callable[[Tensor], Hashable] = fingerprint if self._is_copied else Tensor.data_ptr
+        children = [*attention._modules.values()]
+        if (indexer := attention._modules.get("indexer")) is not None:
+            children += indexer._modules.values()
+        return [
+            stamp(x)
+            for child in children
+            if child is not None
+            for x in child._parameters.values()
+            if x is not None
+        ]
 
     def copied(self) -> Source | None:
         """For converted copies, which are made again from the module at their first use."""

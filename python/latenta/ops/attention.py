@@ -159,6 +159,7 @@ def padded_attention(
     causal: bool,
     sink: Tensor | None = None,
     window: int | None = None,
+    round_probabilities: bool = False,
 ) -> Tensor:
     """The output of `varlen_attention`, for callers that need no check of Python types."""
     tokens, heads, _ = q.shape
@@ -167,7 +168,7 @@ def padded_attention(
         q.new_empty(tokens, heads, dtype=torch.float32),
     )
     keys = (None, k_lens, k_starts, None, None)
-    options = (scale, causal, False, False)
+    options = (scale, causal, round_probabilities, False)
     _varlen_attention(q, k, v, cu_seqlens_q, *keys, *options, out, lse, None, sink, window)
     return out
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latenta._core.arguments import require
 from latenta._core.library import extension
 from latenta._core.staleness import fingerprint, refresh
 from latenta.weights.mla import PACKED, MLAWeights
@@ -18,6 +19,11 @@ from latenta.weights.projections import matrix_of
 _LINE, _HUGE_PAGE = 64, 2 << 20
 _IN_ORDER = ("q_down", "kv_down", "q_up", "kv_up", "out")  # As a step reads them
 _PANEL, _RUNS = 64, {torch.int8: 4, torch.bfloat16: 2, torch.float8_e4m3fn: 2}  # See project.hpp
+
+
+def check_quant(op: str, name: str, quant: object) -> None:
+    if quant not in (None, "fp8", "int8"):
+        raise ValueError(f"{op}: {name} must be 'fp8' or 'int8', got {quant!r}")
 
 
 def _block(size: int, device: torch.device) -> Tensor:
@@ -48,10 +54,16 @@ class PreparedWeights:
     and `project` take the weights of `current()` too.
 
     Norms, biases, scales and an indexer stay the caller's own tensors.
+
+    Args:
+        quant: "fp8" or "int8" copies plain projections in that form of `MLAWeights.quantize`.
     """
 
-    def __init__(self, original: MLAWeights) -> None:
+    def __init__(self, original: MLAWeights, quant: str | None = None) -> None:
+        require("PreparedWeights", MLAWeights, original=original)
+        check_quant("PreparedWeights", "quant", quant)
         self.original: MLAWeights | None = original
+        self.quant = quant
         self._copy(original)
 
     @property
@@ -74,7 +86,11 @@ class PreparedWeights:
         return weights
 
     def _copy(self, original: MLAWeights) -> None:
-        self._made_from, matrices = _state(original), _matrices(original)
+        made_from = _state(original)
+        if self.quant is not None:
+            with torch.inference_mode(False), torch.no_grad():
+                original = original.quantize(self.quant)
+        matrices = _matrices(original)
         starts = [0, *accumulate(-(-x.nbytes // _LINE) * _LINE for x in matrices.values())]
         parts: dict[str, Any] = {}
         with torch.inference_mode(False), torch.no_grad():
@@ -84,7 +100,7 @@ class PreparedWeights:
                 room = block[start : start + matrix.nbytes].view(matrix.dtype).view(matrix.shape)
                 packed = _packed(matrix, room) if name in PACKED else None
                 parts[name] = part._replace(weight=room.copy_(matrix) if packed is None else packed)
-        self._weights = replace(original, **parts)
+        self._weights, self._made_from = replace(original, **parts), made_from
 
 
 def _matrices(weights: MLAWeights) -> dict[str, Tensor]:

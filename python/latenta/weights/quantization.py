@@ -41,11 +41,18 @@ def quantize(values: Tensor, dtype: torch.dtype, axes: tuple[int, ...]) -> tuple
 
 
 def to_fp8(plain: Projection) -> Fp8Projection:
+    """A block that was dequantised from fp8 gets its codes back, if its scale was max / 448 or the
+    power of two above that. Published checkpoints use those two rules."""
     rows, columns = plain.weight.shape
     padded = pad(plain.weight, (0, -columns % WEIGHT_BLOCK, 0, -rows % WEIGHT_BLOCK))
     down, across = (count // WEIGHT_BLOCK for count in padded.shape)
     blocks = padded.reshape(down, WEIGHT_BLOCK, across, WEIGHT_BLOCK)
     codes, scale = quantize(blocks, torch.float8_e4m3fn, (1, 3))
+    power = scale.log2().ceil().exp2()
+    by_power = narrow(blocks.float() / power, torch.float8_e4m3fn)
+    is_exact = (by_power.float() * power == blocks).all((1, 3), keepdim=True)
+    codes = by_power.view(torch.uint8).where(is_exact, codes.view(torch.uint8)).view(codes.dtype)
+    scale = power.where(is_exact, scale)
     weight = codes.reshape(padded.shape)[:rows, :columns].contiguous()
     return Fp8Projection(weight, scale[:, 0, :, 0], plain.bias)
 

@@ -6,6 +6,7 @@
 
 #include "cpu/blocks/attention_block.hpp"
 #include "cpu/parallel.hpp"
+#include "cpu/simd/float8.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
@@ -24,9 +25,21 @@ Format score_format(const Attention& attention) {
   return floats ? Format::kFloat : format_for(key_dtype(attention));
 }
 
+bool multiplies_integers(const Attention& attention) {
+  return attention.options.integer_products && attention.quantised &&
+         attention.quantised->scales.group % kIntegerRun == 0;
+}
+
+/// 8-bit values are exact as bfloat16 too. Their scales then multiply the probabilities, which are
+/// rounded for each group.
 Format value_format(const Attention& attention) {
-  const bool pairs =
-      (attention.options.round_probabilities || kHasMatrixUnit) && !attention.quantised;
+  const std::optional<QuantisedKeys>& codes = attention.quantised;
+  if (!codes)
+    return attention.options.round_probabilities || kHasMatrixUnit ? score_format(attention)
+                                                                   : Format::kFloat;
+  const bool pairs = attention.options.round_probabilities && !kHasMatrixUnit &&
+                     !multiplies_integers(attention) && codes->scales.group % kPanel == 0 &&
+                     (codes->dtype == DType::kInt8 || widens_float8_quickly());
   return pairs ? score_format(attention) : Format::kFloat;
 }
 
@@ -45,18 +58,21 @@ AttentionShape shape_of(const Attention& attention) {
   Index rows = (Index{100} << 10) / std::max<Index>(row_words, 1);
   // A block attends to the windows of all its tokens, so those are few beside a window's keys.
   if (window) rows = std::min(rows, std::min(*window, 4 * kMaxBlockRows) / 4 * group);
-  return {.kv_heads = attention.kv_heads,
-          .group = group,
-          .block_rows = std::clamp<Index>(rows / 64 * 64, 64, kMaxBlockRows),
-          .min_split = attention.min_split,
-          .causal = attention.options.causal,
-          .visible = attention.options.visible ? &*attention.options.visible : nullptr,
-          .window = window};
+  return {
+      .kv_heads = attention.kv_heads,
+      .group = group,
+      .block_rows = std::clamp<Index>(rows / 64 * 64, 64, kMaxBlockRows),
+      .min_split = attention.min_split,
+      .tile = kHasMatrixUnit || value_format(attention) == Format::kFloat ? kKeyTile / 2 : kKeyTile,
+      .causal = attention.options.causal,
+      .visible = attention.options.visible ? &*attention.options.visible : nullptr,
+      .window = window};
 }
 
 BlockShape block_shape_of(const Attention& attention, const AttentionShape& shape) {
   const Index tokens = attention.cu_seqlens_q ? attention.out.shape[0] : 1;
   return {.rows = round_up(std::min(shape.block_rows, tokens * shape.group), kLanes),
+          .keys = shape.tile,
           .query_dtype = attention.q[0].dtype,
           .dtype = key_dtype(attention),
           .key_widths = {attention.q[0].shape[2], attention.q[1].shape[2]},
@@ -65,8 +81,7 @@ BlockShape block_shape_of(const Attention& attention, const AttentionShape& shap
           .value_format = value_format(attention),
           .probability_terms = probability_terms(attention),
           .quantised = attention.quantised,
-          .integers = attention.options.integer_products && attention.quantised &&
-                      attention.quantised->scales.group % kIntegerRun == 0};
+          .integers = multiplies_integers(attention)};
 }
 
 /// The bytes of a widened row: an odd number of cache lines, so that rows fall in different sets.
@@ -85,7 +100,7 @@ struct ThreadScratch {
   ThreadScratch(Arena& arena, const ThreadShape& shape)
       : block(arena, shape.block),
         states(arena, shape.merge_depth, {shape.block.rows, shape.block.value_width}),
-        widened(arena.take<std::byte>(kKeyTile * shape.widened_pitch)) {}
+        widened(arena.take<std::byte>(shape.block.keys * shape.widened_pitch)) {}
 
   AttentionBlock block;
   Repeated<State, StateShape> states;
@@ -93,11 +108,11 @@ struct ThreadScratch {
 };
 
 struct Scratch {
-  Scratch(Arena& arena, const Attention& attention, const BatchBounds& batch, int threads)
-      : shape(shape_of(attention)),
+  Scratch(Arena& arena, const Attention& attention, const AttentionShape& cut,
+          const BatchBounds& batch, int threads)
+      : shape(cut),
         block(block_shape_of(attention, shape)),
         bounds(shape, batch, threads),
-        sequences(arena.take<SequencePlan>(attention.sequences)),
         partials(arena, bounds.partials, {block.rows, block.value_width}),
         of_thread(arena, bounds.workers,
                   {block, bounds.merge_depth, widened_pitch(attention, block)}) {}
@@ -105,7 +120,6 @@ struct Scratch {
   AttentionShape shape;
   BlockShape block;
   PlanBounds bounds;
-  SequencePlan* sequences;
   Repeated<State, StateShape> partials;
   Repeated<ThreadScratch, ThreadShape> of_thread;
 };
@@ -116,6 +130,7 @@ struct Call {
   const KeySource& source;
   const Scratch& scratch;
   const AttentionPlan& plan;
+  Index whole_rows;  ///< Of a block, had none been made smaller
 
   /// The token and head of one of a task's rows.
   [[nodiscard]] std::array<Index, 2> place_of(const AttentionTask& task, Index row) const {
@@ -193,7 +208,11 @@ class Worker {
       }
       visible_[row] = call_.plan.visible_keys(task.sequence, task.rows.begin + row);
     }
-    scratch_.block.load_queries(queries_, visible_.data(), task.rows.size(),
+    // The kernel follows the whole block, so that the thread count changes no bit.
+    const Index rows = call_.plan.sequence(task.sequence).tokens.size() * call_.scratch.shape.group;
+    const Index whole =
+        std::min(call_.whole_rows, rows - task.rows.begin / call_.whole_rows * call_.whole_rows);
+    scratch_.block.load_queries(queries_, visible_.data(), task.rows.size(), whole,
                                 call_.attention.options.scale);
   }
 
@@ -222,8 +241,9 @@ class Worker {
 
   void attend_split(const AttentionTask& task, Range keys, const State& state) {
     state.clear(task.rows.size());
-    for (Index key = keys.begin; key < keys.end; key += kKeyTile) {
-      const Range tile{key, std::min(key + kKeyTile, keys.end)};
+    const Index step = call_.scratch.shape.tile;
+    for (Index key = keys.begin; key < keys.end; key += step) {
+      const Range tile{key, std::min(key + step, keys.end)};
       std::swap(rows_, next_rows_);
       if (tile.end < task.keys.end) {
         locate_next_tile(task, tile.end);
@@ -232,7 +252,7 @@ class Worker {
         prefetch_queries(next_task_);
       }
       // The last tile has the next task to fetch, and under a causal mask little work.
-      const Index tiles_left = ceil_div(task.keys.end - key, kKeyTile);
+      const Index tiles_left = ceil_div(task.keys.end - key, step);
       if (tiles_left == 2 || (tiles_left == 1 && key == task.first_tile)) prefetch_results(task);
       if (call_.attention.of_parts != nullptr) widen(*rows_, tile.size());
       scratch_.block.attend(*rows_, tile, state, key == keys.begin, prefetch_);
@@ -259,7 +279,7 @@ class Worker {
 
   void locate_next_tile(const AttentionTask& task, Index key) {
     prefetch_.clear();
-    const Index count = std::min(kKeyTile, task.keys.end - key);
+    const Index count = std::min(call_.scratch.shape.tile, task.keys.end - key);
     if (count == 0) return;
     const Index first = call_.plan.sequence(task.sequence).keys.begin + key;
     call_.source.locate(task.sequence, task.kv_head, {first, first + count}, *next_rows_);
@@ -271,19 +291,20 @@ class Worker {
     const Index rope_bytes = shape.key_widths[1] * size;
     const Index value_bytes = shape.value_width * size;
     const KeyRows& rows = *next_rows_;
-    for (Index j = 0; j < count; ++j) {
-      // A quantised entry has its scales between the two spans.
-      const auto gap = reinterpret_cast<std::uintptr_t>(rows.key[1][j]) -
-                       reinterpret_cast<std::uintptr_t>(rows.key[0][j]) - key_bytes;
-      if (gap < kCacheLine) {
-        prefetch_.add(rows.key[0][j], key_bytes + static_cast<Index>(gap) + rope_bytes);
-      } else {
-        if (shape.quantised) prefetch_.add(rows.scale[j], 4);
-        prefetch_.add(rows.key[0][j], key_bytes);
-        prefetch_.add(rows.key[1][j], rope_bytes);
-      }
-      if (rows.value[j] != rows.key[0][j]) prefetch_.add(rows.value[j], value_bytes);
+    const auto each = [&](const auto& addresses, Index bytes) {
+      prefetch_.add_each(std::span(addresses).first(count), bytes);
+    };
+    // A quantised entry has its scales between the two spans.
+    const auto gap = reinterpret_cast<std::uintptr_t>(rows.key[1][0]) -
+                     reinterpret_cast<std::uintptr_t>(rows.key[0][0]) - key_bytes;
+    if (gap < kCacheLine) {
+      each(rows.key[0], key_bytes + static_cast<Index>(gap) + rope_bytes);
+    } else {
+      if (shape.quantised) each(rows.scale, 4);
+      each(rows.key[0], key_bytes);
+      each(rows.key[1], rope_bytes);
     }
+    if (rows.value[0] != rows.key[0][0]) each(rows.value, value_bytes);
   }
 
   [[maybe_unused]] MatrixUnit unit_;
@@ -337,10 +358,21 @@ Index most_keys_of(const Attention& attention, const KeySource& source) {
 }
 
 std::size_t attention_workspace_size(const Attention& attention, Index most_keys, int threads) {
+  const AttentionShape whole = shape_of(attention);
   const auto size_for = [&](Index tokens, Index keys) {
-    Arena arena;
-    const Scratch scratch(arena, attention, {attention.sequences, tokens, keys}, threads);
-    return arena.workspace_size();
+    const auto size_with = [&](Index rows) {
+      Arena arena;
+      arena.take<SequencePlan>(attention.sequences);
+      AttentionShape cut = whole;
+      cut.block_rows = rows;
+      const Scratch scratch(arena, attention, cut, {attention.sequences, tokens, keys}, threads);
+      return arena.workspace_size();
+    };
+    std::size_t size = size_with(whole.block_rows);
+    for (const Index rows : kSmallerBlocks) {
+      if (threads > 1) size = std::max(size, size_with(rows));
+    }
+    return size;
   };
   constexpr Index kAny = Index{1} << 24;
   return std::max(size_for(attention.out.shape[0], most_keys),
@@ -351,21 +383,25 @@ void attend(const Attention& attention, const KeySource& source, const Launch& l
   Arena arena(launch.workspace);
   const BatchBounds batch{attention.sequences, attention.out.shape[0],
                           most_keys_of(attention, source)};
-  const Scratch scratch(arena, attention, batch, launch.threads);
+  const std::span sequences(arena.take<SequencePlan>(attention.sequences),
+                            static_cast<std::size_t>(attention.sequences));
   double pairs = 0;
   for (Index b = 0; b < attention.sequences; ++b) {
     const Range tokens = tokens_of(attention.cu_seqlens_q, b);
     const Range keys = source.keys_of(b);
-    scratch.sequences[b] = {.tokens = tokens, .keys = keys};
+    sequences[b] = {.tokens = tokens, .keys = keys};
     pairs += static_cast<double>(
         tokens.size() * attention.out.shape[1] *
         (std::min(keys.size(), attention.options.window.value_or(keys.size())) + 1));
   }
-  const Index widths = scratch.block.key_widths[0] + scratch.block.value_width;
+  const Index widths = attention.q[0].shape[2] + attention.out.shape[2];
   const int threads = threads_for(pairs * static_cast<double>(widths), launch.threads);
-  const AttentionPlan plan(
-      scratch.shape, {scratch.sequences, static_cast<std::size_t>(attention.sequences)}, threads);
-  const Call call{attention, source, scratch, plan};
+  AttentionShape shape = shape_of(attention);
+  const Index whole_rows =
+      std::exchange(shape.block_rows, block_rows_for(shape, sequences, threads));
+  const Scratch scratch(arena, attention, shape, batch, launch.threads);
+  const AttentionPlan plan(shape, sequences, threads);
+  const Call call{attention, source, scratch, plan, whole_rows};
   Tickets tickets;
   parallel(plan.tasks() > 1 ? threads : 1, [&](int thread) {
     if (thread < scratch.bounds.workers) Worker(call, tickets, thread).run();

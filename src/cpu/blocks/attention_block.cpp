@@ -11,7 +11,7 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-static_assert(kKeyTile <= 2 * kTermWords);
+static_assert(kKeyTile / 2 <= 2 * kTermWords);
 
 /// Exact, since `factor` is a power of two.
 void scale_words(Format format, float* words, Index count, float factor) {
@@ -30,10 +30,12 @@ AttentionBlock::AttentionBlock(Arena& arena, const BlockShape& shape)
       query_words_(round_up(words_for(shape.score_format, shape.key_widths[0]), kLanes) +
                    round_up(words_for(shape.score_format, shape.key_widths[1]), kLanes)),
       queries_(arena.take<float>(shape.rows * query_words_)),
-      scores_(arena.take<float>(shape.rows * kKeyTile)),
-      operand_(arena.take<float>(std::max(kRowGroup * kRowPitch, kKeyTile * kPanel))),
-      terms_(arena.take<float>(
-          on_matrix_unit(shape.value_format) || shape.integers ? shape.rows * kRowPitch : 0)),
+      scores_(arena.take<float>(shape.rows * shape.keys)),
+      operand_(arena.take<float>(std::max(kRowGroup * kRowPitch, kKeyTile / 2 * kPanel))),
+      terms_(arena.take<float>(on_matrix_unit(shape.value_format) || shape.integers ||
+                                       weighs_probabilities()
+                                   ? shape.rows * kRowPitch
+                                   : 0)),
       sums_(arena.take<float>(shape.integers ? std::max(kRowGroup, kPanel) * kPanel : 0)),
       query_steps_(
           arena.take<float>(shape.integers ? shape.value_width / kIntegerRun * shape.rows : 0)),
@@ -42,14 +44,14 @@ AttentionBlock::AttentionBlock(Arena& arena, const BlockShape& shape)
 
 void AttentionBlock::load_queries(
     const std::array<std::array<const std::byte*, kMaxBlockRows>, kSpans>& queries,
-    const Range* visible, Index rows, float scale) {
+    const Range* visible, Index rows, Index whole_rows, float scale) {
   // The queries take the scale's power of two, so that a product overflows only if its score does.
   const bool small = std::isnormal(scale) && std::abs(scale) < 1;
   const float power = small ? std::ldexp(1.0F, std::ilogb(scale)) : 1;
   scale_ = scale / power;
   visible_ = visible;
   const Format format = shape_.score_format;
-  in_place_ = rows <= (on_matrix_unit(format) ? 4 : kMaxDotVectors) && !shape_.quantised;
+  in_place_ = whole_rows <= (on_matrix_unit(format) ? 4 : kMaxDotVectors) && !shape_.quantised;
   panel_count_ = 0;
   for (Index row = 0, most_so_far = 0; row < rows; row += kPanel) {
     const Index count = std::min(kPanel, rows - row);
@@ -58,14 +60,16 @@ void AttentionBlock::load_queries(
       seen_by_all = {std::max(seen_by_all.begin, own.begin), std::min(seen_by_all.end, own.end)};
       most_so_far = std::max(most_so_far, own.end);
     }
-    const Panel& panel = panels_[panel_count_++] = {.first_row = row,
-                                                    .rows = count,
-                                                    .pitch = round_up(count, kLanes),
-                                                    .seen_by_all = seen_by_all,
-                                                    .most_visible = most_so_far,
-                                                    .keys = 0,
-                                                    .queries = queries_ + row * query_words_,
-                                                    .scores = scores_ + row * kKeyTile};
+    const Panel& panel = panels_[panel_count_++] = {
+        .first_row = row,
+        .rows = count,
+        .pitch = in_place_ && !on_matrix_unit(shape_.value_format) ? dot_work(count)
+                                                                   : round_up(count, kLanes),
+        .seen_by_all = seen_by_all,
+        .most_visible = most_so_far,
+        .keys = 0,
+        .queries = queries_ + row * query_words_,
+        .scores = scores_ + row * shape_.keys};
     if (shape_.integers) round_queries(&queries[0][row], panel, power);
     float* const floats = panel.queries + integer_words() * panel.pitch;
     float* tile = floats;
@@ -111,8 +115,9 @@ Index AttentionBlock::work_for(Index keys) const {
       shape_.integers ? integer_words() + words_for(shape_.score_format, shape_.key_widths[1])
                       : query_words_;
   const Index loaded =
-      shape_.value_width + (in_place_ ? 0 : shape_.key_widths[0] + shape_.key_widths[1]);
-  Index work = shape_.quantised && !shape_.integers
+      shape_.value_width +
+      (in_place_ || scores_stored_rows(0) ? 0 : shape_.key_widths[0] + shape_.key_widths[1]);
+  Index work = shape_.quantised && !shape_.integers && !weighs_probabilities()
                    ? work_to_widen(keys * loaded)
                    : work_to_load(keys * loaded * (shape_.integers ? 1 : size_of(shape_.dtype)));
   for (const Panel& panel : panels()) {
@@ -141,14 +146,46 @@ void AttentionBlock::score_in_place(const KeyRows& stored, Index keys, Prefetche
                 .count = panel.rows,
                 .c = panel.scores},
            ahead);
+  // A matrix unit takes whole vectors of rows.
+  const Index pitch = dot_work(panel.rows);
+  for (Index key = keys - 1; kHasMatrixUnit && pitch < panel.pitch && key > 0; --key)
+    store(panel.scores + key * panel.pitch, load(panel.scores + key * pitch));
+}
+
+bool AttentionBlock::scores_stored_rows(int span) const {
+  return shape_.key_widths[span] > 0 && (span > 0 || !shape_.quantised) &&
+         multiplies_in_place(shape_.score_format, shape_.dtype, shape_.key_widths[span]);
+}
+
+void AttentionBlock::score_stored_rows(const KeyRows& stored, int span, Index word, Index keys,
+                                       Prefetcher& ahead) {
+  for (const Panel& panel : panels()) {
+    multiply(Product{.format = shape_.score_format,
+                     .rows = std::min(keys, panel.keys),
+                     .columns = panel.rows,
+                     .depth = words_for(shape_.score_format, shape_.key_widths[span]),
+                     .a = nullptr,
+                     .a_rows = stored.key[span].data(),
+                     .b = panel.queries + word * panel.pitch,
+                     .b_pitch = panel.pitch,
+                     .c = panel.scores,
+                     .c_pitch = panel.pitch,
+                     .accumulate = word > 0},
+             ahead);
+  }
 }
 
 // scores[key][row] = keys . queries^T. Keys are the broadcast operand, so they need no transposing.
 void AttentionBlock::score(const KeyRows& stored, Index keys, Prefetcher& ahead) {
   const Format format = shape_.score_format;
-  if (query_words_ == 0) std::memset(scores_, 0, shape_.rows * kKeyTile * sizeof(float));
+  if (query_words_ == 0) std::memset(scores_, 0, shape_.rows * shape_.keys * sizeof(float));
   Index word = integer_words();
   for (int span = shape_.integers ? 1 : 0; span < kSpans; ++span) {
+    if (scores_stored_rows(span)) {
+      score_stored_rows(stored, span, word, keys, ahead);
+      word += words_for(format, shape_.key_widths[span]);
+      continue;
+    }
     for (Index first = 0; first < shape_.key_widths[span];) {
       Index width = std::min(kDepth * values_per_word(format), shape_.key_widths[span] - first);
       const bool codes = span == 0 && shape_.quantised && format != Format::kFloat;
@@ -198,19 +235,38 @@ void AttentionBlock::softmax(const Panel& panel, Index first_key, const State& s
     mask.begin[row] = in_tile(own.begin);
     mask.end[row] = in_tile(own.end);
   }
-  const Scores scores{.values = panel.scores,
-                      .pitch = panel.pitch,
-                      .keys = panel.keys,
-                      .rows = panel.rows,
-                      .scale = scale_,
-                      .mask = masked ? &mask : nullptr};
+  const Scores scores{
+      .values = panel.scores,
+      .pitch = panel.pitch,
+      .keys = panel.keys,
+      .rows = panel.rows,
+      .scale = scale_,
+      .mask = masked ? &mask : nullptr,
+      .rounded = shape_.value_format != Format::kFloat && shape_.probability_terms == 1};
   const bool split = on_matrix_unit(shape_.value_format);
-  update_softmax(scores, split ? Format::kFloat : shape_.value_format, state, panel.first_row,
-                 rescale_ + panel.first_row);
+  update_softmax(scores, split || weighs_probabilities() ? Format::kFloat : shape_.value_format,
+                 state, panel.first_row, rescale_ + panel.first_row);
   if constexpr (kHasMatrixUnit) {
     if (split)
       split_into_terms(panel.scores, panel.keys, panel.pitch, shape_.probability_terms,
                        terms_ + panel.first_row * kRowPitch);
+  }
+}
+
+void AttentionBlock::weigh_probabilities(const Source& values) const {
+  std::array<float, kKeyTile> factors;
+  for (Index key = 0, place = values.first_scale(); key < values.count; ++key)
+    factors[key] = values.factor_of(key, place);
+  if (values.count % 2 != 0) factors[values.count] = 0;
+  for (const Panel& panel : panels()) {
+    const Index pitch = panel.pitch;
+    for (Index row = 0; row < pitch; row += kLanes) {
+      const float* from = panel.scores + row;
+      float* to = terms_ + panel.first_row * kRowPitch + row;
+      for (Index key = 0, end = panel.keys; key < end; key += 2, from += 2 * pitch, to += pitch)
+        store(to,
+              round_sum_terms(load(from) * factors[key], load(from + pitch) * factors[key + 1]));
+    }
   }
 }
 
@@ -221,6 +277,9 @@ void AttentionBlock::accumulate(const KeyRows& stored, Index keys, const State& 
   const bool split = on_matrix_unit(format);
   for (Index value = 0; value < shape_.value_width; value += kPanel) {
     const Index width = std::min(kPanel, shape_.value_width - value);
+    const Source values =
+        stored_as(stored, {shape_.dtype, stored.value.data(), keys, value, width});
+    if (weighs_probabilities() && value % values.scales.group == 0) weigh_probabilities(values);
     // The last panel of rows sees every key, so it is the one to lay the values out.
     for (Index i = panel_count_ - 1; i >= 0 && panels_[i].keys > 0; --i) {
       const Panel& panel = panels_[i];
@@ -228,19 +287,20 @@ void AttentionBlock::accumulate(const KeyRows& stored, Index keys, const State& 
                             .rows = panel.rows,
                             .columns = width,
                             .depth = words_for(format, panel.keys),
-                            .a = split ? terms_ + panel.first_row * kRowPitch : panel.scores,
-                            .a_step = split ? 0 : panel.pitch,
+                            .a = split || weighs_probabilities()
+                                     ? terms_ + panel.first_row * kRowPitch
+                                     : panel.scores,
+                            .a_step = split ? 0 : probability_step(panel.pitch, format),
                             .b = operand_,
                             .b_pitch = kPanel,
                             .c = state.out + panel.first_row * state.pitch + value,
                             .c_pitch = state.pitch,
                             .accumulate = !first,
                             .rescale = rescale_ + panel.first_row,
+                            .shares_b = panel_count_ > 1,
                             .terms = shape_.probability_terms};
       if (i + 1 == panel_count_) {
-        load_and_multiply(
-            stored_as(stored, {shape_.dtype, stored.value.data(), keys, value, width}), product,
-            ahead);
+        load_and_multiply(values, product, ahead);
       } else {
         multiply(product, ahead);
       }

@@ -15,6 +15,7 @@ inline constexpr Index kIntegerRun = 128;
 
 struct BlockShape {
   Index rows;  ///< A multiple of kLanes
+  Index keys;  ///< Of a tile
   DType query_dtype;
   DType dtype;  ///< Of keys and values
   std::array<Index, kSpans> key_widths;
@@ -32,9 +33,9 @@ class AttentionBlock {
   AttentionBlock(Arena& arena, const BlockShape& shape);
 
   /// Starts a block. `queries[span][row]` is a stored row; `visible[row]`, which must outlive
-  /// the block, is the keys that it sees.
+  /// the block, is the keys that it sees. `whole_rows` picks the kernel.
   void load_queries(const std::array<std::array<const std::byte*, kMaxBlockRows>, kSpans>& queries,
-                    const Range* visible, Index rows, float scale);
+                    const Range* visible, Index rows, Index whole_rows, float scale);
 
   /// Takes the keys at `keys`, stored at `stored`, into the state, and prefetches `next`.
   /// The `first` tile of a state replaces its output rather than adding to it.
@@ -59,9 +60,19 @@ class AttentionBlock {
   [[nodiscard]] Source stored_as(const KeyRows& stored, Source source) const;
   void score_in_place(const KeyRows& stored, Index keys, Prefetcher& ahead);
   void score(const KeyRows& stored, Index keys, Prefetcher& ahead);
+  [[nodiscard]] bool scores_stored_rows(int span) const;
+  void score_stored_rows(const KeyRows& stored, int span, Index word, Index keys,
+                         Prefetcher& ahead);
   void softmax(const Panel& panel, Index first_key, const State& state);
   void accumulate(const KeyRows& stored, Index keys, const State& state, bool first,
                   Prefetcher& ahead);
+
+  /// Rounds each probability times its key's scale for `values`, into `terms_`.
+  void weigh_probabilities(const Source& values) const;
+
+  [[nodiscard]] bool weighs_probabilities() const {
+    return shape_.quantised && shape_.value_format != Format::kFloat;
+  }
 
   // The same with `shape_.integers`, for the first span.
   void round_queries(const std::byte* const* queries, const Panel& panel, float power);
@@ -82,7 +93,7 @@ class AttentionBlock {
   float* queries_;
   float* scores_;
   float* operand_;      ///< The keys or values being multiplied
-  float* terms_;        ///< The probabilities, as a matrix unit or integer products take them
+  float* terms_;        ///< The probabilities, as a matrix unit or 8-bit values need them
   float* sums_;         ///< Of one integer product
   float* query_steps_;  ///< [run][row]: what 1 stands for in a rounded query
   float* rescale_;

@@ -8,16 +8,6 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-/// Registers that hold vectors.
-constexpr Index registers_for(Index count) { return count <= 2 ? count : 4; }
-
-/// Vectors that share a register.
-constexpr Index groups_for(Index count) {
-  Index groups = 1;
-  while (4 * groups < count) groups *= 2;
-  return groups;
-}
-
 using Line = std::array<std::byte, kCacheLine>;
 
 /// The last bytes of a tile's rows, followed by zeros.
@@ -37,6 +27,7 @@ template <typename Reader, int kHeld, int kGroups>
   Prefetcher ahead = shared;
   const Index stride = ahead.stride_for(kHeld * kLineSteps);
   const Index total = dots.parts[0].count;
+  float* const c = dots.c;
 
   for (Index row = 0; row < total; row += kDotRows) {
     std::array<std::array<Vec, 4>, kDotRows> sums{};
@@ -65,11 +56,14 @@ template <typename Reader, int kHeld, int kGroups>
       Index at = part.first * Reader::kSize;
       const Index end = at + part.width * Reader::kSize;
       for (; at + kCacheLine <= end; at += kCacheLine) {
+        ahead.steps<kDotRows>(stride);
+        if constexpr (kGroups > 1) {  // A step is then too long for the core to look past it.
 #pragma GCC unroll 6
-        for (Index m = 0; m < kDotRows; ++m) ahead.step(stride);
-#pragma GCC unroll 4
-        for (Index i = 0; i < kCacheLine; i += kStepBytes) {
-          step([&](Index m) { return rows[m] + at + i; });
+          for (Index m = 0; m < kDotRows; ++m) __builtin_prefetch(rows[m] + at + kCacheLine);
+        }
+#pragma GCC unroll 1
+        for (Index i = at; i < at + kCacheLine; i += kStepBytes) {
+          step([&](Index m) { return rows[m] + i; });
         }
       }
       if (at < end) [[unlikely]] {
@@ -80,12 +74,19 @@ template <typename Reader, int kHeld, int kGroups>
       }
     }
 
+    // Four registers are added up at once: those of one stored row, or of several.
+    constexpr Index kPitch = Index{kHeld} * kGroups;
 #pragma GCC unroll 6
-    for (Index m = 0; m < kDotRows; ++m) {
+    for (Index m = 0; m < kDotRows; m += 4 / kHeld) {
+      std::array<Vec, 4> four{};
+#pragma GCC unroll 4
+      for (Index i = 0; i < 4; ++i) {
+        if (m + i / kHeld < kDotRows) four[i] = sums[m + i / kHeld][i % kHeld];
+      }
+      const Vec totals =
+          sum_groups<kGroups>(four, [](Vec a, Vec b) { return add_sums(Reader::kFormat, a, b); });
       if (row + m < total)
-        store(dots.c + (row + m) * kMaxDotVectors, sum_groups<kGroups>(sums[m], [](Vec a, Vec b) {
-                return add_sums(Reader::kFormat, a, b);
-              }));
+        std::memcpy(c + (row + m) * kPitch, &totals, 4 * kGroups * sizeof(float));
     }
   }
   shared = ahead;
@@ -122,8 +123,6 @@ void spread_rows(const Source source, float* target) {
 }
 
 }  // namespace
-
-Index dot_work(Index count) { return registers_for(count) * groups_for(count); }
 
 Index dot_vector_words(Format format, Index count, Index width) {
   return dot_work(count) * round_up(words_for(format, width), kLanes);

@@ -18,6 +18,19 @@ inline constexpr Index kMaxDotVectors = kLanes;
 /// the register file.
 inline constexpr Index kDotRows = kRegisters == 32 ? 6 : 3;
 
+/// Registers that hold vectors.
+constexpr Index registers_for(Index count) { return count <= 2 ? count : 4; }
+
+/// Vectors that share a register.
+constexpr Index groups_for(Index count) {
+  Index groups = 1;
+  while (4 * groups < count) groups *= 2;
+  return groups;
+}
+
+/// The vectors that are multiplied, padding included: the work for each stored word, times kLanes.
+constexpr Index dot_work(Index count) { return registers_for(count) * groups_for(count); }
+
 /// Words that `load_dot_vectors` fills.
 Index dot_vector_words(Format format, Index count, Index width);
 
@@ -30,12 +43,9 @@ struct Dots {
   std::span<const Source> parts;  ///< Of the stored rows; their products add up
   const float* vectors;           ///< The parts in turn
   Index count;                    ///< Of vectors
-  float* c;                       ///< [row][kMaxDotVectors]; zeros or NaN follow the `count` sums
+  float* c;                       ///< [row][dot_work(count)], with room for four rows more
 };
 
 void multiply(const Dots& dots, Prefetcher& ahead);
-
-/// The work of that for each stored word, times kLanes.
-Index dot_work(Index count);
 
 }  // namespace latenta::cpu::LATENTA_ISA

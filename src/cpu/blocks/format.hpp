@@ -46,6 +46,25 @@ Vec multiply_add(Vec a, Vec b, Vec sum) {
   return fma(a, b, sum);
 }
 
+/// sums[v] += (the word at `a`) . b[v]
+template <Format kFormat, std::size_t kVectors>
+[[gnu::always_inline]] inline void multiply_add_row(const void* a,
+                                                    const std::array<Vec, kVectors>& b,
+                                                    std::array<Vec, kVectors>& sums) {
+#ifdef LATENTA_OPERANDS_FROM_MEMORY
+  // Wider tiles would wait for their loads on processors that multiply twice in a cycle.
+  if constexpr (kVectors == 2 && kFormat == Format::kFloat)
+    return add_products(*static_cast<const Word*>(a), b, sums);
+#ifdef LATENTA_BFLOAT16_DOT
+  if constexpr (kVectors <= 2 && kFormat == Format::kBFloat16Pair)
+    return add_dots(*static_cast<const Word*>(a), b, sums);
+#endif
+#endif
+  const Vec word = splat(load<float>(a));
+#pragma GCC unroll 8
+  for (std::size_t v = 0; v < kVectors; ++v) sums[v] = multiply_add<kFormat>(word, b[v], sums[v]);
+}
+
 inline Vec add_sums(Format format, Vec a, Vec b) {
   return format == Format::kIntegers ? from_bits(bits_of(a) + bits_of(b)) : a + b;
 }
@@ -64,6 +83,15 @@ inline Vec round_to_pair(Vec first, Vec second) {
   const Bits cut = (bits_of(first) & 0xFFFF) | bits_of(second) << 16;
   return std::bit_cast<Vec>(
       round_halves(std::bit_cast<Halves>(make_pair(first, second)), std::bit_cast<Halves>(cut)));
+}
+
+/// The same for terms of a dot product, which takes subnormal numbers for zero anyway.
+inline Vec round_sum_terms(Vec first, Vec second) {
+#if defined(LATENTA_BFLOAT16_DOT) && defined(LATENTA_AVX512)
+  return round_and_zip(first, second);
+#else
+  return round_to_pair(first, second);
+#endif
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -11,8 +11,7 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-/// Floats that a thread's tasks may leave for another to add up, and sums that it may share in.
-constexpr Index kPartialSums = 8192;
+/// A product is cut into slices only if it has fewer tasks than this for each thread.
 constexpr Index kSharedSums = 8;
 
 /// What kWeightOffset has added to each of a token's sums.
@@ -187,6 +186,7 @@ void GemmScratch::run(std::span<const Gemm> gemms) const {
   const int workers = threads_for(work, workers_);
   std::array<Job, kMostGemms> jobs;
   for (Index i = 0; i < std::ssize(gemms); ++i) {
+    announce_weights(gemms[i].b.data);
     const GemmPath path(gemms[i]);
     const GemmPlan plan(path.extent(), workers, room_);
     jobs.at(i) = {path, plan, TaskShares(cursors_ + i * workers, plan.tasks(), workers),

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <numeric>
 
 #include "cpu/blocks/dots.hpp"
 #include "cpu/blocks/gemm.hpp"
@@ -33,13 +32,6 @@ constexpr Index kScaledInPlaceWords = kInPlaceWords / 4;
 constexpr Index kInPlaceColumns = 48;
 static_assert(kInPlaceColumns * kMaxDotVectors <= kDepth * kPanel);
 
-/// With few tokens the sums are small, and whole rows of `b` stream better than parts of them.
-constexpr Index kFewTokens = 64;
-constexpr Index kWideTaskColumns = 512;
-
-/// Up to so many tokens, packed weights are a stream from memory, in slices of so many values.
-constexpr Index kStreamedTokens = kMostStreamedRows;
-constexpr Index kStreamedSlice = 1024;
 static_assert(kStreamedTokens * kStreamedSlice <= kInPlaceWords);
 
 inline Index in_place_work(Index tokens) {
@@ -79,7 +71,14 @@ struct GemmPath {
     const bool in_place = gemm->dense_along_k() && !uses_matrix_unit;
     if (gemm->packed) {
       kernel = GemmKernel::kPanels;
-      step = tokens <= kStreamedTokens ? kStreamedSlice : panel_words(format) * per_word;
+      streams = tokens <= most_streamed_rows(format, gemm->b.dtype) && !uses_matrix_unit;
+      // Slices are even, as each prefetches as much as it reads.
+      const Index depth = std::max<Index>(gemm->a.shape[2], 1);
+      const Index most = streams ? kStreamedSlice : panel_words(format) * per_word;
+      slice = round_up(ceil_div(depth, ceil_div(depth, most)), kWeightBlock);
+      // A few tokens go on along each panel, for as far as their words fit.
+      const bool goes_on = tokens <= kStreamedTokens && !uses_matrix_unit;
+      step = goes_on ? kInPlaceWords / (std::max<Index>(tokens, 1) * words_for(format, slice)) * slice : slice;
     } else if (in_place && !gemm->b_scales && tokens <= kInPlaceTokens) {
       kernel = GemmKernel::kDots;
       step = kInPlaceWords / std::max<Index>(in_place_work(tokens), 1) / kLanes * kLanes * per_word;
@@ -95,32 +94,19 @@ struct GemmPath {
   }
 
   [[nodiscard]] GemmExtent extent() const {
-    GemmExtent extent{.tokens = gemm->a.shape[0],
-                      .heads = gemm->b.shape[0],
-                      .columns = gemm->b.shape[2],
-                      .depth = gemm->a.shape[2],
-                      .unit = gemm->column_unit,
-                      .widest = kTaskColumns};
-    if (kernel == GemmKernel::kPanels) {
-      extent.unit = std::lcm(extent.unit, kPackedColumns);
-      if (extent.tokens <= kStreamedTokens) {
-        extent.widest = kPackedColumns;
-        extent.slice = step;
-      }
-    } else if (kernel == GemmKernel::kTiles) {
-      if (extent.unit == 1) extent.unit = 64;
-      if (extent.tokens <= kFewTokens) extent.widest = kWideTaskColumns;
-    } else {
-      if (extent.unit == 1) extent.unit = kDotRows;
-      extent.widest = 3 * kInPlaceColumns;
-    }
-    return extent;
+    const GemmExtent product{gemm->a.shape[0], gemm->b.shape[0], gemm->b.shape[2], gemm->a.shape[2],
+                             gemm->column_unit, 0, slice};
+    if (kernel == GemmKernel::kPanels) return extent_of(product, Weights::kPacked);
+    return extent_of(product,
+                     kernel == GemmKernel::kTiles ? Weights::kLaidOutAsUsed : Weights::kInPlace);
   }
 
   const Gemm* gemm = nullptr;
   GemmKernel kernel = GemmKernel::kTiles;
   Format format = Format::kFloat;
   bool uses_matrix_unit = false;
+  bool streams = false;
+  Index slice = 0;  ///< Of packed weights: values of k in one call of the micro-kernel
   Index step = 0;  ///< Values of k
 };
 

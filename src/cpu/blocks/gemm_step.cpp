@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <utility>
 
 #include "cpu/blocks/matrix_unit.hpp"
@@ -127,10 +128,30 @@ Source source_of(const Block block, const std::byte** rows) {
   return {block.dtype, rows, block.count, 0, block.width};
 }
 
-/// Where a step's part of the packed panel that starts at `column` lies.
-const std::byte* piece_at(const GemmStep& step, Index column) {
-  const TensorView& b = step.gemm().b;
-  return b.at(0) + (column * b.shape[1] + step.depth.begin * kPackedColumns) * size_of(b.dtype);
+/// Where the packed panel that starts at `column` has its values from `k` on.
+const std::byte* piece_at(const Gemm& gemm, Index column, Index k) {
+  return gemm.b.at(0) + (column * gemm.b.shape[1] + k * kPackedColumns) * size_of(gemm.b.dtype);
+}
+
+/// The piece that is multiplied after a step's piece of that panel; at the end, the same one.
+const std::byte* piece_after(const GemmStep& step, Index column, Range depth, const GemmStep& next) {
+  if (depth.end < step.depth.end) return piece_at(step.gemm(), column, depth.end);
+  if (column + kPackedColumns < step.columns.end)
+    return piece_at(step.gemm(), column + kPackedColumns, step.depth.begin);
+  if (next.path != nullptr && next.gemm().packed)
+    return piece_at(next.gemm(), next.columns.begin, next.depth.begin);
+  return piece_at(step.gemm(), column, step.depth.begin);
+}
+
+/// Fills and returns `factors` for a piece of a panel; null if the weights have no blocks.
+const float* find_block_factors(const Gemm& gemm, Index column, Range depth, float* factors) {
+  if (!gemm.b_scales || gemm.b_scales->block_rows == 1) return nullptr;
+  const TensorView& grid = gemm.b_scales->grid;
+  for (Index i = 0; i * kWeightBlock < depth.size(); ++i) {
+    factors[i] = read<float>(grid.at(column / kWeightBlock, depth.begin / kWeightBlock + i)) *
+                 unit_of(gemm.b.dtype);
+  }
+  return factors;
 }
 
 /// Words between rows of activations that meet packed weights: an odd number of cache lines.
@@ -142,7 +163,7 @@ Index activation_words(const GemmShape& shape) {
   const Index of_packed = packed_pitch(shape.tokens > kStreamedTokens ? words : kStreamedSlice);
   return std::max({rows * kRowPitch, kInPlaceWords,
                    shape.packed
-                       ? std::max(rows * of_packed, kStreamedTokens * packed_pitch(kStreamedSlice))
+                       ? std::max(rows * of_packed, kInPlaceWords + kStreamedTokens * packed_pitch(1))
                        : 0});
 }
 
@@ -222,46 +243,45 @@ void StepMultiplier::load_activations(const GemmStep& step, Index pitch, Prefetc
 void StepMultiplier::multiply_panels(const GemmStep& step, const GemmStep& next) {
   const Gemm& gemm = step.gemm();
   const Format format = step.path->format;
-  const Block given = a_block(step);
-  std::array<float, kStreamedSlice / kWeightBlock> factors{};
-  const bool blocks = gemm.b_scales && gemm.b_scales->block_rows > 1;
-  PanelProduct product{.format = format,
-                       .rows = step.tokens.size(),
-                       .depth = step.depth.size(),
-                       .a = given.origin,
-                       .a_pitch = given.stride,
-                       .b = nullptr,
-                       .b_dtype = gemm.b.dtype,
-                       .factors = blocks ? factors.data() : nullptr,
-                       .c = tiles_.sums,
-                       .c_pitch = sums_pitch(step.columns.size()),
-                       .accumulate = step.accumulate};
-  if (size_of(given.dtype) * values_per_word(format) != 4 || step.path->uses_matrix_unit) {
+  Block a = a_block(step);
+  if (size_of(a.dtype) * values_per_word(format) != 4 || step.path->uses_matrix_unit) {
     const Index pitch = packed_pitch(words_for(format, step.path->step));
     if (Prefetcher nothing; needs_activations(step)) load_activations(step, pitch, nothing);
-    product.a = reinterpret_cast<const std::byte*>(tiles_.a);
-    product.a_pitch = 4 * pitch;
+    a.origin = reinterpret_cast<const std::byte*>(tiles_.a);
+    a.stride = 4 * pitch;
   }
+  if (a.count > kStreamedTokens && step.depth.end == gemm.a.shape[2])
+    gemm.sink->expect(step.tokens, 0, step.columns, prefetch_);
+  Prefetcher results =
+      prefetch_.spread_over(a.count * step.columns.size() * words_for(format, a.width) / kLanes);
+
+  const Index slice = step.path->slice;
+  std::array<float, kStreamedSlice / kWeightBlock> factors{};
+  static_assert(2 * panel_words(Format::kBFloat16Pair) <= kStreamedSlice);
   for (Index column = step.columns.begin; column < step.columns.end; column += kPackedColumns) {
-    product.b = piece_at(step, column);
-    for (Index k = 0; gemm.b_scales && blocks && k < product.depth; k += kWeightBlock) {
-      factors[k / kWeightBlock] =
-          scale_at(*gemm.b_scales, 0, step.depth.begin + k, column) * unit_of(gemm.b.dtype);
+    for (Index k = 0; k < a.width; k += slice) {
+      const Range depth{step.depth.begin + k,
+                        std::min(step.depth.begin + k + slice, step.depth.end)};
+      const PanelProduct product{.format = format,
+                                 .rows = a.count,
+                                 .depth = depth.size(),
+                                 .a = a.origin + 4 * words_for(format, k),
+                                 .a_pitch = a.stride,
+                                 .b = piece_at(gemm, column, depth.begin),
+                                 .b_dtype = gemm.b.dtype,
+                                 .factors = find_block_factors(gemm, column, depth, factors.data()),
+                                 .c = tiles_.sums + (column - step.columns.begin),
+                                 .c_pitch = sums_pitch(step.columns.size()),
+                                 .accumulate = step.accumulate || k > 0};
+      if (step.path->uses_matrix_unit) {
+        if constexpr (kHasMatrixUnit)
+          multiply_on_tiles(product, piece_after(step, column, depth, next), tiles_.b);
+      } else if (step.path->streams) {
+        stream_panel(product);
+      } else {
+        multiply_panel(product, piece_after(step, column, depth, next), tiles_.b, results);
+      }
     }
-    const std::byte* following = product.b;
-    if (column + kPackedColumns < step.columns.end) {
-      following = piece_at(step, column + kPackedColumns);
-    } else if (next.path != nullptr && next.gemm().packed) {
-      following = piece_at(next, next.columns.begin);
-    }
-    if (step.path->uses_matrix_unit) {
-      if constexpr (kHasMatrixUnit) multiply_on_tiles(product, following, tiles_.b);
-    } else if (gemm.a.shape[0] <= kStreamedTokens) {
-      stream_panel(product);
-    } else {
-      multiply_panel(product, following, tiles_.b);
-    }
-    product.c += kPackedColumns;
   }
 }
 
@@ -375,7 +395,8 @@ void StepMultiplier::add_transposed(const GemmStep& step, Range tokens, Range co
   const Index pitch = sums_pitch(step.columns.size());
   for (Index column = 0; column < columns.size(); column += kLanes) {
     std::array<Vec, kLanes> square{};
-    for (Index i = 0; i < kLanes; ++i) square[i] = load(tiles_.b + (column + i) * kMaxDotVectors);
+    for (Index i = 0; i < kLanes; ++i)
+      square[i] = load(tiles_.b + (column + i) * dot_work(tokens.size()));
     transpose(square);
     float* sums = tiles_.sums + tokens.begin * pitch + columns.begin + column;
     for (Index i = 0; i < tokens.size(); ++i, sums += pitch)

@@ -70,6 +70,16 @@ void multiply_as(const Product& product, Prefetcher& ahead) {
   }
 }
 
+/// Takes `sums` [rows][kPackedColumns] to C.
+void add_to_sums(const PanelProduct& product, Range rows, const float* sums) {
+  for (Index m = rows.begin; m < rows.end; ++m) {
+    for (Index n = 0; n < kPackedColumns; n += kLanes, sums += kLanes) {
+      float* to = product.c + m * product.c_pitch + n;
+      store(to, product.accumulate ? add_sums(product.format, load(to), load(sums)) : load(sums));
+    }
+  }
+}
+
 }  // namespace
 
 void multiply_on_tiles(const Product& product, Prefetcher& ahead) {

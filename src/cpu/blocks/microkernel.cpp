@@ -10,10 +10,49 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
+// The layouts of A, each for kRows rows. `at` is a row's current word.
+
+template <int kRows>
+struct RowMajor {
+  RowMajor(const Product& product, Index row) : a(product.a + row * kRowPitch) {}
+  [[nodiscard]] const void* at(Index m) const { return a + m * kRowPitch; }
+  void advance() { ++a; }
+
+  const float* a;
+};
+
+template <int kRows>
+struct WordMajor {
+  WordMajor(const Product& product, Index row) : a(product.a + row), step(product.a_step) {}
+  [[nodiscard]] const void* at(Index m) const { return a + m; }
+  void advance() { a += step; }
+
+  const float* a;
+  Index step;
+};
+
+template <int kRows>
+struct InPlace {
+  InPlace(const Product& product, Index row) {
+    std::copy_n(product.a_rows + row, kRows, rows.begin());
+  }
+  [[nodiscard]] const void* at(Index m) const { return rows[m] + offset; }
+  void advance() { offset += 4; }
+
+  std::array<const std::byte*, kRows> rows;
+  Index offset = 0;
+};
+
 /// The tallest register tile for each width in vectors: its sums, one row of B and one value of A
 /// fill the registers. Two multiply-add ports of latency 4 to 6 need 8 to 12 independent sums.
 constexpr std::array<int, 5> kTallest =
     kRegisters == 32 ? std::array{0, 16, 8, 8, 6} : std::array{0, 12, 6, 4, 2};
+
+/// Rows that lie in place each take a register for their address.
+template <template <int> typename A>
+constexpr int tallest_for(int vectors) {
+  return std::min(kTallest[vectors], std::is_same_v<A<1>, InPlace<1>> ? 8 : 16);
+}
 
 /// Stands in for a reader when B is laid out already.
 template <Format kLaidOutAs>
@@ -24,70 +63,81 @@ struct LaidOut {
 template <typename Reader>
 constexpr bool kLoads = !std::is_same_v<Reader, LaidOut<Reader::kFormat>>;
 
-template <typename Reader, bool kRowMajorA, int kRows, int kVectors>
+template <typename Reader>
+constexpr bool kReadsValues = requires { requires Reader::kSize > 1; };
+
+/// With a reader, it takes B from stored rows; and lays it out for later tiles, if kKeepsB.
+template <typename Reader, template <int> typename A, int kRows, int kVectors, bool kKeepsB = true>
 [[gnu::noinline]] void multiply_tile(const Product& product, const Source* source, Index row,
                                      Index column, Prefetcher& shared) {
   constexpr Format kFormat = Reader::kFormat;
-  constexpr Index kRowStep = kRowMajorA ? kRowPitch : 1;
-  const Index a_step = kRowMajorA ? 1 : product.a_step;
   const Index b_pitch = product.b_pitch;
-  const float* a = product.a + row * kRowStep;
+  A<kRows> a(product, row);
   float* b = product.b + column;
   std::array<std::array<Vec, kVectors>, kRows> sums{};
 
   const auto step = [&](const std::array<Vec, kVectors>& b_row) __attribute__((always_inline)) {
 #pragma GCC unroll 16
-    for (Index m = 0; m < kRows; ++m) {
-      const Vec a_value = splat(a[m * kRowStep]);
-#pragma GCC unroll 4
-      for (Index v = 0; v < kVectors; ++v) {
-        sums[m][v] = multiply_add<kFormat>(a_value, b_row[v], sums[m][v]);
-      }
-    }
-    a += a_step;
+    for (Index m = 0; m < kRows; ++m) multiply_add_row<kFormat>(a.at(m), b_row, sums[m]);
+    a.advance();
     b += b_pitch;
   };
 
-  Index left = product.depth;
+  // A turn is `kSteps` steps. Low tiles that read stored rows need the most from memory.
+  constexpr int kLoadingRequests = std::clamp(kVectors * kLanes / 16, 1, kRows <= 4 ? 4 : 2);
+  constexpr int kRequests = kLoads<Reader> ? kLoadingRequests : 1;
   Prefetcher ahead = shared;
+  const auto walk = [&]<Index kSteps>(std::integral_constant<Index, kSteps> /*steps*/, Pace pace,
+                                      const auto& next_row) __attribute__((always_inline)) {
+    Index left = product.depth;
+    while (left >= kSteps) {
+      Turns turns = ahead.take(pace, left / kSteps);
+      if (turns.count == 0) break;
+      for (left -= kSteps * turns.count; turns.count > 0; --turns.count) {
+        turns.template step<kRequests>();
+#pragma GCC unroll 4
+        for (Index i = 0; i < kSteps; ++i) step(next_row());
+      }
+    }
+#pragma GCC unroll 2
+    for (; left > 0; --left) step(next_row());
+  };
+
   if constexpr (kLoads<Reader>) {
+    constexpr bool kScales = Reader::kSize == 1 && kFormat == Format::kFloat;
+    constexpr Index kBytes = kVectors * Reader::kValues * Reader::kSize;
+    constexpr Index kWork =
+        Index{kRows} * kVectors + (kScales ? work_to_widen(kBytes) : work_to_load(kBytes));
     const std::byte* const* rows = source->rows;
     const Index first = source->first + column;
-    const Index bytes = kVectors * Reader::kValues * Reader::kSize;
-    const Pace pace =
-        ahead.pace_for(Index{kRows} * kVectors + (Reader::kSize == 1 && kFormat == Format::kFloat
-                                                      ? work_to_widen(bytes)
-                                                      : work_to_load(bytes)));
-    constexpr bool kScales = Reader::kSize == 1 && kFormat == Format::kFloat;
     const std::byte* const* scales = source->scales.rows;
     const Index place = kScales ? source->first_scale() : 0;
-    for (; left > 0; --left, rows += values_per_word(kFormat)) {
-      ahead.step(pace);
-      auto b_row = Reader::template across<kVectors>(rows, first);
-      if constexpr (kScales) {
-        const Vec scale = splat(read<float>(*scales++ + place) * Reader::kUnit);
+    walk(std::integral_constant<Index, 1>(), ahead.pace_for(kWork, kRequests),
+         [&]() __attribute__((always_inline)) {
+           auto b_row = Reader::template across<kVectors>(rows, first);
+           rows += values_per_word(kFormat);
+           if constexpr (kScales) {
+             const Vec scale = splat(read<float>(*scales++ + place) * Reader::kUnit);
 #pragma GCC unroll 4
-        for (Vec& values : b_row) values *= scale;
-      }
+             for (Vec& values : b_row) values *= scale;
+           }
+           if constexpr (kKeepsB) {
 #pragma GCC unroll 4
-      for (Index v = 0; v < kVectors; ++v) store(b + v * kLanes, b_row[v]);
-      step(b_row);
-    }
+             for (Index v = 0; v < kVectors; ++v) store(b + v * kLanes, b_row[v]);
+           }
+           return b_row;
+         });
   } else {
-    const auto next_row = [&]() __attribute__((always_inline)) {
-      std::array<Vec, kVectors> b_row{};
-#pragma GCC unroll 4
-      for (Index v = 0; v < kVectors; ++v) b_row[v] = load(b + v * kLanes);
-      return b_row;
-    };
     // At most a line every 16 multiply-adds is prefetched: a core cannot draw more from memory.
     constexpr Index kSteps = std::clamp(24 / kRows / kVectors, 1, 4);
-    const Index stride = ahead.stride_for(kSteps * kRows * kVectors);
-    for (; left >= kSteps && ahead.step(stride); left -= kSteps) {
+    walk(std::integral_constant<Index, kSteps>(),
+         ahead.pace_for(kSteps * kRows * kVectors, kRequests),
+         [&]() __attribute__((always_inline)) {
+           std::array<Vec, kVectors> b_row{};
 #pragma GCC unroll 4
-      for (Index i = 0; i < kSteps; ++i) step(next_row());
-    }
-    for (; left > 0; --left) step(next_row());
+           for (Index v = 0; v < kVectors; ++v) b_row[v] = load(b + v * kLanes);
+           return b_row;
+         });
   }
   shared = ahead;
 
@@ -97,40 +147,62 @@ template <typename Reader, bool kRowMajorA, int kRows, int kVectors>
 }
 
 /// Covers the rows from `row` on: with tiles of kRows, then of smaller powers of two.
-template <typename Reader, bool kRowMajorA, int kVectors, int kRows = kTallest[kVectors]>
+template <typename Reader, template <int> typename A, int kVectors,
+          int kRows = tallest_for<A>(kVectors)>
 void multiply_strip(const Product& product, const Source* source, Index row, Index column,
                     Prefetcher& ahead) {
   // Four and four keep the ports busier than six and two.
   for (; row + kRows <= product.rows && (kRows != 6 || product.rows - row != 8); row += kRows) {
-    multiply_tile<Reader, kRowMajorA, kRows, kVectors>(product, source, row, column, ahead);
+    multiply_tile<Reader, A, kRows, kVectors>(product, source, row, column, ahead);
     if constexpr (kLoads<Reader>) {
-      return multiply_strip<LaidOut<Reader::kFormat>, kRowMajorA, kVectors>(product, nullptr, kRows,
-                                                                            column, ahead);
+      return multiply_strip<LaidOut<Reader::kFormat>, A, kVectors>(product, nullptr, kRows, column,
+                                                                   ahead);
     }
   }
   if constexpr (kRows > 1) {
     constexpr int kFewer = std::bit_floor(unsigned{kRows - 1});
-    multiply_strip<Reader, kRowMajorA, kVectors, kFewer>(product, source, row, column, ahead);
+    multiply_strip<Reader, A, kVectors, kFewer>(product, source, row, column, ahead);
   }
 }
 
-template <typename Reader, bool kRowMajorA>
+/// One token, or one query's group of 7 or 8 heads, is a single tile, which need not keep B.
+template <typename Reader, template <int> typename A>
+bool multiply_alone(const Product& product, const Source* source, Prefetcher& ahead) {
+  if (product.rows == 1) {
+    multiply_tile<Reader, A, 1, 4, false>(product, source, 0, 0, ahead);
+    return true;
+  }
+  if constexpr (kRegisters == 32 && kReadsValues<Reader>) {
+    if (product.rows == 7 || product.rows == 8) {
+      const auto tile = product.rows == 7 ? multiply_tile<Reader, A, 7, 2, false>
+                                          : multiply_tile<Reader, A, 8, 2, false>;
+      for (const Index column : {Index{0}, kPanel / 2}) tile(product, source, 0, column, ahead);
+      return true;
+    }
+  }
+  return false;
+}
+
+template <typename Reader, template <int> typename A>
 void multiply_strips(const Product& product, const Source* source, Prefetcher& ahead) {
+  if constexpr (kLoads<Reader>) {
+    if (!product.shares_b && multiply_alone<Reader, A>(product, source, ahead)) return;
+  }
   // With 16 registers, four vectors pay only if there are too few rows for a tall tile.
   const Index widest = kRegisters == 32 || product.rows <= kTallest[4] ? 4 : 2;
   for (Index column = 0; column < product.columns; column += widest * kLanes) {
     const Index vectors = std::min(widest, ceil_div(product.columns - column, kLanes));
     if (vectors == 4) {
-      multiply_strip<Reader, kRowMajorA, 4>(product, source, 0, column, ahead);
+      multiply_strip<Reader, A, 4>(product, source, 0, column, ahead);
     } else if constexpr (kLoads<Reader>) {  // Then the panel is whole
       if constexpr (kRegisters < 32)
-        multiply_strip<Reader, kRowMajorA, 2>(product, source, 0, column, ahead);
+        multiply_strip<Reader, A, 2>(product, source, 0, column, ahead);
     } else if (vectors == 3) {
-      multiply_strip<Reader, kRowMajorA, 3>(product, source, 0, column, ahead);
+      multiply_strip<Reader, A, 3>(product, source, 0, column, ahead);
     } else if (vectors == 2) {
-      multiply_strip<Reader, kRowMajorA, 2>(product, source, 0, column, ahead);
+      multiply_strip<Reader, A, 2>(product, source, 0, column, ahead);
     } else {
-      multiply_strip<Reader, kRowMajorA, 1>(product, source, 0, column, ahead);
+      multiply_strip<Reader, A, 1>(product, source, 0, column, ahead);
     }
   }
 }
@@ -138,9 +210,9 @@ void multiply_strips(const Product& product, const Source* source, Prefetcher& a
 template <typename Reader>
 void multiply_with(const Product& product, const Source* source, Prefetcher& ahead) {
   if (product.a_step == 0) {
-    multiply_strips<Reader, true>(product, source, ahead);
+    multiply_strips<Reader, RowMajor>(product, source, ahead);
   } else {
-    multiply_strips<Reader, false>(product, source, ahead);
+    multiply_strips<Reader, WordMajor>(product, source, ahead);
   }
 }
 
@@ -152,8 +224,10 @@ void multiply(const Product& product, Prefetcher& ahead) {
   } else if constexpr (kHasMatrixUnit) {
     multiply_on_tiles(product, ahead);
   } else if (product.format == Format::kIntegers) {
-    multiply_strips<LaidOut<Format::kIntegers>, true>(product, nullptr, ahead);
-  } else {
+    multiply_strips<LaidOut<Format::kIntegers>, RowMajor>(product, nullptr, ahead);
+  } else if constexpr (kBFloat16Format != Format::kFloat) {
+    if (product.a_rows != nullptr)
+      return multiply_strips<LaidOut<kBFloat16Format>, InPlace>(product, nullptr, ahead);
     multiply_with<LaidOut<kBFloat16Format>>(product, nullptr, ahead);
   }
 }

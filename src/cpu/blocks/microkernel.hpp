@@ -31,7 +31,8 @@ struct Product {
   const float* a;
   /// 0, as for all integers: A(m, k) is a[m * kRowPitch + k]. Otherwise it is a[k * a_step + m].
   Index a_step = 0;
-  Index a_pitch = kRowPitch;  ///< Only a matrix unit takes another
+  Index a_pitch = kRowPitch;                 ///< Only a matrix unit takes another
+  const std::byte* const* a_rows = nullptr;  ///< If set, the rows of A; see `multiplies_in_place`
   float* b;
   Index b_pitch;
   float* c;
@@ -41,7 +42,8 @@ struct Product {
   const float* factors =
       nullptr;  ///< If set, row m of A . B is multiplied by factors[m]; only bfloat16
   const float* column_factors = nullptr;  ///< The same for its columns
-  int terms = 1;                          ///< On a matrix unit, A may be a sum of several
+  bool shares_b = false;  ///< Later products use the B that `load_and_multiply` lays out
+  int terms = 1;          ///< On a matrix unit, A may be a sum of several
 };
 
 /// Takes a product's sums to C. A copy of what it needs, which stores to C cannot alias.
@@ -89,6 +91,12 @@ class Epilogue {
   const float* factors_;
   const float* column_factors_;
 };
+
+/// Whether stored rows can be the rows of A as they lie, at any depth.
+inline bool multiplies_in_place(Format format, DType dtype, Index width) {
+  return !kHasMatrixUnit && format == Format::kBFloat16Pair && dtype == DType::kBFloat16 &&
+         width % 2 == 0;
+}
 
 void multiply(const Product& product, Prefetcher& ahead);
 

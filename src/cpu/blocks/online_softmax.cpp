@@ -8,29 +8,40 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-/// Scales and masks one vector of rows in place, pads it to an even number of keys, and returns
-/// each row's largest score. A NaN is passed over here, and reaches the sum through exp.
-template <bool kMasked>
-Vec scale_and_mask(const Scores scores, Index row) {
-  float* column = scores.values + row;
-  const Vec hidden = splat(kMinusInfinity);
-  const Mask* mask = scores.mask;
-  const Vec begin = mask == nullptr ? Vec{} : load(&mask->begin[row]);
-  const Vec end = mask == nullptr ? splat(static_cast<float>(scores.keys)) : load(&mask->end[row]);
-  std::array<Vec, 2> largest{hidden, hidden};
-  Vec key{};
-  for (Index j = 0; j < scores.keys; j += 2) {
+/// Which keys the lanes of a vector of scores see, and which of them each lane holds.
+struct LaneKeys {
+  Vec begin;
+  Vec end;
+  Vec first;
+  float step;  ///< From one vector to the next
+};
+
+/// The vectors that hold one set of rows. Their count is even.
+struct Column {
+  float* values;
+  Index pitch;
+  Index count;
+};
+
+/// Returns each lane's largest scaled score. A NaN is passed over here, and reaches the sum
+/// through exp.
+Vec largest_of(const Column column, float scale) {
+  std::array<Vec, 2> largest{splat(kMinusInfinity), splat(kMinusInfinity)};
+  for (Index j = 0; j < column.count; j += 2) {
 #pragma GCC unroll 2
-    for (Vec& so_far : largest) {
-      Vec score = load(column) * scores.scale;
-      if constexpr (kMasked) score = ((key >= begin) & (key < end)) ? score : hidden;
-      store(column, score);
-      so_far = max(score, so_far);
-      column += scores.pitch;
-      key += 1;
-    }
+    for (Index i = 0; i < 2; ++i)
+      largest[i] = max(load(column.values + (j + i) * column.pitch) * scale, largest[i]);
   }
   return max(largest[0], largest[1]);
+}
+
+/// Scales in place, and hides what a lane does not see.
+void scale_and_mask(const Column column, float scale, const LaneKeys keys) {
+  Vec key = keys.first;
+  for (Index j = 0; j < column.count; ++j, key += keys.step) {
+    float* at = column.values + j * column.pitch;
+    store(at, ((key >= keys.begin) & (key < keys.end)) ? load(at) * scale : splat(kMinusInfinity));
+  }
 }
 
 struct Sums {
@@ -38,47 +49,97 @@ struct Sums {
   Vec rounded{};
 };
 
-template <Format kFormat>
-Sums exponentiate(const Scores scores, Index row, Vec shift) {
-  float* column = scores.values + row;
+template <Format kFormat, Vec (&kExp)(Vec)>
+Sums exponentiate(const Column column, float scale, Vec shift) {
   Sums sums;
-  for (Index j = 0; j < scores.keys; j += 2) {
-    Vec even = exp_nonpositive(load(column + j * scores.pitch) - shift);
-    Vec odd = exp_nonpositive(load(column + (j + 1) * scores.pitch) - shift);
+  for (Index j = 0; j < column.count; j += 2) {
+    float* at = column.values + j * column.pitch;
+    const Vec even = kExp(load(at) * scale - shift);
+    const Vec odd = kExp(load(at + column.pitch) * scale - shift);
     sums.exact += even + odd;
     if constexpr (kFormat == Format::kFloat) {
-      store(column + j * scores.pitch, even);
-      store(column + (j + 1) * scores.pitch, odd);
+      store(at, even);
+      store(at + column.pitch, odd);
     } else {
-      even = round_to_bfloat16(even);
-      odd = round_to_bfloat16(odd);
-      sums.rounded += even + odd;
-      store(column + j / 2 * scores.pitch, make_pair(even, odd));
+      const Vec pairs = round_sum_terms(even, odd);
+      sums.rounded += first_of_pair(pairs) + second_of_pair(pairs);
+      store(column.values + j / 2 * column.pitch, pairs);
     }
   }
   if constexpr (kFormat == Format::kFloat) sums.rounded = sums.exact;
   return sums;
 }
 
+Sums exponentiate(const Column& column, Format format, bool rounded, float scale, Vec shift) {
+  if (format != Format::kFloat)
+    return exponentiate<kBFloat16Format, quick_exp_nonpositive>(column, scale, shift);
+  return rounded ? exponentiate<Format::kFloat, quick_exp_nonpositive>(column, scale, shift)
+                 : exponentiate<Format::kFloat, exp_nonpositive>(column, scale, shift);
+}
+
+/// Takes a tile into one vector of the state's rows. `probabilities(shift)` gives their sums.
+template <typename Probabilities>
+void update_rows(const State& state, Index at, Vec largest, float* rescale,
+                 const Probabilities& probabilities) {
+  const Vec old_max = load(state.max + at);
+  const Vec new_max = max(largest, old_max);
+  // A row that has seen no key yet must not compute -inf - -inf.
+  const Vec shift = new_max == kMinusInfinity ? Vec{} : new_max;
+  const Vec keep = exp_nonpositive(old_max - shift);
+  const Sums sums = probabilities(shift);
+  store(state.max + at, new_max);
+  store(state.sum + at, fma(load(state.sum + at), keep, sums.exact));
+  store(state.weight + at, fma(load(state.weight + at), keep, sums.rounded));
+  store(rescale, keep);
+}
+
+/// Lane i is of row i % pitch, in the scores and in the state alike.
+void update_few_rows(const Scores& scores, Format format, const State& state, float* rescale) {
+  const Index pitch = scores.pitch;
+  const Index together = kLanes / pitch;
+  const Column column{scores.values, kLanes, round_up(ceil_div(scores.keys, together), 2)};
+  LaneKeys keys{Vec{}, splat(static_cast<float>(scores.keys)), Vec{}, static_cast<float>(together)};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    keys.first[lane] = static_cast<float>(lane >> std::countr_zero(static_cast<unsigned>(pitch)));
+    if (scores.mask == nullptr) continue;
+    keys.begin[lane] = scores.mask->begin[lane & (pitch - 1)];
+    keys.end[lane] = scores.mask->end[lane & (pitch - 1)];
+  }
+  scale_and_mask(column, scores.scale, keys);
+  update_rows(state, 0, joined(largest_of(column, 1), pitch, max), rescale, [&](Vec shift) {
+    Sums sums = exponentiate(column, Format::kFloat, scores.rounded, 1, shift);
+    if (format != Format::kFloat) {
+      // Each key makes a pair with the next; those of the odd keys are not used.
+      sums.rounded = Vec{};
+      for (float* at = column.values; at < column.values + column.count * kLanes; at += kLanes) {
+        const Vec pairs = round_sum_terms(load(at), load(at + pitch));
+        sums.rounded += first_of_pair(pairs);
+        store(at, pairs);
+      }
+    }
+    return Sums{joined(sums.exact, pitch, std::plus()), joined(sums.rounded, pitch, std::plus())};
+  });
+}
+
 }  // namespace
 
 void update_softmax(const Scores& scores, Format format, const State& state, Index first_row,
                     float* rescale) {
-  const bool masked = scores.mask != nullptr || scores.keys % 2 != 0;
+  if (scores.pitch < kLanes) return update_few_rows(scores, format, state, rescale);
+  const Mask* mask = scores.mask;
+  const bool masked = mask != nullptr || scores.keys % 2 != 0;
+  const float scale = masked ? 1 : scores.scale;
   for (Index row = 0; row < scores.rows; row += kLanes) {
-    const Index at = first_row + row;
-    const Vec old_max = load(state.max + at);
-    const Vec new_max = max(
-        masked ? scale_and_mask<true>(scores, row) : scale_and_mask<false>(scores, row), old_max);
-    // A row that has seen no key yet must not compute -inf - -inf.
-    const Vec shift = new_max == kMinusInfinity ? Vec{} : new_max;
-    const Vec keep = exp_nonpositive(old_max - shift);
-    const Sums sums = format == Format::kFloat ? exponentiate<Format::kFloat>(scores, row, shift)
-                                               : exponentiate<kBFloat16Format>(scores, row, shift);
-    store(state.max + at, new_max);
-    store(state.sum + at, fma(load(state.sum + at), keep, sums.exact));
-    store(state.weight + at, fma(load(state.weight + at), keep, sums.rounded));
-    store(rescale + row, keep);
+    const Column column{scores.values + row, scores.pitch, round_up(scores.keys, 2)};
+    if (masked) {
+      const Vec all = splat(static_cast<float>(scores.keys));
+      scale_and_mask(column, scores.scale,
+                     {mask == nullptr ? Vec{} : load(&mask->begin[row]),
+                      mask == nullptr ? all : load(&mask->end[row]), Vec{}, 1});
+    }
+    update_rows(state, first_row + row, largest_of(column, scale), rescale + row, [&](Vec shift) {
+      return exponentiate(column, format, scores.rounded, scale, shift);
+    });
   }
 }
 

@@ -1,5 +1,5 @@
 // The online softmax. Scores lie transposed, [key][row], so that each lane of a vector is one
-// query row: nothing is reduced across lanes, and no row can affect another.
+// query row, and no row can affect another. A few rows fill a vector with several keys.
 #pragma once
 
 #include <array>
@@ -46,12 +46,18 @@ struct Mask {
 /// A tile of scores for a panel of rows.
 struct Scores {
   float* values;  ///< [key][pitch], with room for an even number of keys
-  Index pitch;
+  Index pitch;    ///< A multiple of kLanes, or a power of two below it
   Index keys;
   Index rows;
   float scale;
   const Mask* mask;  ///< Null if all rows see all keys
+  bool rounded;      ///< The probabilities will be, to 16 bits
 };
+
+/// Floats from one word of a row's probabilities to the next.
+constexpr Index probability_step(Index pitch, Format format) {
+  return pitch < kLanes ? pitch * values_per_word(format) : pitch;
+}
 
 /// Replaces scores by probabilities in `format`, and takes them into rows `first_row` and on of
 /// the state. Row m of `state.out` is then still to be multiplied by rescale[m].

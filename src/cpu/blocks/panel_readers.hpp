@@ -17,6 +17,8 @@ struct PanelReader {
   static constexpr Index kBytes = kColumnBytes;
   static constexpr int kWords = kColumnWords;
 
+  static constexpr Index kColumns = kPackedColumns;
+
   /// Registers that are left for sums.
   static constexpr int kSums = kRegisters * 3 / 4;
 
@@ -35,6 +37,12 @@ struct PanelReader {
 template <Format kAs>
 struct PanelOfWords : PanelReader<PanelOfWords<kAs>, kAs, 4, 1> {
   static Vec one(const std::byte* at, int /*word*/) { return load(at); }
+};
+
+/// Columns of the tallest register tile, as words. They lie together, so that they stay in L1.
+template <Format kAs>
+struct StripOfWords : PanelOfWords<kAs> {
+  static constexpr Index kColumns = Index{kRegisters} / 8 * kLanes;
 };
 
 struct PanelOfFloat16 : PanelReader<PanelOfFloat16, Format::kFloat, 2, 1> {

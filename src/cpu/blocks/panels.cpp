@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "cpu/blocks/panel_readers.hpp"
 #include "cpu/blocks/prefetch.hpp"
@@ -10,19 +9,16 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-/// How far a stream is prefetched ahead: what memory delivers in its latency, several times over.
-const Index kStreamLead = std::getenv("T_LEAD") ? std::atoi(std::getenv("T_LEAD")) : 8192;
-const Index kStreamBlock = std::getenv("T_BLOCK") ? std::atoi(std::getenv("T_BLOCK")) : 128;
+/// How far a stream is prefetched ahead, if one tile reads it: what a core draws from memory in its
+/// latency, and half as much again.
+constexpr Index kStreamLead = 6144;
 
-/// The tallest register tile, and the width of one that is `rows` tall.
-template <typename Reader>
-constexpr int kTallestTile = Reader::kSums == 16 ? 8 : 6;
-
+/// The width of a register tile that is `rows` tall.
 template <typename Reader>
 constexpr int vectors_for(int rows) {
   return std::min<int>(
       {static_cast<int>(std::bit_floor(static_cast<unsigned>(Reader::kSums / rows))),
-       kPackedColumns / kLanes, 8});
+       Reader::kColumns / kLanes, 8});
 }
 
 /// Asks for memory in even steps, without a branch. An address past the weights does no harm.
@@ -37,7 +33,7 @@ struct ReadAhead {
 };
 
 /// Requests for each line of the panel: as many as the tile reads cache lines there, so that it
-/// keeps up with itself. The tall tile of plain words never runs alone.
+/// keeps up with itself. A tile of six rows takes too long to need them all.
 template <typename Reader>
 constexpr int requests_for(int rows) {
   const auto lines = static_cast<int>(
@@ -52,21 +48,19 @@ template <typename Reader, int kRows, int kVectors>
 [[gnu::always_inline]] inline TileSums<kRows, kVectors> sum_lines(
     const std::array<const std::byte*, kRows>& a, const std::byte* b, Range lines,
     ReadAhead& ahead) {
+  constexpr int kRequests = requests_for<Reader>(kRows);
   TileSums<kRows, kVectors> sums{};
-  b += lines.begin * kPackedColumns * Reader::kBytes;
-  for (Index line = lines.begin; line < lines.end; ++line, b += kPackedColumns * Reader::kBytes) {
+  b += lines.begin * Reader::kColumns * Reader::kBytes;
+  for (Index line = lines.begin; line < lines.end; ++line, b += Reader::kColumns * Reader::kBytes) {
 #pragma GCC unroll 4
-    for (int i = 0; i < requests_for<Reader>(kRows); ++i) ahead.step();
+    for (int i = 0; i < kRequests; ++i) ahead.step();
 #pragma GCC unroll 2
     for (int word = 0; word < Reader::kWords; ++word) {
       const auto weights = Reader::template read<kVectors>(b, word);
 #pragma GCC unroll 8
-      for (Index m = 0; m < kRows; ++m) {
-        const Vec value = splat(read<float>(a[m] + 4 * (line * Reader::kWords + word)));
-#pragma GCC unroll 8
-        for (Index v = 0; v < kVectors; ++v)
-          sums[m][v] = multiply_add<Reader::kFormat>(value, weights[v], sums[m][v]);
-      }
+      for (Index m = 0; m < kRows; ++m)
+        multiply_add_row<Reader::kFormat>(a[m] + 4 * (line * Reader::kWords + word), weights,
+                                          sums[m]);
     }
   }
   return sums;
@@ -122,14 +116,12 @@ template <typename Reader, int kRows>
   }
 }
 
-/// The next tile's rows, of those that are left. Four and four keep the ports busier than six and
-/// two.
+/// The next tile's rows, of those that are left. Four and four keep the ports busier than six and two.
 template <typename Reader>
 constexpr int height_for(Index left) {
-  if (left <= 2) return static_cast<int>(left);
-  return left <= 4 || (kTallestTile<Reader> == 6 && (left == 7 || left == 8))
-             ? 4
-             : kTallestTile<Reader>;
+  if (left <= 4) return left == 3 ? 4 : static_cast<int>(left);
+  if (Reader::kSums == 16) return 8;
+  return left == 7 || left == 8 ? 4 : 6;
 }
 
 /// Bytes between requests, for the tiles to ask for `bytes` in each line that they multiply.
@@ -139,19 +131,22 @@ Index stride_for(Index rows, Index bytes) {
   for (Index left = rows; left > 0; left -= height_for<Reader>(left)) {
     const int height = height_for<Reader>(left);
     requests +=
-        kPackedColumns / kLanes / vectors_for<Reader>(height) * requests_for<Reader>(height);
+        Reader::kColumns / kLanes / vectors_for<Reader>(height) * requests_for<Reader>(height);
   }
   return std::min(ceil_div(bytes, requests), kCacheLine);
 }
 
 template <typename Reader>
-void multiply_panel_tiles(const PanelProduct& product, ReadAhead ahead) {
+void multiply_panel_tiles(const PanelProduct& product, ReadAhead& ahead, Prefetcher& results) {
+  const Pace pace =
+      results.pace_for(6 * words_for(Reader::kFormat, product.depth) * Reader::kColumns / kLanes);
   const auto across = [&]<int kRows>(Index row, std::integral_constant<int, kRows> /*rows*/) {
-    for (Index column = 0; column < kPackedColumns;
+    for (Index column = 0; column < Reader::kColumns;
          column += Index{vectors_for<Reader>(kRows)} * kLanes)
       multiply_panel_tile<Reader, kRows>(product, row, column, ahead);
   };
   for (Index row = 0; row < product.rows; row += height_for<Reader>(product.rows - row)) {
+    results.step(pace);
     switch (height_for<Reader>(product.rows - row)) {
       case 1:
         across(row, std::integral_constant<int, 1>());
@@ -162,48 +157,41 @@ void multiply_panel_tiles(const PanelProduct& product, ReadAhead ahead) {
       case 4:
         across(row, std::integral_constant<int, 4>());
         break;
+      case 6:
+        if constexpr (Reader::kSums != 16) across(row, std::integral_constant<int, 6>());
+        break;
       default:
-        across(row, std::integral_constant<int, kTallestTile<Reader>>());
+        if constexpr (Reader::kSums == 16) across(row, std::integral_constant<int, 8>());
     }
   }
 }
 
 template <typename Reader>
-void stream_with(const PanelProduct& whole) {
-  constexpr Index kLineBytes = kPackedColumns * Reader::kBytes;
-  const Index stride = stride_for<Reader>(whole.rows, kLineBytes);
-  const auto ahead_of = [&](const std::byte* b) {
-    return ReadAhead{reinterpret_cast<std::uintptr_t>(b) + kStreamLead, stride};
-  };
-  const int height = height_for<Reader>(whole.rows);
-  if (whole.rows <= height && Index{vectors_for<Reader>(height)} * kLanes == kPackedColumns)
-    return multiply_panel_tiles<Reader>(whole, ahead_of(whole.b));
-
-  // Several tiles take turns at a block that stays in L1.
-  alignas(kCacheLine) std::array<float, kMostStreamedRows * kPackedColumns> sums;
-  PanelProduct block = whole;
-  block.c = sums.data();
-  block.c_pitch = kPackedColumns;
-  for (Index first = 0; first < whole.depth; first += kStreamBlock) {
-    block.depth = std::min(kStreamBlock, whole.depth - first);
-    block.a = whole.a + 4 * words_for(Reader::kFormat, first);
-    block.b = whole.b + first * kPackedColumns * size_of(whole.b_dtype);
-    if (whole.factors != nullptr) block.factors = whole.factors + first / kWeightBlock;
-    block.accumulate = first > 0;
-    multiply_panel_tiles<Reader>(block, ahead_of(block.b));
-  }
-  add_to_sums(whole, {0, whole.rows}, sums.data());
+void stream_with(const PanelProduct& product) {
+  // Where several tiles take turns at the piece, they prefetch the one that follows it.
+  const int height = height_for<Reader>(product.rows);
+  const bool alone =
+      product.rows <= height && Index{vectors_for<Reader>(height)} * kLanes == kPackedColumns;
+  const Index lead =
+      alone ? kStreamLead : product.depth * kPackedColumns * size_of(product.b_dtype);
+  ReadAhead ahead{reinterpret_cast<std::uintptr_t>(product.b) + lead,
+                  stride_for<Reader>(product.rows, kPackedColumns * Reader::kBytes)};
+  Prefetcher nothing;
+  multiply_panel_tiles<Reader>(product, ahead, nothing);
 }
 
-template <typename Reader>
-void widen_panel(const std::byte* b, Index lines, float* to) {
+/// Lays out kWidth columns from `first` on.
+template <typename Reader, Index kWidth>
+void widen_columns(const PanelProduct& product, Index first, float* to) {
+  const std::byte* b = product.b + first * Reader::kBytes;
+  const Index lines = words_for(Reader::kFormat, product.depth) / Reader::kWords;
   for (Index line = 0; line < lines; ++line, b += kPackedColumns * Reader::kBytes) {
 #pragma GCC unroll 2
-    for (int word = 0; word < Reader::kWords; ++word, to += kPackedColumns) {
+    for (int word = 0; word < Reader::kWords; ++word, to += kWidth) {
 #pragma GCC unroll 4
-      for (Index n = 0; n < kPackedColumns; n += Index{2} * kLanes) {
-        const auto [first, second] = Reader::template read<2>(b + n * Reader::kBytes, word);
-        const auto two = Reader::in_order(first, second);
+      for (Index n = 0; n < kWidth; n += Index{2} * kLanes) {
+        const auto [low, high] = Reader::template read<2>(b + n * Reader::kBytes, word);
+        const auto two = Reader::in_order(low, high);
         store(to + n, two[0]);
         store(to + n + kLanes, two[1]);
       }
@@ -211,45 +199,48 @@ void widen_panel(const std::byte* b, Index lines, float* to) {
   }
 }
 
-}  // namespace
-
-void add_to_sums(const PanelProduct& product, Range rows, const float* sums) {
-  for (Index m = rows.begin; m < rows.end; ++m) {
-    for (Index n = 0; n < kPackedColumns; n += kLanes, sums += kLanes) {
-      float* to = product.c + m * product.c_pitch + n;
-      store(to, product.accumulate ? add_sums(product.format, load(to), load(sums)) : load(sums));
-    }
-  }
-}
-
-void stream_panel(const PanelProduct& product) {
-  with_panel_reader(product.format, product.b_dtype,
-                    [&]<typename Reader>() { stream_with<Reader>(product); });
-}
-
-const std::byte* words_of_panel(const PanelProduct& product, float* room) {
+template <Index kWidth>
+const std::byte* words_of_columns(const PanelProduct& product, Index first, float* room) {
   const std::byte* words = product.b;
   with_panel_reader(product.format, product.b_dtype, [&]<typename Reader>() {
-    if constexpr (!std::is_same_v<Reader, PanelOfWords<Reader::kFormat>>) {
-      widen_panel<Reader>(product.b, words_for(product.format, product.depth) / Reader::kWords,
-                          room);
+    if constexpr (kWidth < kPackedColumns || !std::is_same_v<Reader, PanelOfWords<Reader::kFormat>>) {
+      widen_columns<Reader, kWidth>(product, first, room);
       words = reinterpret_cast<const std::byte*>(room);
     }
   });
   return words;
 }
 
-void multiply_panel(const PanelProduct& product, const std::byte* next, float* room) {
-  PanelProduct widened = product;
-  widened.b = words_of_panel(product, room);
-  const Index bytes = kPackedColumns * values_per_word(product.format) * size_of(product.b_dtype);
-  const auto with = [&]<typename Reader>(Reader /*reader*/) {
-    multiply_panel_tiles<Reader>(
-        widened, {reinterpret_cast<std::uintptr_t>(next), stride_for<Reader>(product.rows, bytes)});
-  };
-  if (product.format == Format::kIntegers) return with(PanelOfWords<Format::kIntegers>());
-  if (product.format == Format::kFloat) return with(PanelOfWords<Format::kFloat>());
-  with(PanelOfWords<kBFloat16Format>());
+template <Format kFormat>
+void multiply_strips_of(const PanelProduct& product, const std::byte* next, float* room, Prefetcher& results) {
+  constexpr Index kWidth = StripOfWords<kFormat>::kColumns;
+  using Strip = std::conditional_t<kWidth == kPackedColumns, PanelOfWords<kFormat>, StripOfWords<kFormat>>;
+  ReadAhead ahead{reinterpret_cast<std::uintptr_t>(next),
+                  stride_for<Strip>(product.rows, kWidth * values_per_word(kFormat) * size_of(product.b_dtype))};
+  PanelProduct strip = product;
+  for (Index first = 0; first < kPackedColumns; first += kWidth, strip.c += kWidth) {
+    strip.b = words_of_columns<kWidth>(product, first, room);
+    multiply_panel_tiles<Strip>(strip, ahead, results);
+  }
 }
+
+}  // namespace
+
+void stream_panel(const PanelProduct& product) {
+  with_panel_reader(product.format, product.b_dtype,
+                    [&]<typename Reader>() { stream_with<Reader>(product); });
+}
+
+void multiply_panel(const PanelProduct& product, const std::byte* next, float* room, Prefetcher& results) {
+  if (product.format == Format::kIntegers) return multiply_strips_of<Format::kIntegers>(product, next, room, results);
+  if (product.format == Format::kFloat) return multiply_strips_of<Format::kFloat>(product, next, room, results);
+  multiply_strips_of<kBFloat16Format>(product, next, room, results);
+}
+
+#ifdef LATENTA_AMX
+const std::byte* words_of_panel(const PanelProduct& product, float* room) {
+  return words_of_columns<kPackedColumns>(product, 0, room);
+}
+#endif
 
 }  // namespace latenta::cpu::LATENTA_ISA

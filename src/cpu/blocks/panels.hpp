@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/blocks/format.hpp"
+#include "cpu/blocks/prefetch.hpp"
 #include "latenta/project.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
@@ -10,8 +11,6 @@ namespace latenta::cpu::LATENTA_ISA {
 /// Words of a panel that many tokens meet in one step. That piece and the next, which is being
 /// prefetched, stay in L2, and each sum goes to memory once in so many multiply-adds.
 constexpr Index panel_words(Format format) { return format == Format::kFloat ? 256 : 512; }
-
-inline constexpr Index kMostStreamedRows = 16;
 
 /// C[m][n] = sum_k A[m][k] * B[k][n], for one piece of a panel. Each sum runs over k in order.
 struct PanelProduct {
@@ -28,14 +27,19 @@ struct PanelProduct {
   bool accumulate;
 };
 
+/// Up to so many rows, widening in registers costs less than laying words out.
+constexpr Index most_streamed_rows(Format format, DType dtype) {
+  if (dtype == DType::kFloat8E4M3) return format == Format::kBFloat16Pair ? 8 : 6;
+  return kRegisters == 32 ? 6 : 12;
+}
+
 /// For few rows, where memory sets the pace: reads ahead in the panel, and widens in registers.
 void stream_panel(const PanelProduct& product);
 
 /// For many rows: widens the piece once into `room`, if it must be, and prefetches that at `next`.
-void multiply_panel(const PanelProduct& product, const std::byte* next, float* room);
-
-/// Takes `sums` [rows][kPackedColumns] to C.
-void add_to_sums(const PanelProduct& product, Range rows, const float* sums);
+/// Between its tiles, it asks for the lines that `results` will be written to.
+void multiply_panel(const PanelProduct& product, const std::byte* next, float* room,
+                    Prefetcher& results);
 
 /// The piece as words of the product's format: where it lies, or widened into `room`.
 const std::byte* words_of_panel(const PanelProduct& product, float* room);

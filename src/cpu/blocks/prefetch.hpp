@@ -6,8 +6,10 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "core/arena.hpp"
 #include "core/index.hpp"
@@ -37,6 +39,20 @@ struct Pace {
   Index stride;
 };
 
+/// Turns of a loop that all ask for the same stretch of addresses, and so need no branch.
+struct Turns {
+  template <int kRequests>
+  [[gnu::always_inline]] void step() {
+#pragma GCC unroll 6
+    for (int i = 0; i < kRequests; ++i, address += stride)
+      prefetch_line(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  Index count;
+  std::uintptr_t address;
+  Index stride;
+};
+
 /// A position in a list of lines. Hot loops copy it, so that it lives in registers.
 class Prefetcher {
  public:
@@ -52,20 +68,48 @@ class Prefetcher {
     return {count, ceil_div(bytes, count)};
   }
 
+  /// The same with so many requests a turn, however few lines they cover.
+  [[nodiscard]] Pace pace_for(Index work, Index requests) const {
+    const auto stride =
+        static_cast<std::uint64_t>(std::min(ceil_div(bytes_for(work), requests), kCacheLine));
+    return {requests, static_cast<Index>(std::bit_ceil(stride))};
+  }
+
+  /// Up to `most` turns at such a pace; none if all has been asked for.
+  [[gnu::always_inline]] Turns take(Pace pace, Index most) {
+    if (current_.begin >= current_.end && !begin_next()) return {};
+    const int shift = std::countr_zero(static_cast<std::uint64_t>(pace.count * pace.stride));
+    const Index count =
+        std::min(static_cast<Index>((current_.end - current_.begin - 1) >> shift) + 1, most);
+    const Turns turns{count, current_.begin, pace.stride};
+    current_.begin += count << shift;
+    return turns;
+  }
+
   /// For a loop that can afford only one request a turn.
   [[nodiscard]] Index stride_for(Index work) const { return std::min(bytes_for(work), kCacheLine); }
 
   /// Asks for the next address; false if there is none.
   bool step(Index stride) {
     if (current_.begin >= current_.end) [[unlikely]] {
-      if (next_ == last_) return false;
-      current_ = {next_->begin, (next_->end + kCacheLine - 1) & ~std::uintptr_t{kCacheLine - 1}};
-      ++next_;
+      if (!begin_next()) return false;
     }
     // NOLINTNEXTLINE(performance-no-int-to-ptr): a line may start before the tensor does
     prefetch_line(reinterpret_cast<const void*>(current_.begin));
     current_.begin += stride;
     return true;
+  }
+
+  /// So many steps, with one branch if they lie in one stretch.
+  template <int kCount>
+  [[gnu::always_inline]] void steps(Index stride) {
+    if (current_.begin + (kCount - 1) * stride >= current_.end) [[unlikely]] {
+      if (current_.begin < current_.end || next_ != last_) step(Pace{kCount, stride});
+      return;
+    }
+    Turns turns{1, current_.begin, stride};
+    turns.step<kCount>();
+    current_.begin = turns.address;
   }
 
   void step(Pace pace) {
@@ -74,6 +118,13 @@ class Prefetcher {
 
  private:
   static constexpr Index kRateUnit = 256;
+
+  [[gnu::always_inline]] bool begin_next() {
+    if (next_ == last_) return false;
+    current_ = {next_->begin, (next_->end + kCacheLine - 1) & ~std::uintptr_t{kCacheLine - 1}};
+    ++next_;
+    return true;
+  }
 
   [[nodiscard]] Index bytes_for(Index work) const {
     return std::max(ceil_div(rate_ * work, kRateUnit), kCacheLine / 4);
@@ -101,9 +152,28 @@ class PrefetchList {
     }
   }
 
+  void add_each(std::span<const std::byte* const> rows, Index bytes) {
+    for (std::size_t i = 0, end = 0; bytes > 0 && i < rows.size(); i = end) {
+      const auto first = reinterpret_cast<std::uintptr_t>(rows[i]);
+      for (end = i + 1; end < rows.size() &&
+                        reinterpret_cast<std::uintptr_t>(rows[end]) == first + (end - i) * bytes;)
+        ++end;
+      add(rows[i], static_cast<Index>(end - i) * bytes);
+    }
+  }
+
   void add_rows(const std::byte* first, Index stride, Index count, Index bytes) {
     if (stride == bytes && count > 0) return add(first, count * bytes);
-    for (Index row = 0; row < count; ++row) add(first + row * stride, bytes);
+    count = bytes > 0 ? std::clamp<Index>(count, 0, std::ssize(lines_) - count_) : 0;
+    Lines* lines = lines_.data() + count_;
+    auto begin = reinterpret_cast<std::uintptr_t>(first);
+    Index total = 0;
+    for (Index row = 0; row < count; ++row, begin += stride) {
+      lines[row] = {begin - (begin % kCacheLine), begin + bytes};
+      total += static_cast<Index>((begin % kCacheLine + bytes + kCacheLine - 1) / kCacheLine);
+    }
+    count_ += count;
+    bytes_ += total * kCacheLine;
   }
 
   /// A prefetcher that gets through the list in the course of `work`, with time to spare.

@@ -33,9 +33,7 @@ float largest_magnitude(DType dtype, const std::byte* source, Index count) {
       largest = size > largest ? size : largest;
     }
   });
-  std::uint32_t bits = 0;
-  for (int lane = 0; lane < kLanes; ++lane) bits = std::max<std::uint32_t>(bits, largest[lane]);
-  return std::bit_cast<float>(bits);
+  return from_bits(joined(largest, 1, [](Bits a, Bits b) { return a > b ? a : b; }))[0];
 }
 
 void quantise_latent(DType dtype, const std::byte* source, const LatentCache& cache, CacheRow row) {
@@ -101,8 +99,8 @@ float round_to_codes(const GroupedRow& row, Range part, [[maybe_unused]] float* 
   with_dtype(row.dtype, [&]<DType kType>() {
     const auto codes_at = [&](Index i) {
       if (i >= part.end) return Vec{};
-      return round_to_float8(load_values<kType>(row.values + i * size_of(kType), part.end - i) /
-                             scale);
+      return round_within_float8(load_values<kType>(row.values + i * size_of(kType), part.end - i) /
+                                 scale);
     };
     for (Index i = part.begin; i < part.end; i += kByteRun, words += kLanes)
       store(words, pack_bfloat16(codes_at(i), codes_at(i + kLanes)));

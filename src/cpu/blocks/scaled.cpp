@@ -133,7 +133,7 @@ template <DType kType, int kCount>
         totals[v] = fma(sum, scale, totals[v]);
       }
     });
-    store(dots.c + row * kMaxDotVectors, sum_groups<1>(totals));
+    store(dots.c + row * dot_work(kCount), sum_groups<1>(totals));
   }
   shared = ahead;
 }
@@ -167,7 +167,7 @@ template <int kCount>
 #pragma GCC unroll 4
       for (Index v = 0; v < kCount; ++v) totals[v] = fma(sums[v][0] + sums[v][1], scale, totals[v]);
     });
-    store(dots.c + row * kMaxDotVectors, sum_groups<1>(totals));
+    store(dots.c + row * dot_work(kCount), sum_groups<1>(totals));
   }
   shared = ahead;
 }

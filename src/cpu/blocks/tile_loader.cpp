@@ -131,12 +131,16 @@ void pair_code_rows(const Source source, float* tile, Prefetcher& shared) {
   shared = ahead;
 }
 
-void copy_float8_rows(const Source source, float* tile, Index pitch, Prefetcher& shared) {
+/// kWidth is the source's, or 0 for any.
+template <Index kWidth>
+void copy_float8_rows(Source source, float* tile, Index pitch, Prefetcher& shared) {
+  if (kWidth > 0) source.width = kWidth;
   Prefetcher ahead = shared;
-  const Pace pace = ahead.pace_for(work_to_load(source.width));
+  const Index stride = ahead.stride_for(work_to_load(source.width));
   for (Index row = 0; row < source.count; ++row, tile += pitch) {
     const std::byte* from = source.rows[row] + source.first;
     Index i = 0;
+#pragma GCC unroll 2
     for (; i + kCodeRun <= source.width; i += kCodeRun) {
       const auto [first, second] = widen_float8(load(from + i));
       store(tile + i / 2, first);
@@ -144,7 +148,7 @@ void copy_float8_rows(const Source source, float* tile, Index pitch, Prefetcher&
     }
     for (; i < source.width; i += kByteRun)
       store(tile + i / 2, CodeReader<DType::kFloat8E4M3>::read(from + i, source.width - i));
-    ahead.step(pace);
+    ahead.step(stride);
   }
   shared = ahead;
 }
@@ -235,7 +239,8 @@ void load_rows(Format format, const Source& source, float* tile, Index pitch, Pr
 #ifdef LATENTA_BFLOAT16_DOT
   if (format == Format::kBFloat16Pair && size_of(source.dtype) == 1) {
     if (source.dtype == DType::kFloat8E4M3 && widens_float8_quickly())
-      return copy_float8_rows(source, tile, pitch, ahead);
+      return (source.width == kDepth ? copy_float8_rows<kDepth>
+                                     : copy_float8_rows<0>)(source, tile, pitch, ahead);
     return with_byte_dtype(source.dtype, [&]<DType kType>() {
       copy_rows<CodeReader<kType>>(source, tile, pitch, ahead);
     });

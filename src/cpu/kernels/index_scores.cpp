@@ -7,6 +7,7 @@
 #include "cpu/blocks/cache_keys.hpp"
 #include "cpu/blocks/microkernel.hpp"
 #include "cpu/blocks/rows.hpp"
+#include "cpu/blocks/selection.hpp"
 #include "cpu/kernels/kernels.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
@@ -15,12 +16,14 @@ namespace {
 constexpr Index kTaskKeys = 1024;
 
 /// Keys that are located at a time.
-constexpr Index kTile = 2 * kRowGroup;
+constexpr Index kTile = 4 * kRowGroup;
 static_assert(kTile <= kKeyTile);
 
 struct ScoreShape {
   explicit ScoreShape(const IndexScoresArgs& args)
-      : format(args.key_cache.scale ? Format::kFloat : format_for(args.q.dtype)),
+      : format(args.key_cache.scale && scales_of(args.key_cache, nullptr).group % kByteRun != 0
+                   ? Format::kFloat
+                   : format_for(args.q.dtype)),
         heads(args.q.shape[1]),
         width(args.q.shape[2]),
         pitch(round_up(heads, kPanel)),
@@ -51,7 +54,18 @@ class Scorer {
         tiles_(tiles),
         source_(args.key_cache, args.block_table, args.seq_lens) {}
 
-  void score(Index sequence, Index token, Range keys) {
+  /// Fills `columns` of a row of scores. The tokens of its calls must not fall.
+  void score_row(Index token, Range columns, std::byte* row) {
+    while (tokens_of(args_.cu_seqlens_q, sequence_).end <= token) ++sequence_;
+    const Index later = args_.causal ? tokens_of(args_.cu_seqlens_q, sequence_).end - 1 - token : 0;
+    const Index seen =
+        std::clamp(index_at(args_.seq_lens, sequence_) - later, columns.begin, columns.end);
+    if (seen > columns.begin) score(sequence_, token, {columns.begin, seen}, row);
+    for (Index key = seen; key < columns.end; ++key) write(row + 4 * key, kMinusInfinity);
+  }
+
+ private:
+  void score(Index sequence, Index token, Range keys, std::byte* row) {
     load_token(token);
     const auto tile_from = [&](Index key) {
       return Range{key, std::clamp(keys.end, key, key + kTile)};
@@ -64,8 +78,10 @@ class Scorer {
       const LatentCache& cache = args_.key_cache;
       source_.locate(sequence, 0, later, *next);
       prefetch_.clear();
-      for (Index j = 0; j < later.size(); ++j)
-        prefetch_.add(next->key[0][j], shape_.width * size_of(cache.latent.dtype));
+      prefetch_.add_each(std::span(next->key[0]).first(later.size()),
+                         shape_.width * size_of(cache.latent.dtype));
+      if (cache.scale)
+        prefetch_.add_each(std::span(next->scale).first(later.size()), 4 * groups_of(cache));
       Prefetcher ahead = prefetch_.spread_over(kTile * shape_.heads * shape_.words / kLanes);
       const Source stored{cache.latent.dtype,
                           rows->key[0].data(),
@@ -76,12 +92,11 @@ class Scorer {
       for (Index j = 0; j < stored.count; j += kRowGroup) {
         const Index count = std::min(kRowGroup, stored.count - j);
         multiply_heads(stored.with_rows(j, count), ahead);
-        weigh(count, args_.out.at(token, key + j));
+        weigh(count, row + 4 * (key + j));
       }
     }
   }
 
- private:
   void load_token(Index token) {
     if (std::exchange(loaded_, token) == token) return;
     Prefetcher nothing;
@@ -96,21 +111,32 @@ class Scorer {
   }
 
   void multiply_heads(Source keys, Prefetcher& ahead) const {
-    for (Index word = 0; word < shape_.words; word += kDepth) {
-      keys.first = word * values_per_word(shape_.format);
+    // As pairs of bfloat16, 8-bit keys are multiplied a group at a time, and the sums by its scale.
+    const bool codes = keys.is_scaled() && shape_.format != Format::kFloat;
+    std::array<float, kRowGroup> factors;
+    for (; keys.first < shape_.width; keys.first += keys.width) {
+      const Index word = words_for(shape_.format, keys.first);
       keys.width = std::min(kDepth * values_per_word(shape_.format), shape_.width - keys.first);
-      load_rows(shape_.format, keys, tiles_.keys, kRowPitch, ahead);
+      if (codes)
+        keys.width = std::min(keys.width, keys.scales.group - keys.first % keys.scales.group);
+      for (Index j = 0, place = codes ? keys.first_scale() : 0; codes && j < keys.count; ++j)
+        factors[j] = keys.factor_of(j, place);
+      const bool in_place =
+          keys.width == shape_.width && multiplies_in_place(shape_.format, keys.dtype, keys.width);
+      if (!in_place) load_rows(shape_.format, keys, tiles_.keys, kRowPitch, ahead);
       for (Index head = 0; head < shape_.heads; head += kPanel) {
         multiply(Product{.format = shape_.format,
                          .rows = keys.count,
                          .columns = std::min(kPanel, shape_.heads - head),
                          .depth = words_for(shape_.format, keys.width),
                          .a = tiles_.keys,
+                         .a_rows = in_place ? keys.rows : nullptr,
                          .b = tiles_.queries + head * shape_.words + word * kPanel,
                          .b_pitch = kPanel,
                          .c = tiles_.products + head,
                          .c_pitch = shape_.pitch,
-                         .accumulate = word > 0},
+                         .accumulate = word > 0,
+                         .factors = codes ? factors.data() : nullptr},
                  ahead);
       }
     }
@@ -139,6 +165,7 @@ class Scorer {
   ScoreShape shape_;
   ScoreTiles tiles_;
   PagedKeys source_;
+  Index sequence_ = 0;
   Index loaded_ = -1;
   std::array<KeyRows, 2> both_rows_;
   PrefetchList prefetch_;
@@ -153,17 +180,10 @@ void run(const IndexScoresArgs& args, const Launch& launch) {
   Tickets tickets;
   parallel(threads_for(work, launch.threads), [&](int thread) {
     Scorer worker(args, tiles[thread]);
-    Index sequence = 0;  // A thread's tickets only rise.
     for (Index task = tickets.take(); task < args.q.shape[0] * across; task = tickets.take()) {
-      const Index token = task / across;
-      while (tokens_of(args.cu_seqlens_q, sequence).end <= token) ++sequence;
-      const Index later = args.causal ? tokens_of(args.cu_seqlens_q, sequence).end - 1 - token : 0;
       const Index first = task % across * kTaskKeys;
-      const Index end = std::min(first + kTaskKeys, columns);
-      const Index seen = std::clamp(index_at(args.seq_lens, sequence) - later, first, end);
-      if (seen > first) worker.score(sequence, token, {first, seen});
-      std::byte* row = args.out.at(token);
-      for (Index key = seen; key < end; ++key) write(row + 4 * key, kMinusInfinity);
+      worker.score_row(task / across, {first, std::min(first + kTaskKeys, columns)},
+                       args.out.at(task / across));
     }
   });
 }
@@ -174,8 +194,43 @@ std::size_t scratch_size(const IndexScoresArgs& args, const Launch& launch) {
   return arena.workspace_size();
 }
 
+struct SelectScratch {
+  SelectScratch(Arena& arena, const IndexScoresArgs* args)
+      : tiles(arena, ScoreShape(*args)),
+        scores(arena.take<std::byte>(4 * args->out.shape[1])),
+        selection(arena, args->out.shape[1]) {}
+
+  ScoreTiles tiles;
+  std::byte* scores;
+  Selection selection;
+};
+
+using Selectors = Repeated<SelectScratch, const IndexScoresArgs*>;
+
+void run_selection(const SelectKeysArgs& args, const Launch& launch) {
+  Arena arena(launch.workspace);
+  const Selectors selectors(arena, launch.threads, &args.scores);
+  Tickets tickets;
+  parallel(launch.threads, [&](int thread) {
+    const SelectScratch own = selectors[thread];
+    Scorer worker(args.scores, own.tiles);
+    for (Index token = tickets.take(); token < args.places.shape[0]; token = tickets.take()) {
+      const Index length = index_at(args.visible, token);
+      if (length > args.places.shape[1]) worker.score_row(token, {0, length}, own.scores);
+      own.selection.select({DType::kFloat32, own.scores, length}, args.places, token);
+    }
+  });
+}
+
+std::size_t selection_size(const SelectKeysArgs& args, const Launch& launch) {
+  Arena arena;
+  const Selectors selectors(arena, launch.threads, &args.scores);
+  return arena.workspace_size();
+}
+
 }  // namespace
 
+constinit const Kernel<SelectKeysArgs> kSelectKeys{run_selection, selection_size};
 constinit const Kernel<IndexScoresArgs> kIndexScores{run, scratch_size};
 
 }  // namespace latenta::cpu::LATENTA_ISA

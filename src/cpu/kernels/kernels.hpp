@@ -21,6 +21,7 @@ extern const Kernel<SparseMlaArgs> kSparseMla;
 extern const Kernel<CountArgs> kCountIndices;
 extern const Kernel<VisibleKeysArgs> kVisibleKeys;
 extern const Kernel<IndexRowsArgs> kIndexRows;
+extern const Kernel<SelectKeysArgs> kSelectKeys;
 extern const Probes kProbes;
 extern const KernelTable kTable;
 

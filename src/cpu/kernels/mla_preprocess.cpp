@@ -8,6 +8,7 @@
 #include "cpu/blocks/rows.hpp"
 #include "cpu/blocks/slots.hpp"
 #include "cpu/kernels/kernels.hpp"
+#include "cpu/step_weights.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
@@ -249,8 +250,12 @@ class Stages final : public GemmSink {
 void run(const MlaPreprocessArgs& args, const Launch& launch) {
   Arena arena(launch.workspace);
   const StageScratch scratch(arena, args, launch.threads);
-  in_stretches(args.hidden.shape[0], kStageTokens,
-               [&](Range tokens) { Stages(args, scratch, tokens, launch.threads).run(); });
+  const auto stages = [&](int /*thread*/) {
+    in_stretches(args.hidden.shape[0], kStageTokens,
+                 [&](Range tokens) { Stages(args, scratch, tokens, launch.threads).run(); });
+  };
+  StepWeights(args.weights, scratch.widths.rope, nullptr)
+      .hold_threads_for(args.hidden.shape[0], launch.threads, ThreadBody::of(stages));
 }
 
 std::size_t scratch_size(const MlaPreprocessArgs& args, const Launch& launch) {

@@ -21,6 +21,7 @@ constinit const KernelTable kTable{
     .count_indices = &kCountIndices,
     .visible_keys = &kVisibleKeys,
     .index_rows = &kIndexRows,
+    .select_keys = &kSelectKeys,
     .probes = &kProbes,
 };
 

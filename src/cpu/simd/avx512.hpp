@@ -98,6 +98,14 @@ Vec zip_bfloat16(Vec a, Vec b) {
 /// The values of `a` and then of `b`, which bfloat16 must hold exactly.
 inline Vec pack_bfloat16(Vec a, Vec b) { return std::bit_cast<Vec>(_mm512_cvtne2ps_pbh(b, a)); }
 
+/// Pairs of the nearest bfloat16 values, ties to even. Subnormal numbers become zero.
+inline Vec round_and_zip(Vec a, Vec b) {
+  constexpr Bits kLane{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const auto both = std::bit_cast<__m512i>(_mm512_cvtne2ps_pbh(b, a));
+  return std::bit_cast<Vec>(
+      _mm512_permutexvar_epi16(std::bit_cast<__m512i>(kLane * 0x10001 + (16 << 16)), both));
+}
+
 // VBMI is asked for at run time, so the compiler must not know of it.
 #ifdef LATENTA_X86_MODEL
 inline bool has_byte_tables() { return true; }
@@ -116,6 +124,13 @@ inline Vec look_up_bytes(Vec places, Vec first, Vec second) {
 #endif
 }
 
+/// `bytes`, each with its highest bit set too if that of `signs` is.
+inline Vec with_signs(Vec bytes, Vec signs) {
+  return std::bit_cast<Vec>(
+      _mm512_ternarylogic_epi32(_mm512_castps_si512(bytes), _mm512_castps_si512(signs),
+                                std::bit_cast<__m512i>(Bits{} + 0x80808080), 0xF8));
+}
+
 /// In each 16 bytes, the first 8 of `low` with those of `high`; and the last 8.
 inline std::array<Vec, 2> zip_bytes(Vec low, Vec high) {
   const __m512i a = _mm512_castps_si512(low);
@@ -123,6 +138,45 @@ inline std::array<Vec, 2> zip_bytes(Vec low, Vec high) {
   return {std::bit_cast<Vec>(_mm512_unpacklo_epi8(a, b)),
           std::bit_cast<Vec>(_mm512_unpackhi_epi8(a, b))};
 }
+#endif
+
+#ifndef LATENTA_X86_MODEL
+#define LATENTA_OPERANDS_FROM_MEMORY
+
+/// Four bytes of any type and alignment.
+struct [[gnu::may_alias, gnu::packed]] Word {
+  std::uint32_t bits;
+};
+
+// Where two threads share a core of Zen 4, a broadcast of its own takes most of a multiply-add's
+// time, and one within it none. GCC joins the two only for a single float.
+inline void add_products(const Word& a, const std::array<Vec, 2>& b, std::array<Vec, 2>& sums) {
+  Vec first = sums[0];
+  Vec second = sums[1];
+  asm("vfmadd231ps %4%{1to16%}, %2, %0\n\tvfmadd231ps %4%{1to16%}, %3, %1"
+      : "+&v"(first), "+v"(second)
+      : "v"(b[0]), "v"(b[1]), "m"(a));
+  sums[0] = first;
+  sums[1] = second;
+}
+
+#ifdef LATENTA_BFLOAT16_DOT
+inline void add_dots(const Word& a, const std::array<Vec, 1>& b, std::array<Vec, 1>& sums) {
+  Vec sum = sums[0];
+  asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(b[0]), "m"(a));
+  sums[0] = sum;
+}
+
+inline void add_dots(const Word& a, const std::array<Vec, 2>& b, std::array<Vec, 2>& sums) {
+  Vec first = sums[0];
+  Vec second = sums[1];
+  asm("vdpbf16ps %4%{1to16%}, %2, %0\n\tvdpbf16ps %4%{1to16%}, %3, %1"
+      : "+&v"(first), "+v"(second)
+      : "v"(b[0]), "v"(b[1]), "m"(a));
+  sums[0] = first;
+  sums[1] = second;
+}
+#endif
 #endif
 
 /// A bit for each lane in which a comparison held.

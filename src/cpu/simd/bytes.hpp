@@ -63,6 +63,13 @@ inline Vec round_to_float8(Vec values) {
   return from_bits(bits_of((size + rounder) - rounder) | (bits & 0x80000000));
 }
 
+/// The same for values that e4m3 can hold, where the sign of a zero does not matter.
+inline Vec round_within_float8(Vec values) {
+  constexpr float kRounder = 3 << 19;
+  const Vec power = max(splat(1.0F / 64), from_bits(bits_of(values) & 0x7F800000));
+  return fma(power, splat(-kRounder), fma(power, splat(kRounder), values));
+}
+
 /// To nearest, ties to even, saturating. In int8 and e2m1, NaN becomes 0. Codes of e2m1 fill the
 /// first half of the bytes.
 template <DType kType>

@@ -38,11 +38,12 @@ inline Vec load_table(const ByteTable& table) { return std::bit_cast<Vec>(table)
 /// The first vector gets the first 8 of each 16 codes, and the second the others. That saves a
 /// shuffle in five, which the order of another operand, or of the sums, can make up for.
 [[gnu::always_inline]] inline std::array<Vec, 2> widen_float8_mingled(Vec codes) {
+  codes = in_register(codes);
   const Vec low =
       look_up_bytes(codes, load_table(kFloat8Bytes<0, 0>), load_table(kFloat8Bytes<64, 0>));
   const Vec high =
       look_up_bytes(codes, load_table(kFloat8Bytes<0, 8>), load_table(kFloat8Bytes<64, 8>));
-  return zip_bytes(low, from_bits(bits_of(high) | (bits_of(codes) & 0x80808080)));
+  return zip_bytes(low, with_signs(high, codes));
 }
 
 using Quads = std::uint64_t __attribute__((vector_size(sizeof(Vec))));

@@ -77,6 +77,23 @@ inline float sum_of_lanes(Vec vector) {
   return sum;
 }
 
+template <int kBy, typename V, int... kLane>
+V exchanged(V values, std::integer_sequence<int, kLane...> /*lanes*/) {
+  return __builtin_shufflevector(values, values, (kLane ^ kBy)...);
+}
+
+/// Gives each lane what `join` makes of all the lanes that are a multiple of `pitch` away.
+template <int kBy = kLanes / 2, typename V, typename Join>
+V joined(V values, Index pitch, const Join& join) {
+  if constexpr (kBy > 0) {
+    if (kBy >= pitch) {
+      const V others = exchanged<kBy>(values, std::make_integer_sequence<int, kLanes>());
+      return joined<kBy / 2>(join(values, others), pitch, join);
+    }
+  }
+  return values;
+}
+
 /// The nearest bfloat16, ties to even, as a float. A NaN may become any value.
 inline Vec round_to_bfloat16(Vec values) {
   const Bits bits = bits_of(values);
@@ -178,6 +195,18 @@ inline Vec exp_nonpositive(Vec x) {
   for (const float term : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
     series = fma(series, r, splat(term));
   }
+  return series * from_bits(bits_of(shifted) << 23);
+}
+
+/// The same to 5e-6, for results that are rounded to 16 bits, in two thirds of the time.
+inline Vec quick_exp_nonpositive(Vec x) {
+  constexpr float kRounder = 12582912.0F + 127;
+  x = max(splat(-88), x);
+  const Vec shifted = fma(x, splat(std::numbers::log2e_v<float>), splat(kRounder));
+  const Vec fraction = fma(x, splat(std::numbers::log2e_v<float>), kRounder - shifted);
+  Vec series = splat(0.0095828558F);  // The least relative error for 2^f, for f within 1/2 of 0
+  for (const float term : {0.055906468F, 0.24024099F, 0.69312419F, 1.0F})
+    series = fma(series, fraction, splat(term));
   return series * from_bits(bits_of(shifted) << 23);
 }
 

@@ -26,6 +26,7 @@ const KernelTable* cuda::kernels() {
       .count_indices = &kCountIndices,
       .visible_keys = &kVisibleKeys,
       .index_rows = &kIndexRows,
+      .select_keys = nullptr,
       .probes = nullptr,
   };
   return &kTable;

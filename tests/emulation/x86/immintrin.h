@@ -59,6 +59,11 @@ V loaded(const void* source, std::size_t bytes = sizeof(V)) {
                                 flushed(__builtin_bit_cast(float, b << 16)), flushed(sum)));
 }
 
+[[gnu::always_inline]] inline std::uint32_t to_bfloat16(float value) {
+  const auto bits = __builtin_bit_cast(std::uint32_t, flushed(value));
+  return __builtin_isnan(value) != 0 ? bits >> 16 | 0x40 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
 struct Unit {
   bool configured = false;
   unsigned char tiles[8][16][64];  // NOLINT(modernize-avoid-c-arrays)
@@ -149,10 +154,23 @@ MODELLED __m512 _mm512_dpbf16_ps(__m512 c, __m512bh a, __m512bh b) {
       model::add_product(model::add_product(c[i], a[2 * i + 1], b[2 * i + 1]), a[2 * i], b[2 * i]));
 }
 
-/// Only for values that need no rounding, and NaN.
+MODELLED __m512i _mm512_ternarylogic_epi32(__m512i a, __m512i b, __m512i c, int table) {
+  __m512i result{};
+  for (int i = 0; i < 8; ++i) {
+    if ((table >> i & 1) != 0)
+      result |= ((i & 4) != 0 ? a : ~a) & ((i & 2) != 0 ? b : ~b) & ((i & 1) != 0 ? c : ~c);
+  }
+  return result;
+}
+
+MODELLED __m512i _mm512_permutexvar_epi16(__m512i places, __m512i a) {
+  const model::Lanes<std::uint16_t, __m512i> from(a);
+  const model::Lanes<std::uint16_t, __m512i> place(places);
+  BY_LANE(__m512i, std::uint16_t, from.at[place.at[i] & 31]);
+}
+
 MODELLED __m512bh _mm512_cvtne2ps_pbh(__m512 a, __m512 b) {
-  BY_LANE(__m512bh, std::int16_t,
-          __builtin_bit_cast(std::int32_t, (i < 16 ? b : a)[i % 16] + 0.0F) >> 16);
+  BY_LANE(__m512bh, std::uint16_t, model::to_bfloat16((i < 16 ? b : a)[i % 16]));
 }
 
 /// Takes the one configuration that is modelled: eight whole tiles.

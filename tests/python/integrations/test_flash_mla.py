@@ -194,10 +194,10 @@ PACKED = torch.zeros(3, 2, 8), offsets([3]), 3
         ("descale_q", partial(decode, descale_q=1)),
         *(
             (
-                "656 bytes",
+                "656 or 352 bytes",
                 partial(decode, is_fp8_kvcache=True, k_cache=torch.zeros(2, 64, 1, n).byte()),
             )
-            for n in (352, 576, 584)
+            for n in (528, 576, 584)
         ),
         ("dropout_p", partial(flash_mla.flash_attn_varlen_qkvpacked_func, *PACKED, 2, 0.1)),
         ("head_dim_qk", partial(flash_mla.flash_attn_varlen_qkvpacked_func, *PACKED, 5)),
@@ -225,4 +225,12 @@ def test_arguments_keep_flash_mlas_names_and_order():
         "flash_attn_varlen_kvpacked_func": f"q kv {lengths} head_dim_qk {rest}",
     }
     for name, arguments in expected.items():
-        assert list(inspect.signature(getattr(flash_mla, name)).parameters) == arguments.split()
+        assert inspect.getfullargspec(getattr(flash_mla, name)).args == arguments.split()
+
+
+def test_probabilities_are_rounded_as_in_flash_mla_unless_that_is_turned_off(monkeypatch):
+    seen = []
+    monkeypatch.setitem(NATIVE, "mla_decode", lambda _, *x: seen.append(x[9]))
+    decode()
+    decode(round_probabilities=False)
+    assert seen == [True, False]

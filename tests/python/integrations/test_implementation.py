@@ -18,6 +18,8 @@ from transformers import (
 )
 
 import latenta
+from latenta._core.library import argument_names
+from latenta.backends.native import NATIVE
 from latenta.integrations.transformers.implementation import attention
 from latenta.integrations.transformers.key_ranges import read_ranges
 from latenta.models.synthetic import Random
@@ -273,3 +275,18 @@ def test_trained_weights_generate_the_stock_text_in_a_padded_batch(trained, kern
     model.set_attn_implementation("sdpa")
     assert ours.tolist() == model.generate(**inputs, **options).tolist()
     assert kernels == {"varlen_attention": 16 * model.config.num_hidden_layers}
+
+
+def test_probabilities_are_rounded_as_in_sdpa_unless_that_is_turned_off(monkeypatch):
+    (model, _), seen, native = pair("llama"), [], NATIVE["varlen_attention"]
+
+    def watched(resources, *args):
+        seen.append(args[argument_names("varlen_attention").index("round_probabilities")])
+        native(resources, *args)
+
+    monkeypatch.setitem(NATIVE, "varlen_attention", watched)
+    model(**padded([5, 3]))
+    model(tokens(1, 3), round_probabilities=False)
+    model.config.round_probabilities = False
+    model(tokens(1, 3))
+    assert seen == [True] * 2 + [False] * 4

@@ -10,7 +10,8 @@ from transformers.integrations.finegrained_fp8 import FP8Linear
 
 import latenta
 from latenta import Projection, UnsupportedError
-from latenta.weights.quantization import dequantize, to_fp8
+from latenta.integrations.transformers.swap import MEMORIES
+from latenta.weights.quantization import dequantize, to_fp8, to_int8
 from models import assert_logits_close, attention_layers, build, cache_of, padded, tokens
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -141,3 +142,71 @@ def test_a_static_cache_takes_cache_quant(stock, quant):
         options = {**padded([30, 7]), **GREEDY, "num_beams": beams}
         static = ours.generate(**options, cache_implementation="static")
         assert torch.equal(static, expected.generate(**options))
+
+
+def in_8_bits(model, quant):
+    """The stock model, with the projections of its attention computed by the reference."""
+    model, convert = deepcopy(model), {"fp8": to_fp8, "int8": to_int8}[quant]
+    for layer in attention_layers(model):
+        for name, linear in layer.named_children():
+            if not isinstance(linear, torch.nn.Linear):
+                continue
+            part = convert(Projection(linear.weight, linear.bias))
+            if name == "kv_b_proj":  # Its input is never quantised.
+                part = Projection(dequantize(part, torch.float32))
+            linear.forward = lambda x, part=part: (
+                latenta.reference.project(x.flatten(0, -2), part).float().view(*x.shape[:-1], -1)
+            )
+    return model
+
+
+@pytest.mark.parametrize("quant", ["fp8", "int8"])
+def test_weight_quant_runs_on_8_bits_and_leaves_the_model_as_it_is(quant, kernels):
+    stock = build("deepseek_v3 yarn bias", first_k_dense_replace=2, hidden_size=128)
+    ours, ids = latenta.enable(deepcopy(stock), weight_quant=quant), tokens(2, 12)
+    expected, unrounded = in_8_bits(stock, quant)(ids).logits, stock(ids).logits
+
+    def assert_rounded(logits, part=slice(None)):
+        """Sums in another order may tip an int8 input over to the next code."""
+        assert (logits - expected[:, part]).abs().mean() < (unrounded - expected).abs().mean() / 5
+
+    first = ours(ids[:, :11], use_cache=True)
+    assert_rounded(first.logits, slice(11))
+    assert_rounded(ours(ids[:, 11:], past_key_values=cache_of(first)).logits, slice(11, 12))
+    assert_rounded(ours(ids, position_ids=torch.arange(12)[None], use_cache=False).logits)
+    assert_rounded(torch.compile(ours, backend="eager")(ids, use_cache=False).logits)
+    assert kernels["mla_preprocess"] >= 8
+    weights = MEMORIES[attention_layers(ours)[0]].prepared.current()
+    assert {x.weight.itemsize for x in (weights.q_up, weights.kv_up, weights.out)} == {1}
+    assert torch.equal(latenta.disable(ours)(ids).logits, unrounded)
+
+
+def test_weight_quant_follows_new_weights(stock):
+    other, ids = build("deepseek_v3", first_k_dense_replace=2, seed=1), tokens(1, 9)
+    latenta.enable(stock, weight_quant="fp8")(ids)
+    stock.load_state_dict(other.state_dict())
+    assert_logits_close(stock(ids).logits, in_8_bits(other, "fp8")(ids).logits)
+
+
+@pytest.mark.parametrize("powers_of_two", [False, True])
+def test_weights_that_were_fp8_get_their_codes_back(powers_of_two):
+    """As when transformers has dequantised a checkpoint for want of a GPU."""
+    blocks = torch.randn(2, 128, 3, 128)
+    scale = blocks.abs().amax((1, 3), keepdim=True) / 448
+    scale = scale.log2().ceil().exp2() if powers_of_two else scale
+    codes = (blocks / scale).to(torch.float8_e4m3fn)
+    again = to_fp8(Projection((codes.float() * scale).bfloat16().view(256, 384)))
+    assert torch.equal(again.weight.view(torch.uint8), codes.view(256, 384).view(torch.uint8))
+    assert (again.scale / scale[:, 0, :, 0] - 1).abs().max() <= (0 if powers_of_two else 2**-8)
+
+
+def test_weight_quant_is_refused_where_it_would_be_ignored(stock):
+    with pytest.raises(ValueError, match="weight_quant must be 'fp8' or 'int8', got 'int4'"):
+        latenta.enable(stock, weight_quant="int4")
+    latenta.enable(stock, weight_quant="int8")
+    attention_layers(stock)[1].o_proj.register_forward_hook(lambda *_: None)
+    for call in (lambda: stock(tokens(1, 3)), lambda: latenta.enable(stock, weight_quant="fp8")):
+        with pytest.raises(
+            UnsupportedError, match="weight_quant is not supported, as o_proj has a"
+        ):
+            call()

@@ -8,6 +8,7 @@ from torch.nn.functional import layer_norm
 import latenta
 from latenta import Batch, LatentCache, MLAAttention, PageAllocator, Projection, reference
 from latenta.bench.measure import peak_memory
+from latenta.backends.interface import watching
 from latenta.layer import indexer, paths
 from latenta.models.synthetic import LayerShape, Random
 from support import INF, assert_same_bits
@@ -159,3 +160,18 @@ def test_what_a_sparse_layer_lacks_is_refused_before_it_writes():
         replace(weights.indexer, q=Projection(torch.zeros(8, 40)))
     with pytest.raises(ValueError, match=r"indexer\.k must have 48 inputs, got 40"):
         replace(weights, indexer=replace(weights.indexer, k=Projection(torch.zeros(WIDTH, 40))))
+
+
+def test_a_prefill_chooses_its_keys_without_storing_their_scores(set_threads):
+    """With few tokens for each thread, the scores are stored and the threads share each row."""
+    random, chosen, counts = Random(torch.float32), [], []
+    layer, hidden = MLAAttention(sparse_weights(random)), random.normal(96, SHAPE.hidden)
+    for threads in (2, 25):
+        set_threads(threads)
+        batch, (cache, keys), launched = PageAllocator(6, 16).extend({0: 96}), caches(6, 16), []
+        with watching(launched.append):
+            layer(hidden, COS_SIN, cache, batch, keys)
+        chosen.append(batch.selections[TOP_K])
+        counts.append((launched.count("index_scores"), launched.count("topk_indices")))
+    assert counts == [(1, 0), (1, 1)]
+    assert torch.equal(*chosen)

@@ -151,3 +151,20 @@ def test_scratch_memory_follows_the_work_and_not_the_threads(set_threads, sequen
         ),
     ):
         assert peak_memory(call) < 32 << 20
+
+
+@pytest.mark.parametrize("quant", [None, "fp8"])
+@pytest.mark.parametrize("rounded", [False, True])
+@pytest.mark.parametrize(("heads", "queries"), [(128, 1), (40, 2)])
+def test_threads_that_share_the_heads_change_no_bit(set_threads, quant, rounded, heads, queries):
+    random, states = Random(), []
+    cache, table = random.paged([700], 16, 128, 16, quant)
+    q, places = random.normal(queries, heads, 144).split(128, 2), (table, torch.tensor([700]))
+    options = {"scale": 0.2, "cu_seqlens_q": torch.tensor([0, queries])}
+    for threads in (1, 3, 24):
+        set_threads(threads)
+        states.append(
+            latenta.mla_decode(*q, cache, *places, round_probabilities=rounded, **options)
+        )
+    for state in states[1:]:
+        assert_same_bits(state, states[0])

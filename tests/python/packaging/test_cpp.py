@@ -56,7 +56,7 @@ class TestOlderProcessors:
         assert "'avx512', which cannot run here" in run(*emulated, fails=True, LATENTA_ISA="avx512")
 
     @pytest.mark.usefixtures("installed")
-    @pytest.mark.parametrize("name", ["avx2", "avx512", "avx512_bf16", "amx"])
+    @pytest.mark.parametrize("name", ["avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx"])
     def test_no_wide_code_can_stand_in_for_a_shared_function(self, root, run, name):
         objects = list((root / f"build/release/src/CMakeFiles/latenta_{name}.dir").rglob("*.o"))
         symbols = run("nm", "--demangle", "--extern-only", "--defined-only", *objects)

@@ -30,6 +30,7 @@ from latenta.integrations.transformers.version import require_transformers
 from latenta.layer.options import Options
 from latenta.models.families import QWEN_VL, SUPPORTED
 from latenta.models.modules import is_wrapped_by_accelerate
+from latenta.weights.prepared import check_quant
 
 __all__ = ["UnsupportedError", "disable", "enable"]
 
@@ -47,22 +48,26 @@ register_with_transformers()
 def enable(
     model: Model,
     *,
-    round_probabilities: bool = False,
+    round_probabilities: bool = True,
     cache_quant: str | None = None,
     batch_invariant: bool = False,
     integer_products: bool = False,
     prepare: bool = False,
+    weight_quant: str | None = None,
 ) -> Model:
     """Makes every MLA or Qwen-VL attention layer of `model` run on latenta; returns the model.
 
     Raises UnsupportedError, with the model unchanged, if any of those layers cannot.
 
     Args:
-        round_probabilities, batch_invariant: As in `mla_decode`.
+        round_probabilities: As in `mla_decode`. It is on, as transformers' own attention rounds them.
+        batch_invariant: As in `mla_decode`.
         cache_quant: "fp8" or "int8" keeps the latent of MLA layers in 8 bits.
         integer_products: As in `mla_decode`; it needs `cache_quant="int8"`.
         prepare: MLA layers run on `PreparedWeights`, made at their first step. Those take as much
             memory again as attention's matrices, until `disable`.
+        weight_quant: "fp8" or "int8" prepares those weights in 8 bits, which halves their memory
+            and the time to read them. The model's own parameters stay as they are.
     """
     require("enable", nn.Module, model=model)
     stored = None if cache_quant is None else stored_dtype("enable", "cache_quant", cache_quant)
@@ -72,8 +77,10 @@ def enable(
         batch_invariant=batch_invariant,
         integer_products=integer_products,
         prepare=prepare,
+        weight_quant=weight_quant,
     )
     require("enable", bool, **options.switches, prepare=prepare)
+    check_quant("enable", "weight_quant", weight_quant)
     if integer_products and cache_quant != "int8":
         raise ValueError(f"enable: integer_products needs cache_quant='int8', got {cache_quant!r}")
     mla = [module for module in model.modules() if hasattr(module, "kv_a_proj_with_mqa")]
@@ -84,16 +91,16 @@ def enable(
             f"no Qwen-VL model; latenta knows {SUPPORTED}, {', '.join(QWEN_VL)}. "
             'Models with plain attention take attn_implementation="latenta", or `latenta convert`'
         )
-    if (stored is not None or prepare) and not mla:
+    of_mla = {"cache_quant": cache_quant, "prepare": prepare, "weight_quant": weight_quant}
+    if not mla and (asked := [name for name, value in of_mla.items() if value]):
         raise UnsupportedError(
-            f"enable: {'prepare' if prepare else 'cache_quant'} is not supported, as "
-            f"{type(model).__name__} has no MLA layer"
+            f"enable: {asked[0]} is not supported, as {type(model).__name__} has no MLA layer"
         )
     require_transformers("enable")
     from latenta.integrations.transformers import decoder, forward
 
     for layer in mla:
-        forward.check_supported(layer)
+        forward.check_supported(layer, options)
         forwards[layer] = forward.attention_forward
     for layer in forwards:
         _check_swappable(layer)

@@ -15,6 +15,12 @@ from latenta.layer.options import Options
 from latenta.models.families import is_known
 
 
+def rounds_by_default(module: Any) -> bool:
+    """transformers' own attention rounds probabilities to 16 bits; a configuration may opt out."""
+    config = getattr(module, "__dict__", {}).get("config")
+    return config is None or bool(config.__dict__.get("round_probabilities", True))
+
+
 def when_built(parent: Any, name: str, child: Any) -> None:
     """Called for every module that any other takes as a child, so it must return at once."""
     config = parent.__dict__.get("config")
@@ -27,7 +33,8 @@ def when_built(parent: Any, name: str, child: Any) -> None:
     batching.attach(parent)
     if name == "layers" and not any(map(was_swapped, layers)) and all(map(can_swap, layers)):
         for layer in layers:
-            swap_in(layer, Swap(forward.forward_or_stock, Options(), by_name=True))
+            options = Options(round_probabilities=rounds_by_default(layer))
+            swap_in(layer, Swap(forward.forward_or_stock, options, by_name=True))
         if not decoder.is_attached(parent):
             decoder.attach(parent)
 

@@ -16,7 +16,7 @@ from latenta.integrations.transformers.arguments import by_name, cache_in
 from latenta.integrations.transformers.caches import Rows, RowShape, open_rows
 from latenta.integrations.transformers.decoder import STEP, is_placeholder
 from latenta.integrations.transformers.decoder import before_decoder as before_decoder  # In pickles
-from latenta.integrations.transformers.parts import KV_UP, OUT, call, parts_of, projected
+from latenta.integrations.transformers.parts import KV_UP, OUT, Parts, call, parts_of, projected
 from latenta.integrations.transformers.passes import Layer, run_passes
 from latenta.integrations.transformers.remembered import weights_for
 from latenta.integrations.transformers.step import Plan, Step, Tokens, plan_padded
@@ -27,14 +27,23 @@ from latenta.models.modules import is_causal
 from latenta.models.rope_tables import angle_table
 
 
-def check_supported(attention: Any) -> None:
+def check_supported(attention: Any, options: Options) -> None:
     parts = parts_of("enable", attention)
+    _check_quantisable(parts, options)
     try:
         if not parts.obstacles:
             assemble("enable", parts.tensors, parts.traits)
     except TypeError as error:
         raise UnsupportedError(f"enable: these weights are not supported: {error}") from error
     _check_request(attention, {})
+
+
+def _check_quantisable(parts: Parts, options: Options) -> None:
+    if options.weight_quant is not None and parts.obstacles:
+        name, reason = next(iter(parts.obstacles.items()))
+        raise UnsupportedError(
+            f"latenta: weight_quant is not supported, as {name} {reason} and so must be called"
+        )
 
 
 def _check_request(attention: Any, arguments: dict[str, Any]) -> None:
@@ -89,6 +98,7 @@ class _Call:
     def __init__(self, attention: Any, options: Options, arguments: dict[str, Any]) -> None:
         self.attention, self.options, self.arguments = attention, options, arguments
         self.past, self.parts = cache_in(arguments), parts_of("latenta", attention)
+        _check_quantisable(self.parts, options)
         self.step: Step = arguments.get(STEP) or Step()
         self.given: Tensor = arguments["hidden_states"]
         self.hidden = self.given
@@ -122,7 +132,7 @@ class _Call:
         elif KV_UP in parts.obstacles or not self._can_trace():
             if torch.compiler.is_exporting():
                 raise UnsupportedError(
-                    "latenta: torch.export is not supported with this cache or this kv_b_proj"
+                    "latenta: torch.export is not supported with this cache, this kv_b_proj or weight_quant"
                 )
             out = _outside_graph(self, layer)
         else:
@@ -133,6 +143,8 @@ class _Call:
         return out.to(self.given.dtype), chosen
 
     def _can_trace(self) -> bool:
+        if self.options.weight_quant is not None:  # A graph would read the model's own weights.
+            return False
         # Indices that travel in the graph and those that travel with the step cannot meet.
         if self.shape.is_sparse and self.step.ran_eagerly:
             return False
@@ -213,5 +225,5 @@ class _Call:
 
 _outside_graph = torch.compiler.disable(
     _Call._run_eagerly,
-    reason="latenta traces no step over an 8-bit, sparse or paged cache, nor a called kv_b_proj",
+    reason="latenta traces no 8-bit, sparse or paged cache, called kv_b_proj or weight_quant",
 )

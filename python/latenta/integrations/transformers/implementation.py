@@ -89,6 +89,8 @@ def attention(
     if hasattr(module, "kv_a_proj_with_mqa"):
         by_name.when_run(module)
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    if "round_probabilities" not in options:
+        options["round_probabilities"] = by_name.rounds_by_default(module)
     arguments = (query, key, value, attention_mask, dropout, scaling, bool(causal), options)
     # A decode step of a small model is so short that even unused wrappers would show.
     attend = _attend_outside_graph if torch.compiler.is_compiling() else _attend
@@ -122,15 +124,15 @@ def _attend(
     if key_rows != batch:
         k, v = k.expand(batch, -1, -1, -1), v.expand(batch, -1, -1, -1)
 
-    sink = next((options[x] for x in ("s_aux", "sinks") if options.get(x) is not None), None)
-    sink = None if sink is None else sink.detach().float().flatten()
-    window = options.get("sliding_window")
+    if (sink := options.get("s_aux")) is not None or (sink := options.get("sinks")) is not None:
+        sink = sink.detach().float().flatten()
+    window, rounds = options.get("sliding_window"), options["round_probabilities"]
     window = window if window is not None and keys > window else None
     if mask is not None:
         known, shape = getattr(mask, _RANGES, {}), (batch, queries, keys)
         if shape not in known:
             known[shape] = read_ranges(mask, *shape)
-        out = _masked(q, k, v, scale, sink, known[shape])
+        out = _masked(q, k, v, scale, sink, rounds, known[shape])
     elif window is not None and not causal:
         raise UnsupportedError(
             f"latenta: a sliding window of {window} over {keys} keys needs its mask"
@@ -148,6 +150,7 @@ def _attend(
             causal=causal,
             sink=sink,
             window=window,
+            round_probabilities=rounds,
         ).out
     else:
         lengths = _recent_even_lengths if device == "cpu" and type(q) is Tensor else _even_lengths
@@ -161,6 +164,7 @@ def _attend(
             causal,
             sink,
             window,
+            rounds,
         )
     return out.view(batch, queries, heads, value_width)
 
@@ -188,7 +192,13 @@ _recent_even_lengths = lru_cache(maxsize=4)(_even_lengths)
 
 
 def _masked(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, sink: Tensor | None, ranges: KeyRanges
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    sink: Tensor | None,
+    rounds: bool,
+    ranges: KeyRanges,
 ) -> Tensor:
     if ranges.order is not None:
         order = ranges.order[:, None, :, None]
@@ -199,7 +209,17 @@ def _masked(
         starts = starts + ranges.rows * pitch
     outs = [
         padded_attention(
-            q, k, v, ranges.cu_seqlens_q, lengths, starts, scale, causal, sink, ranges.window
+            q,
+            k,
+            v,
+            ranges.cu_seqlens_q,
+            lengths,
+            starts,
+            scale,
+            causal,
+            sink,
+            ranges.window,
+            rounds,
         )
         for causal, lengths in ranges.lengths.items()
     ]

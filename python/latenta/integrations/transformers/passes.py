@@ -67,6 +67,8 @@ def run_passes(layer: Layer, hidden: Tensor, rows: Rows, plan: Plan) -> Tensor:
             joined[batch.positions] = own.flatten(1)
     if f"{OUT}.weight" not in layer.tensors:
         return joined
+    if layer.weights is not None:
+        return project(joined, layer.weights.out)
     return project(joined, projection_of(Stored(_OP, dict(layer.tensors), OUT), False))
 
 

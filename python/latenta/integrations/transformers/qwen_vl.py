@@ -12,6 +12,7 @@ from torch import Tensor
 
 from latenta._core.gradients import fail_in_backward
 from latenta.integrations.transformers.arguments import by_name
+from latenta.integrations.transformers.swap import NAME
 from latenta.layer.options import Options
 from latenta.models.rope_tables import angle_table
 from latenta.ops.attention import varlen_attention
@@ -32,7 +33,9 @@ def _rotate(q: Tensor, k: Tensor, embeddings: tuple[Tensor, Tensor]) -> None:
     mrope(q, k, torch.arange(len(table), device=q.device), table)
 
 
-def text_forward(attention: Any, _: Options, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+def text_forward(
+    attention: Any, options: Options, /, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Any]:
     """Attention itself is left to the model's `attn_implementation`."""
     rest = by_name(attention, args, kwargs)
     hidden, mask = rest.pop("hidden_states"), rest.pop("attention_mask", None)
@@ -57,6 +60,8 @@ def text_forward(attention: Any, _: Options, /, *args: Any, **kwargs: Any) -> tu
     )
     if hasattr(attention, "sliding_window"):
         rest["sliding_window"] = attention.sliding_window
+    if attention.config._attn_implementation == NAME and not options.round_probabilities:
+        rest["round_probabilities"] = False
     dropout = attention.attention_dropout if attention.training else 0.0
     out, weights = attend(
         attention, q, k, v, mask, dropout=dropout, scaling=attention.scaling, **rest

@@ -16,11 +16,12 @@ class _Memory(NamedTuple):
 
 
 def weights_for(attention: Any, layer: Layer) -> MLAWeights:
-    tensors, prepare = list(layer.tensors.values()), layer.options.prepare
-    key = layer.traits, prepare, [(id(x), x.data_ptr()) for x in tensors]
+    tensors, quant = list(layer.tensors.values()), layer.options.weight_quant
+    prepare = layer.options.prepare or quant is not None
+    key = layer.traits, prepare, quant, [(id(x), x.data_ptr()) for x in tensors]
     memory: _Memory | None = MEMORIES.get(attention)
     if memory is None or memory.key != key:
         weights = assembled(layer)
-        prepared = PreparedWeights(weights) if prepare else None
+        prepared = PreparedWeights(weights, quant) if prepare else None
         memory = MEMORIES[attention] = _Memory(key, tensors, weights, prepared)
     return memory.weights if memory.prepared is None else memory.prepared.current()

@@ -6,6 +6,7 @@ from importlib import import_module
 from latenta._core.errors import UnsupportedError
 
 SWITCH = "LATENTA_VLLM"
+ROUNDING = "LATENTA_VLLM_ROUND"
 PARTS = ("decode", "prefill", "mrope")
 
 # The plugin builds on vLLM's inner classes, which change with each release.
@@ -22,6 +23,14 @@ def chosen_parts() -> frozenset[str]:
             f"{SWITCH} must be 0, 1 or a list of {', '.join(PARTS)} with commas, got {value!r}"
         )
     return parts
+
+
+def rounds_probabilities(on_cpu: bool) -> bool:
+    """vLLM's GPU kernels all round them to 16 bits, and its CPU kernels do not all."""
+    value = os.environ.get(ROUNDING, "")
+    if value not in ("", "0", "1"):
+        raise ValueError(f"{ROUNDING} must be 0 or 1, got {value!r}")
+    return value == "1" if value else not on_cpu
 
 
 def whole_layer() -> bool:

@@ -14,7 +14,7 @@ from latenta._core.arguments import VALUE_DTYPES
 from latenta._core.errors import UnsupportedError
 from latenta._core.types import Queries
 from latenta.cache.paged import LatentCache
-from latenta.integrations.vllm import whole_layer
+from latenta.integrations.vllm import rounds_probabilities, whole_layer
 from latenta.integrations.vllm.metadata import Builder, KeysBuilder, Metadata
 from latenta.layer.heads import HeadWeights
 from latenta.layer.options import Options
@@ -149,7 +149,8 @@ class Impl(MLACommonImpl):
         rows = slice(len(batch.slots))
         q_nope, q_rope = q[rows].split([self.qk_nope_head_dim, self.qk_rope_head_dim], 2)
         queries, cache = Queries(q_nope, q_rope, None), self.cache_of(kv_c_and_k_pe_cache)
-        output[rows] = attend(self.head_weights, queries, cache, batch, Options()).flatten(1)
+        options = Options(round_probabilities=rounds_probabilities(output.is_cpu))
+        output[rows] = attend(self.head_weights, queries, cache, batch, options).flatten(1)
         output[rows.stop :] = 0
 
 

@@ -17,7 +17,7 @@ from vllm.utils.torch_utils import _encode_layer_name
 
 from latenta._core.errors import UnsupportedError
 from latenta.cache.paged import LatentCache
-from latenta.integrations.vllm import SWITCH, chosen_parts, whole_layer
+from latenta.integrations.vllm import SWITCH, chosen_parts, rounds_probabilities, whole_layer
 from latenta.integrations.vllm.backend import Backend, KeysBackend, SparseBackend
 from latenta.integrations.vllm.log import say_once
 from latenta.integrations.vllm.metadata import Metadata
@@ -88,7 +88,8 @@ class WholeAttention(MLAAttention):
         absorb = self.prepare.absorbs and batch.decode_only
         queries = self.prepare(hidden[rows], cache, batch, heads, absorb)
         indexer = None if self.indexer is None else self._indexer(hidden[rows], batch)
-        values = attend(heads, queries, cache, batch, Options(), indexer, absorbed=absorb)
+        options = Options(round_probabilities=rounds_probabilities(cache.latent.is_cpu))
+        values = attend(heads, queries, cache, batch, options, indexer, absorbed=absorb)
         output[rows] = values.flatten(1)
         if len(output) > rows.stop:
             output[rows.stop :] = 0

@@ -7,6 +7,7 @@ from torch import Tensor
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 from latenta._core.arguments import VALUE_DTYPES
+from latenta.integrations.vllm import rounds_probabilities
 from latenta.ops.attention import varlen_attention
 
 
@@ -44,4 +45,7 @@ class PrefillBackend(MLAPrefillBackend):
 
     def _attend(self, q: Tensor, *keys: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
         lse = q.new_empty(q.shape[1], len(q), dtype=torch.float32)  # vLLM's is [H, T].
-        return varlen_attention(q, *keys, scale=self.scale, lse=lse.T, **options).out, lse
+        rounds = rounds_probabilities(q.is_cpu)
+        return varlen_attention(
+            q, *keys, scale=self.scale, round_probabilities=rounds, lse=lse.T, **options
+        ).out, lse

@@ -183,3 +183,17 @@ def test_a_row_has_the_same_bits_among_others(backend):
         return [x[0] for x in latenta.mla_decode(*inputs, scale=0.1, batch_invariant=True)]
 
     assert_same_bits(first_row(1), first_row(3))
+
+
+@pytest.mark.parametrize("quant", ["fp8", "int8"])
+@pytest.mark.parametrize(("heads", "length"), [(3, 1), (16, 301), (70, 129)])
+def test_rounded_probabilities_err_no_more_than_stated(backend, quant, heads, length):
+    random = Random()
+    cache, table = random.paged([length], 16, 256, 16, quant)
+    inputs = *random.normal(1, heads, 272).split(256, 2), cache, table, torch.tensor([length])
+    exact = reference.mla_decode(*inputs, scale=0.2)
+    state = latenta.mla_decode(*inputs, scale=0.2, round_probabilities=True, out_dtype=torch.float32)
+    slots = latenta.slots_of(torch.arange(length), table, 16)
+    reach = reference.read_cache(cache, slots).latent.abs().amax(0) + exact.out.abs()
+    assert ((state.out - exact.out).abs() <= 2**-8 * reach).all()
+    torch.testing.assert_close(state.lse.double(), exact.lse, atol=1e-4, rtol=1e-5)

@@ -69,3 +69,13 @@ def test_a_row_that_misleads_the_sample():
         scores[0, torch.arange(2048) * (length - lanes) // 2048] += 100
         inputs = scores, torch.tensor([length]), k
         assert torch.equal(latenta.topk_indices(*inputs), reference.topk_indices(*inputs))
+
+
+@pytest.mark.parametrize("k", [1, 2048, 50_000])
+def test_threads_that_share_a_row_choose_the_same(set_threads, k):
+    scores = torch.randn(1, 70_001, generator=torch.Generator().manual_seed(0)).round(decimals=2)
+    lengths = torch.tensor([70_001])
+    for threads in (1, 2, 7):
+        set_threads(threads)
+        chosen = latenta.topk_indices(scores, lengths, k)
+        assert torch.equal(chosen, reference.topk_indices(scores, lengths, k))

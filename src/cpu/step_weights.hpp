@@ -1,0 +1,25 @@
+// A layer's matrices, in the order in which a decode step reads them.
+#pragma once
+
+#include <array>
+
+#include "cpu/team.hpp"
+#include "latenta/mla_preprocess.hpp"
+
+namespace latenta::cpu {
+
+struct StepWeights {
+  /// Up to absorption; with `out`, also those after attention.
+  StepWeights(const MlaWeights& weights, Index rope_dim, const Projection* out);
+
+  /// Holds the threads while `stages` run, unless the step is too small to need them.
+  void hold_threads_for(Index tokens, int threads, ThreadBody stages) const;
+
+ private:
+  void add(const Upcoming& matrix);
+
+  std::array<Upcoming, 6> matrices_{};
+  std::size_t count_ = 0;
+};
+
+}  // namespace latenta::cpu
