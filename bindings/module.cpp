@@ -30,20 +30,24 @@ void sample(const TensorView& view, int axis, const std::byte* first, std::strin
 }
 
 /// Whether each argument is a plain value, or a tensor that is no more than its memory, on the CPU.
-/// A tuple holds numbers alone. This runs at every call, where Python would take as long as a kernel.
+/// A tuple holds numbers alone. This runs at every call, where Python would take as long as a
+/// kernel.
 bool are_plain(nb::handle args, nb::handle tensor, nb::handle parameter, bool gradients) {
-  static const std::array kNames{PyUnicode_InternFromString("is_cpu"), PyUnicode_InternFromString("is_neg"),
+  static const std::array kNames{PyUnicode_InternFromString("is_cpu"),
+                                 PyUnicode_InternFromString("is_neg"),
                                  PyUnicode_InternFromString("requires_grad")};
   const auto member = [](nb::handle arg, std::size_t i) { return nb::getattr(arg, kNames.at(i)); };
   for (const nb::handle arg : args) {
     PyObject* const object = arg.ptr();
     if (arg.type().is(tensor) || arg.type().is(parameter)) {
-      if (!member(arg, 0).is(Py_True) || member(arg, 1)().is(Py_True) || (gradients && member(arg, 2).is(Py_True)))
+      if (!member(arg, 0).is(Py_True) || member(arg, 1)().is(Py_True) ||
+          (gradients && member(arg, 2).is(Py_True)))
         return false;
     } else if (PyList_CheckExact(object)) {
       if (!are_plain(arg, tensor, parameter, gradients)) return false;
-    } else if (!(arg.is_none() || PyBool_Check(object) || PyLong_CheckExact(object) || PyFloat_CheckExact(object) ||
-                 PyUnicode_CheckExact(object) || PyTuple_CheckExact(object))) {
+    } else if (!(arg.is_none() || PyBool_Check(object) || PyLong_CheckExact(object) ||
+                 PyFloat_CheckExact(object) || PyUnicode_CheckExact(object) ||
+                 PyTuple_CheckExact(object))) {
       return false;
     }
   }

@@ -40,7 +40,9 @@ std::vector<Index> work_of(std::initializer_list<GemmExtent> products, int threa
 TEST(Schedule, EveryProjectionOfADecodeStepIsEven) {
   for (const Weights weights : {Weights::kPacked, Weights::kInPlace}) {
     const auto of = [&](Index columns, Index depth, Index unit = 1) {
-      return extent_of({1, 1, columns, depth, unit, 0, weights == Weights::kPacked ? kStreamedSlice : 0}, weights);
+      return extent_of(
+          {1, 1, columns, depth, unit, 0, weights == Weights::kPacked ? kStreamedSlice : 0},
+          weights);
     };
     EXPECT_LE(most_of_mean(work_of({of(1536, 7168), of(576, 7168)}, kThreads)), kMostOfMean);
     EXPECT_LE(most_of_mean(work_of({of(24576, 1536, 192)}, kThreads)), kMostOfMean);
@@ -57,9 +59,9 @@ TEST(Schedule, AnyProductIsCoveredByTasksThatAreNotEmpty) {
   const auto size = [&](unsigned most) { return static_cast<Index>(generator() % most) + 1; };
   for (int round = 0; round < 300; ++round) {
     const Index unit = round % 2 == 0 ? 1 : size(200);
-    const GemmExtent extent =
-        extent_of({size(round % 3 == 0 ? 600 : 16), 1, 64 * unit * size(9), size(5000), unit, 0, round % 4 < 2 ? kStreamedSlice : 0},
-                  static_cast<Weights>(generator() % 3));
+    const GemmExtent extent = extent_of({size(round % 3 == 0 ? 600 : 16), 1, 64 * unit * size(9),
+                                         size(5000), unit, 0, round % 4 < 2 ? kStreamedSlice : 0},
+                                        static_cast<Weights>(generator() % 3));
     const auto threads = static_cast<int>(size(70));
     work_of({extent}, threads);
     const GemmPlan plan(extent, threads, threads * kPartialSums);

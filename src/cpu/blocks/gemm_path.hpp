@@ -78,7 +78,9 @@ struct GemmPath {
       slice = round_up(ceil_div(depth, ceil_div(depth, most)), kWeightBlock);
       // A few tokens go on along each panel, for as far as their words fit.
       const bool goes_on = tokens <= kStreamedTokens && !uses_matrix_unit;
-      step = goes_on ? kInPlaceWords / (std::max<Index>(tokens, 1) * words_for(format, slice)) * slice : slice;
+      step = goes_on
+                 ? kInPlaceWords / (std::max<Index>(tokens, 1) * words_for(format, slice)) * slice
+                 : slice;
     } else if (in_place && !gemm->b_scales && tokens <= kInPlaceTokens) {
       kernel = GemmKernel::kDots;
       step = kInPlaceWords / std::max<Index>(in_place_work(tokens), 1) / kLanes * kLanes * per_word;
@@ -94,8 +96,13 @@ struct GemmPath {
   }
 
   [[nodiscard]] GemmExtent extent() const {
-    const GemmExtent product{gemm->a.shape[0], gemm->b.shape[0], gemm->b.shape[2], gemm->a.shape[2],
-                             gemm->column_unit, 0, slice};
+    const GemmExtent product{gemm->a.shape[0],
+                             gemm->b.shape[0],
+                             gemm->b.shape[2],
+                             gemm->a.shape[2],
+                             gemm->column_unit,
+                             0,
+                             slice};
     if (kernel == GemmKernel::kPanels) return extent_of(product, Weights::kPacked);
     return extent_of(product,
                      kernel == GemmKernel::kTiles ? Weights::kLaidOutAsUsed : Weights::kInPlace);
@@ -107,7 +114,7 @@ struct GemmPath {
   bool uses_matrix_unit = false;
   bool streams = false;
   Index slice = 0;  ///< Of packed weights: values of k in one call of the micro-kernel
-  Index step = 0;  ///< Values of k
+  Index step = 0;   ///< Values of k
 };
 
 }  // namespace latenta::cpu::LATENTA_ISA

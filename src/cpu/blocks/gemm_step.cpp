@@ -134,7 +134,8 @@ const std::byte* piece_at(const Gemm& gemm, Index column, Index k) {
 }
 
 /// The piece that is multiplied after a step's piece of that panel; at the end, the same one.
-const std::byte* piece_after(const GemmStep& step, Index column, Range depth, const GemmStep& next) {
+const std::byte* piece_after(const GemmStep& step, Index column, Range depth,
+                             const GemmStep& next) {
   if (depth.end < step.depth.end) return piece_at(step.gemm(), column, depth.end);
   if (column + kPackedColumns < step.columns.end)
     return piece_at(step.gemm(), column + kPackedColumns, step.depth.begin);
@@ -161,10 +162,10 @@ Index activation_words(const GemmShape& shape) {
   const Index rows = round_up(std::min(shape.tokens, kTaskTokens), kLanes);
   const Index words = std::max(panel_words(Format::kFloat), panel_words(Format::kIntegers));
   const Index of_packed = packed_pitch(shape.tokens > kStreamedTokens ? words : kStreamedSlice);
-  return std::max({rows * kRowPitch, kInPlaceWords,
-                   shape.packed
-                       ? std::max(rows * of_packed, kInPlaceWords + kStreamedTokens * packed_pitch(1))
-                       : 0});
+  return std::max(
+      {rows * kRowPitch, kInPlaceWords,
+       shape.packed ? std::max(rows * of_packed, kInPlaceWords + kStreamedTokens * packed_pitch(1))
+                    : 0});
 }
 
 Index sums_for(const GemmShape& shape) {

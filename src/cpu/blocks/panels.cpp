@@ -116,7 +116,8 @@ template <typename Reader, int kRows>
   }
 }
 
-/// The next tile's rows, of those that are left. Four and four keep the ports busier than six and two.
+/// The next tile's rows, of those that are left. Four and four keep the ports busier than six and
+/// two.
 template <typename Reader>
 constexpr int height_for(Index left) {
   if (left <= 4) return left == 3 ? 4 : static_cast<int>(left);
@@ -203,7 +204,8 @@ template <Index kWidth>
 const std::byte* words_of_columns(const PanelProduct& product, Index first, float* room) {
   const std::byte* words = product.b;
   with_panel_reader(product.format, product.b_dtype, [&]<typename Reader>() {
-    if constexpr (kWidth < kPackedColumns || !std::is_same_v<Reader, PanelOfWords<Reader::kFormat>>) {
+    if constexpr (kWidth < kPackedColumns ||
+                  !std::is_same_v<Reader, PanelOfWords<Reader::kFormat>>) {
       widen_columns<Reader, kWidth>(product, first, room);
       words = reinterpret_cast<const std::byte*>(room);
     }
@@ -212,11 +214,14 @@ const std::byte* words_of_columns(const PanelProduct& product, Index first, floa
 }
 
 template <Format kFormat>
-void multiply_strips_of(const PanelProduct& product, const std::byte* next, float* room, Prefetcher& results) {
+void multiply_strips_of(const PanelProduct& product, const std::byte* next, float* room,
+                        Prefetcher& results) {
   constexpr Index kWidth = StripOfWords<kFormat>::kColumns;
-  using Strip = std::conditional_t<kWidth == kPackedColumns, PanelOfWords<kFormat>, StripOfWords<kFormat>>;
+  using Strip =
+      std::conditional_t<kWidth == kPackedColumns, PanelOfWords<kFormat>, StripOfWords<kFormat>>;
   ReadAhead ahead{reinterpret_cast<std::uintptr_t>(next),
-                  stride_for<Strip>(product.rows, kWidth * values_per_word(kFormat) * size_of(product.b_dtype))};
+                  stride_for<Strip>(product.rows,
+                                    kWidth * values_per_word(kFormat) * size_of(product.b_dtype))};
   PanelProduct strip = product;
   for (Index first = 0; first < kPackedColumns; first += kWidth, strip.c += kWidth) {
     strip.b = words_of_columns<kWidth>(product, first, room);
@@ -231,9 +236,12 @@ void stream_panel(const PanelProduct& product) {
                     [&]<typename Reader>() { stream_with<Reader>(product); });
 }
 
-void multiply_panel(const PanelProduct& product, const std::byte* next, float* room, Prefetcher& results) {
-  if (product.format == Format::kIntegers) return multiply_strips_of<Format::kIntegers>(product, next, room, results);
-  if (product.format == Format::kFloat) return multiply_strips_of<Format::kFloat>(product, next, room, results);
+void multiply_panel(const PanelProduct& product, const std::byte* next, float* room,
+                    Prefetcher& results) {
+  if (product.format == Format::kIntegers)
+    return multiply_strips_of<Format::kIntegers>(product, next, room, results);
+  if (product.format == Format::kFloat)
+    return multiply_strips_of<Format::kFloat>(product, next, room, results);
   multiply_strips_of<kBFloat16Format>(product, next, room, results);
 }
 

@@ -19,7 +19,7 @@ from latenta.bench import (
     rope_cases,
 )
 from latenta.bench.measure import DisagreementError, peak_memory, run_race
-from latenta.cli import bench, main
+from latenta.cli import main
 from latenta.models.synthetic import LayerShape
 
 

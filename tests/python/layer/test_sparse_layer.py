@@ -7,8 +7,8 @@ from torch.nn.functional import layer_norm
 
 import latenta
 from latenta import Batch, LatentCache, MLAAttention, PageAllocator, Projection, reference
-from latenta.bench.measure import peak_memory
 from latenta.backends.interface import watching
+from latenta.bench.measure import peak_memory
 from latenta.layer import indexer, paths
 from latenta.models.synthetic import LayerShape, Random
 from support import INF, assert_same_bits

@@ -44,7 +44,7 @@ def test_each_signature_only_gained_defaults(name):
     for member, before in RELEASED["signatures"][name].items():
         assert (now[member] is None) == (before is None)
         if attribute == "enable":  # It rounds as transformers does, with the same calls.
-            before = [x.replace("False", "True") if "round_prob" in x else x for x in before]  # noqa: PLW2901
+            before = [x.replace("False", "True") if "round_prob" in x else x for x in before]
         assert_extends(now[member] or [], before or [])
 
 

@@ -60,7 +60,7 @@ def enable(
     Raises UnsupportedError, with the model unchanged, if any of those layers cannot.
 
     Args:
-        round_probabilities: As in `mla_decode`. It is on, as transformers' own attention rounds them.
+        round_probabilities: As in `mla_decode`. It is on, as transformers rounds them too.
         batch_invariant: As in `mla_decode`.
         cache_quant: "fp8" or "int8" keeps the latent of MLA layers in 8 bits.
         integer_products: As in `mla_decode`; it needs `cache_quant="int8"`.

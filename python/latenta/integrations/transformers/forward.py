@@ -132,7 +132,7 @@ class _Call:
         elif KV_UP in parts.obstacles or not self._can_trace():
             if torch.compiler.is_exporting():
                 raise UnsupportedError(
-                    "latenta: torch.export is not supported with this cache, this kv_b_proj or weight_quant"
+                    "latenta: torch.export is not supported with this cache or these weights"
                 )
             out = _outside_graph(self, layer)
         else:

@@ -192,7 +192,9 @@ def test_rounded_probabilities_err_no_more_than_stated(backend, quant, heads, le
     cache, table = random.paged([length], 16, 256, 16, quant)
     inputs = *random.normal(1, heads, 272).split(256, 2), cache, table, torch.tensor([length])
     exact = reference.mla_decode(*inputs, scale=0.2)
-    state = latenta.mla_decode(*inputs, scale=0.2, round_probabilities=True, out_dtype=torch.float32)
+    state = latenta.mla_decode(
+        *inputs, scale=0.2, round_probabilities=True, out_dtype=torch.float32
+    )
     slots = latenta.slots_of(torch.arange(length), table, 16)
     reach = reference.read_cache(cache, slots).latent.abs().amax(0) + exact.out.abs()
     assert ((state.out - exact.out).abs() <= 2**-8 * reach).all()
