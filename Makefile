@@ -72,8 +72,8 @@ install: $(BUILT) .venv/requirements.stamp
 
 $(BUILT): .venv/base.stamp $(LIBRARY)
 	rm -f .venv/latenta-*.stamp
-	$(PIP) --no-build-isolation --no-deps -Cbuild-dir=build/python -Cinstall.strip=false \
-		-Ccmake.define.LATENTA_WERROR=$(if $(CI),ON,OFF) --editable .
+	$(PIP) --no-build-isolation --no-deps --config-settings=build-dir=build/python --config-settings=install.strip=false \
+		--config-settings=cmake.define.LATENTA_WERROR=$(if $(CI),ON,OFF) --editable .
 	touch $@
 
 build/vllm-classes/stamp: tools/install_vllm.sh | .venv/requirements.stamp
@@ -90,5 +90,5 @@ $(ENGINE)/stamp: tools/install_vllm.sh | .venv/requirements.stamp
 
 $(ENGINE)/latenta.stamp: $(ENGINE)/stamp $(LIBRARY)
 	PATH="$(ENGINE)/bin:$(PATH)" LATENTA_CUDA=OFF pip install --disable-pip-version-check \
-		--no-build-isolation --no-deps -Cbuild-dir="$(ENGINE)/build" --editable .
+		--no-build-isolation --no-deps --config-settings=build-dir="$(ENGINE)/build" --editable .
 	touch "$@"

@@ -8,7 +8,7 @@ python=${PYTHON:-python3}
 "$python" -c 'import sys, torch
 torch.cuda.is_available() or sys.exit("make gpu: this PyTorch sees no GPU")'
 LATENTA_CUDA=ON CUDAARCHS=${CUDAARCHS:-native} "$python" -m pip install \
-  --no-build-isolation --no-deps -Cbuild-dir=build/gpu .
+  --no-build-isolation --no-deps --config-settings=build-dir=build/gpu .
 "$python" -m latenta doctor
 "$python" -m pytest -k cuda -m "not build"
 if "$python" -c 'import triton' 2>/dev/null; then

@@ -14,7 +14,12 @@ def wheel(root, run, tmp_path_factory):
     source = f"git+{root.as_uri()}" if (root / ".git").exists() else root
     # With the folder and flags of CI's own build, ccache has every object already.
     alike = (
-        ["-Cbuild-dir=build/python", "-Ccmake.define.LATENTA_WERROR=ON"] if source != root else []
+        [
+            "--config-settings=build-dir=build/python",
+            "--config-settings=cmake.define.LATENTA_WERROR=ON",
+        ]
+        if source != root
+        else []
     )
     variables = {"LATENTA_CUDA": "OFF", "TMPDIR": str(folder), "CCACHE_BASEDIR": str(folder)}
     pip = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir"]
