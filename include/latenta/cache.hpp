@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <vector>
 
 #include "latenta/context.hpp"
 #include "latenta/row_parts.hpp"
@@ -40,7 +39,7 @@ struct LatentCache {
   /// Any other byte format, for mla_decode, sparse_mla, write_cache and read_cache. With parts,
   /// `latent` is kUInt8 [pages, page_size, bytes] with dense pages, and C and R are the sums of the
   /// parts' widths. Rope parts lie in the bytes of `rope`; if its rows are empty, in `latent`'s.
-  std::vector<RowPart> parts{};
+  RowPartList parts{};
 
   /// Views of `entries`, kUInt8 [pages, page_size, layout.bytes()].
   [[nodiscard]] static LatentCache from_entries(const TensorView& entries,

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 
 #include "latenta/tensor.hpp"
 
@@ -35,6 +38,32 @@ struct RowPart {
   /// With n, a row's scales are stored in the order 0, n, 2n, ..., 1, n + 1, ...
   std::int64_t scale_interleave = 1;
   bool is_rope = false;  ///< Otherwise the channels are the latent's
+};
+
+/// A row's parts, held by value like a view. Operators refuse a list that was given too many.
+class RowPartList {
+ public:
+  constexpr RowPartList() = default;
+  constexpr RowPartList(std::initializer_list<RowPart> parts) {
+    for (const RowPart& part : parts) push_back(part);
+  }
+
+  constexpr void push_back(const RowPart& part) {
+    if (size_ < parts_.size()) parts_[size_++] = part;
+    ++given_;
+  }
+
+  [[nodiscard]] constexpr std::size_t given() const { return given_; }
+  [[nodiscard]] constexpr std::size_t size() const { return size_; }
+  [[nodiscard]] constexpr bool empty() const { return size_ == 0; }
+  [[nodiscard]] constexpr const RowPart* begin() const { return parts_.data(); }
+  [[nodiscard]] constexpr const RowPart* end() const { return parts_.data() + size_; }
+  constexpr const RowPart& operator[](std::size_t i) const { return parts_[i]; }
+
+ private:
+  std::array<RowPart, RowPart::kMostInRow> parts_{};
+  std::size_t size_ = 0;
+  std::size_t given_ = 0;
 };
 
 }  // namespace latenta

@@ -93,8 +93,8 @@ CacheShape check_any_cache(const Check& check, const LatentCache& cache) {
   check.that(shape[1] > 0, "cache.latent must have a page size of at least 1, got ", shape[1]);
   check.that(!cache.scale && !cache.static_scale,
              "cache.scale must be left out with parts, which hold their own");
-  check.that(cache.parts.size() <= RowPart::kMostInRow, "cache.parts must be at most ",
-             RowPart::kMostInRow, ", got ", cache.parts.size());
+  check.that(cache.parts.given() <= RowPart::kMostInRow, "cache.parts must be at most ",
+             RowPart::kMostInRow, ", got ", cache.parts.given());
   check.that(std::ranges::is_sorted(cache.parts, {}, &RowPart::is_rope),
              "cache.parts must have those of the latent before those of the rope");
 
