@@ -17,8 +17,8 @@ KERNELS = sorted(
 X86, ARM = (f"--target={machine}-linux-gnu" for machine in ("x86_64", "aarch64"))
 AVX512 = [X86, "-march=sapphirerapids", "-DLATENTA_AVX512"]
 
-# The kernels are one source, so the narrowest and the widest set take every branch of it. Of the
-# others only the vector layer differs, which any one file includes.
+# The kernels are one source, so the narrowest and the widest set take every branch of it; the
+# first only where a file has any. Of the others only the vector layer differs, which any one file includes.
 SETS = {
     "portable": [],
     "amx": [*AVX512, "-DLATENTA_INTEGER_DOT", "-DLATENTA_BFLOAT16_DOT", "-DLATENTA_AMX"],
@@ -59,8 +59,10 @@ def builds_of(file: Path) -> list[list[str]]:
     """The flags of each way in which `file` is compiled."""
     if file.is_relative_to(ROOT / "src/cuda") or file.is_relative_to(EMULATION):
         return [EMULATED]
+    if file == SAMPLE:
+        return flags_of(SETS | SAMPLED_SETS)
     if file in KERNELS:
-        return flags_of(SETS | SAMPLED_SETS if file == SAMPLE else SETS)
+        return flags_of(SETS if "\n#if" in file.read_text() else {"amx": SETS["amx"]})
     return CHOICES if file == CHOOSER else [[]]
 
 

@@ -43,7 +43,7 @@ GemmPlan::GemmPlan(const GemmExtent& extent, int threads, Index room) : extent_(
 
   const auto tasks_with = [&](Index each) { return extent.heads * down_ * ceil_div(units, each); };
   while (threads > 1 && most_units > 1 && tasks_with(most_units) < kEnoughTasks * threads &&
-         !(units % most_units == 0 && is_even(tasks_with(most_units), threads))) {
+         (units % most_units != 0 || !is_even(tasks_with(most_units), threads))) {
     --most_units;
   }
   across_ = ceil_div(units, most_units);

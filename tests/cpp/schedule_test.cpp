@@ -55,9 +55,9 @@ TEST(Schedule, EveryProjectionOfADecodeStepIsEven) {
 }
 
 TEST(Schedule, AnyProductIsCoveredByTasksThatAreNotEmpty) {
-  std::minstd_rand generator(1);
-  const auto size = [&](unsigned most) { return static_cast<Index>(generator() % most) + 1; };
-  for (int round = 0; round < 300; ++round) {
+  for (unsigned round = 1; round < 300; ++round) {
+    std::mt19937 generator(round);
+    const auto size = [&](unsigned most) { return static_cast<Index>(generator() % most) + 1; };
     const Index unit = round % 2 == 0 ? 1 : size(200);
     const GemmExtent extent = extent_of({size(round % 3 == 0 ? 600 : 16), 1, 64 * unit * size(9),
                                          size(5000), unit, 0, round % 4 < 2 ? kStreamedSlice : 0},

@@ -43,6 +43,10 @@ def backend(request):
         yield request.param
         return
     name, features, supported = SETS[request.param]
+    if name == "avx512_vnni" and not {"quantised", "test_packed_weights.py"} & {
+        *request.path.parts
+    }:
+        pytest.skip("apart from integer products, these are the kernels of avx512")
     if not supported:
         pytest.skip(f"this processor lacks {features}")
     before = latenta.active_isa()

@@ -86,7 +86,7 @@ template <typename Reader, int kHeld, int kGroups>
       const Vec totals =
           sum_groups<kGroups>(four, [](Vec a, Vec b) { return add_sums(Reader::kFormat, a, b); });
       if (row + m < total)
-        std::memcpy(c + (row + m) * kPitch, &totals, 4 * kGroups * sizeof(float));
+        std::memcpy(c + (row + m) * kPitch, &totals, sizeof(float) * 4 * kGroups);
     }
   }
   shared = ahead;

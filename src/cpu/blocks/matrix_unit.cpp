@@ -34,9 +34,9 @@ void multiply_square(const Product& product, Index row, Index column, const Tail
 
   alignas(kCacheLine) std::array<float, kSide * kSide> sums;
   Unit::store(sums.data(), kSide);
-  const Epilogue<kFormat> epilogue(product);
   for (Index m = 0; m < std::min(Index{kDown} * kLanes, product.rows - row); ++m) {
-    epilogue.write(row + m, column, load<std::array<Vec, kAcross>>(&sums[m * kSide]));
+    std::array<std::array<Vec, kAcross>, 1> one{load<std::array<Vec, kAcross>>(&sums[m * kSide])};
+    write_sums<kFormat>(product, row + m, column, one);
   }
 }
 

@@ -99,7 +99,6 @@ template <typename Reader, template <int> typename A, int kRows, int kVectors, b
         for (Index i = 0; i < kSteps; ++i) step(next_row());
       }
     }
-#pragma GCC unroll 2
     for (; left > 0; --left) step(next_row());
   };
 
@@ -141,9 +140,7 @@ template <typename Reader, template <int> typename A, int kRows, int kVectors, b
   }
   shared = ahead;
 
-  const Epilogue<kFormat> epilogue(product);
-#pragma GCC unroll 16
-  for (Index m = 0; m < kRows; ++m) epilogue.write(row + m, column, sums[m]);
+  write_sums<kFormat>(product, row, column, sums);
 }
 
 /// Covers the rows from `row` on: with tiles of kRows, then of smaller powers of two.
@@ -172,7 +169,7 @@ bool multiply_alone(const Product& product, const Source* source, Prefetcher& ah
     multiply_tile<Reader, A, 1, 4, false>(product, source, 0, 0, ahead);
     return true;
   }
-  if constexpr (kRegisters == 32 && kReadsValues<Reader>) {
+  if constexpr (kRegisters == 32 && kReadsValues<Reader> && std::is_same_v<A<1>, WordMajor<1>>) {
     if (product.rows == 7 || product.rows == 8) {
       const auto tile = product.rows == 7 ? multiply_tile<Reader, A, 7, 2, false>
                                           : multiply_tile<Reader, A, 8, 2, false>;

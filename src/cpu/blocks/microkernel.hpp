@@ -46,51 +46,36 @@ struct Product {
   int terms = 1;          ///< On a matrix unit, A may be a sum of several
 };
 
-/// Takes a product's sums to C. A copy of what it needs, which stores to C cannot alias.
-template <Format kFormat>
-class Epilogue {
- public:
-  explicit Epilogue(const Product& product)
-      : c_(product.c),
-        pitch_(product.c_pitch),
-        accumulate_(product.accumulate),
-        rescale_(product.rescale),
-        factors_(product.factors),
-        column_factors_(product.column_factors) {}
-
-  template <std::size_t kVectors>
-  [[gnu::always_inline]] void write(Index row, Index column, std::array<Vec, kVectors> sums) const {
-    float* c = c_ + row * pitch_ + column;
-    if (kFormat == Format::kBFloat16Pair && factors_ != nullptr) {
+/// Takes a tile of a product's sums to C.
+template <Format kFormat, std::size_t kRows, std::size_t kVectors>
+[[gnu::always_inline]] inline void write_sums(const Product& product, Index row, Index column,
+                                              std::array<std::array<Vec, kVectors>, kRows>& sums) {
+  const auto for_each = [&](const auto& body) __attribute__((always_inline)) {
+#pragma GCC unroll 16
+    for (Index m = 0; m < Index{kRows}; ++m) {
 #pragma GCC unroll 4
-      for (Vec& sum : sums) sum *= factors_[row];
+      for (Index v = 0; v < Index{kVectors}; ++v) body(sums[m][v], m, v * kLanes);
     }
-    if (kFormat == Format::kBFloat16Pair && column_factors_ != nullptr) {
-#pragma GCC unroll 4
-      for (std::size_t v = 0; v < kVectors; ++v)
-        sums[v] *= load(column_factors_ + column + v * kLanes);
-    }
-    if (accumulate_) {
-      const Vec keep = splat(rescale_ == nullptr ? 1 : rescale_[row]);
-#pragma GCC unroll 4
-      for (std::size_t v = 0; v < kVectors; ++v) {
-        const Vec before = load(c + v * kLanes);
-        sums[v] = kFormat == Format::kIntegers ? add_sums(kFormat, before, sums[v])
-                                               : fma(before, keep, sums[v]);
-      }
-    }
-#pragma GCC unroll 4
-    for (std::size_t v = 0; v < kVectors; ++v) store(c + v * kLanes, sums[v]);
+  };
+  if constexpr (kFormat == Format::kBFloat16Pair) {
+    if (const float* factors = product.factors)
+      for_each([&](Vec& sum, Index m, Index /*n*/) { sum *= factors[row + m]; });
+    if (const float* factors = product.column_factors)
+      for_each([&](Vec& sum, Index /*m*/, Index n) { sum *= load(factors + column + n); });
   }
-
- private:
-  float* c_;
-  Index pitch_;
-  bool accumulate_;
-  const float* rescale_;
-  const float* factors_;
-  const float* column_factors_;
-};
+  const Index pitch = product.c_pitch;
+  float* const c = product.c + row * pitch + column;
+  if (product.accumulate) {
+    static constexpr std::array<float, 16> kOnes{1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+    const float* keep = product.rescale == nullptr ? kOnes.data() : product.rescale + row;
+    for_each([&](Vec& sum, Index m, Index n) {
+      const Vec before = load(c + m * pitch + n);
+      sum = kFormat == Format::kIntegers ? add_sums(kFormat, before, sum)
+                                         : fma(before, splat(keep[m]), sum);
+    });
+  }
+  for_each([&](Vec& sum, Index m, Index n) { store(c + m * pitch + n, sum); });
+}
 
 /// Whether stored rows can be the rows of A as they lie, at any depth.
 inline bool multiplies_in_place(Format format, DType dtype, Index width) {

@@ -49,7 +49,7 @@ struct Sums {
   Vec rounded{};
 };
 
-template <Format kFormat, Vec (&kExp)(Vec)>
+template <Format kFormat, auto kExp>
 Sums exponentiate(const Column column, float scale, Vec shift) {
   Sums sums;
   for (Index j = 0; j < column.count; j += 2) {

@@ -32,6 +32,10 @@ struct PanelReader {
 
   /// Two vectors of what `read` gives, or of its sums, in the order of their columns.
   static std::array<Vec, 2> in_order(Vec first, Vec second) { return {first, second}; }
+
+ private:
+  PanelReader() = default;
+  friend Self;
 };
 
 template <Format kAs>
@@ -118,20 +122,20 @@ struct PanelOfFloat8Pairs : PanelReader<PanelOfFloat8Pairs, Format::kBFloat16Pai
 /// Calls `body.operator()<Reader>()` with the reader from `dtype` to `format`.
 template <typename Body>
 void with_panel_reader(Format format, DType dtype, const Body& body) {
-  const auto with = [&]<typename Reader>(Reader /*reader*/) { body.template operator()<Reader>(); };
-  if (format == Format::kIntegers)
-    return with(
-        std::conditional_t<kIntegersPerWord == 2, PanelOfInt8, PanelOfWords<Format::kIntegers>>());
+  using OfInt8 =
+      std::conditional_t<kIntegersPerWord == 2, PanelOfInt8, PanelOfWords<Format::kIntegers>>;
+  if (format == Format::kIntegers) return body.template operator()<OfInt8>();
 #ifdef LATENTA_BFLOAT16_DOT
   if (format == Format::kBFloat16Pair && dtype == DType::kFloat8E4M3)
-    return with(PanelOfFloat8Pairs());
-  if (format == Format::kBFloat16Pair) return with(PanelOfWords<Format::kBFloat16Pair>());
+    return body.template operator()<PanelOfFloat8Pairs>();
+  if (format == Format::kBFloat16Pair)
+    return body.template operator()<PanelOfWords<Format::kBFloat16Pair>>();
 #else
-  if (dtype == DType::kBFloat16) return with(PanelOfBFloat16());
+  if (dtype == DType::kBFloat16) return body.template operator()<PanelOfBFloat16>();
 #endif
-  if (dtype == DType::kFloat8E4M3) return with(PanelOfFloat8());
-  if (dtype == DType::kFloat16) return with(PanelOfFloat16());
-  with(PanelOfWords<Format::kFloat>());
+  if (dtype == DType::kFloat8E4M3) return body.template operator()<PanelOfFloat8>();
+  if (dtype == DType::kFloat16) return body.template operator()<PanelOfFloat16>();
+  body.template operator()<PanelOfWords<Format::kFloat>>();
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

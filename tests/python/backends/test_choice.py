@@ -15,13 +15,14 @@ from latenta.backends.native import NATIVE
 
 INTERPRETED = {"LATENTA_BACKEND": "triton", "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
 
-# Two processes of about equal length, without the shapes that are large for an interpreter.
+# Two processes of about equal length, without the shapes that are large for an interpreter. What
+# Triton leaves to plain PyTorch is tested there.
 PARTS = [
     [
         "ops/test_attention_edges.py",
         "backends/cuda/test_bad_indices.py",
         "ops/quantised",
-        "ops/sparse",
+        "--ignore=ops/quantised/test_row_parts.py",
         "backends/test_interpreted.py",
         "layer/test_layer.py::test_one_batch_mixes_prefill_chunked_prefill_and_decode",
         "layer/test_sparse_layer.py::test_fp8_keys_choose_nearly_the_same_tokens",
@@ -33,6 +34,7 @@ PARTS = [
         "--ignore=ops/quantised",
         "--ignore=ops/sparse",
         "--ignore=ops/test_registration.py",
+        *(f"--ignore=ops/test_{x}.py" for x in ("mla_preprocess", "mrope", "packed_weights")),
     ],
 ]
 LARGE = "million or (same_bits_alone and not bf16-16) or (all_codes and fp)"

@@ -61,11 +61,12 @@ def test_selecting_an_unknown_set_changes_nothing():
 
 
 def test_each_set_runs_kernels_of_its_own():
-    # Each sums in another order, which leaves its mark on the last bits. What amx and neon add to
+    # Each sums in another order, which leaves its mark on the last bits. What these three add to
     # the set below them is for other products.
+    alike = ("amx", "avx512_vnni", "neon")
     random, before = Random(), latenta.active_isa()
     a, b = random.normal(1, 1, 4096), random.normal(1, 64, 4096).mT
-    names = [x.name for x in SETS if x.supported and x.name not in ("amx", "neon")]
+    names = [x.name for x in SETS if x.supported and x.name not in alike]
     results = set()
     for name in names:
         latenta.select_isa(name)

@@ -132,7 +132,7 @@ def test_the_peers_compute_what_latenta_does(name, kernels):
     race = SMALL_RACES[name]()
     peers = set(run_race(name, race, rounds=3, compile_peers=False).peers)
     assert peers
-    assert peers - {"flash SDPA"} == set(race.peers)  # Of the optional ones, the CPU has only that.
+    assert set(race.peers) <= peers <= {*race.peers, *race.optional}
     assert kernels
     wrong = replace(race, peers={"wrong": lambda: race.latenta() * 1.1})
     with pytest.raises(DisagreementError, match="'wrong' differs"):

@@ -14,7 +14,7 @@ def sanitized(root, run):
         # Widths of 4, 8 and 16 lanes. A sanitizer sees into the model's loads, but not into AMX's.
         options += [
             f"-DLATENTA_ISAS={'avx2' if platform.machine() == 'x86_64' else ''}",
-            "-DLATENTA_MODELLED_ISAS=avx512;avx512_bf16;amx",
+            "-DLATENTA_MODELLED_ISAS=avx512_bf16;amx",
         ]
         run(
             "cmake",

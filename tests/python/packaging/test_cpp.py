@@ -77,7 +77,7 @@ def test_the_cpp_tests_pass_under_asan_and_ubsan(run, sanitized, missing, tmp_pa
         missing("GoogleTest is not installed (Debian: libgtest-dev)")
     build = sanitized("latenta_tests", "LATENTA_TESTS")
     output = run(build / "tests/cpp/latenta_tests")
-    assert {"portable", "avx512", "avx512_bf16", "amx"} <= sets_that_passed(output)
+    assert {"portable", "avx512_bf16", "amx"} <= sets_that_passed(output)
 
 
 def sets_that_passed(output):

@@ -23,7 +23,7 @@ from support import (
 
 pytestmark = [needs_emulation, pytest.mark.usefixtures("gpu")]
 
-SOURCES = Path(__file__).parents[3] / "src/cuda"
+SOURCES = Path(__file__).parents[4] / "src/cuda"
 CALLS = {
     "barrier": "sync_block",
     "warp barrier": "sync_warp",

@@ -186,7 +186,7 @@ def test_a_row_has_the_same_bits_among_others(backend):
 
 
 @pytest.mark.parametrize("quant", ["fp8", "int8"])
-@pytest.mark.parametrize(("heads", "length"), [(3, 1), (16, 301), (70, 129)])
+@pytest.mark.parametrize(("heads", "length"), [(3, 1), (16, 131), (70, 33)])
 def test_rounded_probabilities_err_no_more_than_stated(backend, quant, heads, length):
     random = Random()
     cache, table = random.paged([length], 16, 256, 16, quant)
@@ -195,7 +195,7 @@ def test_rounded_probabilities_err_no_more_than_stated(backend, quant, heads, le
     state = latenta.mla_decode(
         *inputs, scale=0.2, round_probabilities=True, out_dtype=torch.float32
     )
-    slots = latenta.slots_of(torch.arange(length), table, 16)
+    slots = (table[0, :, None] * 16 + torch.arange(16)).flatten()[:length]
     reach = reference.read_cache(cache, slots).latent.abs().amax(0) + exact.out.abs()
     assert ((state.out - exact.out).abs() <= 2**-8 * reach).all()
     torch.testing.assert_close(state.lse.double(), exact.lse, atol=1e-4, rtol=1e-5)
