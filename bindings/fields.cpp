@@ -1,6 +1,7 @@
 #include "fields.hpp"
 
 #include <nanobind/stl/tuple.h>
+#include <sys/mman.h>
 
 namespace latenta::bindings {
 namespace {
@@ -31,6 +32,19 @@ void use_gpu(Context& context, const nb::tuple& gpu) {
 
 }  // namespace
 
+void prefer_huge_pages(const TensorView& tensor) {
+  constexpr Index kPage = Index{2} << 20;
+  if (tensor.device != Device::kCpu || tensor.rank < 1 || tensor.rank > 3) return;
+  const Index bytes = tensor.size() * size_of(tensor.dtype);
+  if (bytes < 8 * kPage) return;
+  Index dense = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; dense *= tensor.shape.at(axis--)) {
+    if (tensor.shape.at(axis) > 1 && tensor.strides.at(axis) != dense) return;
+  }
+  const auto skipped = static_cast<Index>(-reinterpret_cast<std::uintptr_t>(tensor.data) % kPage);
+  madvise(tensor.at(0) + skipped, (bytes - skipped) / kPage * kPage, MADV_HUGEPAGE);  // Only a hint
+}
+
 void with_context(nb::handle resources, const std::function<void(const Context&)>& body) {
   const auto given = nb::cast<nb::tuple>(resources);
   if (given.size() == 1) return body(checking(given[0]));
@@ -39,7 +53,9 @@ void with_context(nb::handle resources, const std::function<void(const Context&)
   context.allocate = [&workspace, allocate = nb::handle(given[0])](std::size_t bytes) {
     const nb::gil_scoped_acquire locked;
     workspace = allocate(bytes);
-    return nb::cast<TensorView>(workspace).data;
+    const auto view = nb::cast<TensorView>(workspace);
+    prefer_huge_pages(view);
+    return view.data;
   };
   if (!given[2].is_none()) use_gpu(context, nb::cast<nb::tuple>(given[2]));
   if (!given[3].is_none()) {

@@ -54,6 +54,10 @@ std::string type_name(const std::string& mark) {
 ///                                        those bytes of a GPU as a tensor.
 void with_context(nb::handle resources, const std::function<void(const Context&)>& body);
 
+/// For a tensor that is about to be filled. A large one comes fresh from the system, where taking
+/// a fault for each small page can cost more than the kernel.
+void prefer_huge_pages(const TensorView& tensor);
+
 /// `Call` has a member for each argument. They are listed in the schema's order.
 template <typename Call>
 class Operator {
@@ -67,8 +71,14 @@ class Operator {
     std::string text = message(
         type_name<T>(alias == 0 ? "" : message("(", std::string(1, alias), "!)")), " ", name);
     if (defaults_) text += std::is_same_v<T, bool> ? "=False" : "=None";
-    fields_.push_back({std::string(name), text, [select](Call& call, nb::handle value) {
-                         return nb::try_cast(value, std::invoke(select, call));
+    const bool is_filled = alias != 0 && (name == "out" || name == "q");
+    fields_.push_back({std::string(name), text, [=](Call& call, nb::handle value) {
+                         T& member = std::invoke(select, call);
+                         if (!nb::try_cast(value, member)) return false;
+                         if constexpr (std::is_same_v<T, TensorView>) {
+                           if (is_filled) prefer_huge_pages(member);
+                         }
+                         return true;
                        }});
     return *this;
   }

@@ -62,8 +62,8 @@ def timing_of(times: list[float]) -> Timing:
 
 
 def _agreeing(name: str, ours: Tensor, peers: Mapping[str, Call], race: Race) -> dict[str, Call]:
-    """The peers that can run. Only an optional one may fail to, and none may disagree."""
-    working = {}
+    """The peers that can run. Only an optional one may fail to; or disagree, if another agrees."""
+    working: dict[str, Call] = {}
     for peer, call in peers.items():
         try:
             theirs = call().float().reshape(ours.shape)
@@ -73,9 +73,13 @@ def _agreeing(name: str, ours: Tensor, peers: Mapping[str, Call], race: Race) ->
             warnings.warn(f"{name}: '{peer}' cannot run: {str(error)[:200]}", stacklevel=1)
             continue
         difference = float((theirs - ours).abs().max() / ours.abs().max())
-        if not difference <= (LOSSY_AGREEMENT if race.lossy else AGREEMENT):
-            raise DisagreementError(f"{name}: '{peer}' differs from latenta by {difference:.1%}")
-        working[peer] = call
+        problem = f"{name}: '{peer}' differs from latenta by {difference:.1%}"
+        if difference <= (LOSSY_AGREEMENT if race.lossy else AGREEMENT):
+            working[peer] = call
+        elif peer in race.optional and working:
+            warnings.warn(f"{problem}, and is left out; '{min(working)}' agrees", stacklevel=1)
+        else:
+            raise DisagreementError(problem)
     return working
 
 

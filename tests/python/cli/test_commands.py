@@ -134,6 +134,10 @@ def test_the_peers_compute_what_latenta_does(name, kernels):
     assert peers
     assert set(race.peers) <= peers <= {*race.peers, *race.optional}
     assert kernels
+    if name == "one query":
+        odd = replace(race, optional={"odd": lambda: race.latenta() * 1.1})
+        with pytest.warns(UserWarning, match="'odd' differs from latenta by .*, and is left out"):
+            assert "odd" not in run_race(name, odd, rounds=3, compile_peers=False).peers
     wrong = replace(race, peers={"wrong": lambda: race.latenta() * 1.1})
     with pytest.raises(DisagreementError, match="'wrong' differs"):
         run_race(name, wrong, rounds=3, compile_peers=False)
