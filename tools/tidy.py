@@ -18,7 +18,8 @@ X86, ARM = (f"--target={machine}-linux-gnu" for machine in ("x86_64", "aarch64")
 AVX512 = [X86, "-march=sapphirerapids", "-DLATENTA_AVX512"]
 
 # The kernels are one source, so the narrowest and the widest set take every branch of it; the
-# first only where a file has any. Of the others only the vector layer differs, which any one file includes.
+# first only where a file has any. Of the others only the vector layer differs, which any one file
+# includes.
 SETS = {
     "portable": [],
     "amx": [*AVX512, "-DLATENTA_INTEGER_DOT", "-DLATENTA_BFLOAT16_DOT", "-DLATENTA_AMX"],
