@@ -11,13 +11,19 @@ PIP := "$(BIN)/pip" install --disable-pip-version-check --no-compile
 export LATENTA_CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),AUTO,OFF)
 BUILT := .venv/latenta-$(LATENTA_CUDA).stamp
 
+# The first demo builds only the CPU kernels that this machine uses.
+BUILT_FOR_HERE := .venv/latenta-$(LATENTA_CUDA)-native.stamp
+$(BUILT_FOR_HERE): SETS := --config-settings=cmake.define.LATENTA_ISAS=native
+$(BUILT): SETS := --config-settings=cmake.args=-ULATENTA_ISAS
+
 LIBRARY := CMakeLists.txt pyproject.toml $(shell find bindings cmake include src -type f)
 CPP := $(shell find bindings examples include src tests -name '*.[ch]pp' -o -name '*.cu*' -o -name '*.h')
 
 .PHONY: manual demo serve test bench doctor gpu lint format install vllm-classes test-vllm bench-vllm bench-peers
 
 serve bench: install
-demo doctor: $(BUILT)
+demo: $(if $(wildcard $(BUILT)),$(BUILT),$(BUILT_FOR_HERE))
+doctor: $(BUILT)
 demo serve bench doctor:
 	"$(BIN)/latenta" $@ $(ARGS)
 
@@ -70,10 +76,10 @@ install: $(BUILT) .venv/requirements.stamp
 	$(PIP) -r $<
 	touch $@
 
-$(BUILT): .venv/base.stamp $(LIBRARY)
+$(BUILT) $(BUILT_FOR_HERE): .venv/base.stamp $(LIBRARY)
 	rm -f .venv/latenta-*.stamp
 	$(PIP) --no-build-isolation --no-deps --config-settings=build-dir=build/python --config-settings=install.strip=false \
-		--config-settings=cmake.define.LATENTA_WERROR=$(if $(CI),ON,OFF) --editable .
+		--config-settings=cmake.define.LATENTA_WERROR=$(if $(CI),ON,OFF) $(SETS) --editable .
 	touch $@
 
 build/vllm-classes/stamp: tools/install_vllm.sh | .venv/requirements.stamp

@@ -85,14 +85,14 @@ def mla_preprocess(
     q_down, q_norm, q_up, kv_down, kv_norm = flat[:2], flat[2:5], flat[5:7], flat[7:9], flat[9:12]
     kv_up, pairing, latent_scale, cos_sin, positions, latents, ropes, slots = flat[12:20]
     query_scale, absorb, q, q_rope, q_inner, *cache_scales, scales = flat[20:]
-    queries = projection_of(q_up[0], q_up[1], scales, 1)
-    nope = shape_of(queries)[0] // heads - q_rope.shape[2]
+    to_queries = projection_of(q_up[0], q_up[1], scales, 1)
+    nope = shape_of(to_queries)[0] // heads - q_rope.shape[2]
     weights = MLAWeights(
         heads=heads,
         scale=1.0,
         q_down=None if q_down[0] is None else projection_of(q_down[0], q_down[1], scales, 0),
         q_norm=None if q_norm[0] is None else RMSNorm(*q_norm),
-        q_up=queries,
+        q_up=to_queries,
         kv_down=projection_of(kv_down[0], kv_down[1], scales, 2),
         kv_norm=RMSNorm(*kv_norm),
         kv_up=projection_of(kv_up, None, scales, 3),
