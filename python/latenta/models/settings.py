@@ -119,7 +119,9 @@ class Settings:
 
     def _count(self, name: str, value: Any) -> int:
         if not isinstance(value, int) or value < 1:
-            raise ValueError(f"{self.op}: config's {name} must be at least 1, got {value!r}")
+            raise ValueError(
+                f"{self.op}: config's {name} must be at least 1, as an integer, got {value!r}"
+            )
         return value
 
     @property
