@@ -8,9 +8,6 @@
 namespace latenta::cpu {
 namespace {
 
-/// With so many, no thread gets more than 9/8 of the mean.
-constexpr Index kEnoughTasks = 8;
-
 bool is_even(Index tasks, Index threads) {
   return kEnoughTasks * ceil_div(tasks, threads) * threads <= (kEnoughTasks + 1) * tasks;
 }

@@ -13,6 +13,10 @@ namespace latenta::cpu {
 inline constexpr Index kTaskTokens = 256;
 inline constexpr Index kTaskColumns = 256;
 
+/// With so many tasks for each, no thread gets more than 9/8 of the mean. A product is cut into
+/// slices only if it has fewer.
+inline constexpr Index kEnoughTasks = 8;
+
 /// Between the rows of a task's sums: room for a last whole vector, and an odd number of lines.
 constexpr Index sums_pitch(Index columns) { return round_up(columns, 32) + 16; }
 

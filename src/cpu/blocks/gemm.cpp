@@ -11,9 +11,6 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-/// A product is cut into slices only if it has fewer tasks than this for each thread.
-constexpr Index kSharedSums = 8;
-
 /// What kWeightOffset has added to each of a token's sums.
 std::uint32_t surplus_of(const GemmPath& path, Index token) {
   const Gemm& gemm = *path.gemm;
@@ -177,7 +174,7 @@ GemmScratch::GemmScratch(Arena& arena, int threads, const GemmShape& shape)
       tiles_(arena, workers_, shape),
       cursors_(arena.take<TaskShares::Cursor>(kMostGemms * workers_)),
       partials_(arena.take<float>(kMostGemms * room_)),
-      arrived_(arena.take<Index>(kMostGemms * workers_ * kSharedSums)) {}
+      arrived_(arena.take<Index>(kMostGemms * workers_ * kEnoughTasks)) {}
 
 void GemmScratch::run(std::span<const Gemm> gemms) const {
   double work = 0;
@@ -190,9 +187,9 @@ void GemmScratch::run(std::span<const Gemm> gemms) const {
     const GemmPath path(gemms[i]);
     const GemmPlan plan(path.extent(), workers, room_);
     jobs.at(i) = {path, plan, TaskShares(cursors_ + i * workers, plan.tasks(), workers),
-                  partials_ + i * room_, arrived_ + i * workers * kSharedSums};
+                  partials_ + i * room_, arrived_ + i * workers * kEnoughTasks};
   }
-  std::fill_n(arrived_, kMostGemms * workers * kSharedSums, 0);
+  std::fill_n(arrived_, kMostGemms * workers * kEnoughTasks, 0);
   parallel(workers > 1 ? threads_ : 1, [&](int thread) {
     if (thread < workers)
       GemmWorker(tiles_[thread], thread).run(std::span(jobs).first(gemms.size()));

@@ -73,8 +73,6 @@ float scale_at(const BlockScales& scales, Index head, Index k, Index n) {
                                     (scales.rows_along_k ? n : k) / scales.block_columns));
 }
 
-float unit_of(DType codes) { return codes == DType::kInt8 ? 1 : kRunUnit<DType::kFloat8E4M3>; }
-
 /// What the sums of a panel's codes are multiplied by, within one step.
 void find_column_factors(const GemmStep& step, const BlockScales& scales, Range panel,
                          std::array<float, kPanel>& factors) {

@@ -8,6 +8,11 @@
 
 namespace latenta::cpu::LATENTA_ISA {
 
+/// kRunUnit of int8 or e4m3 codes.
+constexpr float unit_of(DType codes) {
+  return codes == DType::kInt8 ? 1 : kRunUnit<DType::kFloat8E4M3>;
+}
+
 /// Value i of row r is multiplied by the float at rows[r] + (offset + i) / group * stride.
 struct RowScales {
   const std::byte* const* rows = nullptr;
@@ -37,8 +42,7 @@ struct Source {
 
   /// Of a row with one scale.
   [[nodiscard]] float factor_of(Index row, Index place) const {
-    const float unit = dtype == DType::kInt8 ? 1 : kRunUnit<DType::kFloat8E4M3>;
-    return read<float>(scales.rows[row] + place) * unit;
+    return read<float>(scales.rows[row] + place) * unit_of(dtype);
   }
 
   [[nodiscard]] Source with_rows(Index from, Index how_many) const {

@@ -126,11 +126,13 @@ class Stages final : public GemmSink {
     const Gemm kv_down = project(hidden, weights.kv_down, scratch_.for_kv_down, to_c_kv);
     if (weights.q_down && weights.q_norm && args_.q_inner) {
       const TensorView q_inner = stretch(*args_.q_inner);
-      run_all(std::array{project(hidden, *weights.q_down, scratch_.for_q_down, to_c_q), kv_down});
+      scratch_.gemm.run(
+          std::array{project(hidden, *weights.q_down, scratch_.for_q_down, to_c_q), kv_down});
       normalise_queries(*weights.q_norm, q_inner);
-      run_all(std::array{project(q_inner, weights.q_up, scratch_.for_q_up, *this, head_width)});
+      scratch_.gemm.run(
+          std::array{project(q_inner, weights.q_up, scratch_.for_q_up, *this, head_width)});
     } else {
-      run_all(
+      scratch_.gemm.run(
           std::array{project(hidden, weights.q_up, scratch_.for_q_up, *this, head_width), kv_down});
     }
     write_keys();
@@ -173,8 +175,6 @@ class Stages final : public GemmSink {
     return {matmul_of(input, projection, quantised), &sink, column_unit};
   }
 
-  void run_all(std::span<const Gemm> gemms) const { scratch_.gemm.run(gemms); }
-
   void normalise_queries(const RmsNorm& norm, const TensorView& q_inner) const {
     const int threads = threads_for(static_cast<double>(q_inner.size() * 4), threads_);
     parallel_for(tokens_.size(), threads, [&](Index token, int thread) {
@@ -204,7 +204,7 @@ class Stages final : public GemmSink {
 
   void absorb_queries() const {
     const StoreSink sink(stretch(args_.q));
-    run_all(
+    scratch_.gemm.run(
         std::array{Gemm{matmul_of(q_nope_, args_.weights.kv_up, {.transposed = true}, widths_.nope),
                         &sink, 1, true}});
   }
