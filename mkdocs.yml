@@ -15,6 +15,7 @@ nav:
       - cpp.md
       - quantisation.md
       - sparse.md
+      - deepseek-v4.md
       - context-parallel.md
       - flash-mla.md
   - Hardware: [backends.md, cuda.md, triton.md, benchmarks.md]

@@ -165,5 +165,6 @@ Pairing pairing_named(std::string_view op, std::string_view name);
 
 void define_operators(nb::module_& module);
 void define_layer(nb::module_& module);
+void define_compressed(nb::module_& module);
 
 }  // namespace latenta::bindings

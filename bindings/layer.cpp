@@ -1,10 +1,9 @@
 // A layer's step and its attend stage as operators. layer/operands.py writes their arguments.
-#include "fields.hpp"
+#include "layer_fields.hpp"
 
 namespace latenta::bindings {
 namespace {
 
-/// A tensor's role is kSlots times the place of its part here, plus the place of its member there.
 enum Part : std::uint8_t {
   kQDown,
   kQUp,
@@ -21,28 +20,9 @@ enum Part : std::uint8_t {
   kFp8Uv,  // Weight and scale
   kParts
 };
-constexpr Index kSlots = 6;
 
 /// What both operators take.
-struct LayerCall {
-  [[nodiscard]] Projection projection(Part part) const {
-    Projection found;
-    const std::array members{&found.bias, &found.scale, &found.input_scale, &found.input_offset,
-                             &found.int_bias};
-    for (std::size_t i = 0; i < roles.size(); ++i) {
-      if (roles[i] / kSlots != part) continue;
-      if (const Index slot = roles[i] % kSlots; slot > 0) {
-        *members.at(slot - 1) = weights.at(i);
-      } else {
-        found.weight = weights.at(i);
-      }
-    }
-    if (part <= kOut) notice_packing("mla_layer", found);
-    return found;
-  }
-
-  [[nodiscard]] bool has(Part part) const { return std::ranges::count(roles, part * kSlots) > 0; }
-
+struct LayerCall : RoledWeights {
   [[nodiscard]] RmsNorm norm(Part part, float eps) const {
     const Projection both = projection(part);
     return {both.weight, both.bias, eps};
@@ -76,8 +56,6 @@ struct LayerCall {
     return plan_decode(shape, seq_lens.shape[0], step.slots.shape[0], longest);
   }
 
-  std::vector<TensorView> weights;
-  std::vector<Index> roles;
   Index heads = 0;
   float scale = 0;
   std::optional<Index> top_k;
@@ -88,25 +66,6 @@ struct LayerCall {
   Lengths lengths;
   Lengths new_tokens;
 };
-
-#define IN(owner, name, ...) \
-  field(#name, [](Call& call) -> auto& { return call.owner.name; } __VA_OPT__(, ) __VA_ARGS__)
-
-/// With `alias`, the first of three letters, the cache is written.
-template <typename Call>
-void add_cache(Operator<Call>& op, std::string_view prefix, CacheOperands LayerCall::* cache,
-               char alias) {
-  const auto add = [&](const char* name, auto CacheOperands::* member, int letter) {
-    op.field(
-        message(prefix, name), [=](Call& call) -> auto& { return call.*cache.*member; },
-        static_cast<char>(alias == 0 || letter < 0 ? 0 : alias + letter));
-  };
-  add("latent", &CacheOperands::latent, 0);
-  add("rope", &CacheOperands::rope, 1);
-  add("scale", &CacheOperands::scale, 2);
-  add("static_scale", &CacheOperands::static_scale, -1);
-  add("entry", &CacheOperands::entry, -1);
-}
 
 /// After an operator's own fields. What a dense decode step leaves out comes last.
 template <typename Call>

@@ -18,15 +18,13 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-/// Appends the bytes of up to 8 evenly spaced places along each axis from `axis` on.
-void sample(const TensorView& view, int axis, const std::byte* first, std::string& bytes) {
-  if (axis == view.rank) {
-    bytes.append(reinterpret_cast<const char*>(first), size_of(view.dtype));
-    return;
-  }
+/// Visits up to 8 evenly spaced places along each axis from `axis` on.
+template <typename Visit>
+void sample(const TensorView& view, int axis, const std::byte* first, const Visit& visit) {
+  if (axis == view.rank) return visit(first);
   const Index count = view.shape.at(axis);
   for (Index i = 0; i < count; i += count / 8 + 1)
-    sample(view, axis + 1, first + i * view.strides.at(axis) * size_of(view.dtype), bytes);
+    sample(view, axis + 1, first + i * view.strides.at(axis) * size_of(view.dtype), visit);
 }
 
 /// Whether each argument is a plain value, or a tensor that is no more than its memory, on the CPU.
@@ -60,6 +58,7 @@ void define(nb::module_& module) {
   module.attr("schemas") = nb::dict();
   define_operators(module);
   define_layer(module);
+  define_compressed(module);
 
   // Error flags live as long as the process, since a captured graph may point to them.
   nb::set_leak_warnings(false);
@@ -72,7 +71,11 @@ void define(nb::module_& module) {
 
   module.def("sample_of", [](Tensor on_cpu) {
     std::string bytes;
-    sample(on_cpu, 0, on_cpu.at(0), bytes);
+    // Each place is a miss of the cache and of the TLB, so all are asked for first.
+    sample(on_cpu, 0, on_cpu.at(0), [](const std::byte* place) { __builtin_prefetch(place); });
+    sample(on_cpu, 0, on_cpu.at(0), [&](const std::byte* place) {
+      bytes.append(reinterpret_cast<const char*>(place), size_of(on_cpu.dtype));
+    });
     return nb::bytes(bytes.data(), bytes.size());
   });
 

@@ -295,9 +295,26 @@ void define_products(nb::module_& module) {
       });
 }
 
+/// The eps and the offset of a HeadNorm, if there is one.
+using Numbers = std::optional<std::array<float, 2>>;
+
+std::optional<HeadNorm> norm_of(const Optional& weight, const Numbers& numbers) {
+  if (!numbers) return std::nullopt;
+  return HeadNorm{weight, (*numbers)[0], (*numbers)[1]};
+}
+
 void define_mrope(nb::module_& module) {
   struct Call : MropeArgs {
     bool adjacent = false;
+    std::optional<Index> skipped;
+    Optional q_weight;
+    Optional k_weight;
+    Numbers q_numbers;
+    Numbers k_numbers;
+    Optional k_cache;
+    Optional slots;
+    Optional v;
+    Optional v_cache;
   };
   Operator<Call>("mrope")
       .RESULT(q, 'a')
@@ -307,8 +324,31 @@ void define_mrope(nb::module_& module) {
       .FIELD(sections)
       .FIELD(interleave_sections)
       .FIELD(adjacent)
+      .with_defaults()
+      .FIELD(axes)
+      .FIELD(per_channel)
+      .field("first_channel", &Call::skipped)
+      .FIELD(inverse)
+      .FIELD(q_weight)
+      .FIELD(q_numbers)
+      .FIELD(k_weight)
+      .FIELD(k_numbers)
+      .FIELD(norm_after)
+      .RESULT(k_cache, 'c')
+      .FIELD(slots)
+      .FIELD(v)
+      .RESULT(v_cache, 'd')
       .define(module, [](Call& call, const Context& context) {
         call.pairing = call.adjacent ? Pairing::kAdjacent : Pairing::kHalves;
+        call.first_channel = call.skipped.value_or(0);
+        call.q_norm = norm_of(call.q_weight, call.q_numbers);
+        call.k_norm = norm_of(call.k_weight, call.k_numbers);
+        if (call.k_cache || call.slots || call.v || call.v_cache) {
+          if (!call.k_cache || !call.slots)
+            throw Error(Error::Kind::kValue,
+                        "mrope: k_cache and slots must both be given to cache");
+          call.cache = {*call.k_cache, *call.slots, call.v, call.v_cache};
+        }
         mrope(call, context);
       });
 }
@@ -327,6 +367,8 @@ void define_indexer(nb::module_& module) {
         .FIELD(causal)
         .RESULT(out, 'a')
         .CACHE_SCALES(0)
+        .FIELD(visible)
+        .FIELD(first_visible)
         .define(module, on_cache(index_scores, &IndexScoresArgs::key_cache));
   }
   using Call = TopkIndicesArgs;

@@ -16,12 +16,14 @@ set(LATENTA_CUDA_SOURCES
   gpu.cpp
   kernels/bmm_transpose.cu
   kernels/cache.cu
+  kernels/compressed.cu
   kernels/index_scores.cu
   kernels/latent_attention.cu
   kernels/layer.cu
   kernels/merge_states.cu
   kernels/mla_preprocess.cu
   kernels/mrope.cu
+  kernels/norm_rope.cu
   kernels/project.cu
   kernels/table.cpp
   kernels/topk_indices.cu

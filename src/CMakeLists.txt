@@ -14,12 +14,16 @@ add_library(latenta STATIC
   cuda/tiles.cpp
   layer/attend.cpp
   layer/check.cpp
+  layer/compressed.cpp
+  layer/compressed_check.cpp
+  layer/compressed_stages.cpp
   layer/plan.cpp
   layer/prepare.cpp
   layer/run.cpp
   ops/bmm_transpose.cpp
   ops/cache.cpp
   ops/check.cpp
+  ops/compress.cpp
   ops/host_indices.cpp
   ops/index_scores.cpp
   ops/merge_states.cpp
@@ -98,12 +102,14 @@ function(latenta_add_isa name supported)
     cpu/blocks/tile_loader.cpp
     cpu/kernels/bmm_transpose.cpp
     cpu/kernels/cache.cpp
+    cpu/kernels/compressed.cpp
     cpu/kernels/index_scores.cpp
     cpu/kernels/layer.cpp
     cpu/kernels/merge_states.cpp
     cpu/kernels/mla_decode.cpp
     cpu/kernels/mla_preprocess.cpp
     cpu/kernels/mrope.cpp
+    cpu/kernels/norm_rope.cpp
     cpu/kernels/probes.cpp
     cpu/kernels/project.cpp
     cpu/kernels/sparse_mla.cpp

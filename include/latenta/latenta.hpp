@@ -3,6 +3,8 @@
 
 #include "latenta/bmm_transpose.hpp"
 #include "latenta/cache.hpp"
+#include "latenta/compress.hpp"
+#include "latenta/compressed_layer.hpp"
 #include "latenta/context.hpp"
 #include "latenta/cuda.hpp"
 #include "latenta/error.hpp"

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 
@@ -9,6 +10,21 @@
 #include "latenta/tensor.hpp"
 
 namespace latenta {
+
+/// x / sqrt(mean(x^2) + eps) * (offset + weight); without a weight, that last factor is 1.
+struct HeadNorm {
+  std::optional<TensorView> weight{};  ///< [D], any value dtype
+  float eps = 1e-6F;
+  float offset = 0;
+};
+
+/// Where plain keys and values are cached. Slot s is row s % page_size of page s / page_size.
+struct HeadCache {
+  TensorView keys{};              ///< Result [pages, page_size, Hkv, Dk], in q's dtype
+  TensorView slots{};             ///< [T]; negative: not cached, and not turned if it cannot be
+  std::optional<TensorView> v{};  ///< [T, Hkv, Dv]
+  std::optional<TensorView> values{};  ///< Result [pages, page_size, Hkv, Dv]; given with `v`
+};
 
 struct MropeArgs {
   TensorView q{};                 ///< [T, H, D], rotated in place; D is at least R
@@ -19,6 +35,16 @@ struct MropeArgs {
   std::optional<std::array<std::int64_t, 3>> sections{};
   bool interleave_sections = false;
   Pairing pairing = Pairing::kHalves;  ///< Or kAdjacent
+  /// In place of `sections`, for positions [A, T]: the row that each cosine of `cos_sin` follows.
+  std::optional<TensorView> axes{};
+  /// `cos_sin` is [P, 2R]: each channel takes the cosine and the sine in its own column.
+  bool per_channel = false;
+  std::int64_t first_channel = 0;  ///< Of the R that turn
+  bool inverse = false;            ///< Turns back
+  std::optional<HeadNorm> q_norm{};
+  std::optional<HeadNorm> k_norm{};
+  bool norm_after = false;  ///< The norms follow the rotation
+  std::optional<HeadCache> cache{};
 };
 
 /// Turns each pair (a, b) of a head's first R channels into (a cos - b sin, b cos + a sin). With
@@ -27,7 +53,10 @@ struct MropeArgs {
 ///   in chunks:    0 if i < s0;  1 if i < s0 + s1;  else 2
 ///   interleaved:  1 if i % 3 = 1 and i < 3 s1;  2 if i % 3 = 2 and i < 3 s2;  else 0
 ///
-/// Needs no workspace. Throws Error for a position outside cos_sin.
+/// Norms, rotation and the write of the cache are one pass, with one rounding. Only the members
+/// from `axes` on need a workspace. Throws Error for a position outside cos_sin.
 void mrope(const MropeArgs& args, const Context& context = {});
+
+[[nodiscard]] std::size_t workspace_size(const MropeArgs& args, const Context& context = {});
 
 }  // namespace latenta

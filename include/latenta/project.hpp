@@ -31,7 +31,8 @@ struct Projection {
   std::optional<TensorView> input_scale{};   ///< [1], float32
   std::optional<TensorView> input_offset{};  ///< [1], float32
   std::optional<TensorView> int_bias{};      ///< [outputs], int32
-  /// `weight` is the dense result of `pack_weight`. Only on the CPU, and not with `HeadRows`.
+  /// `weight` is the dense result of `pack_weight`. Only on the CPU. With `HeadRows`, it is not
+  /// int8, and each head takes all of its rows, which are whole panels.
   bool packed = false;
 };
 

@@ -7,7 +7,7 @@ V value width.
 from latenta import context_parallel, reference
 from latenta._core import aliases as _aliases
 from latenta._core.library import extension as _extension
-from latenta._core.types import AttentionState, CacheRows, Queries
+from latenta._core.types import AttentionState, CacheRows, CompressedQueries, HeadNorm, Queries
 from latenta.backends.flags import check_indices
 from latenta.backends.runtime import (
     InstructionSet,
@@ -22,6 +22,14 @@ from latenta.cache.segment import Segment
 from latenta.integrations.transformers import UnsupportedError, disable, enable
 from latenta.layer.attention import MLAAttention
 from latenta.layer.batch import Batch
+from latenta.layer.compressed.attention import CompressedAttention
+from latenta.layer.compressed.pages import CompressedAllocator
+from latenta.layer.compressed.stages import (
+    compressed_attend,
+    compressed_prepare,
+    compressed_project_out,
+)
+from latenta.layer.compressed.step import CompressedBatch, CompressedCaches
 from latenta.layer.pages import OutOfPagesError, PageAllocator
 from latenta.models import files as _files  # noqa: F401 - provides MLAWeights.from_pretrained
 from latenta.models.rope_tables import rope_table_for
@@ -29,10 +37,17 @@ from latenta.ops import indexer as _indexer  # noqa: F401 - provides IndexerWeig
 from latenta.ops.attention import merge_states, mla_decode, varlen_attention
 from latenta.ops.bmm import bmm_transpose, bmm_transpose_fp8
 from latenta.ops.cache import read_cache, slots_of, write_cache
+from latenta.ops.compress import compress
 from latenta.ops.preprocess import mla_preprocess
 from latenta.ops.project import project
 from latenta.ops.rope import mrope, rope_table
 from latenta.ops.sparse import index_scores, sparse_mla, topk_indices
+from latenta.weights.compressed import (
+    Candidates,
+    CompressedWeights,
+    CompressorWeights,
+    EntryIndexerWeights,
+)
 from latenta.weights.indexer import IndexerWeights, LayerNorm
 from latenta.weights.mla import MLAWeights, RMSNorm
 from latenta.weights.prepared import PreparedWeights
@@ -52,7 +67,17 @@ __all__ = [
     "Batch",
     "BytePlace",
     "CacheRows",
+    "Candidates",
+    "CompressedAllocator",
+    "CompressedAttention",
+    "CompressedBatch",
+    "CompressedCaches",
+    "CompressedQueries",
+    "CompressedWeights",
+    "CompressorWeights",
+    "EntryIndexerWeights",
     "Fp8Projection",
+    "HeadNorm",
     "IndexerWeights",
     "InstructionSet",
     "Int8Projection",
@@ -74,6 +99,10 @@ __all__ = [
     "bmm_transpose",
     "bmm_transpose_fp8",
     "check_indices",
+    "compress",
+    "compressed_attend",
+    "compressed_prepare",
+    "compressed_project_out",
     "context_parallel",
     "cuda_architectures",
     "disable",

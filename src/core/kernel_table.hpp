@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <string_view>
 
+#include "core/compressed_kernels.hpp"
 #include "core/layer_kernels.hpp"
 #include "latenta/bmm_transpose.hpp"
 #include "latenta/cache.hpp"
@@ -63,6 +64,12 @@ struct KernelTable {
   const Kernel<CountArgs>* count_indices;
   const Kernel<VisibleKeysArgs>* visible_keys;
   const Kernel<IndexRowsArgs>* index_rows;
+  const Kernel<MropeArgs>* norm_rope;  ///< mrope with more than a plain rotation
+  const Kernel<TokenPlacesArgs>* token_places;
+  const Kernel<ListSlotsArgs>* list_slots;
+  const Kernel<PoolArgs>* pool_groups;
+  const Kernel<RankBlocksArgs>* rank_blocks;
+  const Kernel<KeepBlocksArgs>* keep_blocks;
   const Kernel<SelectKeysArgs>* select_keys;  ///< Only on the CPU, like the probes
   const Probes* probes;
 };

@@ -1,6 +1,7 @@
 // The small kernels that only the layer calls. It checks their arguments, or makes them itself.
 #pragma once
 
+#include <limits>
 #include <optional>
 
 #include "core/index.hpp"
@@ -9,12 +10,14 @@
 
 namespace latenta {
 
-/// out[i] = first + step * i; with a source, first + step * (source[i] - source[0]).
+/// out[i] = first + step * i; with a source, first + step * (source[i] - source[0]). Results are
+/// clamped to [0, most].
 struct CountArgs {
   std::optional<TensorView> source{};
   Index first = 0;
   Index step = 1;
   TensorView out{};  ///< [n], int64
+  Index most = std::numeric_limits<Index>::max();
 };
 
 /// How many keys each token of some sparse sequences sees. All results are int64.

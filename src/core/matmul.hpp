@@ -50,7 +50,7 @@ struct Matmul {
   std::optional<BlockScales> b_scales{};    ///< `b` is 8-bit, and `a` is not
   std::optional<IntegerScales> integers{};  ///< Both are int8, with one head
   Index a_group = 0;    ///< If set, `a` is rounded to fp8 in groups of so many; needs `b_scales`
-  bool packed = false;  ///< `b` has one head, and only the shape of a weight from `pack_weight`
+  bool packed = false;  ///< `b` has only the shape of a weight from `pack_weight`
 
   /// Whether each output column's weights lie together, as in a torch.nn.Linear.
   [[nodiscard]] bool dense_along_k() const { return b.strides[2] != 1 && b.shape[2] > 1; }

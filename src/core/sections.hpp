@@ -29,6 +29,12 @@ class Sections {
   Index second_ = 0;
 };
 
+/// The channels of a head that turn.
+inline Range turned_channels(const MropeArgs& args) {
+  return {args.first_channel,
+          args.first_channel + args.cos_sin.shape[1] / (args.per_channel ? 2 : 1)};
+}
+
 /// `positions` as [3, T]; a single row stands for all three.
 inline TensorView three_rows(const TensorView& positions) {
   if (positions.rank == 2) return positions;

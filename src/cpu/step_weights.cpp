@@ -24,6 +24,12 @@ StepWeights::StepWeights(const MlaWeights& weights, Index rope_dim, const Projec
   add_whole(*out, kPackedColumns);
 }
 
+StepWeights::StepWeights(std::initializer_list<const Projection*> projections) {
+  for (const Projection* each : projections) {
+    if (each != nullptr) add(upcoming(each->weight, kPackedColumns, {0, kPackedColumns}));
+  }
+}
+
 void StepWeights::add(const Upcoming& matrix) {
   if (matrix.count * matrix.bytes > 0) matrices_.at(count_++) = matrix;
 }

@@ -27,6 +27,9 @@ enum class BadIndex : std::uint8_t {
   kTopkLength,
   kSparseCount,
   kSparseSlot,
+  kMropeSlot,
+  kCompressedLength,
+  kCompressedState,
 };
 
 }  // namespace latenta::cuda

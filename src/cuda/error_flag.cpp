@@ -63,6 +63,13 @@ std::string_view describe(cuda::BadIndex bad) {
       return "sparse_mla: counts had a count outside indices, so its rows are NaN";
     case kSparseSlot:
       return "sparse_mla: indices had a slot past the cache's end, so its rows are NaN";
+    case kMropeSlot:
+      return "mrope: slots had a slot past the cache's end, so a token was not written";
+    case kCompressedLength:
+      return "compress: seq_lens or cu_seqlens_q did not fit the tokens or a table, so a "
+             "sequence's rows are NaN";
+    case kCompressedState:
+      return "compress: state_table had a page outside state, so an entry is NaN";
   }
   return "ErrorFlag: something else overwrote it";
 }

@@ -7,9 +7,6 @@
 namespace latenta::stages {
 namespace {
 
-/// The most index scores that a prefill holds at once.
-constexpr Index kChunkScores = Index{1} << 22;
-
 /// Some sequences' keys, and which of some tokens are theirs.
 struct Sequences {
   TensorView seq_lens;
@@ -201,14 +198,9 @@ class RouteStage {
     }
   }
 
-  /// With tokens enough for each thread to take its own, their scores are never stored.
-  [[nodiscard]] bool selects_at_once(Index tokens) const {
-    return pipeline_.is_on_cpu() && tokens >= Index{4} * pipeline_.threads();
-  }
-
   void select(const VisibleKeysArgs& keys, const TensorView& selection) const {
     const Index most = std::max<Index>(kChunkScores / std::max<Index>(route_.longest, 1), 1);
-    if (route_.sequences > 1 || route_.tokens <= most || selects_at_once(route_.tokens))
+    if (route_.sequences > 1 || route_.tokens <= most || selects_at_once(pipeline_, route_.tokens))
       return select_rows({0, route_.tokens}, {keys.scored, own_.offsets}, keys.visible, selection);
     // A chunk is a sequence that ends with the keys of its last token.
     for (Index first = 0; first < route_.tokens; first += most) {
@@ -225,7 +217,7 @@ class RouteStage {
     if (!queries_.index_q || !queries_.index_weights || !layer_.key_cache) return;  // Checked
     const Pipeline::Scope scope(pipeline_);
     const Index top_k = selection.shape[1];
-    const bool at_once = selects_at_once(rows.size());
+    const bool at_once = selects_at_once(pipeline_, rows.size());
     TensorView scores =
         pipeline_.take(DType::kFloat32, {at_once ? 1 : rows.size(), route_.longest});
     scores.shape[0] = rows.size();

@@ -1,4 +1,3 @@
-#include "core/matmul.hpp"
 #include "layer/stages.hpp"
 
 namespace latenta::stages {
@@ -28,18 +27,6 @@ class IndexerStage {
     const TensorView q = pipeline_.take(out.dtype, {tokens_, out.shape[1] * width_});
     pipeline_.call(project, {as_one_head(q_inner), weights_.q, std::nullopt, as_one_head(q)});
     rotate(q.split(1, out.shape[1]), std::nullopt, out);
-  }
-
-  void project_head_weights(const TensorView& out) const {
-    const Pipeline::Scope scope(pipeline_);
-    TensorView hidden = as_one_head(args_.hidden);
-    const DType dtype = weights_.head_weights.weight.dtype;
-    if (!is_quantised(dtype) && dtype != hidden.dtype) {
-      const TensorView converted = pipeline_.take(dtype, {tokens_, 1, hidden.shape[2]});
-      pipeline_.call(&KernelTable::index_rows, {.source = hidden, .out = converted});
-      hidden = converted;
-    }
-    pipeline_.call(project, {hidden, weights_.head_weights, std::nullopt, as_one_head(out)});
   }
 
  private:
@@ -84,7 +71,7 @@ void prepare(Pipeline& pipeline, const PrepareArgs& args) {
   indexer.write_keys(*layer.key_cache);
   if (queries.index_q && queries.index_weights) {
     indexer.project_queries(*call.q_inner, *queries.index_q);
-    indexer.project_head_weights(*queries.index_weights);
+    project_rows(pipeline, hidden, layer.weights.indexer->head_weights, *queries.index_weights);
   }
 }
 

@@ -14,8 +14,7 @@ void steps(Pipeline& pipeline, const AttendArgs& args) { stages::attend(pipeline
 void steps(Pipeline& pipeline, const ProjectOutArgs& args) {
   TensorView rows = args.values;
   rows.shape = {rows.shape[0], 1, rows.shape[1] * rows.shape[2]};
-  pipeline.call(project,
-                {rows, args.layer.weights.out, std::nullopt, stages::as_one_head(args.out)});
+  pipeline.call(project, {rows, args.layer.weights.out, std::nullopt, as_one_head(args.out)});
 }
 
 /// Whether all tokens enter the latent space at once, so that `prepare` may take them there.

@@ -15,6 +15,8 @@ Check check_shapes(const IndexScoresArgs& args) {
   const Dim tokens{"T", args.q.shape[0]};
   check.values({"head_weights", args.head_weights}, {tokens, {"H", args.q.shape[1]}});
   check_sequences(check, args, {"q", args.q});
+  check.indices({"visible", args.visible}, {tokens});
+  check.indices({"first_visible", args.first_visible}, {tokens});
   check.values({"out", args.out}, {tokens, {"N"}});
   check.exactly(DType::kFloat32, {"out", args.out}, {tokens, {"N"}});
   return check;
@@ -48,7 +50,9 @@ void index_scores(const IndexScoresArgs& args, const Context& context) {
                                       {"key_cache.scale", args.key_cache.scale},
                                       {"block_table", args.block_table},
                                       {"seq_lens", args.seq_lens},
-                                      {"cu_seqlens_q", args.cu_seqlens_q}});
+                                      {"cu_seqlens_q", args.cu_seqlens_q},
+                                      {"visible", args.visible},
+                                      {"first_visible", args.first_visible}});
   check_lengths(check, args, context);
   launch(check, &KernelTable::index_scores, args, context);
 }

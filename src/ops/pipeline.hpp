@@ -12,6 +12,9 @@
 
 namespace latenta {
 
+/// The same memory as [T, 1, width], which is how `project` takes it.
+inline TensorView as_one_head(const TensorView& rows) { return rows.split(1, 1); }
+
 /// The steps of a pipeline are walked twice by the same code. The first time, each operator only
 /// checks its shapes and states its scratch memory; the second time, it runs.
 class Pipeline {

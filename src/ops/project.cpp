@@ -27,8 +27,9 @@ Check check_shapes(const ProjectArgs& args) {
   const Dim depth{"K", args.x.shape[2]};
   const Dim width{"N", args.out.shape[2]};
   const Index rows = projection.check(check, {"rows"}, transposed ? width : depth, x);
-  projection.check_weight_only(check);
   const Index used = (transposed ? args.x : args.out).shape[2];
+  projection.check_weight_only(check,
+                               !transposed && used * heads == rows && used % kPackedColumns == 0);
   check.that(heads > 0 && rows % heads == 0 && first >= 0 && first <= rows / heads - used,
              "projection must have ", used, " rows from ", first, " on for each of ", heads,
              " heads, got ", rows, " in all");

@@ -77,9 +77,10 @@ Index NamedProjection::check(const Check& check, Dim outputs, Dim inputs, Named 
   return weight.shape[0];
 }
 
-void NamedProjection::check_weight_only(const Check& check) const {
+void NamedProjection::check_weight_only(const Check& check, bool whole_panels) const {
   check.that(bias_.view == nullptr, weight_.name, " must have no bias, got one");
-  check.that(!packed_, weight_.name, " must not be packed where each head takes its own rows");
+  check.that(!packed_ || (whole_panels && weight_.view->dtype != DType::kInt8), weight_.name,
+             " must not be packed where each head takes its own rows");
   refuse_any(check, {input_scale_}, "where each head takes its own rows");
 }
 

@@ -23,8 +23,8 @@ class NamedProjection {
   /// Returns the number of outputs. A plain weight has the dtype of `like`.
   Index check(const Check& check, Dim outputs, Dim inputs, Named like) const;
 
-  /// For a weight that is cut up by heads.
-  void check_weight_only(const Check& check) const;
+  /// For a weight that is cut up by heads, which may take `whole_panels` of it.
+  void check_weight_only(const Check& check, bool whole_panels = false) const;
 
   void check_unwritten(const Check& check, std::initializer_list<Named> results) const;
 

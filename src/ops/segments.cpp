@@ -1,5 +1,6 @@
 #include "ops/segments.hpp"
 
+#include <algorithm>
 #include <vector>
 
 #include "core/attention_options.hpp"
@@ -45,10 +46,47 @@ void with_call_for(const Args& args, const Segment& segment, const Body& body) {
   }
 }
 
+/// Calls `body(op, call)` for each further segment, whose errors then name it.
+template <typename Args, typename Body>
+void for_each_call(const Check& check, const Args& args, const Body& body) {
+  check.that(!options_of(args).max_logits, "max_logits must be left out with segments, got one");
+  for (std::size_t i = 0; i < args.segments.size(); ++i) {
+    check_kind(check, args.segments[i], i);
+    try {
+      with_call_for(args, args.segments[i], body);
+    } catch (const Error& error) {
+      throw Error(error.kind(), message(check.op(), ": in segments[", i, "], ", error.what()));
+    }
+  }
+}
+
+/// Whether the CPU's kernel can take all keys as one list: it then only needs each row's address.
+bool is_one_list(const SparseMlaArgs& args) {
+  const LatentCache& first = args.cache;
+  const auto is_alike = [&](const Segment& segment) {
+    const LatentCache& other = segment.cache;
+    return segment.indices && other.latent.dtype == first.latent.dtype &&
+           other.scale.has_value() == first.scale.has_value() &&
+           (!other.scale || !first.scale ||
+            (other.scale->shape[2] == first.scale->shape[2] &&
+             other.scale->strides[2] == first.scale->strides[2]));
+  };
+  return first.latent.device == Device::kCpu && std::ranges::all_of(args.segments, is_alike);
+}
+
+/// Has `check_call(op, call)` check each further segment as a call of its own.
+template <typename Args, typename CheckCall>
+void check_lists(const Check& check, const Args& args, const CheckCall& check_call) {
+  for_each_call(check, args, [&](auto op, auto call) {
+    call.out = args.out;
+    call.lse = args.lse;
+    check_call(op, call);
+  });
+}
+
 /// Only the last step writes to the caller's tensors, so a bad index in any segment leaves them.
 template <typename Args>
 void steps(Pipeline& pipeline, const Check& check, const Args& args) {
-  check.that(!options_of(args).max_logits, "max_logits must be left out with segments, got one");
   std::vector<TensorView> outs;
   std::vector<TensorView> lses;
   const auto attend = [&]<typename Call>(void (*op)(const Call&, const Context&), Call call) {
@@ -65,14 +103,7 @@ void steps(Pipeline& pipeline, const Check& check, const Args& args) {
   } else {
     attend(sparse_mla, first);
   }
-  for (std::size_t i = 0; i < args.segments.size(); ++i) {
-    check_kind(check, args.segments[i], i);
-    try {
-      with_call_for(args, args.segments[i], attend);
-    } catch (const Error& error) {
-      throw Error(error.kind(), message(check.op(), ": in segments[", i, "], ", error.what()));
-    }
-  }
+  for_each_call(check, args, attend);
   pipeline.call(merge_states, MergeStatesArgs{outs, lses, args.out, args.lse, args.sink});
 }
 
@@ -80,6 +111,12 @@ void steps(Pipeline& pipeline, const Check& check, const Args& args) {
 
 template <typename Args>
 void attend_segments(const Check& check, const Args& args, const Context& context) {
+  if constexpr (std::is_same_v<Args, SparseMlaArgs>) {
+    if (is_one_list(args)) {
+      check_lists(check, args, [](auto op, const auto& call) { op(call, {.check_only = true}); });
+      return launch(check, &KernelTable::sparse_mla, args, context);
+    }
+  }
   const auto all = [&](Pipeline& pipeline) { steps(pipeline, check, args); };
   Pipeline::run(check, context, all, [&] {
     for (const Segment& segment : args.segments) {
@@ -93,6 +130,14 @@ void attend_segments(const Check& check, const Args& args, const Context& contex
 
 template <typename Args>
 std::size_t segments_workspace_size(const Check& check, const Args& args, const Context& context) {
+  if constexpr (std::is_same_v<Args, SparseMlaArgs>) {
+    if (is_one_list(args)) {
+      check_lists(check, args, [](auto /*op*/, const auto& call) {
+        static_cast<void>(workspace_size(call, {.check_only = true}));
+      });
+      return scratch_size(check, &KernelTable::sparse_mla, args, context);
+    }
+  }
   return Pipeline::size_of(check, context,
                            [&](Pipeline& pipeline) { steps(pipeline, check, args); });
 }

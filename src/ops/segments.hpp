@@ -1,5 +1,6 @@
 // One softmax over several segments of keys. Each may have a format of its own, so each goes
-// through the kernel that reads it, and their float32 states are merged with the sink.
+// through the kernel that reads it, and their float32 states are merged with the sink. On the CPU,
+// lists of slots in caches of one kind are a single launch.
 #pragma once
 
 #include "latenta/mla_decode.hpp"

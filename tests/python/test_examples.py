@@ -38,7 +38,10 @@ def test_continuous_batching(variant, tmp_path, kernels, capsys, monkeypatch):
     [
         "README.md",
         "docs/tutorial.md",
-        *(f"docs/{x}.md" for x in ("operators", "layer", "quantisation", "sparse", "flash-mla")),
+        *(
+            f"docs/{x}.md"
+            for x in ("operators", "layer", "quantisation", "sparse", "deepseek-v4", "flash-mla")
+        ),
     ],
 )
 def test_the_python_in_the_docs_runs(page, kernels):

@@ -23,3 +23,17 @@ class Queries(NamedTuple):
 class CacheRows(NamedTuple):
     latent: Tensor  # [T, C]
     rope: Tensor  # [T, R]
+
+
+class HeadNorm(NamedTuple):
+    """x / sqrt(mean(x^2) + eps) * (offset + weight); without a weight, that last factor is 1."""
+
+    weight: Tensor | None = None
+    eps: float = 1e-6
+    offset: float = 0.0
+
+
+class CompressedQueries(NamedTuple):
+    q: Tensor  # [T, H, D]
+    index_q: Tensor | None = None  # [T, I, W]; None unless an indexer has to choose
+    index_weights: Tensor | None = None  # [T, I]

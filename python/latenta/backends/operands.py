@@ -1,6 +1,7 @@
 """From an operator's flat arguments back to the objects that they came from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -32,6 +33,16 @@ def cache_of(
     if static_scale is not None:
         return LatentCache(latent, rope, static_scale, static_scale=True)
     return LatentCache(latent, rope, scale)
+
+
+def cache_in(given: Mapping[str, Any], prefix: str) -> LatentCache:
+    """Among a layer's arguments by name, in a form that other operators can write."""
+    latent, *others, entry = (
+        given[prefix + x] for x in ("latent", "rope", "scale", "static_scale", "entry")
+    )
+    if entry and not has_parts(entry):
+        return LatentCache.from_entries(latent, EntryLayout.from_numbers(entry))
+    return cache_of(latent, *others, entry)  # type: ignore[call-arg]
 
 
 def projection_of(

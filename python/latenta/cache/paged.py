@@ -49,6 +49,7 @@ class LatentCache:
     parts: tuple[RowPart, ...] = ()
     # The bytes of which all three are views. torch.compile cannot write through such views.
     _entries: tuple[Tensor, EntryLayout] | None = field(default=None, init=False)
+    _numbers: tuple[int, ...] = field(default=(), init=False)  # Of `parts`, worked out once
 
     def __post_init__(self) -> None:
         latent, rope = self.latent, self.rope
@@ -67,6 +68,8 @@ class LatentCache:
                 "LatentCache: latent and rope must have shapes [pages, page_size, C] and "
                 f"[pages, page_size, R], got {list(latent.shape)} and {list(rope.shape)}"
             )
+        if self.parts:
+            object.__setattr__(self, "_numbers", tuple(numbers_of(self.parts)))
         if quantised:
             self._check_scale()
         elif self.scale is not None or self.static_scale:
@@ -282,7 +285,7 @@ class LatentCache:
             for size in (*self.latent.shape[1:], *self.rope.shape[1:]):
                 operator.index(size)
         if self.scale is None:
-            return Operands(parts, (None, None, numbers_of(self.parts) if self.parts else None))
+            return Operands(parts, (None, None, self._numbers or numbers_of(self.parts) or None))
         if self.static_scale:
             scale = self.scale.expand(*self.latent.shape[:2], self.groups)
             return Operands(parts, (None, scale, None))

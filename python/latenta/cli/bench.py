@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from latenta.bench import (
     attention_cases,
+    compressed_cases,
     gpu_cases,
     layer_cases,
     parallel_cases,
@@ -42,6 +43,7 @@ CASES = [
     *sparse_cases.cases("cpu", 1),
     *rope_cases.CASES,
     *layer_cases.CASES,
+    *compressed_cases.CASES,
     *scaling_cases.CASES,
     *plain_cases.CASES,
     *parallel_cases.CASES,

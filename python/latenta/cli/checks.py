@@ -1,6 +1,7 @@
 """Each operator against its reference: the error as a share of what is allowed."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ from latenta.cache.entries import QUANTS
 from latenta.layer.heads import HeadWeights
 from latenta.layer.options import Options
 from latenta.layer.stages import attend
-from latenta.models.synthetic import LayerShape, Random
+from latenta.models.synthetic import CompressedShape, LayerShape, Random
 from latenta.reference.accuracy import lse_errors, row_errors
 from latenta.weights.quantization import to_fp8, to_int8, to_static_int8
 
@@ -172,6 +173,64 @@ def _layer(random: Random) -> float:
     return max(float(row_errors(*pair).max()) for pair in pairs) / 5
 
 
+def _norm_rope(random: Random) -> float:
+    heads, positions = random.normal(9, 5, 128), random.permutation(36).view(4, 9)
+    exact, table = heads.double(), latenta.rope_table(36, 64, device=random.device)
+    axes, norm = random.permutation(32) % 4, random.head_norm(128)
+    for op, each in ((latenta.mrope, heads), (reference.mrope, exact)):
+        op(each[:, :4], each[:, 4:], positions, table, axes=axes, q_norm=norm, k_norm=norm)
+    return float(row_errors(heads, exact).max())
+
+
+def _compress(random: Random) -> float:
+    """In two steps, so that the second reads the state."""
+    values, gates, bias = random.normal(21, 256), random.normal(21, 256), random.normal(4, 256)
+    table, (cache, pages) = (
+        latenta.rope_table(21, 64, device=random.device),
+        random.paged([5], 2, 128, 0),
+    )
+    options: dict[str, Any] = {
+        "rate": 4,
+        "norm": random.head_norm(128),
+        "overlap": True,
+        "position_bias": bias,
+    }
+    carried: dict[str, Any] = {
+        "state": random.normal(1, 7, 512),
+        "state_table": torch.zeros(1, 1, dtype=torch.int64),
+    }
+    for first, end in ((0, 10), (10, 21)):
+        step = cache, pages, torch.tensor([end]), torch.tensor([0, end - first])
+        latenta.compress(values[first:end], gates[first:end], table, *step, **options, **carried)
+    exact = reference.compress(values, gates, table, **options)
+    return float(row_errors(cache.latent[pages[0]].flatten(0, 1)[:5], exact).max())
+
+
+def _compressed_layer(random: Random) -> float:
+    """Each stage on the results of the last, then all. Each rounding may use the bound."""
+    weights = random.compressed(CompressedShape(96, 64, 4, 128, 32, 2, 64, 8, 4, 64), 4, 3)
+    layer, hidden = latenta.CompressedAttention(weights), random.normal(40, 96)
+    allocator = latenta.CompressedAllocator(1, 64, window=8, step_tokens=40, device=random.device)
+    table, places = latenta.rope_table(40, 32, device=random.device), torch.arange(40)
+    caches = layer.allocate_caches(allocator)
+    step = weights, table, caches, allocator.extend({0: 40})
+    queries = latenta.compressed_prepare(hidden, *step)
+    values = latenta.compressed_attend(queries, *step)
+    out = latenta.compressed_project_out(values, weights, table, places)
+    exact, keys = reference.compressed_prepare(hidden, weights, table)
+    stored = [
+        x.latent.flatten(0, 1)[:n] for x, n in zip(caches[:3], (40, 10, 10), strict=True) if x
+    ]
+    pairs = (
+        (queries.q, exact.q),
+        (stored[0], keys.rows),
+        (values, reference.compressed_attend(queries, type(keys)(40, *stored), weights)[0]),
+        (out, reference.compressed_project_out(values, weights, table, places)),
+        (layer(hidden, *step[1:]), out),
+    )
+    return max(float(row_errors(*pair).max()) for pair in pairs) / 3
+
+
 CHECKS: dict[str, Callable[[Random], float]] = {
     "write_cache, read_cache, slots_of": _cache,
     "mla_preprocess": _preprocess,
@@ -183,8 +242,11 @@ CHECKS: dict[str, Callable[[Random], float]] = {
     "bmm_transpose_fp8": _bmm_fp8,
     "project, in each form": _project,
     "mrope": _mrope,
+    "mrope, with norms": _norm_rope,
     "index_scores": _index_scores,
     "topk_indices": _topk,
     "sparse_mla": _sparse,
     "mla_layer, mla_attend": _layer,
+    "compress": _compress,
+    "compressed_layer, and each stage": _compressed_layer,
 }

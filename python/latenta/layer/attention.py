@@ -36,7 +36,7 @@ class MLAAttention(torch.nn.Module):
     Under autocast it computes in the cache's dtype, and answers in that of `hidden`.
     """
 
-    prepared: PreparedWeights | None = None
+    prepared: PreparedWeights[MLAWeights] | None = None
     _fp8_heads_from: object = None  # The state of `kv_up` of which they are copies
 
     def __init__(

@@ -3,9 +3,7 @@
 from typing import Any
 
 from latenta._core.library import by_name
-from latenta.backends.operands import cache_of
-from latenta.cache.entries import EntryLayout
-from latenta.cache.paged import LatentCache
+from latenta.backends.operands import cache_in
 from latenta.layer.batch import Batch
 from latenta.layer.heads import HeadWeights
 from latenta.layer.indexer import Indexer, Keys
@@ -17,15 +15,8 @@ from latenta.ops.project import project
 from latenta.weights.mla import MLAWeights
 
 
-def _cache(given: dict[str, Any], prefix: str) -> LatentCache:
-    latent, *others = (given[prefix + x] for x in ("latent", "rope", "scale", "static_scale"))
-    if (entry := given[prefix + "entry"]) is not None:
-        return LatentCache.from_entries(latent, EntryLayout.from_numbers(entry))
-    return cache_of(latent, *others, None)  # type: ignore[call-arg]
-
-
 def _paths(weights: MLAWeights | HeadWeights, parts: Any, given: dict[str, Any]) -> Paths:
-    cache, seq_lens, lengths = _cache(given, "cache_"), given["seq_lens"], given["lengths"]
+    cache, seq_lens, lengths = cache_in(given, "cache_"), given["seq_lens"], given["lengths"]
     batch = Batch(
         **{x: given[x] for x in ("slots", "seq_lens", "cu_seqlens_q", "block_table", "causal")},
         positions=given.get("positions", given["slots"]),
@@ -47,7 +38,7 @@ def _keys(given: dict[str, Any]) -> Keys:
         given[x] if given[f"key_{x}"] is None else given[f"key_{x}"]
         for x in ("block_table", "slots")
     )
-    return Keys(_cache(given, "key_"), table, slots)
+    return Keys(cache_in(given, "key_"), table, slots)
 
 
 def mla_layer(*args: Any) -> None:

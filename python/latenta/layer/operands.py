@@ -34,13 +34,13 @@ class Operands(NamedTuple):
         return self._replace(tensors=self.tensors + more.tensors, roles=self.roles + more.roles)
 
 
-def flatten(parts: Iterable[tuple[str, Any]]) -> Operands:
+def flatten(parts: Iterable[tuple[str, Any]], names: Sequence[str] = PARTS) -> Operands:
     tensors, roles = [], []
     for name, part in parts:
         for member, tensor in zip(part._fields, part, strict=True) if part is not None else ():
             if isinstance(tensor, Tensor):
                 tensors.append(tensor)
-                roles.append(len(MEMBERS) * PARTS.index(name) + MEMBERS.index(member))
+                roles.append(len(MEMBERS) * names.index(name) + MEMBERS.index(member))
     derived = () if torch.compiler.is_compiling() else tuple(filter(is_derived, tensors))
     return Operands(tensors, tuple(roles), derived)
 
@@ -68,12 +68,14 @@ def _operands_of(weights: MLAWeights) -> Operands:
     return flatten(parts)._replace(numbers=(*floats, weights.pairing, index_pairing))
 
 
-def parts_of(tensors: Sequence[Tensor], roles: Sequence[int]) -> dict[str, AnyProjection]:
+def parts_of(
+    tensors: Sequence[Tensor], roles: Sequence[int], names: Sequence[str] = PARTS
+) -> dict[str, AnyProjection]:
     """The way back. A norm comes as a projection too."""
     members: dict[str, list[Any]] = {}
     for tensor, role in zip(tensors, roles, strict=True):
         part, member = divmod(role, len(MEMBERS))
-        members.setdefault(PARTS[part], [None] * len(MEMBERS))[member] = tensor
+        members.setdefault(names[part], [None] * len(MEMBERS))[member] = tensor
     return {name: projection_of(x[0], x[1], x[2:]) for name, x in members.items()}
 
 

@@ -36,7 +36,8 @@ def _as_mapping(config: Any) -> dict[str, Any]:
 def _text_settings(op: str, config: Any) -> dict[str, Any]:
     whole = _as_mapping(config)
     text = {"model_type": whole.get("model_type")} | _as_mapping(whole.get("text_config") or whole)
-    family_named(op, text["model_type"])
+    if text["model_type"] != "deepseek_v4":
+        family_named(op, text["model_type"])
     return deepcopy(text)
 
 

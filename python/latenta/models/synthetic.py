@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latenta._core.types import Pairing
+from latenta._core.types import HeadNorm, Pairing
 from latenta.cache.paged import LatentCache
 from latenta.ops.cache import write_cache
+from latenta.weights.compressed import CompressedWeights, CompressorWeights, EntryIndexerWeights
 from latenta.weights.indexer import IndexerWeights, LayerNorm
 from latenta.weights.mla import MLAWeights, RMSNorm
 from latenta.weights.projections import Projection
@@ -27,6 +28,21 @@ class LayerShape(NamedTuple):
 
 V3 = LayerShape(hidden=7168, query_rank=1536, heads=128)
 V2_LITE = LayerShape(hidden=2048, query_rank=None, heads=16)
+
+
+class CompressedShape(NamedTuple):
+    """By default DeepSeek-V4-Flash's."""
+
+    hidden: int = 4096
+    query_rank: int = 1024
+    heads: int = 64
+    head: int = 512
+    rope: int = 64
+    groups: int = 8
+    out_rank: int = 1024
+    window: int = 128
+    index_heads: int = 64
+    index_head: int = 128
 
 
 class Random:
@@ -79,17 +95,55 @@ class Random:
         self, weights: MLAWeights, top_k: int, heads: int = 64, width: int = 128
     ) -> MLAWeights:
         """The same layer with an indexer; by default in DeepSeek-V3.2's shape."""
-
-        def projection(outputs: int, inputs: int) -> Projection:
-            return Projection(self.normal(outputs, inputs, std=1 / math.sqrt(inputs)))
-
         indexer = IndexerWeights(
-            q=projection(heads * width, weights.q_up.weight.shape[1]),
-            k=projection(width, weights.hidden_dim),
+            q=self.matrix(heads * width, weights.q_up.weight.shape[1]),
+            k=self.matrix(width, weights.hidden_dim),
             k_norm=LayerNorm(self.normal(width, std=0.2, mean=1), self.normal(width, std=0.3)),
-            head_weights=projection(heads, weights.hidden_dim),
+            head_weights=self.matrix(heads, weights.hidden_dim),
         )
         return replace(weights, top_k=top_k, indexer=indexer)
+
+    def matrix(self, outputs: int, inputs: int) -> Projection:
+        return Projection(self.normal(outputs, inputs, std=1 / math.sqrt(max(inputs, 1))))
+
+    def head_norm(self, width: int) -> HeadNorm:
+        return HeadNorm(self.normal(width, std=0.2, mean=1).float())
+
+    def compressed(
+        self, shape: CompressedShape, rate: int = 0, top_k: int | None = None
+    ) -> CompressedWeights:
+        """A layer of DeepSeek-V4: sliding; heavily compressed with `rate`; sparse with `top_k`."""
+        hidden, rank, heads, head, _, groups, out_rank, window, index_heads, index_head = shape
+
+        def compressor(width: int) -> CompressorWeights:
+            both = width if top_k is None else 2 * width
+            matrices = self.matrix(both, hidden), self.matrix(both, hidden)
+            bias = self.normal(rate, both).float()
+            return CompressorWeights(*matrices, bias, self.head_norm(width), top_k is not None)
+
+        indexer = None
+        if top_k is not None:
+            queries = self.matrix(index_heads * index_head, rank), self.matrix(index_heads, hidden)
+            indexer = EntryIndexerWeights(*queries, compressor(index_head))
+        return CompressedWeights(
+            heads=heads,
+            scale=head**-0.5,
+            window=window,
+            q_down=self.matrix(rank, hidden),
+            q_norm=self.head_norm(rank),
+            q_up=self.matrix(heads * head, rank),
+            head_eps=1e-6,
+            kv=self.matrix(head, hidden),
+            kv_norm=self.head_norm(head),
+            sink=self.normal(heads).float(),
+            groups=groups,
+            out_down=self.matrix(groups * out_rank, heads * head // groups),
+            out_up=self.matrix(hidden, groups * out_rank),
+            rate=rate,
+            compressor=compressor(head) if rate else None,
+            top_k=top_k,
+            indexer=indexer,
+        )
 
     def paged(
         self,
@@ -160,6 +214,42 @@ def v2_lite_model(layers: int, dtype: torch.dtype) -> Any:
         bos_token_id=None,
         eos_token_id=None,
     )
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    Random(dtype).fill(model)
+    return model.eval()
+
+
+def v4_model(shape: CompressedShape, kinds: list[str], dtype: torch.dtype, **settings: Any) -> Any:
+    """A transformers DeepSeek-V4 model with tiny experts, and bytes as tokens."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    stated = {
+        "vocab_size": 256,
+        "hidden_size": shape.hidden,
+        "q_lora_rank": shape.query_rank,
+        "num_attention_heads": shape.heads,
+        "head_dim": shape.head,
+        "partial_rotary_factor": shape.rope / shape.head,
+        "o_groups": shape.groups,
+        "o_lora_rank": shape.out_rank,
+        "sliding_window": shape.window,
+        "index_n_heads": shape.index_heads,
+        "index_head_dim": shape.index_head,
+        "num_hidden_layers": len(kinds),
+        "layer_types": kinds,
+        "mlp_layer_types": ["moe"] * len(kinds),
+        "moe_intermediate_size": 16,
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 2,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 16.0,
+            "original_max_position_embeddings": 65536,
+        },
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    config = AutoConfig.for_model("deepseek_v4", **stated | settings)
     model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     Random(dtype).fill(model)
     return model.eval()

@@ -48,7 +48,7 @@ def project(
 
 def project_heads(x: Tensor, projection: AnyProjection, rows: range, transposed: bool) -> Tensor:
     """[T, H, K] by the same `rows` of each head's part of a weight. `x` is never quantised."""
-    out = x.new_empty(*x.shape[:2], projection.weight.shape[1] if transposed else len(rows))
+    out = x.new_empty(*x.shape[:2], shape_of(projection)[1] if transposed else len(rows))
     _project(x, projection.weight, None, _scales(projection), rows.start, transposed, out)
     return out
 

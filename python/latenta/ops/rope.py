@@ -6,7 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, require, require_count
+from latenta._core.arguments import allow, require, require_count, require_number
+from latenta._core.types import HeadNorm
 from latenta.backends.dispatch import register
 
 _mrope = register("mrope")
@@ -21,8 +22,21 @@ def mrope(
     sections: Sequence[int] | None = None,
     interleave_sections: bool = False,
     pairing: Literal["halves", "adjacent"] = "halves",
+    axes: Tensor | None = None,
+    per_channel: bool = False,
+    first_channel: int = 0,
+    inverse: bool = False,
+    q_norm: HeadNorm | None = None,
+    k_norm: HeadNorm | None = None,
+    norm_after: bool = False,
+    k_cache: Tensor | None = None,
+    slots: Tensor | None = None,
+    v: Tensor | None = None,
+    v_cache: Tensor | None = None,
 ) -> None:
-    """Rotates the first R channels of queries and keys in place, by up to three positions a token.
+    """Rotates R channels of queries and keys in place, by any number of positions a token.
+
+    Head norms, the rotation and the write of a cache are one pass, with one rounding.
 
     Args:
         q, k: [T, heads, D] with D >= R; they may be slices of one tensor.
@@ -31,6 +45,14 @@ def mrope(
         sections: How many of the R/2 frequencies follow each row of [3, T] positions.
         interleave_sections: The rows take turns, as in Qwen3-VL, and do not come in three chunks.
         pairing: Frequency i turns channels i and i + R/2, or 2i and 2i + 1.
+        axes: In place of `sections`, for positions [A, T]: the row that each cosine follows.
+        per_channel: `cos_sin` is [P, 2R], with a cosine and a sine for each channel.
+        first_channel: Of the R that turn.
+        inverse: Turns back.
+        q_norm, k_norm: Over each whole head; before the rotation, unless `norm_after`.
+        k_cache, slots: [pages, page_size, Hkv, D] gets the finished keys at `slots` [T]. A token
+            with a negative slot is not cached, and its positions may hold anything.
+        v, v_cache: Values [T, Hkv, Dv], to be cached likewise.
     """
     op = "mrope"
     require(op, Tensor, q=q, positions=positions, cos_sin=cos_sin)
@@ -45,7 +67,35 @@ def mrope(
             raise TypeError(f"{op}: sections must be a sequence of ints, got {sections!r}")
         if len(sections) != 3:
             raise ValueError(f"{op}: sections must have 3 entries, got {len(sections)}")
-    _mrope(q, k, positions, cos_sin, sections, interleave_sections, pairing == "adjacent")
+    plain = q, k, positions, cos_sin, sections, interleave_sections, pairing == "adjacent"
+    flags, tensors = (per_channel, inverse, norm_after), (axes, k_cache, slots, v, v_cache)
+    if (
+        flags == (False,) * 3
+        and first_channel == 0
+        and q_norm is k_norm is None
+        and axes is k_cache is slots is v is v_cache is None
+    ):
+        _mrope(*plain)
+        return
+    require(op, bool, per_channel=per_channel, inverse=inverse, norm_after=norm_after)
+    require(op, int, first_channel=first_channel)
+    allow(op, Tensor, axes=axes, k_cache=k_cache, slots=slots, v=v, v_cache=v_cache)
+    norms = *norm_operands(op, "q_norm", q_norm), *norm_operands(op, "k_norm", k_norm)
+    _mrope(*plain, axes, per_channel, first_channel, inverse, *norms, norm_after, *tensors[1:])
+
+
+def norm_operands(
+    op: str, name: str, norm: HeadNorm | None
+) -> tuple[Tensor | None, tuple[float, float] | None]:
+    if norm is None:
+        return None, None
+    if not isinstance(norm, HeadNorm) or not (
+        norm.weight is None or isinstance(norm.weight, Tensor)
+    ):
+        raise TypeError(f"{op}: {name} must be a HeadNorm of a tensor or None, got {norm!r:.80}")
+    require_number(op, f"{name}.eps", norm.eps)
+    require_number(op, f"{name}.offset", norm.offset)
+    return norm.weight, (float(norm.eps), float(norm.offset))
 
 
 def rope_table(

@@ -8,6 +8,29 @@ from latenta._core.arguments import allow, require, require_count
 from latenta.cache.paged import LatentCache
 from latenta.cache.segment import Segment
 
+_PLACES = "indices", "counts", "block_table", "seq_lens", "cu_seqlens_q"
+_USUAL = {Tensor, type(None)}
+
+
+def _is_usual(segment: Segment) -> bool:
+    """Naming each member takes as long as a small kernel."""
+    return (
+        type(segment) is Segment
+        and type(segment.cache) is LatentCache
+        and segment.causal is True
+        and segment.window is None
+        and all(type(x) in _USUAL for x in segment[1:6])
+    )
+
+
+def _check(op: str, name: str, segment: Segment) -> None:
+    require(op, Segment, **{name: segment})
+    require(op, LatentCache, **{f"{name}.cache": segment.cache})
+    require(op, bool, **{f"{name}.causal": segment.causal})
+    allow(op, Tensor, **{f"{name}.{field}": getattr(segment, field) for field in _PLACES})
+    if segment.window is not None:
+        require_count(op, 1, **{f"{name}.window": segment.window})
+
 
 def flatten_segments(
     op: str, segments: Sequence[Segment]
@@ -19,16 +42,9 @@ def flatten_segments(
     tensors: list[Tensor | None] = []
     numbers: list[int] = []
     for i, segment in enumerate(segments):
-        name = f"segments[{i}]"
-        require(op, Segment, **{name: segment})
-        require(op, LatentCache, **{f"{name}.cache": segment.cache})
-        require(op, bool, **{f"{name}.causal": segment.causal})
-        fields = ("indices", "counts", "block_table", "seq_lens", "cu_seqlens_q")
-        places = {f"{name}.{field}": getattr(segment, field) for field in fields}
-        allow(op, Tensor, **places)
-        if segment.window is not None:
-            require_count(op, 1, **{f"{name}.window": segment.window})
+        if not _is_usual(segment):
+            _check(op, f"segments[{i}]", segment)
         parts, (scale, static_scale, entry) = segment.cache.operands()
-        tensors += [*parts, scale, static_scale, *places.values()]
+        tensors += [*parts, scale, static_scale, *segment[1:6]]
         numbers += [int(segment.causal), segment.window or 0, len(entry or ()), *(entry or ())]
     return tensors, numbers

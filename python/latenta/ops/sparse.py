@@ -27,9 +27,11 @@ def index_scores(
     *,
     cu_seqlens_q: Tensor | None = None,
     causal: bool = True,
+    visible: Tensor | None = None,
+    first_visible: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """(H * D)^-1/2 * sum_h head_weights[t,h] * relu(q[t,h] . key[s]); -inf past a token's keys.
+    """(H * D)^-1/2 * sum_h head_weights[t,h] * relu(q[t,h] . key[s]); -inf for a key not seen.
 
     Args:
         q: [T, H, D], in the cache's dtype.
@@ -37,19 +39,30 @@ def index_scores(
         key_cache: A cache whose latent is the key, with R = 0; a tensor [pages, page_size, D]; or
             the bytes that `LatentCache.from_planar` takes.
         block_table, seq_lens, cu_seqlens_q, causal: As in `mla_decode`.
+        first_visible, visible: [T]. A token sees only the keys in that range.
         out: A float32 tensor [T, N] to write the result to, at least as wide as the longest
             sequence. By default N is all that `block_table` can hold.
     """
     op = "index_scores"
     require(op, Tensor, q=q, head_weights=head_weights, block_table=block_table, seq_lens=seq_lens)
     require(op, bool, causal=causal)
-    allow(op, Tensor, cu_seqlens_q=cu_seqlens_q)
+    allow(op, Tensor, cu_seqlens_q=cu_seqlens_q, visible=visible, first_visible=first_visible)
     cache = as_key_cache(op, key_cache, q.dtype)
     shape = (*q.shape[:1], *(pages * cache.page_size for pages in block_table.shape[-1:]))
     out = result(op, "out", out, q, shape, torch.float32)
     parts, scales = cache.operands()
     _index_scores(
-        q, head_weights, *parts, block_table, seq_lens, cu_seqlens_q, causal, out, *scales
+        q,
+        head_weights,
+        *parts,
+        block_table,
+        seq_lens,
+        cu_seqlens_q,
+        causal,
+        out,
+        *scales,
+        visible,
+        first_visible,
     )
     return out
 

@@ -19,6 +19,8 @@ def index_scores(
     *,
     cu_seqlens_q: Tensor | None = None,
     causal: bool = True,
+    visible: Tensor | None = None,
+    first_visible: Tensor | None = None,
 ) -> Tensor:
     cache = as_key_cache("index_scores", key_cache, q.dtype)
     scores = q.new_full(
@@ -30,6 +32,11 @@ def index_scores(
         for t in range(begin, end):
             seen = keys[: max(len(keys) - (end - 1 - t), 0)] if causal else keys
             scores[t, : len(seen)] = head_weights[t].double() @ (q[t].double() @ seen.T).relu()
+    j = torch.arange(scores.shape[1], device=q.device)
+    if visible is not None:
+        scores.masked_fill_(j >= visible[:, None], -math.inf)
+    if first_visible is not None:
+        scores.masked_fill_(j < first_visible[:, None], -math.inf)
     return scores / math.sqrt(max(q.shape[1] * q.shape[2], 1))
 
 

@@ -22,7 +22,6 @@ from latenta.weights.projections import (
     StaticInt8Projection,
     check_form,
     mapped,
-    matrix_of,
     scale_shapes,
     shape_of,
 )
@@ -269,17 +268,23 @@ class MLAWeights:
         if (form == "int8_static") != (calibration is not None):
             raise ValueError(f"{op}: calibration must be given exactly when form is 'int8_static'")
         inputs = {} if calibration is None else self._inputs_for(op, calibration)
-        parts: dict[str, Any] = {}
-        for name in _PROJECTIONS:
-            if not isinstance(part := getattr(self, name), Projection):
-                continue
-            part = part._replace(weight=matrix_of(part))
-            if not part.weight.isfinite().all():
-                raise ValueError(f"{op}: {name} must be finite, got a NaN or an infinity")
-            if name in inputs:
-                parts[name] = quantization.to_static_int8(part, inputs[name])
-            else:
-                parts[name] = (quantization.to_fp8 if form == "fp8" else quantization.to_int8)(part)
+        return self.with_parts(
+            {
+                name: quantization.in_form(op, name, part, form, inputs.get(name))
+                for name, part in self.matrices().items()
+                if isinstance(part, Projection)
+            }
+        )
+
+    def matrices(self) -> dict[str, AnyProjection]:
+        """The projections but an indexer's, by name, as a step reads them."""
+        names = "q_down", "kv_down", "q_up", "kv_up", "out"
+        return {name: part for name in names if (part := getattr(self, name)) is not None}
+
+    def may_pack(self, name: str) -> bool:
+        return name in PACKED
+
+    def with_parts(self, parts: Mapping[str, Any]) -> MLAWeights:
         return replace(self, **parts)
 
     def _inputs_for(self, op: str, hidden: Tensor) -> dict[str, Tensor]:

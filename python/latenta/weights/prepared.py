@@ -3,9 +3,8 @@
 import mmap
 from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,12 +12,14 @@ from torch import Tensor
 from latenta._core.arguments import require
 from latenta._core.library import extension
 from latenta._core.staleness import fingerprint, refresh
-from latenta.weights.mla import PACKED, MLAWeights
+from latenta.weights.compressed import CompressedWeights
+from latenta.weights.mla import MLAWeights
 from latenta.weights.projections import matrix_of
 
 _LINE, _HUGE_PAGE = 64, 2 << 20
-_IN_ORDER = ("q_down", "kv_down", "q_up", "kv_up", "out")  # As a step reads them
 _PANEL, _RUNS = 64, {torch.int8: 4, torch.bfloat16: 2, torch.float8_e4m3fn: 2}  # See project.hpp
+
+Weights = TypeVar("Weights", MLAWeights, CompressedWeights)
 
 
 def check_quant(op: str, name: str, quant: object) -> None:
@@ -46,24 +47,26 @@ def _packed(matrix: Tensor, room: Tensor) -> Tensor | None:
     return room.view(outputs // _PANEL, inputs // run, _PANEL, run).transpose(1, 2)
 
 
-class PreparedWeights:
+class PreparedWeights(Generic[Weights]):
     """Owns a copy of each projection's matrix: all in one block, in a step's order.
 
     On a CPU, each but `kv_up` is packed as the kernels stream it, if 64 divides its outputs. It
     then has four axes, and `weight.reshape(outputs, inputs)` is the matrix again. `mla_preprocess`
     and `project` take the weights of `current()` too.
 
-    Norms, biases, scales and an indexer stay the caller's own tensors.
+    Norms, biases, scales and the indexer of `MLAWeights` stay the caller's own tensors.
 
     Args:
         quant: "fp8" or "int8" copies plain projections in that form of `MLAWeights.quantize`.
     """
 
-    def __init__(self, original: MLAWeights, quant: str | None = None) -> None:
-        require("PreparedWeights", MLAWeights, original=original)
+    def __init__(self, original: Weights, quant: str | None = None) -> None:
+        if not isinstance(original, CompressedWeights):
+            require("PreparedWeights", MLAWeights, original=original)
         check_quant("PreparedWeights", "quant", quant)
-        self.original: MLAWeights | None = original
+        self.original: Weights | None = original
         self.quant = quant
+        self._weights: Weights
         self._copy(original)
 
     @property
@@ -71,43 +74,44 @@ class PreparedWeights:
         """The memory that the copies take."""
         return sum(x.nbytes for x in _matrices(self._weights).values())
 
-    def current(self) -> MLAWeights:
+    def current(self) -> Weights:
         """The prepared weights; copied again first, if the original has changed."""
         if self.original is not None and _state(self.original) != self._made_from:
             self._copy(self.original)
         return self._weights
 
-    def is_of(self, weights: MLAWeights) -> bool:
+    def is_of(self, weights: Weights) -> bool:
         return weights is (self.original or self._weights)
 
-    def release(self) -> MLAWeights:
+    def release(self) -> Weights:
         """Lets go of the original, whose changes are then no longer followed."""
         weights, self.original = self.current(), None
         return weights
 
-    def _copy(self, original: MLAWeights) -> None:
+    def _copy(self, original: Weights) -> None:
         made_from = _state(original)
         if self.quant is not None:
             with torch.inference_mode(False), torch.no_grad():
                 original = original.quantize(self.quant)
+        projections: dict[str, Any] = original.matrices()
         matrices = _matrices(original)
         starts = [0, *accumulate(-(-x.nbytes // _LINE) * _LINE for x in matrices.values())]
         parts: dict[str, Any] = {}
         with torch.inference_mode(False), torch.no_grad():
             block = _block(starts[-1], original.q_up.weight.device)
             for start, name in zip(starts, matrices, strict=False):
-                matrix = matrix_of(part := getattr(original, name))
+                matrix = matrix_of(part := projections[name])
                 room = block[start : start + matrix.nbytes].view(matrix.dtype).view(matrix.shape)
-                packed = _packed(matrix, room) if name in PACKED else None
+                packed = _packed(matrix, room) if original.may_pack(name) else None
                 parts[name] = part._replace(weight=room.copy_(matrix) if packed is None else packed)
-        self._weights, self._made_from = replace(original, **parts), made_from
+        self._weights, self._made_from = original.with_parts(parts), made_from
 
 
-def _matrices(weights: MLAWeights) -> dict[str, Tensor]:
-    return {name: part.weight for name in _IN_ORDER if (part := getattr(weights, name)) is not None}
+def _matrices(weights: Weights) -> dict[str, Tensor]:
+    return {name: part.weight for name, part in weights.matrices().items()}
 
 
-def _state(weights: MLAWeights) -> list[Hashable]:
+def _state(weights: Weights) -> list[Hashable]:
     matrices = _matrices(weights).values()
     refresh(*matrices)
     return [fingerprint(matrix) for matrix in matrices]

@@ -99,3 +99,15 @@ def dequantize(projection: AnyProjection, dtype: torch.dtype) -> Tensor:
     if isinstance(projection, StaticInt8Projection):
         scale = scale / projection.input_scale
     return (weight * scale[:, None]).to(dtype)
+
+
+def in_form(
+    op: str, name: str, plain: Projection, form: str, inputs: Tensor | None = None
+) -> AnyProjection:
+    """In "fp8", or else in int8, which is static if there are `inputs` to calibrate it."""
+    plain = plain._replace(weight=matrix_of(plain))
+    if not plain.weight.isfinite().all():
+        raise ValueError(f"{op}: {name} must be finite, got a NaN or an infinity")
+    if inputs is not None:
+        return to_static_int8(plain, inputs)
+    return to_fp8(plain) if form == "fp8" else to_int8(plain)

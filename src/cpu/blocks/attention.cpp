@@ -6,7 +6,7 @@
 
 #include "cpu/blocks/attention_block.hpp"
 #include "cpu/parallel.hpp"
-#include "cpu/simd/float8.hpp"
+#include "cpu/simd/codes.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
@@ -16,7 +16,7 @@ namespace {
 constexpr std::size_t kSteadyWorkspace = std::size_t{4} << 20;
 
 DType key_dtype(const Attention& attention) {
-  return attention.of_parts == nullptr ? attention.q[0].dtype : exact_dtype_of(*attention.of_parts);
+  return attention.widened.value_or(attention.q[0].dtype);
 }
 
 /// 8-bit codes are exact in bfloat16 too, and their scales then multiply each group's sums.
@@ -39,7 +39,7 @@ Format value_format(const Attention& attention) {
                                                                    : Format::kFloat;
   const bool pairs = attention.options.round_probabilities && !kHasMatrixUnit &&
                      !multiplies_integers(attention) && codes->scales.group % kPanel == 0 &&
-                     (codes->dtype == DType::kInt8 || widens_float8_quickly());
+                     widens_codes_quickly();
   return pairs ? score_format(attention) : Format::kFloat;
 }
 
@@ -87,7 +87,16 @@ BlockShape block_shape_of(const Attention& attention, const AttentionShape& shap
 /// The bytes of a widened row: an odd number of cache lines, so that rows fall in different sets.
 Index widened_pitch(const Attention& attention, const BlockShape& block) {
   const Index bytes = (block.key_widths[0] + block.key_widths[1]) * size_of(block.dtype);
-  return attention.of_parts == nullptr ? 0 : (ceil_div(bytes, kCacheLine) | 1) * kCacheLine;
+  return attention.widened ? (ceil_div(bytes, kCacheLine) | 1) * kCacheLine : 0;
+}
+
+/// Calls `body(cache, rows, first)` for each run of rows of parts that lie in one cache.
+template <typename Body>
+void for_each_cache(const KeyRows& rows, Index count, const Body& body) {
+  for (Index first = 0, end = 0; first < count; first = end) {
+    while (end < count && rows.cache[end] == rows.cache[first]) ++end;
+    body(*rows.cache[first], std::span(rows.of_parts).subspan(first, end - first), first);
+  }
 }
 
 struct ThreadShape {
@@ -251,10 +260,11 @@ class Worker {
         claim_next_task();
         prefetch_queries(next_task_);
       }
+      prefetch_.walk_pages();
       // The last tile has the next task to fetch, and under a causal mask little work.
       const Index tiles_left = ceil_div(task.keys.end - key, step);
       if (tiles_left == 2 || (tiles_left == 1 && key == task.first_tile)) prefetch_results(task);
-      if (call_.attention.of_parts != nullptr) widen(*rows_, tile.size());
+      if (call_.attention.widened) widen(*rows_, tile.size());
       scratch_.block.attend(*rows_, tile, state, key == keys.begin, prefetch_);
     }
   }
@@ -264,7 +274,10 @@ class Worker {
     const ValueRows tile{shape.dtype, scratch_.widened,
                          scratch_.widened + shape.key_widths[0] * size_of(shape.dtype),
                          widened_pitch(call_.attention, shape)};
-    read_parts(*call_.attention.of_parts, std::span(rows.of_parts).first(count), tile);
+    for_each_cache(rows, count, [&](const LatentCache& cache, auto own, Index first) {
+      const Index skipped = first * tile.pitch;
+      read_parts(cache, own, {tile.dtype, tile.latent + skipped, tile.rope + skipped, tile.pitch});
+    });
     for (Index j = 0; j < count; ++j) {
       rows.key[0][j] = rows.value[j] = tile.latent + j * tile.pitch;
       rows.key[1][j] = tile.rope + j * tile.pitch;
@@ -283,8 +296,11 @@ class Worker {
     if (count == 0) return;
     const Index first = call_.plan.sequence(task.sequence).keys.begin + key;
     call_.source.locate(task.sequence, task.kv_head, {first, first + count}, *next_rows_);
-    if (const LatentCache* cache = call_.attention.of_parts)
-      return prefetch_parts(*cache, std::span(next_rows_->of_parts).first(count), prefetch_);
+    if (call_.attention.widened) {
+      return for_each_cache(*next_rows_, count, [&](const LatentCache& cache, auto own, Index) {
+        prefetch_parts(cache, own, prefetch_);
+      });
+    }
     const BlockShape& shape = call_.scratch.block;
     const Index size = size_of(shape.dtype);
     const Index key_bytes = shape.key_widths[0] * (shape.quantised ? 1 : size);

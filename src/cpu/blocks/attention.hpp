@@ -21,6 +21,7 @@ struct KeyRows {
   std::array<const std::byte*, kKeyTile> value;
   std::array<const std::byte*, kKeyTile> scale;  ///< Of a quantised row
   std::array<PageRow, kKeyTile> of_parts;  ///< In place of all those, if rows are made of parts
+  std::array<const LatentCache*, kKeyTile> cache;  ///< Of each of those
 };
 
 /// Keys whose first span is 8-bit, and is also the value.
@@ -51,8 +52,9 @@ struct Attention {
   TensorView out;
   TensorView lse;
   std::optional<QuantisedKeys> quantised{};
-  /// If the keys' rows are made of parts. Each tile is then widened once, and read as plain rows.
-  const LatentCache* of_parts = nullptr;
+  /// If the keys' rows are made of parts. Each tile is then widened once, to this dtype, and read
+  /// as plain rows.
+  std::optional<DType> widened{};
 };
 
 /// The keys of the longest sequence.

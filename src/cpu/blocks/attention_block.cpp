@@ -197,8 +197,10 @@ void AttentionBlock::score(const KeyRows& stored, Index keys, Prefetcher& ahead)
       std::array<float, kKeyTile> factors;
       for (Index key = 0, place = codes ? source.first_scale() : 0; codes && key < keys; ++key)
         factors[key] = source.factor_of(key, place);
-      for (Index key = 0; key < keys; key += kRowGroup) {
-        const Index count = std::min(kRowGroup, keys - key);
+      const Index together =
+          !kHasMatrixUnit && kRegisters == 32 && shape_.rows == kLanes ? 16 : kRowGroup;  // A tile
+      for (Index key = 0; key < keys; key += together) {
+        const Index count = std::min(together, keys - key);
         load_rows(format, source.with_rows(key, count), operand_, kRowPitch, ahead);
         for (const Panel& panel : panels()) {
           if (key >= panel.keys) continue;

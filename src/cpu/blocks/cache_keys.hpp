@@ -44,7 +44,10 @@ class RowFinder {
 template <typename Body>
 void with_row_finder(const LatentCache& cache, const Body& body) {
   if (cache.parts.empty()) return body(RowFinder(cache));
-  body([](Index page, Index row, Index j, KeyRows& rows) { rows.of_parts[j] = {page, row}; });
+  body([&cache](Index page, Index row, Index j, KeyRows& rows) {
+    rows.of_parts[j] = {page, row};
+    rows.cache[j] = &cache;
+  });
 }
 
 class PagedKeys final : public KeySource {
@@ -89,7 +92,7 @@ Attention latent_attention(const Args& args, Index sequences) {
           .quantised = cache.scale ? std::optional(QuantisedKeys{cache.latent.dtype,
                                                                  scales_of(cache, nullptr)})
                                    : std::nullopt,
-          .of_parts = cache.parts.empty() ? nullptr : &cache};
+          .widened = cache.parts.empty() ? std::nullopt : std::optional(exact_dtype_of(cache))};
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -10,7 +10,7 @@
 #include "cpu/blocks/panels.hpp"
 #include "cpu/blocks/scaled.hpp"
 #include "cpu/gemm_plan.hpp"
-#include "cpu/simd/float8.hpp"
+#include "cpu/simd/codes.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
@@ -49,11 +49,10 @@ inline bool has_steady_scales(const Gemm& gemm, const BlockScales& scales) {
 inline Format scaled_format(const Gemm& gemm, const BlockScales& scales) {
   const bool exact =
       gemm.a_group > 0 ? gemm.a_group % kWeightBlock == 0 : gemm.a.dtype == DType::kBFloat16;
-  const bool is_fp8 = gemm.b.dtype == DType::kFloat8E4M3;
-  if (!exact || (is_fp8 && !widens_float8_quickly())) return Format::kFloat;
+  if (!exact || !widens_codes_quickly()) return Format::kFloat;
   // For a few tokens, only fp8 weights have a kernel that makes pairs in registers.
   const bool few = gemm.a.shape[0] <= kMaxScaledVectors;
-  if (few && (!is_fp8 || gemm.a_group > 0)) return Format::kFloat;
+  if (few && (gemm.b.dtype != DType::kFloat8E4M3 || gemm.a_group > 0)) return Format::kFloat;
   const bool folds = gemm.may_round && scales.block_rows == 1 && !few;
   return has_steady_scales(gemm, scales) || folds ? kBFloat16Format : Format::kFloat;
 }
@@ -91,7 +90,7 @@ struct GemmPath {
       step = words / kDepth * kDepth * per_word;
     } else {
       uses_matrix_unit = on_matrix_unit(format);
-      step = has_codes ? kWeightBlock : kDepth * per_word;
+      step = kDepth * per_word;
     }
   }
 

@@ -90,7 +90,7 @@ void find_column_factors(const GemmStep& step, const BlockScales& scales, Range 
 
 /// Multiplies a step's activations, which lie as pairs, by the scales of the rows that they meet.
 void fold_scales(const GemmStep& step, const BlockScales& scales, float* a, Index pitch) {
-  std::array<std::array<float, kWeightBlock / 2>, 2> halves{};
+  std::array<std::array<float, kDepth>, 2> halves{};
   const Index row = scales.first_row + step.head * scales.head_rows + step.depth.begin;
   for (Index k = 0; k < step.depth.size(); ++k)
     halves[k % 2][k / 2] = read<float>(scales.grid.at(row + k)) * unit_of(step.gemm().b.dtype);
@@ -120,6 +120,14 @@ bool same_activations(const GemmStep& step, const GemmStep& other) {
          step.tokens.begin == other.tokens.begin && step.depth.begin == other.depth.begin;
 }
 
+/// At most `most` of a step's values of k, from its value `first` on.
+GemmStep part_of(GemmStep step, Index first, Index most) {
+  step.accumulate |= first > 0;
+  step.depth = {step.depth.begin + first,
+                std::min(step.depth.begin + first + most, step.depth.end)};
+  return step;
+}
+
 /// By value: stores of addresses could alias anything that is behind a reference.
 Source source_of(const Block block, const std::byte** rows) {
   for (Index row = 0; row < block.count; ++row) rows[row] = block.origin + row * block.stride;
@@ -127,28 +135,30 @@ Source source_of(const Block block, const std::byte** rows) {
 }
 
 /// Where the packed panel that starts at `column` has its values from `k` on.
-const std::byte* piece_at(const Gemm& gemm, Index column, Index k) {
-  return gemm.b.at(0) + (column * gemm.b.shape[1] + k * kPackedColumns) * size_of(gemm.b.dtype);
+const std::byte* piece_at(const GemmStep& step, Index column, Index k) {
+  const TensorView& b = step.gemm().b;
+  return b.at(step.head) + (column * b.shape[1] + k * kPackedColumns) * size_of(b.dtype);
 }
 
 /// The piece that is multiplied after a step's piece of that panel; at the end, the same one.
 const std::byte* piece_after(const GemmStep& step, Index column, Range depth,
                              const GemmStep& next) {
-  if (depth.end < step.depth.end) return piece_at(step.gemm(), column, depth.end);
+  if (depth.end < step.depth.end) return piece_at(step, column, depth.end);
   if (column + kPackedColumns < step.columns.end)
-    return piece_at(step.gemm(), column + kPackedColumns, step.depth.begin);
+    return piece_at(step, column + kPackedColumns, step.depth.begin);
   if (next.path != nullptr && next.gemm().packed)
-    return piece_at(next.gemm(), next.columns.begin, next.depth.begin);
-  return piece_at(step.gemm(), column, step.depth.begin);
+    return piece_at(next, next.columns.begin, next.depth.begin);
+  return piece_at(step, column, step.depth.begin);
 }
 
 /// Fills and returns `factors` for a piece of a panel; null if the weights have no blocks.
-const float* find_block_factors(const Gemm& gemm, Index column, Range depth, float* factors) {
+const float* find_block_factors(const GemmStep& step, Index column, Range depth, float* factors) {
+  const Gemm& gemm = step.gemm();
   if (!gemm.b_scales || gemm.b_scales->block_rows == 1) return nullptr;
   const TensorView& grid = gemm.b_scales->grid;
+  const Index row = (step.head * gemm.b_scales->head_rows + column) / kWeightBlock;
   for (Index i = 0; i * kWeightBlock < depth.size(); ++i) {
-    factors[i] = read<float>(grid.at(column / kWeightBlock, depth.begin / kWeightBlock + i)) *
-                 unit_of(gemm.b.dtype);
+    factors[i] = read<float>(grid.at(row, depth.begin / kWeightBlock + i)) * unit_of(gemm.b.dtype);
   }
   return factors;
 }
@@ -180,7 +190,8 @@ GemmTiles::GemmTiles(Arena& arena, const GemmShape& shape)
                               ? panel_words(Format::kIntegers) * kPackedColumns
                               : kDepth * kPanel)),
       sums(arena.take<float>(sums_for(shape))),
-      row_factors(arena.take<float>(std::min(shape.tokens, kTaskTokens))),
+      row_factors(
+          arena.take<float>(2 * kDepth / kWeightBlock * std::min(shape.tokens, kTaskTokens))),
       rows(arena.take<const std::byte*>(std::max(kTaskTokens, kIntegersPerWord * kDepth))),
       scales(arena.take<const std::byte*>(kDepth)) {}
 
@@ -230,10 +241,14 @@ void StepMultiplier::load_activations(const GemmStep& step, Index pitch, Prefetc
   for (Index i = 0; gemm.a_group > 0 && i < step.tokens.size(); ++i) {
     const GroupedRow row{gemm.a.dtype, gemm.a.at(step.tokens.begin + i, step.head), gemm.a.shape[2],
                          gemm.a_group};
-    if (as_codes) {
-      tiles_.row_factors[i] = round_to_codes(row, step.depth, tiles_.a + i * pitch);
-    } else {
-      round_groups(row, step.depth, tiles_.a + i * pitch);
+    // Rows that lie a power of two apart push each other out of L2 before they are used.
+    const Block all = a_block(step);
+    for (Index at = 0; i + 4 < all.count && at < all.row_bytes(); at += kCacheLine)
+      __builtin_prefetch(all.origin + (i + 4) * all.stride + at);
+    if (!as_codes) round_groups(row, step.depth, tiles_.a + i * pitch);
+    for (Index k = 0; as_codes && k < step.depth.size(); k += kWeightBlock) {
+      tiles_.row_factors[k / kWeightBlock * step.tokens.size() + i] =
+          round_to_codes(row, part_of(step, k, kWeightBlock).depth, tiles_.a + i * pitch + k / 2);
     }
     ahead.step(pace);
   }
@@ -250,7 +265,7 @@ void StepMultiplier::multiply_panels(const GemmStep& step, const GemmStep& next)
     a.stride = 4 * pitch;
   }
   if (a.count > kStreamedTokens && step.depth.end == gemm.a.shape[2])
-    gemm.sink->expect(step.tokens, 0, step.columns, prefetch_);
+    gemm.sink->expect(step.tokens, step.head, step.columns, prefetch_);
   Prefetcher results =
       prefetch_.spread_over(a.count * step.columns.size() * words_for(format, a.width) / kLanes);
 
@@ -266,9 +281,9 @@ void StepMultiplier::multiply_panels(const GemmStep& step, const GemmStep& next)
                                  .depth = depth.size(),
                                  .a = a.origin + 4 * words_for(format, k),
                                  .a_pitch = a.stride,
-                                 .b = piece_at(gemm, column, depth.begin),
+                                 .b = piece_at(step, column, depth.begin),
                                  .b_dtype = gemm.b.dtype,
-                                 .factors = find_block_factors(gemm, column, depth, factors.data()),
+                                 .factors = find_block_factors(step, column, depth, factors.data()),
                                  .c = tiles_.sums + (column - step.columns.begin),
                                  .c_pitch = sums_pitch(step.columns.size()),
                                  .accumulate = step.accumulate || k > 0};
@@ -300,6 +315,18 @@ void StepMultiplier::multiply_tiles(const GemmStep& step, const GemmStep& next) 
                                                  : work_to_load(loaded * size_of(gemm.b.dtype))));
 
   if (needs_activations(step)) load_activations(step, kRowPitch, ahead);
+  // Sums of codes end where their scales do.
+  const bool of_codes = gemm.b_scales && format != Format::kFloat;
+  const Index most = of_codes ? kWeightBlock : step.depth.size();
+  for (Index k = 0; k < step.depth.size(); k += most)
+    multiply_columns(part_of(step, k, most), k, ahead);
+}
+
+void StepMultiplier::multiply_columns(const GemmStep& step, Index skipped,
+                                      Prefetcher& ahead) const {
+  const Gemm& gemm = step.gemm();
+  const Format format = step.path->format;
+  const Index tokens = step.tokens.size();
   alignas(kCacheLine) std::array<float, kPanel> factors{};
   for (Index first = 0; first < step.columns.size(); first += kPanel) {
     const Index column = step.columns.begin + first;
@@ -308,8 +335,8 @@ void StepMultiplier::multiply_tiles(const GemmStep& step, const GemmStep& next) 
     Product product{.format = format,
                     .rows = tokens,
                     .columns = panel.size(),
-                    .depth = words,
-                    .a = tiles_.a,
+                    .depth = words_for(format, step.depth.size()),
+                    .a = tiles_.a + words_for(format, skipped),
                     .b = tiles_.b,
                     .b_pitch = kPanel,
                     .c = tiles_.sums + first,
@@ -318,7 +345,7 @@ void StepMultiplier::multiply_tiles(const GemmStep& step, const GemmStep& next) 
     if (gemm.b_scales && format != Format::kFloat && has_steady_scales(gemm, *gemm.b_scales)) {
       find_column_factors(step, *gemm.b_scales, panel, factors);
       product.column_factors = factors.data();
-      if (gemm.a_group > 0) product.factors = tiles_.row_factors;
+      if (gemm.a_group > 0) product.factors = tiles_.row_factors + skipped / kWeightBlock * tokens;
     }
     if (gemm.dense_along_k()) {
       load_columns(format, weights, tiles_.b, kPanel, ahead);

@@ -23,6 +23,8 @@ class StepMultiplier {
  private:
   void multiply_panels(const GemmStep& step, const GemmStep& next);
   void multiply_tiles(const GemmStep& step, const GemmStep& next);
+  /// The activations in the tiles start `skipped` values before the step.
+  void multiply_columns(const GemmStep& step, Index skipped, Prefetcher& ahead) const;
   void multiply_in_place(const GemmStep& step, const GemmStep& next);
   void multiply_scaled_in_place(const GemmStep& step, const GemmStep& next);
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "cpu/blocks/readers.hpp"
-#include "cpu/simd/float8.hpp"
+#include "cpu/simd/codes.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
@@ -108,7 +108,7 @@ struct PanelOfFloat8Pairs : PanelReader<PanelOfFloat8Pairs, Format::kBFloat16Pai
     std::array<Vec, kVectors> words{};
 #pragma GCC unroll 4
     for (Index v = 0; v < kVectors; v += 2) {
-      const auto [first, second] = widen_float8_mingled(load(line + v * kLanes * kBytes));
+      const auto [first, second] = widen_codes_mingled(load(line + v * kLanes * kBytes));
       words[v] = first;
       words[v + 1] = second;
     }

@@ -5,7 +5,7 @@
 
 #include "cpu/blocks/quantise.hpp"
 #include "cpu/blocks/rows.hpp"
-#include "cpu/simd/bytes.hpp"
+#include "cpu/simd/codes.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
@@ -114,7 +114,7 @@ std::span<const Stretch> stretches_of(const RowPart& part, Piece piece,
 }
 
 template <DType kType>
-void widen_codes(const std::byte* codes, Index count, float* values) {
+void widen_to_floats(const std::byte* codes, Index count, float* values) {
   for (Index i = 0; i < count; i += kByteRun, codes += bytes_of(kType, kByteRun)) {
     const auto [low, high] =
         count - i >= kByteRun ? widen_run<kType>(codes) : widen_run<kType>(codes, count - i);
@@ -133,6 +133,40 @@ void apply_scales(DType dtype, const std::byte* scales, std::span<const Stretch>
   }
 }
 
+#ifdef LATENTA_BFLOAT16_DOT
+constexpr Index kRowsAhead = 2;
+
+/// What a scale's byte adds to both exponents of a pair, where all results are normal numbers.
+constexpr std::array<std::uint32_t, 256> kExponentSteps = [] {
+  static_assert(kRunUnit<DType::kFloat8E4M3> == 1 << 8);
+  std::array<std::uint32_t, 256> steps{};
+  for (int byte = 127 - 100; byte <= 127 + 100; ++byte)
+    steps[byte] = static_cast<std::uint16_t>((byte - 127 + 8) * 128) * 0x10001U;
+  return steps;
+}();
+
+/// e4m3 codes times powers of two, straight to bfloat16, with a scale for each kGroup codes.
+/// Returns false for a scale that this cannot take.
+template <Index kGroup>
+bool widen_by_powers(const std::byte* codes, const std::byte* scales, Index count,
+                     std::byte* target) {
+  unsigned furthest = 0;
+  for (Index i = 0; i < count; i += kCodeRun) {
+    const std::array<Vec, 2> runs = widen_codes(load(codes + i));
+#pragma GCC unroll 2
+    for (Index run = 0; run < 2; ++run) {
+      const Index first = i + run * kByteRun;
+      const auto byte = std::to_integer<unsigned>(scales[static_cast<std::size_t>(first) / kGroup]);
+      furthest = std::max(furthest, byte - (127 - 100));
+      const auto step = std::bit_cast<Halves>(Bits{} + kExponentSteps[byte]);
+      const auto values = std::bit_cast<Halves>(runs[run]);
+      store(target + 2 * first, values + values - 1 < 0xFF00 ? values + step : values);  // 0, NaN
+    }
+  }
+  return furthest <= 200;
+}
+#endif
+
 void read_piece(const RowPart& part, const StoredPart& stored, Piece piece,
                 std::span<const PageRow> rows, DType dtype, std::byte* target, Index pitch) {
   if (part.storage == dtype) {
@@ -145,18 +179,35 @@ void read_piece(const RowPart& part, const StoredPart& stored, Piece piece,
   alignas(kCacheLine) std::array<float, kPiece> values;
   std::array<Stretch, kPiece> room;
   const std::span<const Stretch> stretches = stretches_of(part, piece, room);
+#ifdef LATENTA_BFLOAT16_DOT
+  const bool by_powers = dtype == DType::kBFloat16 && part.storage == DType::kFloat8E4M3 &&
+                         part.groups > 0 && part.scale == DType::kFloat8E8M0 &&
+                         piece.count % kCodeRun == 0 && widens_codes_quickly() &&
+                         piece.first == 0 && part.scale_interleave == 1 &&
+                         (part.width == 32 * part.groups || part.width == 64 * part.groups);
+  const auto widen = part.width == 32 * part.groups ? widen_by_powers<32> : widen_by_powers<64>;
+#endif
   for (const PageRow& row : rows) {
     const std::byte* codes = stored.codes(row) + piece.offset;
+    std::byte* own = std::exchange(target, target + pitch);
+#ifdef LATENTA_BFLOAT16_DOT
+    if (by_powers && &rows.back() - &row >= kRowsAhead) {
+      const PageRow later = (&row)[kRowsAhead];
+      __builtin_prefetch(stored.scales(later));
+      for (Index i = 0; i < piece.count + kCacheLine; i += kCacheLine)
+        __builtin_prefetch(stored.codes(later) + i);
+    }
+    if (by_powers && widen(codes, stored.scales(row), piece.count, own)) continue;
+#endif
     if (is_code(part.storage)) {
       with_code_dtype(part.storage, [&]<DType kType>() {
-        widen_codes<kType>(codes, piece.count, values.data());
+        widen_to_floats<kType>(codes, piece.count, values.data());
       });
     } else {
       load_row(part.storage, codes, piece.count, values.data());
     }
     if (part.groups > 0) apply_scales(part.scale, stored.scales(row), stretches, values.data());
-    store_row(values.data(), piece.count, 1, dtype, target);
-    target += pitch;
+    store_row(values.data(), piece.count, 1, dtype, own);
   }
 }
 
@@ -220,15 +271,35 @@ void write_parts(const ValueRows& source, const LatentCache& cache, PageRow row)
 }
 
 void prefetch_parts(const LatentCache& cache, std::span<const PageRow> rows, PrefetchList& list) {
+  // Runs of bytes that follow each other in a row are asked for as one.
+  struct Run {
+    const TensorView* pages = nullptr;
+    Index pitch = 0;
+    Range bytes;  ///< From the start of a page, for its first row
+  } open;
+  const auto flush = [&] {
+    for (const PageRow& row : open.pages == nullptr ? rows.first(0) : rows)
+      list.add(open.pages->at(row.page) + row.row * open.pitch + open.bytes.begin,
+               open.bytes.size());
+  };
+  const auto add = [&](const RowPart& part, const BytePlace& place, Index offset, Index bytes) {
+    const TensorView* pages = part.is_rope ? &rope_pages_of(cache) : &cache.latent;
+    const Index first = start_of(place, pages->shape[1], 0) + offset;
+    if (pages != open.pages || place.pitch != open.pitch || first != open.bytes.end) {
+      flush();
+      open = {pages, place.pitch, {first, first}};
+    }
+    open.bytes.end += bytes;
+  };
   for (const RowPart& part : cache.parts) {
-    const StoredPart stored(cache, part);
-    stored.for_each_piece({0, part.width}, [&](Piece piece) {
-      for (const PageRow& row : rows)
-        list.add(stored.codes(row) + piece.offset, bytes_of(part.storage, piece.count));
+    StoredPart(cache, part).for_each_piece({0, part.width}, [&](Piece piece) {
+      add(part, part.codes, piece.offset, bytes_of(part.storage, piece.count));
     });
-    if (part.groups == 0) continue;
-    for (const PageRow& row : rows) list.add(stored.scales(row), bytes_of(part.scale, part.groups));
   }
+  for (const RowPart& part : cache.parts) {
+    if (part.groups > 0) add(part, part.scales, 0, bytes_of(part.scale, part.groups));
+  }
+  flush();
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

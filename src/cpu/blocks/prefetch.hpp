@@ -176,6 +176,19 @@ class PrefetchList {
     bytes_ += total * kCacheLine;
   }
 
+  /// Asks for one line of each page at once. A request that misses the TLB stalls the loop that
+  /// makes it, but in a burst the core walks several page tables at a time.
+  void walk_pages() const {
+    constexpr std::uintptr_t kPage = 4096;
+    for (std::uintptr_t last = 0; const Lines& lines : std::span(lines_).first(count_)) {
+      for (std::uintptr_t at = lines.begin; at < lines.end; at = (at | (kPage - 1)) + 1) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        if (at / kPage != last) prefetch_line(reinterpret_cast<const void*>(at));
+        last = at / kPage;
+      }
+    }
+  }
+
   /// A prefetcher that gets through the list in the course of `work`, with time to spare.
   [[nodiscard]] Prefetcher spread_over(Index work) const {
     return {lines_.data(), lines_.data() + count_, bytes_, work - work / 8};

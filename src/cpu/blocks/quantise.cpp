@@ -26,6 +26,16 @@ void quantise(DType dtype, const std::byte* source, Index count, float scale, fl
 
 float largest_magnitude(DType dtype, const std::byte* source, Index count) {
   Bits largest{};  // As integers, magnitudes keep their order, and NaN is the largest.
+  if (dtype == DType::kBFloat16) {
+    Halves both{};
+    for (Index i = 0; i < count; i += kByteRun) {
+      const Halves size = load_first<Halves>(source + 2 * i, 2 * (count - i)) & 0x7FFF;
+      both = size > both ? size : both;
+    }
+    const auto words = std::bit_cast<Bits>(both);
+    largest = (words > words << 16 ? words : words << 16) & 0xFFFF0000;
+    count = 0;
+  }
   with_dtype(dtype, [&]<DType kType>() {
     for (Index i = 0; i < count; i += kLanes) {
       const Bits size =
@@ -96,6 +106,11 @@ void round_groups(const GroupedRow& row, Range part, float* values) {
 float round_to_codes(const GroupedRow& row, Range part, [[maybe_unused]] float* words) {
   const float scale = row.scale_of(part.begin / row.group * row.group);
 #ifdef LATENTA_BFLOAT16_DOT
+  for (; row.dtype == DType::kBFloat16 && part.size() >= kByteRun; words += kLanes) {
+    const Vec pairs = load(row.values + 2 * std::exchange(part.begin, part.begin + kByteRun));
+    store(words, make_pair(round_within_float8(first_of_pair(pairs) / scale),
+                           round_within_float8(second_of_pair(pairs) / scale)));
+  }
   with_dtype(row.dtype, [&]<DType kType>() {
     const auto codes_at = [&](Index i) {
       if (i >= part.end) return Vec{};

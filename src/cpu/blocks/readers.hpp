@@ -7,7 +7,7 @@
 #include <array>
 
 #include "cpu/blocks/format.hpp"
-#include "cpu/simd/float8.hpp"
+#include "cpu/simd/codes.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
@@ -105,20 +105,11 @@ struct CodeReader {
     return pack_bfloat16(low, high);
   }
 
-  /// Of e4m3, only where `widens_float8_quickly`.
+  /// Only where `widens_codes_quickly`.
   template <int kVectors>
   static std::array<Vec, kVectors> across(const std::byte* const* rows, Index first) {
     static_assert(kVectors == 4);
-    if constexpr (kType == DType::kFloat8E4M3) {
-      return zip_float8(load(rows[0] + first), load(rows[1] + first));
-    } else {
-      std::array<Vec, kVectors> words{};
-#pragma GCC unroll 4
-      for (Index v = 0; v < kVectors; ++v, first += kLanes)  // An integer's float ends in zeros.
-        words[v] = from_bits(bits_of(from_int8(rows[0] + first)) >> 16 |
-                             bits_of(from_int8(rows[1] + first)));
-      return words;
-    }
+    return zip_codes<kType>(load(rows[0] + first), load(rows[1] + first));
   }
 };
 #endif

@@ -4,7 +4,7 @@
 
 #include "cpu/blocks/dots.hpp"
 #include "cpu/blocks/microkernel.hpp"
-#include "cpu/simd/float8.hpp"
+#include "cpu/simd/codes.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
@@ -153,7 +153,7 @@ template <int kCount>
       std::array<std::array<Vec, 2>, kCount> sums{};
       const auto step = [&](Vec codes) __attribute__((always_inline)) {
         ahead.step(stride);
-        const std::array<Vec, 2> values = widen_float8_mingled(codes);
+        const std::array<Vec, 2> values = widen_codes_mingled(codes);
 #pragma GCC unroll 8
         for (Index j = 0; j < Index{2} * kCount; ++j) {
           const Vec vector = load(dots.vectors + j / 2 * dots.pitch + i / 2 + j % 2 * kLanes);

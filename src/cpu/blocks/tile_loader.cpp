@@ -132,8 +132,8 @@ void pair_code_rows(const Source source, float* tile, Prefetcher& shared) {
 }
 
 /// kWidth is the source's, or 0 for any.
-template <Index kWidth>
-void copy_float8_rows(Source source, float* tile, Index pitch, Prefetcher& shared) {
+template <DType kType, Index kWidth>
+void copy_code_rows(Source source, float* tile, Index pitch, Prefetcher& shared) {
   if (kWidth > 0) source.width = kWidth;
   Prefetcher ahead = shared;
   const Index stride = ahead.stride_for(work_to_load(source.width));
@@ -142,12 +142,12 @@ void copy_float8_rows(Source source, float* tile, Index pitch, Prefetcher& share
     Index i = 0;
 #pragma GCC unroll 2
     for (; i + kCodeRun <= source.width; i += kCodeRun) {
-      const auto [first, second] = widen_float8(load(from + i));
+      const auto [first, second] = widen_codes<kType>(load(from + i));
       store(tile + i / 2, first);
       store(tile + i / 2 + kLanes, second);
     }
     for (; i < source.width; i += kByteRun)
-      store(tile + i / 2, CodeReader<DType::kFloat8E4M3>::read(from + i, source.width - i));
+      store(tile + i / 2, CodeReader<kType>::read(from + i, source.width - i));
     ahead.step(stride);
   }
   shared = ahead;
@@ -167,7 +167,7 @@ void transpose_float8(const Source source, float* tile, Index pitch, Prefetcher&
       float* to = tile + value / 2 * pitch + row;
 #pragma GCC unroll 16
       for (Index i = 0; i < kLanes; ++i, to += 2 * pitch) {
-        const auto [first, second] = widen_float8_lanes(square[i]);
+        const auto [first, second] = widen_code_lanes(square[i]);
         store(to, first);
         store(to + pitch, second);
       }
@@ -238,11 +238,10 @@ void transpose_scaled(const Source& source, float* tile, Index pitch, Prefetcher
 void load_rows(Format format, const Source& source, float* tile, Index pitch, Prefetcher& ahead) {
 #ifdef LATENTA_BFLOAT16_DOT
   if (format == Format::kBFloat16Pair && size_of(source.dtype) == 1) {
-    if (source.dtype == DType::kFloat8E4M3 && widens_float8_quickly())
-      return (source.width == kDepth ? copy_float8_rows<kDepth>
-                                     : copy_float8_rows<0>)(source, tile, pitch, ahead);
     return with_byte_dtype(source.dtype, [&]<DType kType>() {
-      copy_rows<CodeReader<kType>>(source, tile, pitch, ahead);
+      if (!widens_codes_quickly()) return copy_rows<CodeReader<kType>>(source, tile, pitch, ahead);
+      (source.width == kDepth ? copy_code_rows<kType, kDepth>
+                              : copy_code_rows<kType, 0>)(source, tile, pitch, ahead);
     });
   }
 #endif
@@ -255,7 +254,7 @@ void load_columns(Format format, const Source& source, float* tile, Index pitch,
                   Prefetcher& ahead) {
 #ifdef LATENTA_BFLOAT16_DOT
   if (format == Format::kBFloat16Pair && size_of(source.dtype) == 1) {
-    if (source.dtype == DType::kFloat8E4M3 && widens_float8_quickly() &&
+    if (source.dtype == DType::kFloat8E4M3 && widens_codes_quickly() &&
         source.count % kLanes == 0 && source.width % kCodeRun == 0)
       return transpose_float8(source, tile, pitch, ahead);
     return with_byte_dtype(source.dtype, [&]<DType kType>() {

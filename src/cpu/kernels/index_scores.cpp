@@ -58,9 +58,13 @@ class Scorer {
   void score_row(Index token, Range columns, std::byte* row) {
     while (tokens_of(args_.cu_seqlens_q, sequence_).end <= token) ++sequence_;
     const Index later = args_.causal ? tokens_of(args_.cu_seqlens_q, sequence_).end - 1 - token : 0;
-    const Index seen =
-        std::clamp(index_at(args_.seq_lens, sequence_) - later, columns.begin, columns.end);
-    if (seen > columns.begin) score(sequence_, token, {columns.begin, seen}, row);
+    Index seen = index_at(args_.seq_lens, sequence_) - later;
+    if (args_.visible) seen = std::min(seen, index_at(*args_.visible, token));
+    seen = std::clamp(seen, columns.begin, columns.end);
+    const Index first = std::clamp(args_.first_visible ? index_at(*args_.first_visible, token) : 0,
+                                   columns.begin, seen);
+    if (seen > first) score(sequence_, token, {first, seen}, row);
+    for (Index key = columns.begin; key < first; ++key) write(row + 4 * key, kMinusInfinity);
     for (Index key = seen; key < columns.end; ++key) write(row + 4 * key, kMinusInfinity);
   }
 

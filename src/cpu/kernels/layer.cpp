@@ -12,7 +12,7 @@ namespace {
 void count(const CountArgs& args, const Launch& /*launch*/) {
   for (Index i = 0; i < args.out.shape[0]; ++i) {
     const Index steps = args.source ? index_at(*args.source, i) - index_at(*args.source, 0) : i;
-    write(args.out.at(i), args.first + args.step * steps);
+    write(args.out.at(i), std::clamp<Index>(args.first + args.step * steps, 0, args.most));
   }
 }
 

@@ -21,6 +21,12 @@ constinit const KernelTable kTable{
     .count_indices = &kCountIndices,
     .visible_keys = &kVisibleKeys,
     .index_rows = &kIndexRows,
+    .norm_rope = &kNormRope,
+    .token_places = &kTokenPlaces,
+    .list_slots = &kListSlots,
+    .pool_groups = &kPoolGroups,
+    .rank_blocks = &kRankBlocks,
+    .keep_blocks = &kKeepBlocks,
     .select_keys = &kSelectKeys,
     .probes = &kProbes,
 };

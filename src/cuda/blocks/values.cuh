@@ -51,6 +51,11 @@ struct Strided {
   bool present = false;
 };
 
+/// An entry of an int64 tensor.
+LATENTA_DEVICE void store_index(const Strided& indices, Index i, Index value) {
+  *reinterpret_cast<Index*>(indices.at(i)) = value;
+}
+
 /// Whether the rows along `dense_axis` are whole runs of `bytes`, which all start at multiples.
 inline bool rows_are_aligned(const TensorView& view, int dense_axis, Index bytes) {
   const Index size = size_of(view.dtype);

@@ -28,6 +28,8 @@ struct Scoring {
   Strided block_table;
   Strided seq_lens;
   Sequences sequences;
+  Strided visible;
+  Strided first_visible;
   Strided out;
   Index pages;
   int heads;
@@ -65,11 +67,18 @@ class Stretch {
                             ? s.sequences.offsets.index(sequence_ + 1) - 1 - token
                             : 0;
     seen = static_cast<int>(greater<Index>(length - later, 0));
+    const auto clamped = [&](Index key) {
+      return static_cast<int>(lesser<Index>(greater<Index>(key, 0), seen));
+    };
+    if (s.visible.present) seen = clamped(s.visible.index(token));
+    if (s.first_visible.present) skipped = clamped(s.first_visible.index(token));
     rest_ = -kInfinity;
   }
 
+  [[nodiscard]] LATENTA_DEVICE bool sees(int key) const { return key >= skipped && key < seen; }
+
   [[nodiscard]] LATENTA_DEVICE KeyRow row_of(int key) const {
-    if (key >= seen) return {};
+    if (!sees(key)) return {};
     const auto page_size = static_cast<int>(s_.cache.page_size);
     const Index page = s_.block_table.index(sequence_, key / page_size);
     if (page < 0 || page >= s_.pages) {
@@ -82,7 +91,7 @@ class Stretch {
 
   LATENTA_DEVICE void store(int key, const KeyRow& row, float sum) const {
     if (key < s_.columns)
-      s_.out.number(token, key) = key >= seen ? rest_ : row.exists ? sum * s_.scale : kNaN;
+      s_.out.number(token, key) = !sees(key) ? rest_ : row.exists ? sum * s_.scale : kNaN;
   }
 
   [[nodiscard]] LATENTA_DEVICE float weight(int head) const {
@@ -92,6 +101,7 @@ class Stretch {
   Index token;
   int first;
   int seen = 0;
+  int skipped = 0;
 
  private:
   const Scoring& s_;
@@ -164,7 +174,8 @@ __global__ void __launch_bounds__(kThreads, 3) mma_index_kernel(const __grid_con
   using KeyRows = RowsOfThread<kKeys, kThreads>;
   using HeadRows = RowsOfThread<kHeads, kThreads>;
   const Stretch stretch(s);
-  if (stretch.first >= stretch.seen) return stretch.store(stretch.first + thread_id(), {}, 0);
+  if (stretch.first >= stretch.seen || stretch.first + kKeys <= stretch.skipped)
+    return stretch.store(stretch.first + thread_id(), {}, 0);
   const bool quantised = s.cache.scale.present;
 #pragma unroll 4
   for (int i = 0; i < KeyRows::kCount; ++i) {
@@ -226,6 +237,8 @@ void run(const IndexScoresArgs& args, const Launch& launch) {
       .block_table = Strided(args.block_table),
       .seq_lens = Strided(args.seq_lens),
       .sequences = {Strided(args.cu_seqlens_q), args.seq_lens.shape[0], args.q.shape[0]},
+      .visible = Strided(args.visible),
+      .first_visible = Strided(args.first_visible),
       .out = Strided(args.out),
       .pages = keys.shape[0],
       .heads = static_cast<int>(args.q.shape[1]),

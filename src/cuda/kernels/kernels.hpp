@@ -22,5 +22,11 @@ extern const Kernel<SparseMlaArgs> kSparseMla;
 extern const Kernel<CountArgs> kCountIndices;
 extern const Kernel<VisibleKeysArgs> kVisibleKeys;
 extern const Kernel<IndexRowsArgs> kIndexRows;
+extern const Kernel<MropeArgs> kNormRope;
+extern const Kernel<TokenPlacesArgs> kTokenPlaces;
+extern const Kernel<ListSlotsArgs> kListSlots;
+extern const Kernel<PoolArgs> kPoolGroups;
+extern const Kernel<RankBlocksArgs> kRankBlocks;
+extern const Kernel<KeepBlocksArgs> kKeepBlocks;
 
 }  // namespace latenta::cuda

@@ -10,29 +10,27 @@ namespace {
 
 constexpr int kThreads = 256;
 
-LATENTA_DEVICE void store_index(const Strided& indices, Index i, Index value) {
-  *reinterpret_cast<Index*>(indices.at(i)) = value;
-}
-
 struct Count {
   Strided source;
   Strided out;
   Index size;
   Index first;
   Index step;
+  Index most;
 };
 
 __global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__ Count c) {
   const Index i = grid_thread();
   if (i >= c.size) return;
   const Index steps = c.source.present ? c.source.index(i) - c.source.index(0) : i;
-  store_index(c.out, i, c.first + c.step * steps);
+  store_index(c.out, i, lesser(greater<Index>(c.first + c.step * steps, 0), c.most));
 }
 
 void count(const CountArgs& args, const Launch& launch) {
   const Index size = args.out.shape[0];
-  Gpu(launch).run(count_kernel, {ceil_div(size, kThreads), kThreads},
-                  Count{Strided(args.source), Strided(args.out), size, args.first, args.step});
+  Gpu(launch).run(
+      count_kernel, {ceil_div(size, kThreads), kThreads},
+      Count{Strided(args.source), Strided(args.out), size, args.first, args.step, args.most});
 }
 
 struct VisibleKeys {

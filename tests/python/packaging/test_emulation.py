@@ -16,6 +16,15 @@ PARTS = [
         "ops/test_attention_edges.py",
         "ops/test_bmm_transpose.py",
         "ops/test_errors.py",
+        "integrations/test_deep_gemm.py",
+        *(
+            f"layer/test_compressed.py::test_{x}"
+            for x in (
+                "the_settings_of_v4_1",
+                "a_batch_that_mixes_prefill_chunks_and_decode",
+                "a_gpu_reports_a_bad_index_and_stays_in_bounds",
+            )
+        ),
         "layer/test_layer.py::test_one_batch_mixes_prefill_chunked_prefill_and_decode",
         "integrations/test_flash_mla.py",
         "integrations/test_families.py::test_16_bit_models_err_no_more_than_stock_ones",
@@ -25,10 +34,12 @@ PARTS = [
         f"ops/test_{op}.py"
         for op in (
             "cache",
+            "compress",
             "merge_states",
             "mla_decode",
             "mla_preprocess",
             "mrope",
+            "norm_rope",
             "varlen_attention",
         )
     ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from latenta.backends.pytorch import attention, cache, dense, sparse
+from latenta.backends.pytorch import attention, cache, compress, dense, sparse
 
 OPERATORS: dict[str, Callable[..., None]] = {
     "write_cache": cache.write_cache,
@@ -13,6 +13,7 @@ OPERATORS: dict[str, Callable[..., None]] = {
     "bmm_transpose": dense.bmm_transpose,
     "bmm_transpose_fp8": dense.bmm_transpose_fp8,
     "mrope": dense.mrope,
+    "compress": compress.compress,
     "mla_decode": attention.mla_decode,
     "varlen_attention": attention.varlen_attention,
     "merge_states": attention.merge_states,

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from latenta import reference
+from latenta._core.library import by_name
+from latenta._core.types import HeadNorm
 from latenta.backends.flags import fault, report
 from latenta.backends.operands import cache_of, projection_of
 from latenta.backends.pytorch.cache import PAST_THE_END, picked, write_rows
+from latenta.cache.paged import LatentCache
 from latenta.reference import projections
 from latenta.weights.mla import MLAWeights, RMSNorm
 from latenta.weights.projections import Projection, shape_of
@@ -18,6 +21,7 @@ from latenta.weights.quantization import dequantize
 _WRITE_SLOT = fault("mla_preprocess", PAST_THE_END)
 _NO_ANGLES = "positions had no row of cos_sin for a token, so its rotated channels are NaN"
 _PREPROCESS_POSITION = fault("mla_preprocess", _NO_ANGLES)
+_MROPE_SLOT = fault("mrope", PAST_THE_END)
 _MROPE_POSITION = fault("mrope", _NO_ANGLES)
 
 
@@ -36,7 +40,9 @@ def project(
     if first_row is None:
         out[:, 0] = projections.apply(x[:, 0], projection)
     elif heads := x.shape[1]:
-        by_head = dequantize(projection, x.dtype).unflatten(0, (heads, len(weight) // heads))
+        by_head = dequantize(projection, x.dtype).unflatten(
+            0, (heads, shape_of(projection)[0] // heads)
+        )
         rows = by_head.narrow(1, first_row, (x if transposed else out).shape[2])
         out.copy_((x.transpose(0, 1) @ (rows if transposed else rows.mT)).transpose(0, 1))
 
@@ -57,26 +63,39 @@ def _angles(cos_sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     return picked(cos_sin, ~outside, positions), outside
 
 
-def mrope(
-    q: Tensor,
-    k: Tensor | None,
-    positions: Tensor,
-    cos_sin: Tensor,
-    sections: list[int] | None,
-    interleave_sections: bool,
-    adjacent: bool,
-) -> None:
+def mrope(*args: Any) -> None:
+    given = by_name("mrope", args)
+    q, k, positions, cos_sin = args[:4]
+    slots, axes = given["slots"], given["axes"]
     angles, outside = _angles(cos_sin, positions)
-    bad = report(_MROPE_POSITION, outside.any(0) if positions.dim() == 2 else outside)
+    outside = outside.any(0) if positions.dim() == 2 else outside
+    if slots is not None:  # Such a token is not turned.
+        unturned = outside & (slots < 0)
+        identity = torch.arange(cos_sin.shape[1], device=q.device) < cos_sin.shape[1] // 2
+        angles, outside = angles.where(~unturned[:, None], identity), outside & ~unturned
+    if axes is not None:
+        known = (axes >= 0) & (axes < (len(positions) if positions.dim() == 2 else 1))
+        axes, outside = axes * known, outside | ~known.all()
+    norms: dict[str, Any] = {
+        f"{x}_norm": numbers and HeadNorm(given[f"{x}_weight"], *numbers)
+        for x, numbers in (("q", given["q_numbers"]), ("k", given["k_numbers"]))
+    }
+    options = ("sections", "interleave_sections", "per_channel", "inverse", "norm_after")
     reference.mrope(
         q,
         k,
         torch.arange(positions.numel(), device=q.device).view(positions.shape),
-        angles.masked_fill_(bad[:, None], torch.nan).flatten(0, -2),
-        sections=sections,
-        interleave_sections=interleave_sections,
-        pairing="adjacent" if adjacent else "halves",
+        angles.masked_fill_(report(_MROPE_POSITION, outside)[:, None], torch.nan).flatten(0, -2),
+        pairing="adjacent" if given["adjacent"] else "halves",
+        axes=axes,
+        first_channel=given["first_channel"] or 0,
+        **{name: given[name] for name in options},
+        **norms,
     )
+    for rows, pages in ((k, given["k_cache"]), (given["v"], given["v_cache"])):
+        for head in range(0 if pages is None else rows.shape[1]):
+            cache = LatentCache(pages[:, :, head], pages[:, :, head, :0])
+            write_rows(rows[:, head], rows[:, head, :0], cache, slots, _MROPE_SLOT)
 
 
 def mla_preprocess(

@@ -37,8 +37,9 @@ def index_scores(
     offsets: Tensor | None,
     causal: bool,
     out: Tensor,
-    *scales: Any,
+    *rest: Any,
 ) -> None:
+    *scales, visible, first_visible = rest
     cache, (tokens, heads, width) = cache_of(keys, ropes, *scales), q.shape
     b = sequences_of(offsets, tokens, q)
     known = b < len(table)
@@ -49,9 +50,12 @@ def index_scores(
         bad = bad | report_offsets(_OFFSETS, offsets, tokens)
         if causal:
             sees -= picked(offsets, known, b + 1) - 1 - torch.arange(tokens, device=q.device)
+    sees = sees if visible is None else sees.minimum(visible)
     j = torch.arange(out.shape[1], device=q.device)
     for own in _chunks(tokens, len(j) * (heads + width)):
         seen = (j < sees[own, None]) & ~bad[own, None]
+        if first_visible is not None:
+            seen &= j >= first_visible[own, None]
         page = picked(table, seen, b[own, None], j // cache.page_size)
         lost = report(_PAGE, seen & ((page < 0) | (page >= cache.pages)))
         rows, _ = rows_at(cache, seen & ~lost, page, j % cache.page_size)

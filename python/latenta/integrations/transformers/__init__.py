@@ -28,6 +28,7 @@ from latenta.integrations.transformers.swap import (
 )
 from latenta.integrations.transformers.version import require_transformers
 from latenta.layer.options import Options
+from latenta.models.deepseek_v4 import is_v4_attention
 from latenta.models.families import QWEN_VL, SUPPORTED
 from latenta.models.modules import is_wrapped_by_accelerate
 from latenta.weights.prepared import check_quant
@@ -55,7 +56,7 @@ def enable(
     prepare: bool = False,
     weight_quant: str | None = None,
 ) -> Model:
-    """Makes every MLA or Qwen-VL attention layer of `model` run on latenta; returns the model.
+    """Makes every MLA, DeepSeek-V4 or M-RoPE attention layer run on latenta; returns `model`.
 
     Raises UnsupportedError, with the model unchanged, if any of those layers cannot.
 
@@ -85,23 +86,27 @@ def enable(
         raise ValueError(f"enable: integer_products needs cache_quant='int8', got {cache_quant!r}")
     mla = [module for module in model.modules() if hasattr(module, "kv_a_proj_with_mqa")]
     forwards = {module: found for module in model.modules() if (found := _qwen_forward(module))}
-    if not mla and not forwards:
+    v4 = [module for module in model.modules() if is_v4_attention(module)]
+    if not mla and not v4 and not forwards:
         raise UnsupportedError(
             f"enable: {type(model).__name__} is not supported, as it has no MLA attention and is "
-            f"no Qwen-VL model; latenta knows {SUPPORTED}, {', '.join(QWEN_VL)}. "
+            f"no Qwen-VL model; latenta knows {SUPPORTED}, deepseek_v4, {', '.join(QWEN_VL)}. "
             'Models with plain attention take attn_implementation="latenta", or `latenta convert`'
         )
     of_mla = {"cache_quant": cache_quant, "prepare": prepare, "weight_quant": weight_quant}
-    if not mla and (asked := [name for name, value in of_mla.items() if value]):
+    if not mla and not v4 and (asked := [name for name, value in of_mla.items() if value]):
         raise UnsupportedError(
             f"enable: {asked[0]} is not supported, as {type(model).__name__} has no MLA layer"
         )
     require_transformers("enable")
-    from latenta.integrations.transformers import decoder, forward
+    from latenta.integrations.transformers import decoder, deepseek_v4, forward
 
     for layer in mla:
         forward.check_supported(layer, options)
         forwards[layer] = forward.attention_forward
+    for layer in v4:
+        deepseek_v4.check_supported(layer, options)
+        forwards[layer] = deepseek_v4.attention_forward
     for layer in forwards:
         _check_swappable(layer)
 
@@ -113,6 +118,9 @@ def enable(
         batching.attach(module)
         if type(module).__module__ in homes and hasattr(module, "rotary_emb"):
             decoder.attach(module)
+    for module in model.modules() if v4 else ():
+        if type(module).__name__ == "DeepseekV4Model":
+            deepseek_v4.attach(module)
     return model
 
 

@@ -17,8 +17,8 @@ from latenta.integrations.transformers.caches import Rows, RowShape, open_rows
 from latenta.integrations.transformers.decoder import STEP, is_placeholder
 from latenta.integrations.transformers.decoder import before_decoder as before_decoder  # In pickles
 from latenta.integrations.transformers.parts import KV_UP, OUT, Parts, call, parts_of, projected
-from latenta.integrations.transformers.passes import Layer, run_passes
-from latenta.integrations.transformers.remembered import weights_for
+from latenta.integrations.transformers.passes import Layer, assembled, run_passes
+from latenta.integrations.transformers.remembered import remembered
 from latenta.integrations.transformers.step import Plan, Step, Tokens, plan_padded
 from latenta.layer.options import Options
 from latenta.models.checkpoints import assemble
@@ -186,7 +186,10 @@ class _Call:
             )
             layer = layer._replace(expand=partial(call, self.attention, self.parts, KV_UP))
         if self.parts.is_fused:
-            layer = layer._replace(weights=weights_for(self.attention, layer))
+            known = self.options, layer.traits, list(layer.tensors.values())
+            layer = layer._replace(
+                weights=remembered(self.attention, *known, partial(assembled, layer))
+            )
         self.step.ran_eagerly = True
         with without_autocast(self.hidden):
             rows = self._open()

@@ -1,27 +1,37 @@
 """A module's weights, put together once and again only when the module has changed."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from latenta.integrations.transformers.passes import Layer, assembled
+from torch import Tensor
+
 from latenta.integrations.transformers.swap import MEMORIES
-from latenta.weights.mla import MLAWeights
-from latenta.weights.prepared import PreparedWeights
+from latenta.layer.options import Options
+from latenta.weights.prepared import PreparedWeights, Weights
 
 
 class _Memory(NamedTuple):
     key: tuple[Any, ...]
-    tensors: list[Any]  # Kept, so that their ids stay their own
-    weights: MLAWeights
-    prepared: PreparedWeights | None
+    tensors: list[Tensor]  # Kept, so that their ids stay their own
+    weights: Any
+    prepared: PreparedWeights[Any] | None
 
 
-def weights_for(attention: Any, layer: Layer) -> MLAWeights:
-    tensors, quant = list(layer.tensors.values()), layer.options.weight_quant
-    prepare = layer.options.prepare or quant is not None
-    key = layer.traits, prepare, quant, [(id(x), x.data_ptr()) for x in tensors]
+def remembered(
+    attention: Any,
+    options: Options,
+    numbers: Any,
+    tensors: list[Tensor],
+    make: Callable[[], Weights],
+) -> Weights:
+    """`make` reads the module's `numbers` and `tensors`."""
+    quant = options.weight_quant
+    prepare = options.prepare or quant is not None
+    key = numbers, prepare, quant, [(id(x), x.data_ptr()) for x in tensors]
     memory: _Memory | None = MEMORIES.get(attention)
     if memory is None or memory.key != key:
-        weights = assembled(layer)
-        prepared = PreparedWeights(weights, quant) if prepare else None
-        memory = MEMORIES[attention] = _Memory(key, tensors, weights, prepared)
-    return memory.weights if memory.prepared is None else memory.prepared.current()
+        made = make()
+        prepared = PreparedWeights(made, quant) if prepare else None
+        memory = MEMORIES[attention] = _Memory(key, tensors, made, prepared)
+    weights: Weights = memory.weights if memory.prepared is None else memory.prepared.current()
+    return weights

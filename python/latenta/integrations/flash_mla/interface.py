@@ -1,9 +1,4 @@
-"""FlashMLA's functions, on any device and for any shape. Only conventions are translated here.
-
-B is sequences, Q queries in each, H query heads and Hk key heads. An LSE is a natural log that
-leaves the sink out, and is +inf for a row without keys. FlashMLA rounds probabilities to 16
-bits, so `round_probabilities` is on here.
-"""
+"""The functions at the top of FlashMLA's package."""
 
 import math
 from collections.abc import Iterator
@@ -18,16 +13,6 @@ from latenta.cache.paged import LatentCache
 from latenta.cache.segment import Segment
 from latenta.ops.attention import mla_decode, varlen_attention
 from latenta.ops.sparse import sparse_mla
-
-__all__ = [
-    "FlashMLASchedMeta",
-    "flash_attn_varlen_func",
-    "flash_attn_varlen_kvpacked_func",
-    "flash_attn_varlen_qkvpacked_func",
-    "flash_mla_sparse_fwd",
-    "flash_mla_with_kvcache",
-    "get_mla_metadata",
-]
 
 FP8_ENTRY_BYTES = 656
 _KEY_WIDTHS = {FP8_ENTRY_BYTES: 576, 584: 512, 528: 512, 288: 512, 352: 576}  # By a token's bytes
@@ -59,8 +44,9 @@ def flash_mla_with_kvcache(
     extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
-    out: Tensor | None = None,
+    out: Tensor | bool | None = None,
     *,
+    enable_batch_invariant: bool = False,
     planar: bool = False,
     round_probabilities: bool = True,
 ) -> tuple[Tensor, Tensor]:
@@ -75,11 +61,20 @@ def flash_mla_with_kvcache(
             them each sequence reads, [B].
         attn_sink: [H], float32.
         extra_k_cache, extra_indices_in_kvcache, extra_topk_length: More keys, in the same forms.
-        planar: Pages of 528 or 288 bytes a token hold all their codes and then all their scales.
+        is_fp8_kvcache: May be left out with a cache of bytes, which can be nothing else.
+        out: A tensor for the result, as in vLLM's fork. A bool in this place is
+            `enable_batch_invariant`, as in FlashMLA itself.
+        enable_batch_invariant: On a GPU, a row's bits do not depend on its batch.
+        planar: Pages of 528 or 288 bytes a token hold all their codes and then all their scales, as
+            in vLLM 0.32. By default each token's scales follow its codes. Nothing else tells which.
     """
     op = "flash_mla_with_kvcache"
     batch, queries, heads, width = _shape(op, "q", q, "B, Q, H, D")
     require(op, bool, causal=causal, is_fp8_kvcache=is_fp8_kvcache, planar=planar)
+    if isinstance(out, bool):
+        out, enable_batch_invariant = None, out or enable_batch_invariant
+    require(op, bool, enable_batch_invariant=enable_batch_invariant)
+    is_fp8_kvcache |= isinstance(k_cache, Tensor) and k_cache.itemsize == 1
     _check_value_width(op, "head_dim_v", head_dim_v, width)
     _check_sink(op, attn_sink, heads)
     scopes = [("", k_cache, "indices", indices, topk_length)]
@@ -117,6 +112,7 @@ def flash_mla_with_kvcache(
         options: dict[str, Any] = {"out": state.out[:, own], "lse": state.lse[:, own]}
         options |= {"scale": scale, "sink": None if attn_sink is None else attn_sink[own]}
         options["round_probabilities"] = round_probabilities
+        options["batch_invariant"] = enable_batch_invariant
         if first.indices is not None:
             sparse_mla(*parts, first.indices, counts=first.counts, segments=others, **options)
             continue

@@ -1,4 +1,4 @@
-// e4m3 codes as bfloat16, exactly and in kRunUnit, a whole vector of them at a time.
+// e4m3 and int8 codes as bfloat16, exactly and in kRunUnit, a whole vector of them at a time.
 #pragma once
 
 #include "cpu/simd/bytes.hpp"
@@ -11,7 +11,7 @@ inline constexpr Index kCodeRun = sizeof(Vec);
 #if defined(LATENTA_BFLOAT16_DOT) && defined(LATENTA_AVX512)
 
 /// Whether what follows may be used. Cooper Lake alone has bfloat16 without the byte tables.
-inline bool widens_float8_quickly() { return has_byte_tables(); }
+inline bool widens_codes_quickly() { return has_byte_tables(); }
 
 using ByteTable = std::array<std::uint8_t, kCodeRun>;
 
@@ -22,33 +22,43 @@ constexpr ByteTable table_of(const Entry& entry) {
   return table;
 }
 
-constexpr unsigned bfloat16_of_float8(unsigned code) {
+template <DType kType>
+constexpr unsigned bfloat16_of_code(unsigned code) {
+  if (kType == DType::kInt8) return std::bit_cast<unsigned>(static_cast<float>(code)) >> 16;
   if (code == 0x7F) return 0x7FC0;
   if (code >= 8) return (code << 4) + ((127 - 7 - 8) << 7);
   return std::bit_cast<unsigned>(static_cast<float>(code) * 0x1p-17F) >> 16;
 }
 
-/// One byte of each of 64 codes' values.
-template <unsigned kFirstCode, unsigned kShift>
-inline constexpr ByteTable kFloat8Bytes =
-    table_of([](unsigned i) { return bfloat16_of_float8(kFirstCode + i) >> kShift; });
+/// One byte of each of 64 magnitudes' values.
+template <DType kType, unsigned kFirstCode, unsigned kShift>
+inline constexpr ByteTable kCodeBytes =
+    table_of([](unsigned i) { return bfloat16_of_code<kType>(kFirstCode + i) >> kShift; });
 
 inline Vec load_table(const ByteTable& table) { return std::bit_cast<Vec>(table); }
 
 /// The first vector gets the first 8 of each 16 codes, and the second the others. That saves a
 /// shuffle in five, which the order of another operand, or of the sums, can make up for.
-[[gnu::always_inline]] inline std::array<Vec, 2> widen_float8_mingled(Vec codes) {
+template <DType kType = DType::kFloat8E4M3>
+[[gnu::always_inline]] inline std::array<Vec, 2> widen_codes_mingled(Vec codes) {
+  using Signed = std::int8_t __attribute__((vector_size(sizeof(Vec))));
+  using Unsigned = std::uint8_t __attribute__((vector_size(sizeof(Vec))));
   codes = in_register(codes);
-  const Vec low =
-      look_up_bytes(codes, load_table(kFloat8Bytes<0, 0>), load_table(kFloat8Bytes<64, 0>));
-  const Vec high =
-      look_up_bytes(codes, load_table(kFloat8Bytes<0, 8>), load_table(kFloat8Bytes<64, 8>));
+  const auto bytes = std::bit_cast<Unsigned>(codes);
+  const auto negative = std::bit_cast<Signed>(codes) < 0;
+  const Vec sizes = kType == DType::kInt8 ? std::bit_cast<Vec>(negative ? -bytes : bytes) : codes;
+  const Vec low = look_up_bytes(sizes, load_table(kCodeBytes<kType, 0, 0>),
+                                load_table(kCodeBytes<kType, 64, 0>));
+  Vec high = look_up_bytes(sizes, load_table(kCodeBytes<kType, 0, 8>),
+                           load_table(kCodeBytes<kType, 64, 8>));
+  if constexpr (kType == DType::kInt8)  // The tables take 128 for 0
+    high = std::bit_cast<Vec>(bytes == 0x80 ? Unsigned{} + 0x43 : std::bit_cast<Unsigned>(high));
   return zip_bytes(low, with_signs(high, codes));
 }
 
 using Quads = std::uint64_t __attribute__((vector_size(sizeof(Vec))));
 
-/// Words in their order, to that of `widen_float8_mingled`.
+/// Words in their order, to that of `widen_codes_mingled`.
 inline std::array<Vec, 2> mingle(Vec first, Vec second) {
   const auto a = std::bit_cast<Quads>(first);
   const auto b = std::bit_cast<Quads>(second);
@@ -63,56 +73,59 @@ inline std::array<Vec, 2> unmingle(Vec first, Vec second) {
           std::bit_cast<Vec>(__builtin_shufflevector(a, b, 4, 5, 12, 13, 6, 7, 14, 15))};
 }
 
-[[gnu::always_inline]] inline std::array<Vec, 2> widen_float8(Vec codes) {
+template <DType kType = DType::kFloat8E4M3>
+[[gnu::always_inline]] inline std::array<Vec, 2> widen_codes(Vec codes) {
   const auto quads = std::bit_cast<Quads>(codes);
-  return widen_float8_mingled(
+  return widen_codes_mingled<kType>(
       std::bit_cast<Vec>(__builtin_shufflevector(quads, quads, 0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
 /// Of the four codes in each lane: the first two as a pair, and the last two.
-[[gnu::always_inline]] inline std::array<Vec, 2> widen_float8_lanes(Vec codes) {
+[[gnu::always_inline]] inline std::array<Vec, 2> widen_code_lanes(Vec codes) {
   constexpr ByteTable kPlaces =
       table_of([](unsigned i) { return i / 16 * 16 + i % 8 / 2 * 4 + i % 16 / 8 * 2 + i % 2; });
-  return widen_float8_mingled(look_up_bytes(load_table(kPlaces), codes, codes));
+  return widen_codes_mingled(look_up_bytes(load_table(kPlaces), codes, codes));
 }
 
 /// Each code of `first` in a pair with that of `second`.
-[[gnu::always_inline]] inline std::array<Vec, 4> zip_float8(Vec first, Vec second) {
+template <DType kType>
+[[gnu::always_inline]] inline std::array<Vec, 4> zip_codes(Vec first, Vec second) {
   constexpr ByteTable kPlaces =
       table_of([](unsigned i) { return i % 2 * 64 + i % 16 / 8 * 16 + i / 16 * 4 + i % 8 / 2; });
   const Vec places = load_table(kPlaces);
-  const auto [a, b] = widen_float8_mingled(look_up_bytes(places, first, second));
-  const auto [c, d] =
-      widen_float8_mingled(look_up_bytes(from_bits(bits_of(places) + 0x20202020), first, second));
+  const auto [a, b] = widen_codes_mingled<kType>(look_up_bytes(places, first, second));
+  const auto [c, d] = widen_codes_mingled<kType>(
+      look_up_bytes(from_bits(bits_of(places) + 0x20202020), first, second));
   return {a, b, c, d};
 }
 
 #else
 
-inline bool widens_float8_quickly() { return true; }
+inline bool widens_codes_quickly() { return true; }
 
 #ifdef LATENTA_BFLOAT16_DOT
-inline std::array<Vec, 2> widen_float8(Vec codes) {
+template <DType kType = DType::kFloat8E4M3>
+std::array<Vec, 2> widen_codes(Vec codes) {
   const auto pairs = [&](Index first) {
-    const auto [low, high] =
-        widen_run<DType::kFloat8E4M3>(reinterpret_cast<const std::byte*>(&codes) + first);
+    const auto [low, high] = widen_run<kType>(reinterpret_cast<const std::byte*>(&codes) + first);
     return pack_bfloat16(low, high);
   };
   return {pairs(0), pairs(kByteRun)};
 }
 
-inline std::array<Vec, 2> widen_float8_mingled(Vec codes) { return widen_float8(codes); }
+inline std::array<Vec, 2> widen_codes_mingled(Vec codes) { return widen_codes(codes); }
 inline std::array<Vec, 2> mingle(Vec first, Vec second) { return {first, second}; }
 inline std::array<Vec, 2> unmingle(Vec first, Vec second) { return {first, second}; }
 
-inline std::array<Vec, 2> widen_float8_lanes(Vec codes) {
-  const auto [a, b] = widen_float8(codes);
+inline std::array<Vec, 2> widen_code_lanes(Vec codes) {
+  const auto [a, b] = widen_codes(codes);
   return {__builtin_shufflevector(a, b, 0, 2, 4, 6), __builtin_shufflevector(a, b, 1, 3, 5, 7)};
 }
 
-inline std::array<Vec, 4> zip_float8(Vec first, Vec second) {
-  const auto [a, b] = widen_float8(first);
-  const auto [c, d] = widen_float8(second);
+template <DType kType>
+std::array<Vec, 4> zip_codes(Vec first, Vec second) {
+  const auto [a, b] = widen_codes<kType>(first);
+  const auto [c, d] = widen_codes<kType>(second);
   return {zip_bfloat16<0>(a, c), zip_bfloat16<1>(a, c), zip_bfloat16<0>(b, d),
           zip_bfloat16<1>(b, d)};
 }

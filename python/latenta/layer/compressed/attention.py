@@ -1,0 +1,163 @@
+"""One attention layer of DeepSeek-V4 or V4.1, over paged caches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latenta._core.arguments import allow, require, require_value_dtype
+from latenta._core.autocast import under_autocast
+from latenta._core.gradients import fail_in_backward
+from latenta.cache.entries import QUANTS
+from latenta.cache.paged import LatentCache
+from latenta.cache.parts import FORMATS
+from latenta.layer.compressed.pages import CompressedAllocator
+from latenta.layer.compressed.stages import carried_rows, run_layer
+from latenta.layer.compressed.step import CompressedBatch, CompressedCaches
+from latenta.weights.compressed import CompressedWeights, CompressorWeights
+from latenta.weights.prepared import PreparedWeights
+from latenta.weights.projections import Projection, shape_of
+
+
+class CompressedAttention(torch.nn.Module):
+    """From hidden states [T, X] to attention's projected output [T, X], caching the new tokens.
+
+    A batch may mix prefill, chunked prefill and decode. The keywords are those of `MLAAttention`.
+    """
+
+    def __init__(
+        self,
+        weights: CompressedWeights,
+        *,
+        round_probabilities: bool = False,
+        batch_invariant: bool = False,
+        prepare: bool = False,
+    ) -> None:
+        super().__init__()
+        op = "CompressedAttention"
+        require(op, CompressedWeights, weights=weights)
+        require(op, bool, round_probabilities=round_probabilities, batch_invariant=batch_invariant)
+        require(op, bool, prepare=prepare)
+        self.weights, self.switches = weights, (round_probabilities, batch_invariant)
+        self.prepared = PreparedWeights(weights) if prepare else None
+
+    def forward(
+        self, hidden: Tensor, cos_sin: Tensor, caches: CompressedCaches, batch: CompressedBatch
+    ) -> Tensor:
+        """`cos_sin` [P, R] turns the queries, the window, the entries and the output alike."""
+        given, weights = hidden, self.weights
+        if self.prepared is not None and not torch.compiler.is_compiling():
+            if not self.prepared.is_of(weights):
+                self.prepared = PreparedWeights(weights)
+            weights = self.prepared.current()
+        with torch.no_grad():
+            is_usual = isinstance(hidden, Tensor) and isinstance(caches, CompressedCaches)
+            if is_usual and under_autocast(hidden):
+                hidden = hidden.to(caches.window.dtype)
+            out = run_layer(hidden, weights, cos_sin, caches, batch, self.switches).to(given.dtype)
+        return fail_in_backward(out, [given])
+
+    def allocate_caches(
+        self,
+        allocator: CompressedAllocator,
+        *,
+        format: str | None = None,
+        entry_format: str | None = None,
+        key_format: str | None = None,
+        dtype: torch.dtype | None = None,
+        shared: CompressedCaches | None = None,
+    ) -> CompressedCaches:
+        """Caches of zeros for this layer, on the pages that `allocator` lends.
+
+        Args:
+            format: Of the window, and by default of the entries: "fp8", "int8", or one of
+                FlashMLA's, as `LatentCache.from_parts` names them. By default rows are plain.
+            key_format: "fp8" or "int8", for an indexer's keys.
+            dtype: Of the activations; by default that of plain weights, or else bfloat16.
+            shared: The caches of the earlier layer whose entries or index keys this one reads.
+        """
+        op, weights, indexer = (
+            "CompressedAttention.allocate_caches",
+            self.weights,
+            self.weights.indexer,
+        )
+        require(op, CompressedAllocator, allocator=allocator)
+        allow(op, CompressedCaches, shared=shared)
+        size, window_size, _, draft = allocator.geometry
+        if weights.rate and size % weights.rate:
+            raise ValueError(
+                f"{op}: allocator must have pages that {weights.rate} divides, got {size}"
+            )
+        dtype = dtype or (
+            weights.kv.weight.dtype if isinstance(weights.kv, Projection) else torch.bfloat16
+        )
+        require_value_dtype(op, "dtype", dtype)
+        rows = partial(_rows, op, dtype, weights.sink.device)
+
+        def own_or_shared(name: str, is_own: bool, *shape: Any) -> LatentCache:
+            if is_own:
+                return rows(allocator.pages, size // weights.rate, *shape)
+            found: LatentCache | None = getattr(shared, name, None)
+            if found is None:
+                raise ValueError(
+                    f"{op}: shared must have the {name}, which this layer does not make"
+                )
+            return found
+
+        def state(each: CompressorWeights | None) -> Tensor | None:
+            if each is None or not (carried := carried_rows(each, weights.rate)):
+                return None
+            shape = allocator.sequences, carried + draft, 2 * shape_of(each.values)[0]
+            return weights.sink.new_zeros(shape, dtype=torch.float32)
+
+        entries = keys = None
+        if weights.rate:
+            is_own = weights.compressor is not None
+            entries = own_or_shared("entries", is_own, weights.head_dim, entry_format or format)
+        if indexer is not None:
+            is_own = indexer.compressor is not None or indexer.k is not None
+            keys = own_or_shared("keys", is_own, weights.index_dim, key_format)
+        window = rows(allocator.window_pages, window_size, weights.head_dim, format)
+        states = state(weights.compressor), state(indexer and indexer.compressor)
+        return CompressedCaches(window, entries, keys, *states)
+
+    def extra_repr(self) -> str:
+        return repr(self.weights)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The prepared copy is made again: torch.save refuses its views in several dtypes."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"prepared": self.prepared is not None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.prepared = PreparedWeights(self.weights) if state["prepared"] else None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> CompressedAttention:
+        self.weights = self.weights.map(fn)
+        return self
+
+
+def _rows(
+    op: str,
+    dtype: torch.dtype,
+    device: torch.device,
+    pages: int,
+    size: int,
+    width: int,
+    format: Any,
+) -> LatentCache:
+    if format is None or format in QUANTS:
+        like: dict[str, Any] = {"dtype": dtype, "device": device, "quant": format}
+        return LatentCache.allocate(pages, size, latent_dim=width, rope_dim=0, **like)
+    known = [name for name, parts in FORMATS.items() if sum(x.width for x in parts) == width]
+    if format not in known:
+        raise ValueError(
+            f"{op}: a format for rows of {width} must be one of {[*QUANTS, *known]}, got {format!r}"
+        )
+    tensor = torch.zeros(pages, size, int(format[:3]), dtype=torch.uint8, device=device)
+    return LatentCache.from_parts(tensor, format, dtype=dtype)

@@ -1,0 +1,174 @@
+"""A compressed layer's step, and each of its three stages, as one call of an operator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latenta._core.arguments import allow, require
+from latenta._core.types import CompressedQueries
+from latenta.backends.dispatch import register
+from latenta.cache.paged import LatentCache
+from latenta.layer.compressed import composed
+from latenta.layer.compressed.operands import arguments_of
+from latenta.layer.compressed.step import CompressedBatch, CompressedCaches, Geometry
+from latenta.weights.compressed import CompressedWeights, CompressorWeights
+from latenta.weights.projections import shape_of
+
+_layer = register("compressed_layer", composed.compressed_layer)
+_prepare = register("compressed_prepare", composed.compressed_prepare)
+_attend = register("compressed_attend", composed.compressed_attend)
+_project_out = register("compressed_project_out", composed.compressed_project_out)
+
+
+def must_choose(weights: CompressedWeights, batch: CompressedBatch) -> bool:
+    return weights.top_k is not None and batch.longest // max(weights.rate, 1) > weights.top_k
+
+
+def carried_rows(compressor: CompressorWeights | None, rate: int) -> int:
+    """Of the state, between steps."""
+    return 0 if compressor is None else (1 + compressor.overlap) * rate - 1
+
+
+def _check(
+    op: str, weights: CompressedWeights, caches: CompressedCaches, batch: CompressedBatch
+) -> None:
+    require(op, CompressedWeights, weights=weights)
+    require(op, CompressedCaches, caches=caches)
+    require(op, CompressedBatch, batch=batch)
+    require(op, LatentCache, **{"caches.window": caches.window})
+    allow(op, LatentCache, **{"caches.entries": caches.entries, "caches.keys": caches.keys})
+    if batch.geometry is not None and not _fits(weights, caches, batch.geometry):
+        raise ValueError(
+            f"{op}: caches must come from allocate_caches with the allocator of this batch, whose "
+            f"window must cover the layer's {weights.window}; the allocator has {batch.geometry}"
+        )
+
+
+def _fits(weights: CompressedWeights, caches: CompressedCaches, geometry: Geometry) -> bool:
+    fits = (
+        caches.window.page_size == geometry.window_page_size and weights.window <= geometry.window
+    )
+    for cache in (caches.entries, caches.keys):
+        fits &= cache is None or cache.page_size * weights.rate == geometry.page_size
+    compressors = weights.compressor, weights.indexer and weights.indexer.compressor
+    for state, each in zip((caches.state, caches.key_state), compressors, strict=True):
+        needed = carried_rows(each, weights.rate) + geometry.draft
+        fits &= not isinstance(state, Tensor) or state.shape[1:2] >= (needed,)
+    return fits
+
+
+def _chosen(op: str, batch: CompressedBatch, key: tuple[Any, ...], tokens: int | None) -> Tensor:
+    """With `tokens`, a new tensor for this layer's choice; without, that of an earlier layer."""
+    if tokens is not None:
+        batch.chosen[key] = batch.seq_lens.new_empty(tokens, key[-1], dtype=torch.int32)
+    if key not in batch.chosen:
+        raise ValueError(
+            f"{op}: batch must first pass a layer of the same rate that chooses {key[-1]} "
+            f"{key[0]}, as this layer does not"
+        )
+    return batch.chosen[key]
+
+
+def _step(
+    op: str,
+    weights: CompressedWeights,
+    cos_sin: Tensor,
+    caches: CompressedCaches,
+    batch: CompressedBatch,
+    tokens: int,
+) -> list[Any]:
+    """The arguments that follow an operator's own, up to the switches."""
+    arguments = [*arguments_of(weights)]
+    for cache in caches[:3]:
+        parts, scales = ((None,) * 2, (None,) * 3) if cache is None else cache.operands()
+        arguments += *parts, *scales
+    arguments += caches.state, caches.key_state, batch.seq_lens, batch.cu_seqlens_q, [batch.longest]
+    arguments += batch.window_table, batch.entry_table, batch.state_table, cos_sin
+    arguments += batch.positions, batch.entry_positions, batch.window_sizes
+    selection = blocks = None
+    if must_choose(weights, batch):
+        key = "entries", weights.rate, weights.top_k
+        selection = _chosen(op, batch, key, None if weights.indexer is None else tokens)
+        if weights.candidates is not None:
+            size, count, picks = weights.candidates
+            blocks = _chosen(
+                op, batch, ("blocks", weights.rate, size, count), tokens if picks else None
+            )
+    return [*arguments, selection, blocks]
+
+
+def run_layer(
+    hidden: Tensor,
+    weights: CompressedWeights,
+    cos_sin: Tensor,
+    caches: CompressedCaches,
+    batch: CompressedBatch,
+    switches: tuple[bool, bool],
+) -> Tensor:
+    op = "CompressedAttention"
+    require(op, Tensor, hidden=hidden, cos_sin=cos_sin)
+    _check(op, weights, caches, batch)
+    out = hidden.new_empty(*hidden.shape[:1], shape_of(weights.out_up)[0])
+    _layer(hidden, out, *_step(op, weights, cos_sin, caches, batch, len(out)), *switches)
+    return out
+
+
+def compressed_prepare(
+    hidden: Tensor,
+    weights: CompressedWeights,
+    cos_sin: Tensor,
+    caches: CompressedCaches,
+    batch: CompressedBatch,
+) -> CompressedQueries:
+    """Projects, normalises and turns `hidden` [T, X]; compresses; writes the layer's caches."""
+    op = "compressed_prepare"
+    require(op, Tensor, hidden=hidden, cos_sin=cos_sin)
+    _check(op, weights, caches, batch)
+    tokens = hidden.shape[:1]
+    queries = CompressedQueries(hidden.new_empty(*tokens, weights.heads, weights.head_dim))
+    if weights.indexer is not None and must_choose(weights, batch):
+        heads = *tokens, shape_of(weights.indexer.head_weights)[0]
+        index = (
+            hidden.new_empty(*heads, weights.index_dim),
+            hidden.new_empty(heads, dtype=torch.float32),
+        )
+        queries = CompressedQueries(queries.q, *index)
+    _prepare(
+        hidden, *queries, *_step(op, weights, cos_sin, caches, batch, len(queries.q)), False, False
+    )
+    return queries
+
+
+def compressed_attend(
+    queries: CompressedQueries,
+    weights: CompressedWeights,
+    cos_sin: Tensor,
+    caches: CompressedCaches,
+    batch: CompressedBatch,
+    *,
+    round_probabilities: bool = False,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """Values [T, H, D], from one softmax over the window, the entries and the sink."""
+    op = "compressed_attend"
+    require(op, CompressedQueries, queries=queries)
+    require(op, Tensor, cos_sin=cos_sin, **{"queries.q": queries.q})
+    require(op, bool, round_probabilities=round_probabilities, batch_invariant=batch_invariant)
+    _check(op, weights, caches, batch)
+    out = queries.q.new_empty(queries.q.shape)
+    step = _step(op, weights, cos_sin, caches, batch, len(out))
+    _attend(*queries, out, *step, round_probabilities, batch_invariant)
+    return out
+
+
+def compressed_project_out(
+    values: Tensor, weights: CompressedWeights, cos_sin: Tensor, positions: Tensor
+) -> Tensor:
+    """Turns `values` [T, H, D] back by their tokens' `positions`, and projects them to [T, X]."""
+    op = "compressed_project_out"
+    require(op, Tensor, values=values, cos_sin=cos_sin, positions=positions)
+    require(op, CompressedWeights, weights=weights)
+    out = values.new_empty(*values.shape[:1], shape_of(weights.out_up)[0])
+    _project_out(values, cos_sin, positions, out, *arguments_of(weights))
+    return out

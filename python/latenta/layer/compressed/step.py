@@ -1,0 +1,60 @@
+"""What a compressed layer keeps, and what one step adds to it."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from latenta.cache.paged import LatentCache
+
+
+class CompressedCaches(NamedTuple):
+    """Rows are latents with R = 0. Layers that share entries or keys hold the same cache."""
+
+    window: LatentCache  # In any form, like `entries`
+    entries: LatentCache | None = None
+    keys: LatentCache | None = None  # An indexer's: plain or 8-bit
+    state: Tensor | None = None  # The compressor's, as `compress` takes it
+    key_state: Tensor | None = None  # That of the indexer's compressor
+
+
+class Geometry(NamedTuple):
+    """What an allocator assumes of the caches."""
+
+    page_size: int  # Tokens whose entries share a page
+    window_page_size: int
+    window: int
+    draft: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CompressedBatch:
+    """The new tokens of B sequences, packed one after another. All layers of a step share it.
+
+    `CompressedAllocator.extend` makes one.
+
+    Attributes:
+        seq_lens: [B], the new tokens included.
+        cu_seqlens_q: [B + 1].
+        longest: No sequence is longer. A captured step can be replayed with any lengths up to it.
+        window_table: [B, columns]. Token p lies in the page of column `p // page_size % columns`.
+            Only the pages of the new tokens and of their windows are read.
+        entry_table: [B, pages], for entries and index keys.
+        state_table: [B, columns], as in `compress`.
+        positions: [T] rows of `cos_sin`; by default each token's place.
+        entry_positions: [T], as `positions` of `compress`.
+        window_sizes: [T], for tokens whose window is shorter than the layer's.
+    """
+
+    seq_lens: Tensor
+    cu_seqlens_q: Tensor
+    longest: int
+    window_table: Tensor
+    entry_table: Tensor | None = None
+    state_table: Tensor | None = None
+    positions: Tensor | None = None
+    entry_positions: Tensor | None = None
+    window_sizes: Tensor | None = None
+    geometry: Geometry | None = None
+    # What indexers have chosen, for later layers
+    chosen: dict[tuple[Any, ...], Tensor] = field(default_factory=dict, repr=False)

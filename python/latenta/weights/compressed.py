@@ -1,0 +1,193 @@
+"""The weights of one attention layer of DeepSeek-V4 or V4.1."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from latenta._core.arguments import allow, require, require_count, require_number
+from latenta._core.provided import PROVIDED
+from latenta._core.types import HeadNorm
+from latenta.weights import quantization
+from latenta.weights.projections import (
+    AnyProjection,
+    Int8Projection,
+    Projection,
+    check_form,
+    mapped,
+    shape_of,
+)
+
+
+class CompressorWeights(NamedTuple):
+    """As `compress` takes them; n is 2 with `overlap`, else 1."""
+
+    values: AnyProjection  # [n * D, X]
+    gates: AnyProjection | None  # Likewise; None if an entry is one token
+    position_bias: Tensor | None  # [rate, n * D]
+    norm: HeadNorm  # [D]
+    overlap: bool = False
+
+
+class EntryIndexerWeights(NamedTuple):
+    """I heads of width W. With neither `compressor` nor `k`, an earlier layer caches the keys."""
+
+    q: AnyProjection  # [I * W, Q]
+    head_weights: AnyProjection  # [I, X]
+    compressor: CompressorWeights | None = None
+    k: AnyProjection | None = None  # [W, D], of the layer's entries before they are turned
+    k_norm: HeadNorm | None = None
+
+
+class Candidates(NamedTuple):
+    """The layer that `picks` keeps each token's newest block of entries and its best ones. The
+    indexers of later layers choose only among those."""
+
+    block_size: int
+    blocks: int
+    picks: bool = False
+
+
+_LEAVES = Tensor, HeadNorm, *get_args(AnyProjection)
+_QUANTISED = ("q_down", "q_up", "kv", "out_down", "out_up", "indexer.q")  # As in published files
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class CompressedWeights:
+    """X is the hidden width, Q the query rank, and D the width of a head and of a cached row."""
+
+    heads: int
+    scale: float  # Of the softmax
+    window: int
+    kv: AnyProjection  # [D, X]
+    kv_norm: HeadNorm
+    rate: int = 0  # Tokens in an entry; 0 in a layer that sees only its window
+    compressor: CompressorWeights | None = None  # Without one, an earlier layer caches the entries
+    q_down: AnyProjection  # [Q, X]
+    q_norm: HeadNorm
+    q_up: AnyProjection  # [H * D, Q]
+    head_eps: float | None = None  # If set, each query head gets a norm without a weight
+    top_k: int | None = None  # A sparse layer sees so many entries
+    indexer: EntryIndexerWeights | None = None  # Without one, it takes an earlier layer's choice
+    candidates: Candidates | None = None
+    sink: Tensor  # [H], float32
+    groups: int
+    out_down: AnyProjection  # [G * O, H * D / G]. Its input is never quantised.
+    out_up: AnyProjection  # [X, G * O]
+
+    def __post_init__(self) -> None:
+        op = "CompressedWeights"
+        require_count(op, 1, heads=self.heads, window=self.window, groups=self.groups)
+        require_count(op, 0, rate=self.rate)
+        require_number(op, "scale", self.scale)
+        require(op, Tensor, sink=self.sink)
+        allow(op, int, top_k=self.top_k)
+        allow(op, EntryIndexerWeights, indexer=self.indexer)
+        allow(op, Candidates, candidates=self.candidates)
+        norms: dict[str, Any] = {"q_norm": self.q_norm, "kv_norm": self.kv_norm}
+        matrices = {name: getattr(self, name) for name in _QUANTISED[:5]}
+        compressors = {"compressor": self.compressor}
+        if (indexer := self.indexer) is not None:
+            compressors["indexer.compressor"] = indexer.compressor
+            matrices |= {"indexer.q": indexer.q, "indexer.head_weights": indexer.head_weights}
+            if indexer.k is not None or indexer.k_norm is not None:
+                matrices["indexer.k"], norms["indexer.k_norm"] = indexer.k, indexer.k_norm
+        allow(op, CompressorWeights, **compressors)
+        for name, each in compressors.items():
+            if each is not None:
+                matrices[f"{name}.values"], norms[f"{name}.norm"] = each.values, each.norm
+                matrices |= {} if each.gates is None else {f"{name}.gates": each.gates}
+        require(op, HeadNorm, **norms)
+        for name, matrix in matrices.items():
+            check_form(op, name, matrix)
+        for name, norm in norms.items():
+            if norm.offset != 0:
+                raise ValueError(f"{op}: {name} must have no offset, got {norm.offset}")
+
+    @classmethod
+    def from_module(cls, attention: torch.nn.Module) -> CompressedWeights:
+        """Views of the parameters of transformers' `DeepseekV4Attention`; fp8 stays fp8."""
+        op = "CompressedWeights.from_module"
+        weights: CompressedWeights = PROVIDED["compressed_weights_of"](op, attention)
+        return weights
+
+    @property
+    def hidden_dim(self) -> int:
+        return shape_of(self.kv)[1]
+
+    @property
+    def head_dim(self) -> int:
+        return shape_of(self.kv)[0]
+
+    @property
+    def index_dim(self) -> int:
+        """W; 0 without an indexer."""
+        if self.indexer is None:
+            return 0
+        return shape_of(self.indexer.q)[0] // max(shape_of(self.indexer.head_weights)[0], 1)
+
+    def parts(self) -> dict[str, Any]:
+        """Each projection, norm and other tensor, by a name such as "indexer.compressor.gates"."""
+        return dict(_parts("", {x.name: getattr(self, x.name) for x in fields(self)}))
+
+    def matrices(self) -> dict[str, AnyProjection]:
+        return {name: x for name, x in self.parts().items() if isinstance(x, AnyProjection)}
+
+    def may_pack(self, name: str) -> bool:
+        """Each group takes its own rows of `out_down`, which must then be whole panels."""
+        is_whole = shape_of(self.out_down)[0] % (64 * self.groups) == 0
+        return name != "out_down" or (is_whole and not isinstance(self.out_down, Int8Projection))
+
+    def with_parts(self, parts: Mapping[str, Any]) -> CompressedWeights:
+        def rebuilt(name: str, old: Any) -> Any:
+            if name in parts or not isinstance(old, CompressorWeights | EntryIndexerWeights):
+                return parts.get(name, old)
+            return type(old)(*(rebuilt(f"{name}.{x}", y) for x, y in old._asdict().items()))
+
+        return replace(
+            self, **{x.name: rebuilt(x.name, getattr(self, x.name)) for x in fields(self)}
+        )
+
+    def map(self, convert: Callable[[Tensor], Tensor]) -> CompressedWeights:
+        """The same layer with every tensor converted; codes, scales and sink keep their dtypes."""
+
+        def one(part: Any) -> Any:
+            if isinstance(part, HeadNorm):
+                return part if part.weight is None else part._replace(weight=convert(part.weight))
+            return convert(part) if isinstance(part, Tensor) else mapped(part, convert)
+
+        parts = {name: one(part) for name, part in self.parts().items()}
+        if parts["sink"].dtype != self.sink.dtype:
+            parts["sink"] = self.sink.to(parts["sink"].device)
+        return self.with_parts(parts)
+
+    def quantize(self, form: str) -> CompressedWeights:
+        """The same layer in "fp8" or "int8", but for its compressors and head weights."""
+        op = "CompressedWeights.quantize"
+        if form not in ("fp8", "int8"):
+            raise ValueError(f"{op}: form must be 'fp8' or 'int8', got {form!r}")
+        return self.with_parts(
+            {
+                name: quantization.in_form(op, name, part, form)
+                for name, part in self.matrices().items()
+                if name in _QUANTISED and isinstance(part, Projection)
+            }
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"CompressedWeights(hidden={self.hidden_dim}, heads={self.heads}, "
+            f"head={self.head_dim}, window={self.window}, rate={self.rate}, top_k={self.top_k})"
+        )
+
+
+def _parts(prefix: str, members: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, member in members.items():
+        if isinstance(member, (CompressorWeights, EntryIndexerWeights)):
+            yield from _parts(f"{prefix}{name}.", member._asdict())
+        elif isinstance(member, _LEAVES):
+            yield prefix + name, member
