@@ -50,6 +50,11 @@ def run(options: argparse.Namespace) -> int:
         raise CommandError(f"--host {options.host} --port {options.port}: {error}") from error
     model = options.model or str(sample_model(console))
     config = load_config(model)
+    if config.model_type == "deepseek_v4":
+        raise CommandError(
+            f"{model} is a deepseek_v4 model, which has no continuous batching in transformers. "
+            "Call `latenta.enable` and `generate` from Python"
+        )
     if not {config.model_type, config.get_text_config().model_type} & {
         *FAMILIES,
         *ALIASES,

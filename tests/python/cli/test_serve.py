@@ -103,3 +103,6 @@ def test_what_cannot_be_served_is_said_before_anything_loads(tmp_path, capsys):
         assert "Address already in use" in capsys.readouterr().err
     assert main(["serve", str(tmp_path), port]) == 1
     assert "`latenta convert` rewrites" in capsys.readouterr().err
+    AutoConfig.for_model("deepseek_v4").save_pretrained(tmp_path)
+    assert main(["serve", str(tmp_path), port]) == 1
+    assert "no continuous batching" in capsys.readouterr().err
