@@ -194,6 +194,8 @@ void define_project_out(nb::module_& module) {
 void define_compress(nb::module_& module) {
   struct Call : CompressArgs {
     CacheOperands entries;
+    Optional norm_weight;
+    Numbers norm_numbers;
   };
   Operator<Call> op("compress");
   op.FIELD(values)
@@ -201,9 +203,8 @@ void define_compress(nb::module_& module) {
       .FIELD(rate)
       .FIELD(overlap)
       .FIELD(position_bias)
-      .IN(norm, weight)
-      .IN(norm, eps)
-      .IN(norm, offset)
+      .FIELD(norm_weight)
+      .FIELD(norm_numbers)
       .FIELD(cos_sin)
       .FIELD(positions)
       .FIELD(seq_lens)
@@ -215,6 +216,7 @@ void define_compress(nb::module_& module) {
   add_cache(op, "cache_", &Call::entries, 'c');
   op.define(module, [](Call& call, const Context& context) {
     call.cache = call.entries.cache();
+    call.norm = norm_of(call.norm_weight, call.norm_numbers);
     compress(call, context);
   });
 }

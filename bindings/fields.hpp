@@ -161,6 +161,14 @@ struct CacheOperands {
 /// A weight with four axes is packed: it is the matrix as [outputs / 64, 64, inputs / run, run].
 void notice_packing(std::string_view op, Projection& projection);
 
+/// The eps and the offset of a HeadNorm, if there is one.
+using Numbers = std::optional<std::array<float, 2>>;
+
+inline std::optional<HeadNorm> norm_of(const Optional& weight, const Numbers& numbers) {
+  if (!numbers) return std::nullopt;
+  return HeadNorm{weight, (*numbers)[0], (*numbers)[1]};
+}
+
 Pairing pairing_named(std::string_view op, std::string_view name);
 
 void define_operators(nb::module_& module);

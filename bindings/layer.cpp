@@ -18,7 +18,14 @@ enum Part : std::uint8_t {
   kIndexNorm,  // Weight and bias
   kFp8Uk,
   kFp8Uv,  // Weight and scale
-  kParts
+  kGate,
+  kSinks,
+  kRopeNorm,
+  kHeadScaling,  // Slope and bias
+  kIndexInputNorm,
+  kIndexHeadScaling,
+  kPoolGates,
+  kPoolBias,
 };
 
 /// What both operators take.
@@ -35,6 +42,9 @@ struct LayerCall : RoledWeights {
                 .cache = cache.cache(),
                 .options = options};
     if (keys.latent) layer.key_cache = keys.cache();
+    layer.key_state = key_state;
+    layer.weights.window = window;
+    if (has(kSinks)) layer.weights.sink = projection(kSinks).weight;
     if (has(kFp8Uk)) {
       const Projection uk = projection(kFp8Uk);
       const Projection uv = projection(kFp8Uv);
@@ -63,6 +73,8 @@ struct LayerCall : RoledWeights {
   CacheOperands cache;
   CacheOperands keys;
   Step step;
+  std::optional<Index> window;
+  Optional key_state;
   Lengths lengths;
   Lengths new_tokens;
 };
@@ -91,6 +103,7 @@ void add_layer(Operator<Call>& op, bool writes_caches) {
     LATENTA_ATTENTION_OPTIONS(LATENTA_APPEND)
 #undef LATENTA_APPEND
   }(static_cast<LayerOptions*>(nullptr));
+  op.FIELD(window);
 }
 
 struct RunCall : LayerCall {
@@ -104,13 +117,31 @@ struct RunCall : LayerCall {
     all.out = projection(kOut);
     if (has(kQDown)) own.q_down = projection(kQDown);
     if (has(kQNorm)) own.q_norm = norm(kQNorm, q_eps);
+    const auto scaling = [&](Part part) -> std::optional<HeadScaling> {
+      if (!has(part)) return std::nullopt;
+      return HeadScaling{projection(part).weight, projection(part).bias.value_or(TensorView{})};
+    };
+    const std::array<float, 2> eps = more_eps.value_or(std::array<float, 2>{});
+    if (has(kGate)) all.gate = projection(kGate);
+    if (has(kRopeNorm)) all.rope_norm = norm(kRopeNorm, eps[0]);
+    all.head_scaling = scaling(kHeadScaling);
+    all.gated_queries = gated_queries;
+    all.shares_latents = shares_latents;
     if (!has(kIndexQ)) return;
     const RmsNorm k_norm = norm(kIndexNorm, index_eps);
     all.indexer = {.q = projection(kIndexQ),
                    .k = projection(kIndexK),
                    .k_norm = {k_norm.weight, k_norm.bias.value_or(TensorView{}), k_norm.eps},
                    .head_weights = projection(kIndexHeadWeights),
-                   .pairing = pairing_named("mla_layer", index_pairing)};
+                   .pairing = pairing_named("mla_layer", index_pairing),
+                   .turns_last = index_turns_last,
+                   .head_scaling = scaling(kIndexHeadScaling)};
+    if (has(kIndexInputNorm)) {
+      const Projection both = projection(kIndexInputNorm);
+      all.indexer->input_norm = {both.weight, both.bias.value_or(TensorView{}), eps[1]};
+    }
+    if (has(kPoolGates))
+      all.indexer->pooling = {projection(kPoolGates), projection(kPoolBias).weight};
   }
 
   TensorView hidden;
@@ -121,6 +152,10 @@ struct RunCall : LayerCall {
   float index_eps = 0;
   std::string_view pairing;
   std::string_view index_pairing;
+  Numbers more_eps;  ///< Of the rope key's norm, and of the norm before an indexer
+  bool gated_queries = false;
+  bool shares_latents = false;
+  bool index_turns_last = false;
 };
 
 void define_run(nb::module_& module) {
@@ -138,6 +173,12 @@ void define_run(nb::module_& module) {
       .FIELD(pairing)
       .FIELD(index_pairing);
   add_layer(op, true);
+  op.RESULT(key_state, 'i')
+      .IN(step, state_table)
+      .FIELD(more_eps)
+      .FIELD(gated_queries)
+      .FIELD(shares_latents)
+      .FIELD(index_turns_last);
   op.define(module, [](Call& call, const Context& context) {
     Layer layer = call.layer();
     call.add_other_weights(layer.weights);

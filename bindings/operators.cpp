@@ -295,14 +295,6 @@ void define_products(nb::module_& module) {
       });
 }
 
-/// The eps and the offset of a HeadNorm, if there is one.
-using Numbers = std::optional<std::array<float, 2>>;
-
-std::optional<HeadNorm> norm_of(const Optional& weight, const Numbers& numbers) {
-  if (!numbers) return std::nullopt;
-  return HeadNorm{weight, (*numbers)[0], (*numbers)[1]};
-}
-
 void define_mrope(nb::module_& module) {
   struct Call : MropeArgs {
     bool adjacent = false;

@@ -20,6 +20,7 @@ add_library(latenta STATIC
   layer/plan.cpp
   layer/prepare.cpp
   layer/run.cpp
+  layer/unfused.cpp
   ops/bmm_transpose.cpp
   ops/cache.cpp
   ops/check.cpp

@@ -20,7 +20,7 @@ struct CompressArgs {
   /// An entry pools the first D channels of the group before and the last D of its own group.
   bool overlap = false;
   std::optional<TensorView> position_bias{};  ///< [m, n D], added to the gates
-  HeadNorm norm{};
+  std::optional<HeadNorm> norm{};
   TensorView cos_sin{};  ///< [P, R]: turns an entry's last R channels, in adjacent pairs
   /// [T]: the row of `cos_sin` for the entry that a token closes; by default g m. Those of other
   /// tokens may hold anything.

@@ -24,6 +24,19 @@ struct LayerNorm {
   float eps = 1e-6F;
 };
 
+/// Head h of a query takes slope[h] * (query_scale[t] - 1) + bias[h] in place of query_scale[t].
+struct HeadScaling {
+  TensorView slope{};  ///< [heads], any value dtype
+  TensorView bias{};
+};
+
+/// An index key pools m tokens' keys, as in CompressArgs. A query sees all tokens of its best
+/// top_k / m groups and of the unfinished one, so top_k + 1 is a multiple of m.
+struct KeyPooling {
+  Projection gates{};          ///< [W, D]
+  TensorView position_bias{};  ///< [m, W]
+};
+
 /// Chooses the keys of a sparse layer. The first R channels of its queries and keys turn.
 struct IndexerWeights {
   Projection q{};             ///< [I * W, query rank]
@@ -31,6 +44,10 @@ struct IndexerWeights {
   LayerNorm k_norm{};         ///< [W]
   Projection head_weights{};  ///< [I, D]; may have a dtype of its own
   Pairing pairing = Pairing::kHalves;
+  bool turns_last = false;                ///< The last R channels turn
+  std::optional<LayerNorm> input_norm{};  ///< [D]. With it, `q` takes the normalised hidden state
+  std::optional<HeadScaling> head_scaling{};
+  std::optional<KeyPooling> pooling{};
 };
 
 /// Copies of W_uk and W_uv for bmm_transpose_fp8, each with a float32 scale [H].
@@ -48,6 +65,17 @@ struct LayerWeights {
   std::optional<std::int64_t> top_k{};      ///< A sparse layer attends to so many keys
   std::optional<IndexerWeights> indexer{};  ///< Without one, it takes an earlier layer's choice
   std::optional<Fp8Heads> fp8_heads{};      ///< If set, they enter and leave the latent space
+  /// [H, D] or [H * V, D]. The values are multiplied by the sigmoid of its result.
+  std::optional<Projection> gate{};
+  /// `q_up` takes q_inner and then q_down's own result, and gives each head V gates after its
+  /// query.
+  bool gated_queries = false;
+  std::optional<TensorView> sink{};      ///< As in MlaDecodeArgs
+  std::optional<std::int64_t> window{};  ///< Likewise; not in a sparse layer
+  std::optional<RmsNorm> rope_norm{};    ///< [R], of the rope key before it turns
+  std::optional<HeadScaling> head_scaling{};
+  /// An earlier layer writes the cache, and `kv_down` and `kv_norm` are not read.
+  bool shares_latents = false;
 };
 
 /// The last three are those of MlaDecodeArgs.
@@ -63,6 +91,7 @@ struct Layer {
   LatentCache cache{};
   std::optional<LatentCache> key_cache{};  ///< An indexer's keys, as latents with R = 0
   LayerOptions options{};
+  std::optional<TensorView> key_state{};  ///< With KeyPooling: `state` of CompressArgs
 };
 
 enum class Path : std::uint8_t {
@@ -120,6 +149,7 @@ struct Step {
   std::optional<TensorView> selection{};
   std::optional<TensorView> key_block_table{};  ///< Of `key_cache`; by default `block_table`
   std::optional<TensorView> key_slots{};        ///< Likewise
+  std::optional<TensorView> state_table{};      ///< Of `key_state`; by default `block_table`
 };
 
 /// What `prepare` leaves for `attend`.
@@ -130,6 +160,7 @@ struct Queries {
   /// [T, I, W] and [T, I]. With them, `attend` chooses the keys of sparse routes.
   std::optional<TensorView> index_q{};
   std::optional<TensorView> index_weights{};
+  std::optional<TensorView> gates{};  ///< [T, H, 1 or V], in a layer that has some
 };
 
 struct PrepareArgs {

@@ -30,6 +30,7 @@ from latenta.layer.compressed.stages import (
     compressed_project_out,
 )
 from latenta.layer.compressed.step import CompressedBatch, CompressedCaches
+from latenta.layer.indexer import PooledKeys
 from latenta.layer.pages import OutOfPagesError, PageAllocator
 from latenta.models import files as _files  # noqa: F401 - provides MLAWeights.from_pretrained
 from latenta.models.rope_tables import rope_table_for
@@ -48,7 +49,7 @@ from latenta.weights.compressed import (
     CompressorWeights,
     EntryIndexerWeights,
 )
-from latenta.weights.indexer import IndexerWeights, LayerNorm
+from latenta.weights.indexer import HeadScaling, IndexerWeights, KeyPooling, LayerNorm
 from latenta.weights.mla import MLAWeights, RMSNorm
 from latenta.weights.prepared import PreparedWeights
 from latenta.weights.projections import (
@@ -78,15 +79,18 @@ __all__ = [
     "EntryIndexerWeights",
     "Fp8Projection",
     "HeadNorm",
+    "HeadScaling",
     "IndexerWeights",
     "InstructionSet",
     "Int8Projection",
+    "KeyPooling",
     "LatentCache",
     "LayerNorm",
     "MLAAttention",
     "MLAWeights",
     "OutOfPagesError",
     "PageAllocator",
+    "PooledKeys",
     "PreparedWeights",
     "Projection",
     "Queries",

@@ -63,6 +63,8 @@ struct KernelTable {
   const Kernel<SparseMlaArgs>* sparse_mla;
   const Kernel<CountArgs>* count_indices;
   const Kernel<VisibleKeysArgs>* visible_keys;
+  const Kernel<ExpandGroupsArgs>* expand_groups;
+  const Kernel<ScaleHeadsArgs>* scale_heads;
   const Kernel<IndexRowsArgs>* index_rows;
   const Kernel<MropeArgs>* norm_rope;  ///< mrope with more than a plain rotation
   const Kernel<TokenPlacesArgs>* token_places;

@@ -26,6 +26,7 @@ class RouteStage {
         latent_dim_(layer_.cache.latent.shape[2]),
         value_dim_(args.values.shape[2]),
         nope_dim_(layer_.weights.attention.kv_up.weight.shape[0] / heads_ - value_dim_),
+        rate_(pooling_rate(layer_.weights)),
         dtype_(args.values.dtype),
         q_(own_tokens(queries_.q)),
         q_rope_(own_tokens(queries_.q_rope)),
@@ -73,9 +74,12 @@ class RouteStage {
   }
 
   template <typename Args>
-  void attention(void (*op)(const Args&, const Context&), std::type_identity_t<Args> args) const {
+  void attention(void (*op)(const Args&, const Context&), std::type_identity_t<Args> args,
+                 bool is_whole = true) const {
     copy_options(layer_.options, args);
     args.scale = layer_.weights.scale;
+    if (is_whole) args.sink = layer_.weights.sink;
+    if constexpr (requires { args.window; }) args.window = layer_.weights.window;
     pipeline_.call(op, args);
   }
 
@@ -125,7 +129,7 @@ class RouteStage {
 
   /// Attends to the keys at `slots`, expanded for each head.
   void expanded(const TensorView& slots, const TensorView& key_offsets, bool causal,
-                const TensorView& out, const TensorView& lse) const {
+                const TensorView& out, const TensorView& lse, bool is_whole = true) const {
     const Pipeline::Scope scope(pipeline_);
     const Index keys = slots.shape[0];
     const TensorView latent = pipeline_.take(dtype_, {keys, latent_dim_});
@@ -134,16 +138,18 @@ class RouteStage {
     pipeline_.call(read_cache, {layer_.cache, slots, latent, rope});
     pipeline_.call(project, {as_one_head(latent), layer_.weights.attention.kv_up, HeadRows{},
                              as_one_head(both)});
-    attention(varlen_attention, {.q = q_,
-                                 .k = both.split(1, heads_).narrow(2, 0, nope_dim_),
-                                 .v = both.split(1, heads_).narrow(2, nope_dim_, value_dim_),
-                                 .cu_seqlens_q = own_.offsets,
-                                 .cu_seqlens_k = key_offsets,
-                                 .q_rope = q_rope_,
-                                 .k_rope = as_one_head(rope),
-                                 .causal = causal,
-                                 .out = out,
-                                 .lse = lse});
+    attention(varlen_attention,
+              {.q = q_,
+               .k = both.split(1, heads_).narrow(2, 0, nope_dim_),
+               .v = both.split(1, heads_).narrow(2, nope_dim_, value_dim_),
+               .cu_seqlens_q = own_.offsets,
+               .cu_seqlens_k = key_offsets,
+               .q_rope = q_rope_,
+               .k_rope = as_one_head(rope),
+               .causal = causal,
+               .out = out,
+               .lse = lse},
+              is_whole);
   }
 
   /// One sequence: its earlier keys in chunks, then its new ones under the causal mask.
@@ -155,19 +161,25 @@ class RouteStage {
     };
     const std::array outs{new_out(), new_out()};
     const std::array lses{new_lse(route_.tokens), new_lse(route_.tokens)};
-    for (Index first = 0, end = 0; first < length; first = end) {
+    // A window's keys are few, and are one chunk with the new ones.
+    const std::optional<Index> window = layer_.weights.window;
+    const Index start = window ? std::max<Index>(context - *window + (step_.causal ? 1 : 0), 0) : 0;
+    for (Index first = start, end = 0; first < length; first = end) {
       const Pipeline::Scope scope(pipeline_);
-      end = first < context ? first + std::min(layer_.options.context_chunk, context - first)
-                            : length;
+      end = first < context && !window
+                ? first + std::min(layer_.options.context_chunk, context - first)
+                : length;
       const TensorView offsets = counted({.step = end - first}, 2);
       const TensorView places = counted({.first = first}, end - first);
       const TensorView slots = pipeline_.take(DType::kInt64, {end - first});
       pipeline_.call(slots_of, {places, table_, layer_.cache.latent.shape[1], offsets, slots});
-      const std::size_t own = first == 0 ? 0 : 1;
-      const bool alone = first == 0 && end == length;
-      expanded(slots, offsets, first == context, alone ? values_ : outs.at(own), lses.at(own));
+      const std::size_t own = first == start ? 0 : 1;
+      const bool alone = first == start && end == length;
+      expanded(slots, offsets, step_.causal && end == length, alone ? values_ : outs.at(own),
+               lses.at(own), alone);
       if (own > 0)
-        pipeline_.call(merge_states, {outs, lses, end == length ? values_ : outs[0], lses[0]});
+        pipeline_.call(merge_states, {outs, lses, end == length ? values_ : outs[0], lses[0],
+                                      end == length ? layer_.weights.sink : std::nullopt});
     }
   }
 
@@ -180,7 +192,9 @@ class RouteStage {
                                .top_k = *layer_.weights.top_k,
                                .visible = pipeline_.take(DType::kInt64, {route_.tokens}),
                                .counts = pipeline_.take(DType::kInt64, {route_.tokens}),
-                               .scored = pipeline_.take(DType::kInt64, {route_.sequences})};
+                               .scored = pipeline_.take(DType::kInt64, {route_.sequences}),
+                               .rate = rate_,
+                               .keys = pipeline_.take(DType::kInt64, {route_.tokens})};
     pipeline_.call(&KernelTable::visible_keys, keys);
     if (queries_.index_q) select(keys, selection);
     for (Index first = 0; first < route_.tokens; first += kSparseChunk) {
@@ -201,25 +215,25 @@ class RouteStage {
   void select(const VisibleKeysArgs& keys, const TensorView& selection) const {
     const Index most = std::max<Index>(kChunkScores / std::max<Index>(route_.longest, 1), 1);
     if (route_.sequences > 1 || route_.tokens <= most || selects_at_once(pipeline_, route_.tokens))
-      return select_rows({0, route_.tokens}, {keys.scored, own_.offsets}, keys.visible, selection);
+      return select_rows({0, route_.tokens}, {keys.scored, own_.offsets}, keys, selection);
     // A chunk is a sequence that ends with the keys of its last token.
     for (Index first = 0; first < route_.tokens; first += most) {
       const Pipeline::Scope scope(pipeline_);
       const Range rows{first, std::min(first + most, route_.tokens)};
-      const Sequences chunk{keys.visible.narrow(0, rows.end - 1, 1),
+      const Sequences chunk{keys.keys.narrow(0, rows.end - 1, 1),
                             counted({.step = rows.size()}, 2)};
-      select_rows(rows, chunk, keys.visible, selection);
+      select_rows(rows, chunk, keys, selection);
     }
   }
 
-  void select_rows(Range rows, const Sequences& scored, const TensorView& visible,
+  void select_rows(Range rows, const Sequences& scored, const VisibleKeysArgs& keys,
                    const TensorView& selection) const {
     if (!queries_.index_q || !queries_.index_weights || !layer_.key_cache) return;  // Checked
     const Pipeline::Scope scope(pipeline_);
     const Index top_k = selection.shape[1];
     const bool at_once = selects_at_once(pipeline_, rows.size());
     TensorView scores =
-        pipeline_.take(DType::kFloat32, {at_once ? 1 : rows.size(), route_.longest});
+        pipeline_.take(DType::kFloat32, {at_once ? 1 : rows.size(), route_.longest / rate_});
     scores.shape[0] = rows.size();
     const TensorView places = pipeline_.take(DType::kInt32, {rows.size() * top_k});
     const TensorView key_table = step_.key_block_table.value_or(step_.block_table);
@@ -230,14 +244,21 @@ class RouteStage {
         .block_table = own_pages(key_table, *layer_.key_cache),
         .seq_lens = scored.seq_lens,
         .cu_seqlens_q = scored.offsets,
-        .causal = step_.causal,
-        .out = scores};
+        .causal = false,
+        .out = scores,
+        .visible = rows_of(keys.keys, rows)};
+    const TensorView tokens = places.split(0, rows.size());
+    const TensorView best =
+        rate_ > 1 ? pipeline_.take(DType::kInt32, {rows.size(), top_k / rate_}) : tokens;
     if (at_once) {
-      pipeline_.call(select_keys, {scoring, rows_of(visible, rows), places.split(0, rows.size())});
+      pipeline_.call(select_keys, {scoring, rows_of(keys.keys, rows), best});
     } else {
       pipeline_.call(index_scores, scoring);
-      pipeline_.call(topk_indices, {scores, rows_of(visible, rows), places.split(0, rows.size())});
+      pipeline_.call(topk_indices, {scores, rows_of(keys.keys, rows), best});
     }
+    if (rate_ > 1)
+      pipeline_.call(&KernelTable::expand_groups,
+                     {best, rows_of(keys.visible, rows), rate_, tokens});
     TensorView slots = places;  // The rows of the selection, as one list
     slots.data = selection.at(rows.begin);
     slots.dtype = selection.dtype;
@@ -255,6 +276,7 @@ class RouteStage {
   Index latent_dim_;
   Index value_dim_;
   Index nope_dim_;
+  Index rate_;
   DType dtype_;
   TensorView q_;
   TensorView q_rope_;
@@ -270,6 +292,8 @@ void attend(Pipeline& pipeline, const AttendArgs& args) {
     const Pipeline::Scope scope(pipeline);
     if (route.tokens > 0) RouteStage(pipeline, args, route).run();
   }
+  if (args.queries.gates)
+    pipeline.call(&KernelTable::scale_heads, {args.values, args.queries.gates});
 }
 
 }  // namespace latenta::stages

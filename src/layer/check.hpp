@@ -3,6 +3,7 @@
 
 #include "latenta/layer.hpp"
 #include "ops/check.hpp"
+#include "ops/host_indices.hpp"
 
 namespace latenta {
 
@@ -13,6 +14,8 @@ class LayerCheck {
 
   /// Its shapes, and that the plan covers `tokens`.
   void step(const Step& step, Index tokens) const;
+  /// What `mla_preprocess` would check of them, in a layer that does without it.
+  void angles(const Step& step) const;
   /// The input and weights of `prepare`.
   void hidden(const TensorView& hidden) const;
   void queries(const Queries& queries, const Step& step) const;
@@ -22,6 +25,9 @@ class LayerCheck {
   void pages(const Step& step, const Context& context) const;
 
  private:
+  void variations() const;
+  void head_scaling(const std::optional<HeadScaling>& scaling, Index heads) const;
+  void positions(const Step& step, HostIndices& host) const;
   void routes(const Step& step, Index tokens) const;
   void indexer(const IndexerWeights& weights) const;
   void plan_fits_lengths(const Step& step) const;

@@ -6,17 +6,6 @@
 #include "layer/stages.hpp"
 
 namespace latenta::stages {
-namespace {
-
-/// `heads` [T, H, D] as [T, H * D]; its rows must be dense.
-TensorView flattened(TensorView heads) {
-  heads.rank = 2;
-  heads.shape = {heads.shape[0], heads.shape[1] * heads.shape[2]};
-  heads.strides = {heads.strides[0], 1};
-  return heads;
-}
-
-}  // namespace
 
 CompressArgs compression_of(const CompressorWeights& weights, Index rate,
                             const CompressedStep& step, const LatentCache& cache,

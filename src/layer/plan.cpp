@@ -36,7 +36,9 @@ void require(bool holds, const Parts&... parts) {
 LayerShape shape_of(const Layer& layer) {
   const MlaWeights& weights = layer.weights.attention;
   require(weights.heads >= 1, "heads must be at least 1, got ", weights.heads);
-  const Index nope = weights.q_up.weight.shape[0] / weights.heads - layer.cache.rope.shape[2];
+  const Index gates = layer.weights.gated_queries ? layer.weights.out.weight.shape[1] : 0;
+  const Index nope =
+      (weights.q_up.weight.shape[0] - gates) / weights.heads - layer.cache.rope.shape[2];
   return {.latent_dim = layer.cache.latent.shape[2],
           .nope_dim = nope,
           .value_dim = weights.kv_up.weight.shape[0] / weights.heads - nope,

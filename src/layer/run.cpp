@@ -40,6 +40,8 @@ Queries take_queries(Pipeline& pipeline, const RunArgs& args, const LayerShape& 
     queries.index_q = pipeline.take(dtype, {tokens, count, indexer->k.weight.shape[0]});
     queries.index_weights = pipeline.take(DType::kFloat32, {tokens, count});
   }
+  if (const Index gates = stages::gate_width(layer); gates > 0)
+    queries.gates = pipeline.take(dtype, {tokens, heads, gates});
   return queries;
 }
 
@@ -63,6 +65,7 @@ Check check_shapes(const PrepareArgs& args) {
   const LayerCheck layer(check, args.layer);
   layer.hidden(args.hidden);
   layer.step(args.step, args.hidden.shape[0]);
+  layer.angles(args.step);
   layer.queries(args.queries, args.step);
   return check;
 }
@@ -91,6 +94,7 @@ Check check_shapes(const RunArgs& args) {
   const LayerCheck layer(check, args.layer);
   layer.hidden(args.hidden);
   layer.step(args.step, args.hidden.shape[0]);
+  layer.angles(args.step);
   const LayerShape shape = shape_of(args.layer);
   check.that(shape.nope_dim >= 0 && shape.value_dim >= 0,
              "the cache must have the rope width of the weights, got ",
@@ -132,7 +136,8 @@ void run_steps(const Args& args, const Context& context, std::initializer_list<N
     if constexpr (std::is_same_v<Args, RunArgs>) {
       if (pipeline.is_running() && pipeline.is_on_cpu()) {
         const LayerWeights& weights = args.layer.weights;
-        return cpu::StepWeights(weights.attention, args.layer.cache.rope.shape[2],
+        const Index query = weights.attention.q_up.weight.shape[0] / weights.attention.heads;
+        return cpu::StepWeights(weights.attention, query - shape_of(args.layer).nope_dim,
                                 args.out.rank == 3 ? nullptr : &weights.out)
             .hold_threads_for(args.hidden.shape[0], pipeline.threads(),
                               cpu::ThreadBody::of(stages));
@@ -154,7 +159,9 @@ std::size_t size_of_steps(const Args& args, const Context& context) {
 void prepare(const PrepareArgs& args, const Context& context) {
   const Queries& queries = args.queries;
   run_steps(args, context,
-            {{"index_q", queries.index_q}, {"index_weights", queries.index_weights}});
+            {{"index_q", queries.index_q},
+             {"index_weights", queries.index_weights},
+             {"gates", queries.gates}});
 }
 
 void attend(const AttendArgs& args, const Context& context) {

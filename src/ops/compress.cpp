@@ -36,7 +36,7 @@ Check check_shapes(const CompressArgs& args) {
   const Dim tokens{"T", args.values.shape[0]};
   check.values({"gates", args.gates}, {tokens, width}, {"values", args.values});
   check.values({"position_bias", args.position_bias}, {{"rate", args.rate}, width});
-  check.values({"norm.weight", args.norm.weight}, {{"D", cache.latent_dim}});
+  if (args.norm) check.values({"norm.weight", args.norm->weight}, {{"D", cache.latent_dim}});
   check.values({"cos_sin", args.cos_sin}, {{"P"}, {"R"}});
   const Index rope = args.cos_sin.shape[1];
   check.that(rope % 2 == 0 && rope <= cache.latent_dim && args.cos_sin.shape[0] > 0,
@@ -185,7 +185,7 @@ void compress(const CompressArgs& args, const Context& context) {
                   {{"values", args.values},
                    {"gates", args.gates},
                    {"position_bias", args.position_bias},
-                   {"norm.weight", args.norm.weight},
+                   args.norm ? Named("norm.weight", args.norm->weight) : Named("", std::nullopt),
                    {"cos_sin", args.cos_sin},
                    {"positions", args.positions},
                    {"seq_lens", args.seq_lens},

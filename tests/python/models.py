@@ -1,5 +1,7 @@
 """Small seeded transformers models of each supported family."""
 
+from copy import deepcopy
+
 import torch
 from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
@@ -94,32 +96,87 @@ SPARSE_VARIANTS = {
     "glm_moe_dsa": ("glm_moe_dsa", SPARSE | {"indexer_types": ["full", "shared", "full"]}),
 }
 
+LINEAR = ["linear_attention", "full_attention"] * 2
+HY_V4 = SPARSE | {"indexer_types": ["full", "shared", "full"], "hc_mult": 2}
+SLIDING = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 16, "v_head_dim": 8}
+SLIDING |= {"kv_lora_rank": 48, "head_dim": 28, "qk_nope_head_dim": 20}
+DOTS = SPARSE | {f"swa_{name}": value for name, value in SLIDING.items()} | {"sliding_window": 9}
+DOTS["layer_types"] = ["sliding_attention", "indexed_attention", "sliding_attention"]
+DOTS["shared_experts_intermediate_size"] = 16
+HYBRID = {"num_hidden_layers": 4, "layer_types": LINEAR, "q_lora_rank": None}
+HYBRID |= {"linear_head_dim": 8, "linear_num_heads": 4}
+LOCAL_EXPERTS = {"moe_intermediate_size": 16, "num_local_experts": 4, "num_experts_per_tok": 2}
+LOCAL_EXPERTS |= {"n_group": 1, "topk_group": 1}
 
-def build(variant, dtype=torch.float32, seed=0, **overrides):
-    model_type, extra = (VARIANTS | SPARSE_VARIANTS)[variant]
+# The layers with more than V3.2's.
+WIDER_VARIANTS = {
+    "axk2": ("axk2", SPARSE | {"rope_parameters": YARN, "attention_bias": True}),
+    "bailing_hybrid": ("bailing_hybrid", LOCAL_EXPERTS | HYBRID | {"head_dim": 8}),
+    "dots3_note": ("dots3_note_text", DOTS),
+    "dots3_note dense": ("dots3_note_text", DOTS | {"use_dsa": False}),
+    "glm5_next": (
+        "glm5_next",
+        SPARSE
+        | HYBRID
+        | {"q_lora_rank": 24, "qk_rope_head_dim": 0, "index_kpool": 4, "hc_mult": 2}
+        | {"layer_types": [*LINEAR[:2], *LINEAR[1:2] * 2]}
+        | {"indexer_types": ["full", "full", "shared", "full"]},
+    ),
+    "hy_v4": ("hy_v4", HY_V4),
+    "hy_v4_vl": (
+        "hy_v4_vl",
+        HY_V4 | {"rope_parameters": {"rope_theta": 20.0, "mrope_section": [2, 1, 1]}},
+    ),
+    "kimi_linear": ("kimi_linear", LOCAL_EXPERTS | HYBRID),
+    "mistral_large4": (
+        "mistral_large4",
+        SPARSE
+        | {"num_hidden_layers": 5, "q_lora_rank": None, "rope_parameters": YARN}
+        | {"no_rope_layers": [1, 0, 1, 0, 1], "kv_source_layers": [0, 1, 0, 1, 4]}
+        | {"indexer_types": ["full", "shared", "full", "shared", "full"]},
+    ),
+}
+
+IMAGE, VIDEO, START, END = range(93, 97)
+PATCH = 4
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "patch_size": PATCH}
+_BLOCKS = {"num_hidden_layers": 1, "num_attention_heads": 2}
+# What the configurations of models with a vision tower add to their text's.
+WITH_TOWERS = {
+    "kimi_k25": {"vision_config": _TOWER | _BLOCKS, "projection_hidden_size": 16},
+    "glm5_next": {
+        "vision_config": _TOWER
+        | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "projection_intermediate_size": 16},
+        "image_token_id": IMAGE,
+        "video_token_id": VIDEO,
+        "video_start_token_id": START,
+        "video_end_token_id": END,
+    },
+    "hy_v4_vl": {
+        "vision_config": _TOWER | _BLOCKS | {"out_hidden_size": 64, "max_image_size": 32},
+        "image_token_id": IMAGE,
+        "video_token_id": VIDEO,
+    },
+    "mistral_large4": {"vision_config": _TOWER | _BLOCKS | {"model_type": "pixtral"}},
+}
+
+
+def build(variant, dtype=torch.float32, seed=0, attn_implementation=None, **overrides):
+    model_type, extra = (VARIANTS | SPARSE_VARIANTS | WIDER_VARIANTS)[variant]
     settings = {
         k: dict(v) if isinstance(v, dict) else v for k, v in (COMMON | extra | overrides).items()
     }
-    if model_type == "kimi_k25":
-        vision = {
-            "hidden_size": 16,
-            "intermediate_size": 16,
-            "num_hidden_layers": 1,
-            "num_attention_heads": 2,
-        }
-        config = AutoConfig.for_model(
-            model_type,
-            text_config=settings,
-            vision_config=vision,
-            projection_hidden_size=16,
-            tie_word_embeddings=False,
-        )
+    if model_type in WITH_TOWERS:
+        whole = deepcopy(WITH_TOWERS[model_type]) | {"tie_word_embeddings": False}
+        config = AutoConfig.for_model(model_type, text_config=settings, **whole)
         model = AutoModelForImageTextToText.from_config(config, dtype=dtype)
     elif model_type == "mistral4":  # No auto class knows it.
         model = Mistral4ForCausalLM(AutoConfig.for_model(model_type, **settings)).to(dtype)
     else:
         model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(model_type, **settings), dtype=dtype
+            AutoConfig.for_model(model_type, **settings),
+            dtype=dtype,
+            attn_implementation=attn_implementation,
         )
     Random(dtype, seed).fill(model)
     return model.eval()

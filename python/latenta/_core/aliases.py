@@ -22,6 +22,7 @@ MOVED = {
     "families": "models.families models.settings",
     "heads": "layer.heads layer.options",
     "indexer": "layer.indexer weights.indexer",
+    "integrations.transformers.qwen_vl": "integrations.transformers.mrope_layers",
     "layer": "layer.attention",
     "pages": "layer.pages",
     "paths": "layer.paths",

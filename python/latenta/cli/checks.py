@@ -248,5 +248,5 @@ CHECKS: dict[str, Callable[[Random], float]] = {
     "sparse_mla": _sparse,
     "mla_layer, mla_attend": _layer,
     "compress": _compress,
-    "compressed_layer, and each stage": _compressed_layer,
+    "compressed_layer, compressed_prepare, compressed_attend, compressed_project_out": _compressed_layer,
 }

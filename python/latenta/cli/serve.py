@@ -3,6 +3,7 @@
 import argparse
 import socket
 from importlib.util import find_spec
+from typing import Any
 
 from latenta.cli.checkpoints import load_config
 from latenta.cli.common import (
@@ -14,7 +15,8 @@ from latenta.cli.common import (
     open_console,
 )
 from latenta.cli.convert import sample_model
-from latenta.models.families import ALIASES, FAMILIES, QWEN_VL, SUPPORTED
+from latenta.models.families import ALIASES, FAMILIES, home_of
+from latenta.models.mrope_families import MROPE_FAMILIES
 
 PAGE_SIZE = 64
 PACKAGES = ("transformers", "accelerate", "fastapi", "openai", "uvicorn")
@@ -35,6 +37,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _check_family(model: str, config: Any) -> None:
+    text = config.get_text_config()
+    names = {config.model_type, home_of(text.model_type)}
+    families = [FAMILIES[name] for name in names & FAMILIES.keys()]
+    is_hybrid = "linear_attention" in (getattr(text, "layer_types", None) or ())
+    if "deepseek_v4" in names or is_hybrid or not all(family.fits_pages for family in families):
+        raise CommandError(
+            f"{model} is a {config.model_type} model, which has no continuous batching in "
+            "transformers on latenta. Call `latenta.enable` and `generate` from Python"
+        )
+    if not names & {*FAMILIES, *ALIASES, *MROPE_FAMILIES}:
+        raise CommandError(
+            f"{model} is a {config.model_type} model, and latenta knows MLA and M-RoPE models. "
+            "`latenta convert` rewrites a Llama-style one as deepseek_v3"
+        )
+
+
 def run(options: argparse.Namespace) -> int:
     for package in PACKAGES:
         if find_spec(package) is None:
@@ -50,20 +69,7 @@ def run(options: argparse.Namespace) -> int:
         raise CommandError(f"--host {options.host} --port {options.port}: {error}") from error
     model = options.model or str(sample_model(console))
     config = load_config(model)
-    if config.model_type == "deepseek_v4":
-        raise CommandError(
-            f"{model} is a deepseek_v4 model, which has no continuous batching in transformers. "
-            "Call `latenta.enable` and `generate` from Python"
-        )
-    if not {config.model_type, config.get_text_config().model_type} & {
-        *FAMILIES,
-        *ALIASES,
-        *QWEN_VL,
-    }:
-        raise CommandError(
-            f"{model} is a {config.model_type} model, and latenta knows {SUPPORTED} and Qwen-VL. "
-            "`latenta convert` rewrites a Llama-style one as deepseek_v3"
-        )
+    _check_family(model, config)
     try:
         from latenta.integrations.transformers.server import Server
     except ImportError as error:

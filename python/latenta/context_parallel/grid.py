@@ -11,7 +11,7 @@ from latenta._core.arguments import require, require_count
 from latenta._core.internals import timeout_of
 from latenta.context_parallel.agreement import agree, member_of
 from latenta.context_parallel.ownership import Shard
-from latenta.weights.mla import MLAWeights
+from latenta.weights.mla import VARIATIONS, MLAWeights
 from latenta.weights.projections import WEIGHT_BLOCK, AnyProjection, has_block_scales, matrix_of
 
 
@@ -55,6 +55,7 @@ class Grid:
         """Views of this rank's heads. `.map(Tensor.clone)` lets go of the others'."""
         op, rank, ranks = "Grid.share", self.decode_rank, self.decode_ranks
         require(op, MLAWeights, weights=weights)
+        weights.refuse(op, indexer=True, settings=VARIATIONS)
         if weights.head_share != (0, 1) or weights.heads % ranks:
             raise ValueError(
                 f"{op}: weights must be a whole layer whose heads {ranks} decode ranks divide, "

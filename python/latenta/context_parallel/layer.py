@@ -21,7 +21,7 @@ from latenta.ops.cache import write_cache
 from latenta.ops.preprocess import mla_preprocess
 from latenta.ops.project import project
 from latenta.ops.sparse import index_scores, sparse_mla
-from latenta.weights.mla import MLAWeights
+from latenta.weights.mla import VARIATIONS, MLAWeights
 from latenta.weights.projections import shape_of
 
 
@@ -56,6 +56,7 @@ def run_on_grid(
 ) -> Tensor:
     """`check` takes this rank's share of the heads. Ranks that differ are found first."""
     world = _begin(weights, cache, given_keys, batch, options)
+    weights.refuse("MLAAttention", indexer=True, settings=VARIATIONS)
     key_cache = check((batch.grid.decode_rank, batch.grid.decode_ranks))
     heads, top_k, count = Heads(weights, options), weights.top_k, len(batch.tokens)
     if hidden.shape[:1] != (count,):
@@ -82,10 +83,9 @@ def run_on_grid(
     )
     keys, index = [new.latent[0, :count], new.rope[0, :count]], None
     if weights.indexer is not None:
-        assert q_inner is not None
         angles = cos_sin if weights.rope_dim else None, batch.positions
         keys.append(weights.indexer.keys(hidden, *angles))
-        index = weights.indexer.queries(hidden, q_inner, *angles)
+        index = weights.indexer.queries(hidden, hidden if q_inner is None else q_inner, *angles)
 
     def store(keys: list[Tensor], slots: Tensor) -> None:
         write_cache(keys[0], keys[1], cache, slots)

@@ -16,7 +16,7 @@ from latenta._core.provided import PROVIDED
 from latenta._core.staleness import fingerprint, refresh
 from latenta.cache.paged import LatentCache, as_key_cache
 from latenta.layer.batch import Batch, SpreadBatch
-from latenta.layer.indexer import Keys
+from latenta.layer.indexer import Keys, PooledKeys
 from latenta.layer.options import CONTEXT_CHUNK, Options
 from latenta.layer.stages import run_layer
 from latenta.weights.fp8_heads import Fp8Heads
@@ -72,7 +72,7 @@ class MLAAttention(torch.nn.Module):
         cos_sin: Tensor | None,
         cache: LatentCache,
         batch: Batch | SpreadBatch,
-        key_cache: LatentCache | Tensor | None = None,
+        key_cache: LatentCache | PooledKeys | Tensor | None = None,
     ) -> Tensor:
         """`key_cache` holds the keys of a layer's indexer, on pages like those of `cache`."""
         given = hidden
@@ -92,8 +92,10 @@ class MLAAttention(torch.nn.Module):
         weights = self.weights if torch.compiler.is_compiling() else self._current_weights()
         if not isinstance(batch, SpreadBatch):
             self._check(hidden, cos_sin, cache, batch, (0, 1))
-            own = self._keys(key_cache, cache)
-            keys = None if own is None else Keys(own, batch.block_table, batch.slots)
+            own, keys = self._keys(key_cache, cache), None
+            if own is not None and weights.indexer is not None:
+                state = key_cache.state if weights.indexer.pooling else None
+                keys = Keys(own, batch.block_table, batch.slots, weights.indexer.rate, state)
             return run_layer(weights, hidden, cos_sin, cache, batch, self.options, keys)
 
         def check(share: tuple[int, int]) -> LatentCache | None:
@@ -114,15 +116,28 @@ class MLAAttention(torch.nn.Module):
 
     def allocate_caches(
         self, pages: int, page_size: int, *, quant: str | None = None
-    ) -> tuple[LatentCache, LatentCache | None]:
-        """A `cache` and a `key_cache` for this layer; the second is None without an indexer."""
+    ) -> tuple[LatentCache, Any]:
+        """A `cache` and a `key_cache` for this layer; the second is None without an indexer.
+
+        It is a `LatentCache`, or `PooledKeys` for an indexer that pools.
+        """
         weights, indexer = self.weights, self.weights.indexer
         like: dict[str, Any] = {"dtype": weights.dtype, "device": weights.q_up.weight.device}
-        allocate = partial(LatentCache.allocate, pages, page_size, **like)
-        return (
-            allocate(latent_dim=weights.latent_dim, rope_dim=weights.rope_dim, quant=quant),
-            None if indexer is None else allocate(latent_dim=indexer.width, rope_dim=0),
+        allocate = partial(LatentCache.allocate, pages, **like)
+        cache = allocate(
+            page_size, latent_dim=weights.latent_dim, rope_dim=weights.rope_dim, quant=quant
         )
+        if indexer is None:
+            return cache, None
+        if page_size % indexer.rate:
+            raise ValueError(
+                f"MLAAttention: page_size must be a multiple of the {indexer.rate} tokens that an "
+                f"index key pools, got {page_size}"
+            )
+        keys = allocate(page_size // indexer.rate, latent_dim=indexer.width, rope_dim=0)
+        if indexer.pooling is None:
+            return cache, keys
+        return cache, PooledKeys(keys, torch.zeros(pages, page_size, 2 * indexer.width, **like))
 
     def _current_weights(self) -> MLAWeights:
         source = self.weights.source
@@ -165,14 +180,29 @@ class MLAAttention(torch.nn.Module):
                 f"gives them, got share {self.weights.head_share}"
             )
 
-    def _keys(self, given: LatentCache | Tensor | None, cache: LatentCache) -> LatentCache | None:
+    def _keys(self, given: Any, cache: LatentCache) -> LatentCache | None:
         op, indexer = "MLAAttention", self.weights.indexer
         if indexer is None and given is None:
             return None
         if indexer is None or given is None:
             raise ValueError(f"{op}: key_cache must be given exactly when the layer has an indexer")
+        if indexer.pooling is not None:
+            require(op, PooledKeys, key_cache=given)
+            given, state = given
+            require(op, Tensor, **{"key_cache.state": state})
+            if state.shape[:2] != cache.latent.shape[:2]:
+                raise ValueError(
+                    f"{op}: key_cache.state must have the pages of cache, got {list(state.shape)}"
+                )
         keys = as_key_cache(op, given, cache.dtype)
-        expected = (cache.pages, cache.page_size, indexer.width, 0, cache.dtype, cache.rope.device)
+        expected = (
+            cache.pages,
+            cache.page_size / indexer.rate,
+            indexer.width,
+            0,
+            cache.dtype,
+            cache.rope.device,
+        )
         if (*keys.latent.shape, keys.rope_dim, keys.dtype, keys.rope.device) != expected:
             raise ValueError(
                 f"{op}: key_cache must have the pages, dtype and device of cache, latent_dim="

@@ -5,14 +5,15 @@ from typing import Any
 from latenta._core.library import by_name
 from latenta.backends.operands import cache_in
 from latenta.layer.batch import Batch
-from latenta.layer.heads import HeadWeights
+from latenta.layer.heads import HeadWeights, gated, scaled
 from latenta.layer.indexer import Indexer, Keys
-from latenta.layer.operands import fp8_heads_of, parts_of, weights_of
+from latenta.layer.operands import fp8_heads_of, parts_of, sink_of, weights_of
 from latenta.layer.options import Options
 from latenta.layer.paths import Paths
+from latenta.layer.unfused import preprocess_unfused
 from latenta.ops.preprocess import mla_preprocess
 from latenta.ops.project import project
-from latenta.weights.mla import MLAWeights
+from latenta.weights.mla import UNFUSED, MLAWeights
 
 
 def _paths(weights: MLAWeights | HeadWeights, parts: Any, given: dict[str, Any]) -> Paths:
@@ -33,12 +34,13 @@ def _paths(weights: MLAWeights | HeadWeights, parts: Any, given: dict[str, Any])
     return Paths(weights, cache, batch, options)
 
 
-def _keys(given: dict[str, Any]) -> Keys:
+def _keys(given: dict[str, Any], rate: int = 1) -> Keys:
     table, slots = (
         given[x] if given[f"key_{x}"] is None else given[f"key_{x}"]
         for x in ("block_table", "slots")
     )
-    return Keys(cache_in(given, "key_"), table, slots)
+    state_table = given["block_table"] if given.get("state_table") is None else given["state_table"]
+    return Keys(cache_in(given, "key_"), table, slots, rate, given.get("key_state"), state_table)
 
 
 def mla_layer(*args: Any) -> None:
@@ -46,18 +48,32 @@ def mla_layer(*args: Any) -> None:
     parts = parts_of(given["weights"], given["roles"])
     weights, hidden, cos_sin = weights_of(parts, given), given["hidden"], given["cos_sin"]
     paths = _paths(weights, parts, given)
-    batch = paths.batch
+    batch, scale = paths.batch, given["query_scale"]
+    angles = cos_sin if weights.rope_dim else None
     absorb = batch.decode_only and paths.options.fp8_heads is None
-    options = {"absorb": absorb, "query_scale": given["query_scale"]}
-    q, q_rope, q_inner = mla_preprocess(
-        hidden, weights, cos_sin, batch.positions, paths.cache, batch.slots, **options
-    )
-    if weights.indexer is not None and q_inner is not None:
-        angles = cos_sin if weights.rope_dim else None
-        indexer = Indexer(weights.indexer, hidden, angles, batch, _keys(given))
+    if any(getattr(weights, name) for name in UNFUSED):
+        (q, q_rope, q_inner), gates = preprocess_unfused(
+            hidden, weights, angles, paths.cache, batch
+        )
+        q, q_rope = (scaled(x, scale, weights.head_scaling) for x in (q, q_rope))
+        absorb = False
+    else:
+        step = cos_sin, batch.positions, paths.cache, batch.slots
+        q, q_rope, q_inner = mla_preprocess(
+            hidden, weights, *step, absorb=absorb, query_scale=scale
+        )
+        gates = None
+    if weights.gate is not None:
+        gates = project(hidden, weights.gate)
+    if (own := weights.indexer) is not None:
+        pooling = own.pooling and (project(hidden, own.pooling.gates), own.pooling.position_bias)
+        indexer = Indexer(own, hidden, angles, batch, _keys(given, own.rate), pooling)
         if paths.sparse_routes:
-            paths.select(indexer.keys, *indexer.queries(q_inner))
-    values, out = paths.values(q, q_rope, absorb), given["out"]
+            index_q, head_weights = indexer.queries(hidden if q_inner is None else q_inner)
+            if own.head_scaling is not None:
+                index_q = scaled(index_q, scale, own.head_scaling)
+            paths.select(indexer.keys, index_q, head_weights)
+    values, out = gated(paths.values(q, q_rope, absorb), gates), given["out"]
     if out.dim() == 3:
         out.copy_(values)
     else:
@@ -69,7 +85,8 @@ def mla_attend(*args: Any) -> None:
     parts, heads, out = parts_of(given["weights"], given["roles"]), given["heads"], given["out"]
     rows, latent_dim = parts["kv_up"].weight.shape
     widths = latent_dim, rows // heads - out.shape[2], out.shape[2]
-    weights = HeadWeights(parts["kv_up"], heads, *widths, given["scale"], given["top_k"])
+    softmax = given["scale"], given["top_k"], sink_of(parts), given["window"]
+    weights = HeadWeights(parts["kv_up"], heads, *widths, *softmax)
     paths = _paths(weights, parts, given)
     if given["index_q"] is not None:
         paths.select(_keys(given), given["index_q"], given["index_weights"])

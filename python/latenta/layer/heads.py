@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from latenta._core.types import AttentionState, CacheRows
@@ -11,6 +12,7 @@ from latenta.layer.options import Options
 from latenta.ops.attention import varlen_attention
 from latenta.ops.bmm import bmm_transpose_fp8
 from latenta.ops.project import project_heads
+from latenta.weights.indexer import HeadScaling
 from latenta.weights.mla import MLAWeights
 from latenta.weights.projections import AnyProjection
 
@@ -28,6 +30,23 @@ class HeadWeights(NamedTuple):
     value_dim: int
     scale: float
     top_k: int | None
+    sink: Tensor | None = None
+    window: int | None = None
+
+
+def scaled(q: Tensor, query_scale: Tensor | None, scaling: HeadScaling | None) -> Tensor:
+    """Of queries [T, H, width]."""
+    factor = q.new_ones(1, 1, dtype=torch.float32) if query_scale is None else query_scale[:, None]
+    if scaling is not None:
+        factor = scaling.slope.float() * (factor - 1) + scaling.bias.float()
+    return q if query_scale is scaling is None else (q * factor[..., None]).to(q.dtype)
+
+
+def gated(values: Tensor, gates: Tensor | None) -> Tensor:
+    """Of values [T, H, V], by gates [T, H * (1 or V)]."""
+    if gates is None:
+        return values
+    return values.mul_(gates.unflatten(1, (values.shape[1], -1)).float().sigmoid())
 
 
 class Heads:
@@ -35,7 +54,9 @@ class Heads:
         self.weights, self.options = weights, options
         # What attention in the latent space is told
         self.softmax: dict[str, Any] = {"scale": weights.scale, **options.switches}
+        self.softmax["sink"] = weights.sink
         self.expanded_softmax = {x: y for x, y in self.softmax.items() if x != "integer_products"}
+        self.expanded_softmax["window"] = weights.window
 
     def into_latent(self, q_nope: Tensor) -> Tensor:
         if self.options.fp8_heads is not None:
@@ -65,5 +86,9 @@ class Heads:
         both = project_heads(keys.latent[:, None], weights.kv_up, rows, False)
         both = both[:, 0].unflatten(1, (weights.heads, -1))
         k_nope, v = both.split([weights.nope_dim, weights.value_dim], dim=2)
-        options |= {"q_rope": q_rope, "k_rope": keys.rope[:, None], **self.expanded_softmax}
+        options = {
+            "q_rope": q_rope,
+            "k_rope": keys.rope[:, None],
+            **self.expanded_softmax,
+        } | options
         return varlen_attention(q_nope, k_nope, v, cu_seqlens_q, cu_seqlens_k, **options)

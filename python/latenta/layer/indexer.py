@@ -12,6 +12,7 @@ from latenta.cache.paged import LatentCache
 from latenta.layer.batch import Batch, causal_lengths
 from latenta.layer.routing import Route
 from latenta.ops.cache import slots_of, write_cache
+from latenta.ops.compress import compress
 from latenta.ops.sparse import index_scores, topk_indices
 
 # The most scores that a prefill holds at once.
@@ -42,6 +43,16 @@ class Keys(NamedTuple):
     cache: LatentCache
     block_table: Tensor
     slots: Tensor
+    rate: int = 1  # Tokens to a key. With more than one, the rest is as `compress` takes it.
+    state: Tensor | None = None
+    state_table: Tensor | None = None
+
+
+class PooledKeys(NamedTuple):
+    """The `key_cache` of a layer whose indexer pools m tokens, on the pages of its `cache`."""
+
+    keys: LatentCache  # With page_size / m keys in a page
+    state: Tensor  # [pages, page_size, 2 * W]: each token's own key and gates
 
 
 class Selection(NamedTuple):
@@ -59,13 +70,31 @@ class Indexer:
         cos_sin: Tensor | None,
         batch: Batch,
         keys: Keys,
+        pooling: tuple[Tensor, Tensor] | None = None,
     ) -> None:
+        """`pooling` has the tokens' gates, and the position bias."""
         self.weights, self.hidden, self.cos_sin = weights, hidden, cos_sin
         self.batch, self.keys = batch, keys
         # The position of a token that is not cached may hold anything.
         self.positions = batch.positions * (batch.slots >= 0)
         k = weights.keys(hidden, cos_sin, self.positions)
-        write_cache(k, k[:, :0], keys.cache, keys.slots)
+        if pooling is None:
+            write_cache(k, k[:, :0], keys.cache, keys.slots)
+        elif batch.causal:  # Other tokens join no sequence.
+            compress(
+                k,
+                pooling[0],
+                k.new_empty(batch.capacity, 0),
+                keys.cache,
+                keys.block_table,
+                batch.seq_lens,
+                batch.cu_seqlens_q,
+                rate=keys.rate,
+                norm=None,
+                position_bias=pooling[1],
+                state=keys.state,
+                state_table=keys.state_table,
+            )
 
     def queries(self, q_inner: Tensor) -> tuple[Tensor, Tensor]:
         return self.weights.queries(self.hidden, q_inner, self.cos_sin, self.positions)
@@ -88,18 +117,30 @@ def select(
         table = keys.block_table[route.sequences[0] : route.sequences[-1] + 1]
         width = max(batch.lengths[b] for b in route.sequences)
 
-    places = q.new_empty(len(q), top_k, dtype=torch.int32)
+    rate = keys.rate
+    places, seen = q.new_empty(len(q), top_k // rate, dtype=torch.int32), visible // rate
     step = max(CHUNK_SCORES // width if len(route.sequences) == 1 else len(q), 1)
     for start in range(0, len(q), step):
         rows = slice(start, start + step)
         offsets, lengths = route.cu_seqlens_q, route.seq_lens
         if step < len(q):
             offsets, lengths = offsets.new_tensor([0, len(q[rows])]), visible[rows][-1:]
-        scores = q.new_empty(len(q[rows]), width, dtype=torch.float32)
+        scores = q.new_empty(len(q[rows]), width // rate, dtype=torch.float32)
         # With no more than top_k keys all are taken, so none is scored.
-        pages = keys.cache, table, lengths * (lengths > top_k)
-        options: dict[str, Any] = {"cu_seqlens_q": offsets, "causal": batch.causal, "out": scores}
-        index_scores(q[rows], head_weights[rows], *pages, **options)
-        topk_indices(scores, visible[rows], top_k, out=places[rows])
+        pages = keys.cache, table, lengths * (lengths > top_k) // rate
+        options: dict[str, Any] = {"cu_seqlens_q": offsets, "causal": False, "out": scores}
+        index_scores(q[rows], head_weights[rows], *pages, visible=seen[rows], **options)
+        topk_indices(scores, seen[rows], top_k // rate, out=places[rows])
+    if rate > 1:
+        places = _tokens_of(places, visible[:, None], rate)
     offsets, table = route.cu_seqlens_q * top_k, route.block_table
     slots_of(places.flatten(), table, batch.page_size, cu_seqlens=offsets, out=out.view(-1))
+
+
+def _tokens_of(groups: Tensor, visible: Tensor, rate: int) -> Tensor:
+    """The places of all tokens of `groups` [T, k] and of the unfinished group; then -1."""
+    i = torch.arange((groups.shape[1] + 1) * rate - 1, device=groups.device)
+    whole = (visible // rate).clamp(max=groups.shape[1]) * rate
+    chosen = groups[:, (i // rate).clamp(max=groups.shape[1] - 1)] * rate + i % rate
+    last = visible // rate * rate + i - whole
+    return chosen.where(i < whole, last.where(last < visible, -1))

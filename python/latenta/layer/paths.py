@@ -79,6 +79,7 @@ class Paths(Heads):
             route.seq_lens,
             cu_seqlens_q=route.cu_seqlens_q,
             causal=self.batch.causal,
+            window=self.weights.window,
             **self.softmax,
         )
         return self.out_of_latent(state.out)
@@ -104,6 +105,8 @@ class Paths(Heads):
         chunks = [(start, min(start + size, context)) for start in range(0, context, size)]
         if context < length:
             chunks.append((context, length))
+        if (window := self.weights.window) is not None:  # Its few keys are one chunk.
+            chunks = [(max(context - window + self.batch.causal, 0), length)]
         total: AttentionState | None = None
         for start, end in chunks:
             offsets = route.cu_seqlens_q.new_tensor([0, end - start])
@@ -115,7 +118,8 @@ class Paths(Heads):
                 read_cache(self.cache, slots),
                 route.cu_seqlens_q,
                 offsets,
-                causal=start == context,
+                causal=self.batch.causal and end == length,
+                sink=None,
                 out_dtype=torch.float32,
             )
             if total is not None:
@@ -123,4 +127,6 @@ class Paths(Heads):
                 merge_states(outs, lses, out=state.out, lse=state.lse)
             total = state
         assert total is not None, "a continued sequence has keys"
+        if (sink := self.weights.sink) is not None:
+            total = merge_states([total.out], [total.lse], sink=sink)
         return total.out.to(q_nope.dtype)

@@ -13,7 +13,7 @@ from latenta.layer import composed
 from latenta.layer.batch import Batch
 from latenta.layer.heads import HeadWeights
 from latenta.layer.indexer import Indexer, Keys, require_selection
-from latenta.layer.operands import Operands, flatten, operands_of
+from latenta.layer.operands import Operands, as_part, flatten, operands_of
 from latenta.layer.options import Options
 from latenta.layer.routing import longest
 from latenta.weights.mla import MLAWeights
@@ -47,7 +47,7 @@ def _layer(
     options: Options,
     keys: Keys | None,
 ) -> list[Any]:
-    """The arguments that both operators end with."""
+    """The arguments that both operators have, up to `window`."""
     if operands.derived:
         refresh(*operands.derived)
     if options.fp8_heads is not None:
@@ -69,7 +69,11 @@ def _layer(
         *scales,
     ]
     switches = options.switches.values()
-    if batch.decode_only and top_k is None and not any(switches):
+    if (
+        batch.decode_only
+        and top_k is weights.window is None
+        and not any((*switches, *operands.more))
+    ):
         return arguments  # The rest have their defaults.
     arguments += (None, None) if batch.decode_only else (batch.lengths, batch.new_tokens)
     arguments += top_k, selection_for(batch, top_k, keys is not None)
@@ -78,7 +82,7 @@ def _layer(
     else:
         parts, scales = keys.cache.operands()
         arguments += *parts, *scales, keys.block_table, keys.slots
-    return [*arguments, *switches]
+    return [*arguments, *switches, weights.window]
 
 
 def run_layer(
@@ -99,6 +103,9 @@ def run_layer(
     row = shape_of(weights.out)[:1] if project_out else (weights.heads, weights.value_dim)
     out = hidden.new_empty(*hidden.shape[:1], *row)
     layer = _layer(weights, operands, cache, batch, options, keys)
+    state = (None, None) if keys is None else (keys.state, keys.state_table)
+    if operands.more or state[0] is not None:
+        layer += *state, *operands.more
     _mla_layer(hidden, out, cos_sin, batch.positions, scale, *operands.numbers, *layer)
     return out
 
@@ -116,7 +123,8 @@ def attend(
     """Values [T, H, V], for an engine whose own modules made the queries and cached the keys."""
     q, q_rope, q_inner = queries
     keys = None if indexer is None else indexer.keys
-    layer = _layer(weights, flatten([("kv_up", weights.kv_up)]), cache, batch, options, keys)
+    operands = flatten([("kv_up", weights.kv_up), as_part("sink", weights.sink)])
+    layer = _layer(weights, operands, cache, batch, options, keys)
     index: tuple[Tensor | None, Tensor | None] = None, None
     if indexer is not None and q_inner is not None and weights.top_k in batch.selections:
         index = indexer.queries(q_inner)

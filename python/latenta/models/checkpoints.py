@@ -8,10 +8,12 @@ from torch import Tensor
 
 from latenta._core.errors import UnsupportedError
 from latenta._core.provided import provide
+from latenta._core.staleness import derived
 from latenta.models.checkpoint_forms import Stored, projection_of, refuse_foreign_forms
 from latenta.models.families import Traits
 from latenta.models.settings import Settings
-from latenta.weights.indexer import IndexerWeights, LayerNorm
+from latenta.models.traits import empty_module, traits_of
+from latenta.weights.indexer import HeadScaling, IndexerWeights, KeyPooling, LayerNorm
 from latenta.weights.mla import MLAWeights, RMSNorm
 from latenta.weights.projections import Projection
 
@@ -27,31 +29,73 @@ _IDLE = re.compile(
 )
 
 
-def names_of(has_query_rank: bool) -> dict[str, str]:
-    """By each field of `MLAWeights`."""
-    return {**(_QUERY_RANK if has_query_rank else {"q_up": "q_proj"}), **_KEYS, "out": "o_proj"}
+def names_of(has_query_rank: bool, traits: Traits) -> dict[str, str]:
+    """The modules of a layer, by each field of `MLAWeights`."""
+    features = traits.features
+    names = dict(_QUERY_RANK) if has_query_rank else {"q_up": "q_proj"}
+    names |= {"kv_up": _KEYS["kv_up"]} if traits.shared_widths else _KEYS
+    more = {"q_up": features.gated_queries, "gate": features.gate, "rope_norm": features.rope_norm}
+    more |= {"head_scaling": features.head_scaling, "out": "o_proj"}
+    return names | {field: name for field, name in more.items() if name is not None}
+
+
+def indexer_names_of(traits: Traits) -> dict[str, str]:
+    """Likewise, of `IndexerWeights`."""
+    if traits.indexer_pairing is None:
+        return {}
+    features = traits.features
+    more = {"input_norm": features.index_input_norm, "head_scaling": features.head_scaling}
+    more["k_norm"] = "k_norm"
+    return INDEXER | {field: f"indexer.{name}" for field, name in more.items() if name is not None}
+
+
+def pooling_names_of(traits: Traits) -> tuple[str, ...]:
+    """Of the gates and the position bias, which are no modules."""
+    start = traits.indexer_pairing and traits.features.index_pooling
+    return (f"indexer.{start}_gate", f"indexer.{start}_ape") if start else ()
 
 
 def assemble(op: str, tensors: Mapping[str, Tensor], traits: Traits) -> MLAWeights:
     return _weights(_parts(op, dict(tensors), traits, ""), traits)
 
 
+def _part(stored: Stored, field: str, traits: Traits) -> Any:
+    if field == "head_scaling":
+        return HeadScaling(stored.need("scale"), stored.need("bias"))
+    if field in ("k_norm", "input_norm"):
+        eps = traits.indexer_eps if field == "k_norm" else traits.input_eps
+        return LayerNorm(stored.need("weight"), stored.need("bias"), eps)
+    if field.endswith("norm"):
+        eps = getattr(traits, field.replace("norm", "eps"))
+        return RMSNorm(stored.need("weight"), stored.take("bias"), eps)
+    return projection_of(stored, field == "kv_up")
+
+
 def _parts(op: str, left: dict[str, Tensor], traits: Traits, prefix: str) -> dict[str, Any]:
     """Removes from `left` the tensors that it uses."""
-    parts: dict[str, Any] = {}
-    for field, name in names_of("q_a_proj.weight" in left).items():
-        stored = Stored(op, left, name, prefix)
-        if field.endswith("norm"):
-            eps = traits.q_eps if field == "q_norm" else traits.kv_eps
-            parts[field] = RMSNorm(stored.need("weight"), stored.take("bias"), eps)
-        else:
-            parts[field] = projection_of(stored, field == "kv_up")
+
+    def modules(names: Mapping[str, str]) -> dict[str, Any]:
+        return {x: _part(Stored(op, left, name, prefix), x, traits) for x, name in names.items()}
+
+    def tensor(name: str) -> Tensor:
+        if name not in left:
+            raise ValueError(f"{op}: tensors must have '{prefix}{name}', which is missing")
+        return left.pop(name).detach()
+
+    features, parts = traits.features, modules(names_of("q_a_proj.weight" in left, traits))
+    if features.sink is not None:
+        parts["sink"] = derived(Tensor.float, tensor(features.sink))
+    if traits.shared_widths is not None:
+        (latent, rope), like = traits.shared_widths, parts["head_scaling"].slope
+        like = next((x.weight for x in parts.values() if isinstance(x, Projection)), like)
+        parts["kv_down"] = Projection(like.new_empty(latent + rope, 0))
+        parts["kv_norm"] = RMSNorm(like.new_ones(latent))
     if traits.indexer_pairing is not None:
-        norm = Stored(op, left, "indexer.k_norm", prefix)
+        indexer = modules(indexer_names_of(traits))
+        if pooling := [tensor(name) for name in pooling_names_of(traits)]:
+            indexer["pooling"] = KeyPooling(Projection(pooling[0]), pooling[1])
         parts["indexer"] = IndexerWeights(
-            k_norm=LayerNorm(norm.need("weight"), norm.need("bias"), traits.indexer_eps),
-            pairing=traits.indexer_pairing,
-            **{x: projection_of(Stored(op, left, n, prefix), False) for x, n in INDEXER.items()},
+            pairing=traits.indexer_pairing, turns_last=features.index_turns_last, **indexer
         )
     return parts
 
@@ -64,6 +108,9 @@ def _weights(parts: Mapping[str, Any], traits: Traits) -> MLAWeights:
         latent_scale=traits.latent_scale,
         position_scaling=traits.position_scaling,
         top_k=traits.top_k,
+        window=traits.window,
+        gated_queries=traits.features.gated_queries is not None,
+        shares_latents=traits.shared_widths is not None,
         **parts,
     )
 
@@ -81,29 +128,52 @@ def weights_of_tensors(
     left = {name: tensors[prefix + name] for name in names if not _IDLE.fullmatch(name)}
     refuse_foreign_forms(op, left, prefix)
     settings.check_quantisation({tensor.dtype for tensor in left.values()})
-    has_indexer = settings.has_indexer(layer, any(name.startswith("indexer.") for name in left))
-    if settings.family.shares_indices and not has_indexer:  # The stock model passes over them too.
+    # Beyond V3.2's layer, transformers' own class says what a configuration means.
+    module = None if settings.family.is_plain else empty_module(op, settings, layer)
+    if module is None:
+        has_tensors = any(name.startswith("indexer.") for name in left)
+        traits = settings.traits(settings.has_indexer(layer, has_tensors))
+    else:
+        traits = traits_of(op, module)
+    if settings.family.shares_indices and traits.indexer_pairing is None:
+        # The stock model passes over them too.
         left = {name: tensor for name, tensor in left.items() if not name.startswith("indexer.")}
+    if module is not None:
+        _check_shapes(op, left, module.state_dict(), prefix)
 
-    traits = settings.traits(has_indexer)
     parts = _parts(op, left, traits, prefix)
     if left:
         raise UnsupportedError(
             f"{op}: tensors has '{prefix}{next(iter(left))}', which is not supported: "
             "it is no part of this family's MLA layer, in a known form"
         )
-    _check_biases(op, parts, settings.attention_bias, prefix)
+    _check_biases(op, parts, traits, settings.attention_bias, prefix)
+    if module is not None:
+        return _weights(parts, traits)
     settings.check_widths(_widths_of(parts, traits.heads))
     q_up, kv_down, kv_up = (parts[x].weight.shape for x in ("q_up", "kv_down", "kv_up"))
     traits = settings.scaled(traits, q_up[0] // traits.heads, kv_down[-1], q_up[-1], kv_up[-1])
     return _weights(parts, traits)
 
 
-def _check_biases(op: str, parts: Mapping[str, Any], expected: bool | None, prefix: str) -> None:
+def _check_shapes(
+    op: str, found: Mapping[str, Tensor], expected: Mapping[str, Tensor], prefix: str
+) -> None:
+    for name in sorted(found.keys() & expected.keys()):
+        if found[name].shape != expected[name].shape:
+            raise ValueError(
+                f"{op}: '{prefix}{name}' must have shape {list(expected[name].shape)}, as config "
+                f"has it, got {list(found[name].shape)}"
+            )
+
+
+def _check_biases(
+    op: str, parts: Mapping[str, Any], traits: Traits, expected: bool | None, prefix: str
+) -> None:
     """Under `attention_bias`, three of transformers' projections have a bias; otherwise none."""
     if expected is None:
         return
-    named = {name: parts[field] for field, name in names_of("q_down" in parts).items()}
+    named = {name: parts[field] for field, name in names_of("q_down" in parts, traits).items()}
     if "indexer" in parts:
         named |= {name: getattr(parts["indexer"], field) for field, name in INDEXER.items()}
     for name, part in named.items():

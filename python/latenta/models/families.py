@@ -1,4 +1,4 @@
-"""The supported families of models, and what sets each MLA family apart."""
+"""The supported families of MLA models, and what sets each apart."""
 
 from typing import Any, NamedTuple
 
@@ -6,30 +6,116 @@ from latenta._core.errors import UnsupportedError
 from latenta._core.types import Pairing
 
 
+class Features(NamedTuple):
+    """What a layer may have beyond DeepSeek-V3.2's. A string names its module or tensor."""
+
+    gate: str | None = None
+    gated_queries: str | None = None  # In the place of q_b_proj
+    sink: str | None = None
+    rope_norm: str | None = None
+    head_scaling: str | None = None  # By position; an indexer has its own under the same name
+    index_input_norm: str | None = None
+    index_pooling: str | None = None  # What the names of its gates and its bias start with
+    index_turns_last: bool = False
+
+
 class Family(NamedTuple):
     attention: str  # The class in transformers
     pairing: Pairing | None  # None: `rope_interleave` decides
-    scales_by_rank: bool = False  # Query and latent grow by sqrt(hidden / rank)
+    # The module's attributes by which query and latent grow: each is sqrt(hidden / rank).
+    rank_scales: tuple[str, str] | None = None
+    scales_inner: bool = False  # The first of those comes before q_b_proj, and not after it
     scales_by_position: bool = False  # Queries grow past the original context length
     indexer_pairing: Pairing | None = None  # Of a sparse family
     shares_indices: bool = False  # Some layers have no indexer, and attention returns indices too
+    shares_latents: bool = False  # Some layers read the cache of an earlier one
+    slides: bool = False  # Some layers have a window in the place of an indexer
+    is_hybrid: bool = False  # Some layers are linear attention, and stay as they are
+    has_axes: bool = False  # Its angles are those of M-RoPE
+    features: Features = Features()
 
+    @property
+    def differs_by_layer(self) -> bool:
+        return self.shares_indices or self.slides
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its layers are V3's or V3.2's."""
+        return self.features == Features() and not self.is_hybrid
+
+    @property
+    def fits_pages(self) -> bool:
+        """Whether all that its layers keep fits the rows of transformers' continuous batching."""
+        return not (self.is_hybrid or self.slides or self.shares_latents or self.has_axes)
+
+
+_HY_V4 = Family(
+    "HYV4Attention",
+    "adjacent_to_halves",
+    indexer_pairing="adjacent_to_halves",
+    shares_indices=True,
+    features=Features(gate="gate_proj", sink="sinks", index_turns_last=True),
+)
 
 FAMILIES = {
     "axk1": Family("AXK1Attention", None),
+    "axk2": Family(
+        "AXK2Attention",
+        "adjacent_to_halves",
+        indexer_pairing="halves",
+        features=Features(gated_queries="q_gate_proj"),
+    ),
+    "bailing_hybrid": Family(
+        "BailingHybridAttention",
+        "adjacent_to_halves",
+        is_hybrid=True,
+        features=Features(gate="g_proj"),
+    ),
     "deepseek_v2": Family("DeepseekV2Attention", "adjacent"),
     "deepseek_v3": Family("DeepseekV3Attention", None),
     "deepseek_v32": Family("DeepseekV32Attention", "adjacent_to_halves", indexer_pairing="halves"),
+    "dots3_note": Family(
+        "Dots3NoteTextAttention",
+        "adjacent_to_halves",
+        rank_scales=("q_lora_scale", "kv_lora_scale"),
+        scales_inner=True,
+        indexer_pairing="adjacent_to_halves",
+        slides=True,
+        features=Features(gate="g_proj", rope_norm="k_rope_only_layernorm"),
+    ),
     "glm4_moe_lite": Family("Glm4MoeLiteAttention", None),
+    "glm5_next": Family(
+        "Glm5NextTextAttention",
+        "none",
+        indexer_pairing="halves",  # Of no channels
+        shares_indices=True,
+        is_hybrid=True,
+        features=Features(index_pooling="index_kpool_compress"),
+    ),
     "glm_moe_dsa": Family(
         "GlmMoeDsaAttention",
         "adjacent_to_halves",
         indexer_pairing="adjacent_to_halves",
         shares_indices=True,
     ),
-    "longcat_flash": Family("LongcatFlashMLA", "adjacent_to_halves", scales_by_rank=True),
+    "hy_v4": _HY_V4,
+    "hy_v4_vl": _HY_V4._replace(attention="HYV4VLAttention", has_axes=True),
+    "kimi_linear": Family("KimiLinearAttention", "none", is_hybrid=True),
+    "longcat_flash": Family(
+        "LongcatFlashMLA",
+        "adjacent_to_halves",
+        rank_scales=("mla_scale_q_lora", "mla_scale_kv_lora"),
+    ),
     "minicpm3": Family("MiniCPM3Attention", "halves"),
     "mistral4": Family("Mistral4Attention", None, scales_by_position=True),
+    "mistral_large4": Family(
+        "MistralLarge4TextAttention",
+        "adjacent_to_halves",
+        indexer_pairing="adjacent_to_halves",
+        shares_indices=True,
+        shares_latents=True,
+        features=Features(head_scaling="softmax_scaling", index_input_norm="q_input_norm"),
+    ),
     "youtu": Family("YoutuAttention", None),
 }
 
@@ -38,18 +124,15 @@ ALIASES = {"kimi_k2": "deepseek_v3", "kimi_k25": "deepseek_v3", "sarvam_mla": "d
 
 SUPPORTED = ", ".join(sorted([*FAMILIES, *ALIASES]))
 
-# transformers' classes for text and for vision attention.
-QWEN_VL = {
-    "qwen2_vl": ("Qwen2VLAttention", "VisionAttention"),
-    "qwen2_5_vl": ("Qwen2_5_VLAttention", "Qwen2_5_VLVisionAttention"),
-    "qwen3_vl": ("Qwen3VLTextAttention", "Qwen3VLVisionAttention"),
-    "qwen3_vl_moe": ("Qwen3VLMoeTextAttention", "Qwen3VLMoeVisionAttention"),
-}
-
 _BY_CLASS = {
     (f"transformers.models.{name}.modeling_{name}", family.attention): family
     for name, family in FAMILIES.items()
 }
+
+
+def is_mla(module: object) -> bool:
+    """Of any class. A layer that shares latents has None by this name."""
+    return hasattr(module, "kv_a_proj_with_mqa")
 
 
 def is_known(attention: object) -> bool:
@@ -68,8 +151,13 @@ def family_of_module(op: str, attention: object) -> Family:
     return family
 
 
+def home_of(model_type: Any) -> str:
+    """The folder in transformers that has its text layers."""
+    return ALIASES.get(model_type, str(model_type).removesuffix("_text"))
+
+
 def family_named(op: str, model_type: Any) -> Family:
-    family = FAMILIES.get(ALIASES.get(model_type, model_type))
+    family = FAMILIES.get(home_of(model_type))
     if family is None:
         raise UnsupportedError(
             f"{op}: config's model_type {model_type!r} is not supported; latenta knows {SUPPORTED}"
@@ -90,3 +178,8 @@ class Traits(NamedTuple):
     q_eps: float = 1e-6
     kv_eps: float = 1e-6
     indexer_eps: float = 1e-6
+    features: Features = Features()
+    window: int | None = None
+    shared_widths: tuple[int, int] | None = None  # C and R, of a layer that shares latents
+    rope_eps: float = 1e-6
+    input_eps: float = 1e-6

@@ -9,7 +9,7 @@ from latenta.models.checkpoints import weights_of_tensors
 from latenta.weights.mla import MLAWeights
 
 # The name of a layer's attention; longcat_flash has two in each of its blocks.
-_LAYER = re.compile(r"(.*layers\.\d+\.self_attn\.(?:\d+\.)?)kv_a_layernorm\.weight")
+_LAYER = re.compile(r"(.*layers\.\d+\.self_attn\.(?:\d+\.)?)kv_b_proj\..*")
 
 
 @provide
@@ -28,8 +28,10 @@ def weights_of_files(checkpoint: str | Path, layer: int) -> MLAWeights:
     config, _ = PreTrainedConfig.get_config_dict(folder)
     files = [safe_open(path, "pt") for path in sorted(folder.glob("model*.safetensors"))]
     homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (it is no dict)
-    prefixes = [found[1] for name in homes if (found := _LAYER.fullmatch(name))]
-    prefixes.sort(key=lambda prefix: [int(x) for x in re.findall(r"\d+", prefix)])
+    prefixes = sorted(
+        {found[1] for name in homes if (found := _LAYER.fullmatch(name))},
+        key=lambda prefix: [int(x) for x in re.findall(r"\d+", prefix)],
+    )
     if layer >= len(prefixes):
         raise ValueError(
             f"{op}: layer must be below {len(prefixes)}, the number of MLA layers in the "

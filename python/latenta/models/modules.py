@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from copy import deepcopy
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +15,10 @@ from torch import Tensor, nn
 from latenta._core.errors import UnsupportedError
 from latenta._core.provided import provide
 from latenta._core.staleness import fingerprint
-from latenta.models.checkpoints import INDEXER, assemble, names_of
-from latenta.models.families import Family, Traits, family_of_module
-from latenta.models.settings import check_blocks, pairing_of, position_scaling_of
+from latenta.models.checkpoints import assemble, indexer_names_of, names_of, pooling_names_of
+from latenta.models.families import Traits
+from latenta.models.settings import check_blocks
+from latenta.models.traits import traits_of
 from latenta.weights.mla import MLAWeights
 
 _FP8_LINEAR = "transformers.integrations.finegrained_fp8", "FP8Linear"
@@ -52,9 +54,9 @@ def interference(module: Any) -> str | None:
 def obstacle(name: str, child: Any, home: str) -> str | None:
     """Why calling `child` may differ from using its weights."""
     kind = type(child)
-    if name.endswith("layernorm"):
+    if name.endswith(("layernorm", "scaling")):
         known = kind.__module__ == home
-    elif name.endswith("k_norm"):
+    elif name.endswith("_norm"):
         known = kind is nn.LayerNorm
     else:
         known = kind is nn.Linear or (kind.__module__, kind.__name__) == _FP8_LINEAR
@@ -62,22 +64,27 @@ def obstacle(name: str, child: Any, home: str) -> str | None:
         return f"is a {kind.__module__}.{kind.__name__}"
     if (found := interference(child)) is not None:
         return found
-    weight = child._parameters.get("weight")
+    field = "scale" if name.endswith("scaling") else "weight"
+    weight = child._parameters.get(field)
     if type(weight) not in (nn.Parameter, Tensor) and not torch.compiler.is_exporting():
-        return f"has a weight of type {type(child.weight).__name__}"
+        return f"has a weight of type {type(getattr(child, field)).__name__}"
     return None
 
 
-def children_of(attention: Any) -> dict[str, Any]:
+def children_of(attention: Any, traits: Traits) -> dict[str, Any]:
     """The modules that hold its weights, by their names in a checkpoint."""
     modules = attention._modules
-    children = {
-        name: modules[name] for name in names_of(attention.q_lora_rank is not None).values()
-    }
-    if (indexer := modules.get("indexer")) is not None:
-        for name in (*INDEXER.values(), "indexer.k_norm"):
-            children[name] = indexer._modules[name.removeprefix("indexer.")]
+    names = names_of(modules.get("q_a_proj") is not None, traits)
+    children = {name: modules[name] for name in names.values()}
+    for name in indexer_names_of(traits).values():
+        children[name] = modules["indexer"]._modules[name.removeprefix("indexer.")]
     return children
+
+
+def bare_tensors(attention: Any, traits: Traits) -> dict[str, Tensor]:
+    """Its weights that are in no module of their own."""
+    names = (*filter(None, [traits.features.sink]), *pooling_names_of(traits))
+    return {name: attrgetter(name)(attention) for name in names}
 
 
 class Reading(NamedTuple):
@@ -87,9 +94,11 @@ class Reading(NamedTuple):
 
 
 def read_module(op: str, attention: Any) -> Reading:
-    family, home = family_of_module(op, attention), type(attention).__module__
-    children = children_of(attention)
-    tensors, obstacles = {}, {}
+    traits, home = traits_of(op, attention), type(attention).__module__
+    if (indexer := attention._modules.get("indexer")) is not None:
+        _check_indexer(op, indexer, home)
+    children = children_of(attention, traits)
+    tensors, obstacles = bare_tensors(attention, traits), {}
     for name, child in children.items():
         if (found := obstacle(name, child, home)) is not None:
             obstacles[name] = found
@@ -98,34 +107,17 @@ def read_module(op: str, attention: Any) -> Reading:
         for field, tensor in child._parameters.items():
             if tensor is not None:
                 tensors[f"{name}.{field}"] = tensor
-    return Reading(tensors, obstacles, _traits_of(op, attention, family, children))
+    return Reading(tensors, obstacles, traits)
 
 
-def _traits_of(op: str, attention: Any, family: Family, children: dict[str, Any]) -> Traits:
-    """From wherever the stock `forward` reads each number: the module, or its configuration."""
-    config, indexer = attention.config, attention._modules.get("indexer")
-    top_k = None if family.indexer_pairing is None else config.index_topk
-    if indexer is not None:
-        top_k, found = indexer.index_topk, interference(indexer)
-        if type(indexer).__module__ != type(attention).__module__:
-            found = f"is a {type(indexer).__module__}.{type(indexer).__name__}"
-        if indexer.softmax_scale <= 0:  # Any other scale leaves the order of scores as it is.
-            found = f"has softmax_scale={indexer.softmax_scale}"
-        if found is not None:
-            raise UnsupportedError(f"{op}: indexer {found}, which is not supported")
-    by_rank = family.scales_by_rank
-    return Traits(
-        heads=attention.num_heads,
-        pairing=pairing_of(family, config),
-        scale=attention.scaling * (attention.mla_scale_q_lora if by_rank else 1),
-        latent_scale=attention.mla_scale_kv_lora if by_rank else 1.0,
-        position_scaling=position_scaling_of(family, config),
-        top_k=top_k,
-        indexer_pairing=None if indexer is None else family.indexer_pairing,
-        q_eps=getattr(children.get("q_a_layernorm"), "variance_epsilon", 0.0),
-        kv_eps=getattr(children["kv_a_layernorm"], "variance_epsilon", 0.0),
-        indexer_eps=getattr(children.get("indexer.k_norm"), "eps", 0.0),
-    )
+def _check_indexer(op: str, indexer: Any, home: str) -> None:
+    found = interference(indexer)
+    if type(indexer).__module__ != home:
+        found = f"is a {type(indexer).__module__}.{type(indexer).__name__}"
+    if indexer.softmax_scale <= 0:  # Any other scale leaves the order of scores as it is.
+        found = f"has softmax_scale={indexer.softmax_scale}"
+    if found is not None:
+        raise UnsupportedError(f"{op}: indexer {found}, which is not supported")
 
 
 def is_causal(attention: Any) -> bool:
@@ -160,7 +152,7 @@ class Source:
             return None
         # A view follows any write by itself, so only a copy needs its values looked at.
         stamp: Callable[[Tensor], Hashable] = fingerprint if self._is_copied else Tensor.data_ptr
-        children = [*attention._modules.values()]
+        children = [attention, *attention._modules.values()]
         if (indexer := attention._modules.get("indexer")) is not None:
             children += indexer._modules.values()
         return [

@@ -1,14 +1,16 @@
 """The angles of any RoPE that a configuration can state."""
 
-from importlib import import_module
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from latenta._core.arguments import require_count
-from latenta.models.families import ALIASES, family_named
+from latenta.models.families import family_named
 from latenta.models.settings import text_config
+from latenta.models.traits import modelling_of, require_layer
 
 
 def angle_table(embeddings: Tensor | tuple[Tensor, Tensor], repeated: bool = False) -> Tensor:
@@ -28,6 +30,7 @@ def rope_table_for(
     positions: int | None = None,
     *,
     layer: int | None = None,
+    learned: Mapping[str, Tensor] | None = None,
     device: torch.device | str = "cpu",
 ) -> Tensor:
     """The float32 `cos_sin` table [positions, R] of an MLA model, by transformers' own rotary code.
@@ -37,20 +40,30 @@ def rope_table_for(
         positions: By default the model's `max_position_embeddings`. Dynamic RoPE and longrope
             change with the length; the table has their angles for a sequence of so many tokens.
         layer: Its number, in a model whose layers differ in their angles.
+        learned: The `state_dict` of its `rotary_emb`, in a model that trains its frequencies.
     """
     op = "rope_table_for"
     config = text_config(op, config)
-    if config.model_type != "deepseek_v4":
-        family_named(op, config.model_type)
+    family = None if config.model_type == "deepseek_v4" else family_named(op, config.model_type)
+    if family is not None and family.pairing == "none":
+        raise ValueError(f"{op}: config is {config.model_type}'s, whose layers take cos_sin=None")
     positions = config.max_position_embeddings if positions is None else positions
     require_count(op, 1, positions=positions)
-    name = ALIASES.get(config.model_type, config.model_type)
-    home = vars(import_module(f"transformers.models.{name}.modeling_{name}"))
-    (rotary,) = (kind for label, kind in home.items() if label.endswith("RotaryEmbedding"))
+    (rotary,) = (
+        kind(config)
+        for label, kind in modelling_of(config).items()
+        if re.fullmatch(r"\w+(?<!Vision)(?<!Audio)RotaryEmbedding", label)
+    )
+    if (expected := rotary.state_dict().keys()) != (learned or {}).keys():
+        raise ValueError(
+            f"{op}: learned must have the tensors {list(expected)} of {config.model_type}'s "
+            f"rotary_emb, got {list(learned or {})}"
+        )
+    rotary.requires_grad_(False).load_state_dict(learned or {})
     places = torch.arange(positions, device="cpu")[None]
-    if name != "deepseek_v4":
-        return angle_table(rotary(config)(places.float(), places))[0].to(device)
-    if layer not in range(config.num_hidden_layers):
-        raise ValueError(f"{op}: layer must be the number of one of {name}'s layers, got {layer}")
-    kind = "main" if config.layer_types[layer] == "sliding_attention" else "compress"
-    return angle_table(rotary(config)(places.float(), places, kind), repeated=True)[0].to(device)
+    if family is not None and not family.slides:
+        return angle_table(rotary(places.float(), places))[0].to(device)
+    kind = config.layer_types[require_layer(op, config, layer)]
+    if family is None:
+        kind = "main" if kind == "sliding_attention" else "compress"
+    return angle_table(rotary(places.float(), places, kind), repeated=family is None)[0].to(device)

@@ -75,6 +75,8 @@ def pairing_of(family: Family, config: Any) -> Pairing:
 
 
 def position_scaling_of(family: Family, config: Any) -> tuple[float, int] | None:
+    if family.features.head_scaling is not None:
+        return 1.0, 1
     if not family.scales_by_position:
         return None
     try:
@@ -106,7 +108,7 @@ class Settings:
             self.quantisation |= _as_mapping(level.get("quantization_config"))
 
         for name in ("sliding_window", "attention_chunk_size", "per_layer_config"):
-            if stated.get(name):
+            if stated.get(name) and not (self.family.slides and name != "attention_chunk_size"):
                 raise UnsupportedError(
                     f"{op}: config's {name} is not supported, got {stated[name]}"
                 )
@@ -169,7 +171,7 @@ class Settings:
         strength = rope.get("mscale_all_dim") if rope["rope_type"] != "default" else None
         if strength and rope["factor"] > 1:
             scale *= (0.1 * strength * math.log(rope["factor"]) + 1) ** 2
-        if not self.family.scales_by_rank:
+        if self.family.rank_scales is None:
             return traits._replace(scale=scale)
         return traits._replace(
             scale=scale * math.sqrt(hidden / query_rank), latent_scale=math.sqrt(hidden / latent)

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's compressor."""
+"""The compressor of DeepSeek-V4's entries, and of pooled index keys."""
 
 from torch import Tensor
 
@@ -21,7 +21,7 @@ def compress(
     cu_seqlens_q: Tensor,
     *,
     rate: int,
-    norm: HeadNorm,
+    norm: HeadNorm | None,
     overlap: bool = False,
     position_bias: Tensor | None = None,
     state: Tensor | None = None,
@@ -57,9 +57,8 @@ def compress(
     require(op, LatentCache, cache=cache)
     require(op, int, rate=rate)
     require(op, bool, overlap=overlap)
-    require(op, HeadNorm, norm=norm)
     weight, numbers = norm_operands(op, "norm", norm)
-    pooling = values, gates, rate, overlap, position_bias, weight, *(numbers or ())
+    pooling = values, gates, rate, overlap, position_bias, weight, numbers
     step = cos_sin, positions, seq_lens, cu_seqlens_q, state, state_table, block_table, unturned
     parts, scales = cache.operands()
     _compress(*pooling, *step, *parts, *scales)

@@ -8,29 +8,36 @@ from latenta._core.provided import provide
 from latenta._core.types import Pairing
 from latenta.ops.project import project
 from latenta.ops.rope import mrope
-from latenta.weights.indexer import IndexerWeights
+from latenta.weights.indexer import IndexerWeights, LayerNorm
 from latenta.weights.projections import Projection
 
 
-def rotated(rows: Tensor, cos_sin: Tensor | None, positions: Tensor, pairing: Pairing) -> Tensor:
-    """Turns the first channels of `rows` [T, heads, width] in place."""
-    if cos_sin is None:
+def rotated(
+    rows: Tensor, cos_sin: Tensor | None, positions: Tensor, pairing: Pairing, last: bool = False
+) -> Tensor:
+    """Turns the first or the `last` channels of `rows` [T, heads, width] in place."""
+    if cos_sin is None or pairing == "none":
         return rows
+    part = rows.narrow(2, rows.shape[2] - cos_sin.shape[1] if last else 0, cos_sin.shape[1])
     if pairing == "adjacent_to_halves":
-        front = rows[..., : cos_sin.shape[1]]
-        front.copy_(torch.cat([front[..., 0::2], front[..., 1::2]], 2))
-    mrope(rows, None, positions, cos_sin, pairing="adjacent" if pairing == "adjacent" else "halves")
+        part.copy_(torch.cat([part[..., 0::2], part[..., 1::2]], 2))
+    mrope(part, None, positions, cos_sin, pairing="adjacent" if pairing == "adjacent" else "halves")
     return rows
+
+
+def _normed(x: Tensor, norm: LayerNorm) -> Tensor:
+    return layer_norm(
+        x.float(), norm.weight.shape, norm.weight.float(), norm.bias.float(), norm.eps
+    )
 
 
 @provide
 def indexer_keys(
     weights: IndexerWeights, hidden: Tensor, cos_sin: Tensor | None, positions: Tensor
 ) -> Tensor:
-    gain, shift, eps = weights.k_norm
-    k = project(hidden, weights.k, out_dtype=torch.float32)
-    k = layer_norm(k, gain.shape, gain.float(), shift.float(), eps)
-    return rotated(k[:, None], cos_sin, positions, weights.pairing)[:, 0].to(hidden.dtype)
+    k = _normed(project(hidden, weights.k, out_dtype=torch.float32), weights.k_norm)
+    k = rotated(k[:, None], cos_sin, positions, weights.pairing, weights.turns_last)
+    return k[:, 0].to(hidden.dtype)
 
 
 @provide
@@ -41,8 +48,10 @@ def indexer_queries(
     cos_sin: Tensor | None,
     positions: Tensor,
 ) -> tuple[Tensor, Tensor]:
+    if weights.input_norm is not None:
+        q_inner = _normed(hidden, weights.input_norm).to(hidden.dtype)
     q = project(q_inner, weights.q).unflatten(1, (weights.heads, weights.width))
     if isinstance(weights.head_weights, Projection):
         hidden = hidden.to(weights.head_weights.weight.dtype)
     head_weights = project(hidden, weights.head_weights, out_dtype=torch.float32)
-    return rotated(q, cos_sin, positions, weights.pairing), head_weights
+    return rotated(q, cos_sin, positions, weights.pairing, weights.turns_last), head_weights

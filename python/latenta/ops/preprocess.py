@@ -6,7 +6,7 @@ from latenta._core.arguments import allow, require, result
 from latenta._core.types import Queries
 from latenta.backends.dispatch import register
 from latenta.cache.paged import LatentCache
-from latenta.weights.mla import MLAWeights
+from latenta.weights.mla import UNFUSED, MLAWeights
 from latenta.weights.projections import scales_of
 
 _mla_preprocess = register("mla_preprocess")
@@ -42,6 +42,7 @@ def mla_preprocess(
     op = "mla_preprocess"
     require(op, Tensor, hidden=hidden, slots=slots)
     require(op, MLAWeights, weights=weights)
+    weights.refuse(op, indexer=False, settings=UNFUSED)
     require(op, LatentCache, cache=cache)
     require(op, bool, absorb=absorb)
     allow(op, Tensor, cos_sin=cos_sin, positions=positions, query_scale=query_scale)

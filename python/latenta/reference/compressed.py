@@ -62,7 +62,7 @@ def compress(
     cos_sin: Tensor,
     *,
     rate: int,
-    norm: HeadNorm,
+    norm: HeadNorm | None,
     overlap: bool = False,
     position_bias: Tensor | None = None,
 ) -> Tensor:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from latenta._core.arguments import require, require_count
+from latenta._core.arguments import allow, require, require_count
 from latenta._core.provided import PROVIDED
 from latenta._core.types import Pairing
 from latenta.weights.projections import AnyProjection, check_form, mapped
@@ -20,6 +20,35 @@ class LayerNorm(NamedTuple):
     eps: float = 1e-6
 
 
+class HeadScaling(NamedTuple):
+    """Head h of a query is multiplied by `slope[h] * (query_scale - 1) + bias[h]`."""
+
+    slope: Tensor
+    bias: Tensor
+
+
+class KeyPooling(NamedTuple):
+    """An index key pools the keys of m tokens, as `compress` does."""
+
+    gates: AnyProjection  # [W, D]
+    position_bias: Tensor  # [m, W]
+
+
+def check_vectors(op: str, name: str, part: Any, kind: type, length: int) -> None:
+    """Of a norm or a scaling, whose first two members are vectors."""
+    require(op, kind, **{name: part})
+    members = zip(part._fields, part[:2], strict=False)
+    require(op, Tensor, **{f"{name}.{member}": x for member, x in members})
+    if any(x.shape != (length,) for x in part[:2]):
+        shapes = [list(x.shape) for x in part[:2]]
+        raise ValueError(f"{op}: {name} must have shape [{length}], got {shapes}")
+
+
+def converted(part: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    """A norm or a scaling, or None."""
+    return part and type(part)(*(convert(x) if isinstance(x, Tensor) else x for x in part))
+
+
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class IndexerWeights:
     """It has I heads of width W, whose first R channels turn by the layer's angles."""
@@ -29,13 +58,15 @@ class IndexerWeights:
     k_norm: LayerNorm  # [W]
     head_weights: AnyProjection  # [I, D]; it may be float32 in a 16-bit layer
     pairing: Pairing = "halves"
+    turns_last: bool = False  # The last R channels turn, and not the first
+    input_norm: LayerNorm | None = None  # [D]; `q` then takes the normalised hidden state
+    head_scaling: HeadScaling | None = None  # [I]
+    pooling: KeyPooling | None = None
 
     def __post_init__(self) -> None:
         op = "IndexerWeights"
-        require(op, LayerNorm, k_norm=self.k_norm)
-        require(
-            op, Tensor, **{"k_norm.weight": self.k_norm.weight, "k_norm.bias": self.k_norm.bias}
-        )
+        require(op, bool, turns_last=self.turns_last)
+        allow(op, KeyPooling, pooling=self.pooling)
         for name, part in self.projections().items():
             check_form(op, name, part)
         if self.pairing not in ("halves", "adjacent", "adjacent_to_halves"):
@@ -46,9 +77,19 @@ class IndexerWeights:
                 f"{op}: q must have {self.heads} heads of {self.width} rows, "
                 f"got {len(self.q.weight)} rows"
             )
-        if any(x.shape != (self.width,) for x in self.k_norm[:2]):
-            shapes = [list(x.shape) for x in self.k_norm[:2]]
-            raise ValueError(f"{op}: k_norm must have shape [{self.width}], got {shapes}")
+        check_vectors(op, "k_norm", self.k_norm, LayerNorm, self.width)
+        if self.input_norm is not None:
+            check_vectors(op, "input_norm", self.input_norm, LayerNorm, self.k.weight.shape[-1])
+        if self.head_scaling is not None:
+            check_vectors(op, "head_scaling", self.head_scaling, HeadScaling, self.heads)
+        if self.pooling is not None:
+            gates, bias = self.pooling
+            require(op, Tensor, **{"pooling.position_bias": bias})
+            if len(gates.weight) != self.width or bias.shape[1:] != (self.width,) or len(bias) < 2:
+                raise ValueError(
+                    f"{op}: pooling must have shapes [{self.width}, D] and [m, {self.width}] with "
+                    f"m > 1, got {list(gates.weight.shape)} and {list(bias.shape)}"
+                )
 
     @property
     def heads(self) -> int:
@@ -58,23 +99,31 @@ class IndexerWeights:
     def width(self) -> int:
         return len(self.k.weight)
 
+    @property
+    def rate(self) -> int:
+        """Tokens to a key."""
+        return 1 if self.pooling is None else len(self.pooling.position_bias)
+
     def projections(self) -> dict[str, AnyProjection]:
-        return {"q": self.q, "k": self.k, "head_weights": self.head_weights}
+        gates = {} if self.pooling is None else {"gates": self.pooling.gates}
+        return {"q": self.q, "k": self.k, "head_weights": self.head_weights, **gates}
 
     def map(self, convert: Callable[[Tensor], Tensor]) -> IndexerWeights:
-        weight, bias, eps = self.k_norm
-        q, k, head_weights = (mapped(part, convert) for part in self.projections().values())
-        norm = LayerNorm(convert(weight), convert(bias), eps)
-        return replace(self, q=q, k=k, head_weights=head_weights, k_norm=norm)
+        parts: dict[str, Any] = {x: mapped(y, convert) for x, y in self.projections().items()}
+        for name in ("k_norm", "input_norm", "head_scaling"):
+            parts[name] = converted(getattr(self, name), convert)
+        if self.pooling is not None:
+            parts["pooling"] = KeyPooling(parts.pop("gates"), convert(self.pooling.position_bias))
+        return replace(self, **parts)
 
     def keys(self, hidden: Tensor, cos_sin: Tensor | None, positions: Tensor) -> Tensor:
-        """[T, W]"""
+        """[T, W], before any pooling."""
         keys: Tensor = PROVIDED["indexer_keys"](self, hidden, cos_sin, positions)
         return keys
 
     def queries(
         self, hidden: Tensor, q_inner: Tensor, cos_sin: Tensor | None, positions: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """[T, I, W], and the heads' weights [T, I]."""
+        """[T, I, W], before any `head_scaling`; and the heads' weights [T, I]."""
         q, weights = PROVIDED["indexer_queries"](self, hidden, q_inner, cos_sin, positions)
         return q, weights

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, get_args
+from typing import Any, Protocol, get_args
 
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import VALUE_DTYPES, allow, require, require_count
+from latenta._core.arguments import allow, require, require_count
+from latenta._core.errors import UnsupportedError
 from latenta._core.provided import PROVIDED
 from latenta._core.types import Pairing
 from latenta.weights import quantization
-from latenta.weights.indexer import IndexerWeights
+from latenta.weights.indexer import HeadScaling, IndexerWeights, check_vectors, converted
+from latenta.weights.parts import PACKED, check_part
+from latenta.weights.parts import RMSNorm as RMSNorm  # Pickles name it here.
 from latenta.weights.projections import (
     AnyProjection,
     Projection,
     StaticInt8Projection,
     check_form,
     mapped,
-    scale_shapes,
     shape_of,
 )
 
@@ -35,18 +37,12 @@ class Source(Protocol):
     def renewed(self, old: MLAWeights) -> MLAWeights | None: ...
 
 
-class RMSNorm(NamedTuple):
-    """x / sqrt(mean(x^2) + eps) * weight + bias"""
-
-    weight: Tensor
-    bias: Tensor | None = None
-    eps: float = 1e-6
-
-
-_PROJECTIONS = ("q_up", "q_down", "kv_down", "kv_up", "out")
-PACKED = ("q_down", "kv_down", "q_up", "out")  # Each head takes its own rows of kv_up.
+_PROJECTIONS = ("q_up", "q_down", "kv_down", "kv_up", "out", "gate")
 FORMS = ("fp8", "int8", "int8_static")
-_PARTS = (*_PROJECTIONS, "q_norm", "kv_norm")
+_PARTS = (*_PROJECTIONS, "q_norm", "kv_norm", "rope_norm")
+# The settings that change what `mla_preprocess` computes, and then all that V3.2's layer lacks.
+UNFUSED = ("gated_queries", "rope_norm", "shares_latents", "head_scaling")
+VARIATIONS = (*UNFUSED, "gate", "sink", "window")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -68,16 +64,27 @@ class MLAWeights:
     top_k: int | None = None  # A sparse layer attends to so many keys
     indexer: IndexerWeights | None = None  # Without one, it takes those of an earlier layer
     head_share: tuple[int, int] = (0, 1)  # Which of how many shares of a layer's heads these are
+    gate: AnyProjection | None = None  # [H or H * V, D]; its sigmoid multiplies the values
+    # `q_up` is [H * (N + R + V), 2 * Q]. It takes the normalised and then the plain result of
+    # `q_down`, and gives each head V gates after its query.
+    gated_queries: bool = False
+    sink: Tensor | None = None  # [H], float32, as in `mla_decode`
+    window: int | None = None  # Likewise; not in a sparse layer
+    rope_norm: RMSNorm | None = None  # [R], of the rope key before it turns
+    head_scaling: HeadScaling | None = None  # [H]
+    # An earlier layer writes the cache. `kv_down`, of shape [C + R, 0], and `kv_norm` give widths.
+    shares_latents: bool = False
     source: Source | None = field(default=None, init=False)  # Set by `from_module`
 
     def __post_init__(self) -> None:
         op = "MLAWeights"
         require_count(op, 1, heads=self.heads)
         for name in _PROJECTIONS:
-            if name != "q_down" or self.q_down is not None:
+            if name not in ("q_down", "gate") or getattr(self, name) is not None:
                 check_form(op, name, getattr(self, name))
         require(op, RMSNorm, kv_norm=self.kv_norm)
-        allow(op, RMSNorm, q_norm=self.q_norm)
+        allow(op, RMSNorm, q_norm=self.q_norm, rope_norm=self.rope_norm)
+        require(op, bool, gated_queries=self.gated_queries, shares_latents=self.shares_latents)
         if self.pairing not in get_args(Pairing):
             raise ValueError(f"{op}: pairing must be in {get_args(Pairing)}, got {self.pairing!r}")
         if not math.isfinite(self.scale):
@@ -85,7 +92,7 @@ class MLAWeights:
         first_plain = None
         for name in _PARTS:
             if (part := getattr(self, name)) is not None:
-                _check_part(name, part, self.q_up.weight)
+                check_part(name, part, self.q_up.weight)
             if isinstance(part, Projection):
                 like, dtype = first_plain = first_plain or (name, part.weight.dtype)
                 if part.weight.dtype != dtype:
@@ -97,19 +104,65 @@ class MLAWeights:
             require_count(op, 1, top_k=self.top_k)
         if self.indexer is not None:
             self._check_indexer(self.indexer)
+        self._check_variations()
+
+    def _check_variations(self) -> None:
+        op, heads = "MLAWeights", self.heads
+        if self.gated_queries and (self.q_down is None or self.gate is not None):
+            raise ValueError(f"{op}: gated_queries must come with q_down, and without gate")
+        gates = [(rows, self.hidden_dim) for rows in (heads, heads * self.value_dim)]
+        if self.gate is not None and (shape := tuple(shape_of(self.gate))) not in gates:
+            raise ValueError(f"{op}: gate must have shape {gates[0]} or {gates[1]}, got {shape}")
+        allow(op, Tensor, sink=self.sink)
+        if (sink := self.sink) is not None and (sink.shape, sink.dtype) != (
+            (heads,),
+            torch.float32,
+        ):
+            raise ValueError(
+                f"{op}: sink must be float32 of shape [{heads}], "
+                f"got {sink.dtype} of shape {list(sink.shape)}"
+            )
+        if self.window is not None:
+            require_count(op, 1, window=self.window)
+            if self.top_k is not None:
+                raise ValueError(f"{op}: window must be None in a layer with top_k")
+        if self.rope_norm is not None and (found := len(self.rope_norm.weight)) != self.rope_dim:
+            raise ValueError(f"{op}: rope_norm must have R={self.rope_dim} weights, got {found}")
+        if self.head_scaling is not None:
+            check_vectors(op, "head_scaling", self.head_scaling, HeadScaling, heads)
+
+    def refuse(self, op: str, *, indexer: bool, settings: Sequence[str]) -> None:
+        """For a step that lacks these settings, and with `indexer` those of an indexer."""
+        found = {name: getattr(self, name) for name in settings}
+        if indexer and self.indexer is not None:
+            found |= {f"indexer.{x}": getattr(self.indexer, x) for x in ("head_scaling", "pooling")}
+        for name, value in found.items():
+            if value is not None and value is not False:
+                raise UnsupportedError(
+                    f"{op}: weights.{name} is not supported here; MLAAttention takes it, "
+                    "in a Batch on one rank"
+                )
 
     def _check_indexer(self, indexer: IndexerWeights) -> None:
         op = "MLAWeights"
         require(op, IndexerWeights, indexer=indexer)
-        if self.top_k is None or self.q_down is None:
-            raise ValueError(f"{op}: indexer must come with top_k and q_down, which feeds it")
+        if self.top_k is None or (self.q_down is None and indexer.input_norm is None):
+            raise ValueError(
+                f"{op}: indexer must come with top_k and q_down, which feeds it, or an input_norm"
+            )
+        if (self.top_k + 1) % indexer.rate or self.top_k < indexer.rate:
+            raise ValueError(
+                f"{op}: top_k must be k * {indexer.rate} + {indexer.rate - 1}, for k whole groups "
+                f"of pooled keys and an unfinished one, got {self.top_k}"
+            )
         if indexer.width < self.rope_dim:
             raise ValueError(
                 f"{op}: indexer must be at least R={self.rope_dim} wide, got {indexer.width}"
             )
         for name, part in indexer.projections().items():
-            _check_part(f"indexer.{name}", part, self.q_up.weight)
-            inputs = shape_of(self.q_down)[0] if name == "q" else self.hidden_dim
+            check_part(f"indexer.{name}", part, self.q_up.weight)
+            is_inner = name == "q" and indexer.input_norm is None
+            inputs = shape_of(self.q_down)[0] if self.q_down and is_inner else self.hidden_dim
             if part.weight.shape[1] != inputs:
                 raise ValueError(
                     f"{op}: indexer.{name} must have {inputs} inputs, got {part.weight.shape[1]}"
@@ -200,11 +253,12 @@ class MLAWeights:
             and isinstance(self.kv_up, Projection)
             and isinstance(self.out, Projection)
             and (self.q_down is None or isinstance(self.q_down, Projection))
+            and (self.gate is None or isinstance(self.gate, Projection))
         )
 
     @property
     def hidden_dim(self) -> int:
-        return shape_of(self.kv_down)[1]
+        return shape_of((self.q_down or self.q_up) if self.shares_latents else self.kv_down)[1]
 
     @property
     def latent_dim(self) -> int:
@@ -216,7 +270,8 @@ class MLAWeights:
 
     @property
     def nope_dim(self) -> int:
-        return shape_of(self.q_up)[0] // self.heads - self.rope_dim
+        gates = shape_of(self.out)[1] if self.gated_queries else 0
+        return (shape_of(self.q_up)[0] - gates) // self.heads - self.rope_dim
 
     @property
     def value_dim(self) -> int:
@@ -243,15 +298,15 @@ class MLAWeights:
     def map(self, convert: Callable[[Tensor], Tensor]) -> MLAWeights:
         """The same layer with every tensor converted, as in `weights.map(Tensor.bfloat16)`.
 
-        Codes and scales keep their dtypes.
+        Codes, scales and the sink keep their dtypes.
         """
-        parts: dict[str, Any] = {}
+        parts: dict[str, Any] = {"head_scaling": converted(self.head_scaling, convert)}
         for name in _PARTS:
-            if isinstance(part := getattr(self, name), RMSNorm):
-                bias = None if part.bias is None else convert(part.bias)
-                parts[name] = part._replace(weight=convert(part.weight), bias=bias)
-            elif part is not None:
-                parts[name] = mapped(part, convert)
+            if (part := getattr(self, name)) is not None:
+                parts[name] = (converted if isinstance(part, RMSNorm) else mapped)(part, convert)
+        if self.sink is not None:
+            sink = convert(self.sink)
+            parts["sink"] = sink if sink.dtype == self.sink.dtype else self.sink.to(sink.device)
         return replace(self, indexer=self.indexer and self.indexer.map(convert), **parts)
 
     def quantize(self, form: str, *, calibration: Tensor | None = None) -> MLAWeights:
@@ -278,7 +333,8 @@ class MLAWeights:
 
     def matrices(self) -> dict[str, AnyProjection]:
         """The projections but an indexer's, by name, as a step reads them."""
-        names = "q_down", "kv_down", "q_up", "kv_up", "out"
+        keys = () if self.shares_latents else ("kv_down",)
+        names = "q_down", *keys, "q_up", "gate", "kv_up", "out"
         return {name: part for name in names if (part := getattr(self, name)) is not None}
 
     def may_pack(self, name: str) -> bool:
@@ -297,11 +353,12 @@ class MLAWeights:
         inner = hidden = hidden.detach().to(self.dtype).contiguous()
         if self.q_down is not None and self.q_norm is not None:
             gain, shift, eps = self.q_norm
-            inner = PROVIDED["project"](hidden, self.q_down, out_dtype=torch.float32)
-            inner = torch.rms_norm(inner, gain.shape, gain.float(), eps) + (
+            plain = PROVIDED["project"](hidden, self.q_down, out_dtype=torch.float32)
+            inner = torch.rms_norm(plain, gain.shape, gain.float(), eps) + (
                 0 if shift is None else shift
             )
-        return {"q_down": hidden, "kv_down": hidden, "q_up": inner}
+            inner = torch.cat([inner, plain], 1) if self.gated_queries else inner
+        return {"q_down": hidden, "kv_down": hidden, "gate": hidden, "q_up": inner}
 
     def __repr__(self) -> str:
         return (
@@ -318,48 +375,3 @@ def query_scale_of(scaling: tuple[float, int] | None, positions: Tensor | None) 
         raise ValueError("MLAWeights: positions must be given under position_scaling, got None")
     beta, length = scaling
     return 1 + beta * torch.log1p((positions.clamp(min=0) // length).float())
-
-
-def _check_part(name: str, part: AnyProjection | RMSNorm, like: Tensor) -> None:
-    weight, bias = part.weight, part.bias
-    matrix = not isinstance(part, RMSNorm)
-    if not isinstance(weight, Tensor) or not (bias is None or isinstance(bias, Tensor)):
-        raise TypeError(f"MLAWeights: {name} must hold tensors, got {[type(x) for x in part[:2]]}")
-    for tensor in (weight,) if bias is None else (weight, bias):
-        if tensor.dtype not in VALUE_DTYPES and (
-            tensor is bias or isinstance(part, Projection | RMSNorm)
-        ):
-            raise TypeError(
-                f"MLAWeights: {name} must be float32, bfloat16 or float16, got {tensor.dtype}"
-            )
-        if tensor.device != like.device:
-            raise ValueError(
-                f"MLAWeights: {name} must be on {like.device} like q_up, got {tensor.device}"
-            )
-        if 1 not in tensor.stride() and 1 not in tensor.shape and tensor.numel() > 1:
-            raise ValueError(
-                f"MLAWeights: {name} must be dense along an axis, got strides {tensor.stride()}"
-            )
-    shape = shape_of(part) if name in PACKED and not isinstance(part, RMSNorm) else weight.shape
-    if len(shape) != 1 + matrix or (bias is not None and bias.shape != shape[:1]):
-        raise ValueError(
-            f"MLAWeights: {name} must have a weight of {1 + matrix} axes and any bias as long as "
-            f"the first, got {[list(x.shape) for x in (weight, bias) if x is not None]}"
-        )
-    if not isinstance(part, Projection | RMSNorm):
-        _check_scales(name, part)
-
-
-def _check_scales(name: str, part: AnyProjection) -> None:
-    device = part.weight.device
-    for member, (shape, dtype) in scale_shapes(part).items():
-        tensor = getattr(part, member)
-        if tensor is not None and (tensor.shape, tensor.dtype, tensor.device) != (
-            shape,
-            dtype,
-            device,
-        ):
-            raise (ValueError if tensor.dtype == dtype else TypeError)(
-                f"MLAWeights: {name}.{member} must be {dtype} of shape {list(shape)} on {device}, "
-                f"got {tensor.dtype} of shape {list(tensor.shape)} on {tensor.device}"
-            )

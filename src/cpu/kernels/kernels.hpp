@@ -20,6 +20,8 @@ extern const Kernel<TopkIndicesArgs> kTopkIndices;
 extern const Kernel<SparseMlaArgs> kSparseMla;
 extern const Kernel<CountArgs> kCountIndices;
 extern const Kernel<VisibleKeysArgs> kVisibleKeys;
+extern const Kernel<ExpandGroupsArgs> kExpandGroups;
+extern const Kernel<ScaleHeadsArgs> kScaleHeads;
 extern const Kernel<IndexRowsArgs> kIndexRows;
 extern const Kernel<MropeArgs> kNormRope;
 extern const Kernel<TokenPlacesArgs> kTokenPlaces;

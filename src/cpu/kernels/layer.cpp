@@ -20,13 +20,63 @@ void visible_keys(const VisibleKeysArgs& args, const Launch& /*launch*/) {
   for (Index b = 0; b < args.seq_lens.shape[0]; ++b) {
     const Index length = index_at(args.seq_lens, b);
     const Range tokens = tokens_of(args.offsets, b);
-    write(args.scored.at(b), length > args.top_k ? length : 0);
+    write(args.scored.at(b), length > args.top_k ? length / args.rate : 0);
     for (Index t = tokens.begin; t < tokens.end; ++t) {
       const Index keys = std::max<Index>(length - (args.causal ? tokens.end - 1 - t : 0), 0);
       write(args.visible.at(t), keys);
+      write(args.keys.at(t), keys / args.rate);
       write(args.counts.at(t), std::min(keys, args.top_k));
     }
   }
+}
+
+void expand_groups(const ExpandGroupsArgs& args, const Launch& launch) {
+  const int threads = threads_for(static_cast<double>(8 * args.out.size()), launch.threads);
+  parallel_for(args.out.shape[0], threads, [&](Index t, int /*thread*/) {
+    const auto group_at = [&](Index j) { return index_at(args.groups, t, j); };
+    for (Index i = 0, visible = index_at(args.visible, t); i < args.out.shape[1]; ++i) {
+      const Index place = expanded_place(i, visible, args.rate, args.groups.shape[1], group_at);
+      write(args.out.at(t, i), static_cast<std::int32_t>(place));
+    }
+  });
+}
+
+Vec load_any(DType dtype, const std::byte* source, Index count) {
+  Vec values{};
+  with_dtype(dtype, [&]<DType kType>() { values = load_values<kType>(source, count); });
+  return values;
+}
+
+Vec sigmoid(Vec x) {
+  const Vec small = exp_nonpositive(x > 0 ? -x : x);
+  return (x > 0 ? splat(1) : small) / (small + 1);
+}
+
+void scale_heads(const ScaleHeadsArgs& args, const Launch& launch) {
+  const TensorView& heads = args.heads;
+  const Index width = heads.shape[2];
+  const bool gates_each = args.gates && args.gates->shape[2] > 1;
+  const int threads = threads_for(static_cast<double>(4 * heads.size()), launch.threads);
+  parallel_for(heads.shape[0], threads, [&](Index t, int /*thread*/) {
+    for (Index h = 0; width > 0 && h < heads.shape[1]; ++h) {
+      float factor = args.query_scale ? read<float>(args.query_scale->at(t)) : 1;
+      if (const auto& own = args.head_scaling) {
+        factor = load_any(own->slope.dtype, own->slope.at(h), 1)[0] * (factor - 1) +
+                 load_any(own->bias.dtype, own->bias.at(h), 1)[0];
+      }
+      factor *= args.factor;
+      if (args.gates && !gates_each)
+        factor *= sigmoid(load_any(args.gates->dtype, args.gates->at(t, h), 1))[0];
+      for (Index i = 0; i < width; i += kLanes) {
+        Vec values = load_any(heads.dtype, heads.at(t, h, i), width - i) * factor;
+        if (args.gates && gates_each)
+          values *= sigmoid(load_any(args.gates->dtype, args.gates->at(t, h, i), width - i));
+        with_dtype(heads.dtype, [&]<DType kType>() {
+          store_values<kType>(heads.at(t, h, i), values, width - i);
+        });
+      }
+    }
+  });
 }
 
 /// Channels that are widened at a time, so that a row of any width needs no workspace.
@@ -145,6 +195,8 @@ void index_rows(const IndexRowsArgs& args, const Launch& launch) {
 
 constinit const Kernel<CountArgs> kCountIndices{count};
 constinit const Kernel<VisibleKeysArgs> kVisibleKeys{visible_keys};
+constinit const Kernel<ExpandGroupsArgs> kExpandGroups{expand_groups};
+constinit const Kernel<ScaleHeadsArgs> kScaleHeads{scale_heads};
 constinit const Kernel<IndexRowsArgs> kIndexRows{index_rows};
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -25,6 +25,8 @@ const KernelTable* cuda::kernels() {
       .sparse_mla = &kSparseMla,
       .count_indices = &kCountIndices,
       .visible_keys = &kVisibleKeys,
+      .expand_groups = &kExpandGroups,
+      .scale_heads = &kScaleHeads,
       .index_rows = &kIndexRows,
       .norm_rope = &kNormRope,
       .token_places = &kTokenPlaces,

@@ -37,7 +37,8 @@ def test_doctor_checks_every_operator(backend, capsys, kernels):
     out = capsys.readouterr().out
     assert f"Chosen: {backend} " in out
     assert ("have not yet run on hardware" in out) == bool(latenta.cuda_architectures())
-    assert set(kernels) == set(NATIVE) - {"mla_layer", "mla_attend"}  # Those launch the others.
+    layers = {x for x in NATIVE if x in ("mla_layer", "mla_attend") or x.startswith("compressed_")}
+    assert set(kernels) == set(NATIVE) - layers  # Those launch the others.
 
 
 @pytest.mark.parametrize("op", NATIVE)

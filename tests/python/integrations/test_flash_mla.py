@@ -98,7 +98,7 @@ def test_sparse_decode_from_the_fp8_cache(backend, kernels, extra, sink):
         **dict(zip(names.split(), given, strict=False)),
     )
     assert out is buffer
-    assert kernels["sparse_mla"] == 1 + extra
+    assert kernels["sparse_mla"] == 1
     assert (lse[0, :, 0] == INF).all()
     for b in range(3):
         exact = attend(q[b], torch.cat(keys, 2)[b], torch.cat(sees, 2)[b], 512, 0.1, sink)

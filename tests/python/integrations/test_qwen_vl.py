@@ -7,7 +7,7 @@ import torch
 
 import latenta
 from models import assert_logits_close
-from qwen_models import FAMILIES, build_qwen, prompts
+from mrope_models import FAMILIES, build_mrope, prompts
 from support import assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -22,7 +22,7 @@ SCENES = {
 
 @pytest.fixture(params=FAMILIES)
 def stock(request):
-    return build_qwen(request.param)
+    return build_mrope(request.param)
 
 
 @pytest.mark.parametrize("scene", SCENES)
@@ -42,9 +42,8 @@ def test_logits_and_tokens_match(stock, scene, kernels):
     assert_logits_close(model(**inputs).logits[real], expected[real])
     # Two layers each; the tower runs once for all images, and once for all videos.
     towers = sum(name.startswith("pixel_values") for name in inputs)
-    assert kernels == {"mrope": 2 + 2 * towers} | (
-        {"varlen_attention": 2 * towers} if towers else {}
-    )
+    calls = 2 + 2 * towers
+    assert kernels == {"mrope": calls, "varlen_attention": calls, "project": 8 + 4 * towers}
     ours = model.generate(**inputs, **options)
     assert ours.sequences.tolist() == generated.sequences.tolist()
     assert_logits_close(ours.logits, generated.logits)
@@ -69,7 +68,7 @@ def test_each_row_of_positions_differs_and_matters(stock, row):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_models_err_no_more_than_stock_ones(backend, dtype, kernels):
-    stock = build_qwen("qwen2_5_vl", dtype)
+    stock = build_mrope("qwen2_5_vl", dtype)
     inputs = prompts(stock, SCENES["images"][:1])
     exact = deepcopy(stock).double()(**inputs).logits
 
@@ -77,7 +76,7 @@ def test_16_bit_models_err_no_more_than_stock_ones(backend, dtype, kernels):
         return (model(**inputs).logits - exact).square().mean().sqrt()
 
     assert error(latenta.enable(deepcopy(stock))) <= 1.1 * error(stock)
-    assert kernels == {"mrope": 4, "varlen_attention": 2}
+    assert kernels == {"mrope": 4, "varlen_attention": 4, "project": 12}
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
@@ -104,7 +103,7 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 
     ],
 )
 def test_other_settings_carry_over(settings, implementation, options, kernels):
-    model = build_qwen("qwen2_5_vl", **settings)
+    model = build_mrope("qwen2_5_vl", **settings)
     inputs = prompts(model, SCENES["images"]) | {"max_new_tokens": 6, "do_sample": False} | options
     expected = model.generate(**inputs)
     model.set_attn_implementation(implementation)
@@ -138,7 +137,7 @@ def test_a_hook_keeps_what_it_saw(stock):
 
 @pytest.mark.parametrize("trained", ["language_model", "visual"])
 def test_a_gradient_is_an_error_in_backward(trained):
-    model = latenta.enable(build_qwen("qwen3_vl")).requires_grad_(False)
+    model = latenta.enable(build_mrope("qwen3_vl")).requires_grad_(False)
     getattr(model.model, trained).requires_grad_()
     with torch.enable_grad():
         loss = model(**prompts(model, SCENES["images"])).logits.sum()
@@ -147,7 +146,7 @@ def test_a_gradient_is_an_error_in_backward(trained):
 
 
 def test_what_cannot_run_leaves_the_model_as_it_was():
-    subclassed, wide = build_qwen("qwen2_vl"), build_qwen("qwen2_vl").double()
+    subclassed, wide = build_mrope("qwen2_vl"), build_mrope("qwen2_vl").double()
     last = subclassed.model.language_model.layers[-1].self_attn
     last.__class__ = type("Own", (type(last),), {})
     for model, problem in ((subclassed, "Own is not supported"), (wide, "float64")):

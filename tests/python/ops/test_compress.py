@@ -120,7 +120,7 @@ BAD_INDICES = [
         ("at least 7 rows of state", {"state_table": torch.tensor([[0, 1, 2]])}),
         ("position_bias must have shape", {"position_bias": torch.zeros(3, 64)}),
         ("rate must be", {"rate": 0}),
-        ("norm must be a HeadNorm", {"norm": None}),
+        ("norm must be a HeadNorm", {"norm": 1e-6}),
     ],
 )
 def test_bad_input_is_named_and_nothing_is_written(text, changed):

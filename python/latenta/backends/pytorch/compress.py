@@ -104,7 +104,8 @@ def compress(*args: Any) -> None:
     values, state, rate = given["values"], given["state"], given["rate"]
     places = Places.of(given["seq_lens"], given["cu_seqlens_q"], len(values))
     sums = _pooled(given, places, ((places.place + 1) % rate == 0) & ~places.bad)
-    entries = normed(sums, HeadNorm(given["weight"], given["eps"], given["offset"]))
+    numbers = given["norm_numbers"]
+    entries = normed(sums, HeadNorm(given["norm_weight"], *numbers) if numbers else None)
     if given["unturned"] is not None:
         given["unturned"].copy_(entries)
     angles = given["cos_sin"], given["positions"]

@@ -29,19 +29,14 @@ from latenta.integrations.transformers.swap import (
 from latenta.integrations.transformers.version import require_transformers
 from latenta.layer.options import Options
 from latenta.models.deepseek_v4 import is_v4_attention
-from latenta.models.families import QWEN_VL, SUPPORTED
+from latenta.models.families import SUPPORTED, is_mla
 from latenta.models.modules import is_wrapped_by_accelerate
+from latenta.models.mrope_families import MROPE_FAMILIES, TEXTS, TOWERS, check_class, class_of
 from latenta.weights.prepared import check_quant
 
 __all__ = ["UnsupportedError", "disable", "enable"]
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_QWEN_FORWARDS = {
-    (f"transformers.models.{family}.modeling_{family}", name): forward
-    for family, names in QWEN_VL.items()
-    for name, forward in zip(names, ("text_forward", "vision_forward"), strict=True)
-}
 
 register_with_transformers()
 
@@ -84,13 +79,14 @@ def enable(
     check_quant("enable", "weight_quant", weight_quant)
     if integer_products and cache_quant != "int8":
         raise ValueError(f"enable: integer_products needs cache_quant='int8', got {cache_quant!r}")
-    mla = [module for module in model.modules() if hasattr(module, "kv_a_proj_with_mqa")]
-    forwards = {module: found for module in model.modules() if (found := _qwen_forward(module))}
+    mla = [module for module in model.modules() if is_mla(module)]
+    forwards = {module: found for module in model.modules() if (found := _mrope_forward(module))}
     v4 = [module for module in model.modules() if is_v4_attention(module)]
     if not mla and not v4 and not forwards:
         raise UnsupportedError(
             f"enable: {type(model).__name__} is not supported, as it has no MLA attention and is "
-            f"no Qwen-VL model; latenta knows {SUPPORTED}, deepseek_v4, {', '.join(QWEN_VL)}. "
+            f"no M-RoPE model; latenta knows {SUPPORTED}, deepseek_v4, "
+            f"{', '.join(name for name, family in MROPE_FAMILIES.items() if family.text)}. "
             'Models with plain attention take attn_implementation="latenta", or `latenta convert`'
         )
     of_mla = {"cache_quant": cache_quant, "prepare": prepare, "weight_quant": weight_quant}
@@ -116,7 +112,7 @@ def enable(
     homes = {type(layer).__module__ for layer in mla}
     for module in model.modules() if mla else ():
         batching.attach(module)
-        if type(module).__module__ in homes and hasattr(module, "rotary_emb"):
+        if type(module).__module__ in homes and decoder.is_decoder(module):
             decoder.attach(module)
     for module in model.modules() if v4 else ():
         if type(module).__name__ == "DeepseekV4Model":
@@ -144,18 +140,13 @@ def _unhook(hooks: dict[int, Any], *flags: dict[int, bool]) -> None:
             del table[key]
 
 
-def _qwen_forward(module: nn.Module) -> Callable[..., Any] | None:
-    kind, *bases = type(module).__mro__
-    if any((base.__module__, base.__name__) in _QWEN_FORWARDS for base in bases):
-        raise UnsupportedError(
-            f"enable: {kind.__name__} is not supported, as a subclass may compute anything"
-        )
-    if (name := _QWEN_FORWARDS.get((kind.__module__, kind.__name__))) is None:
+def _mrope_forward(module: nn.Module) -> Callable[..., Any] | None:
+    check_class("enable", module)
+    if (kind := class_of(module)) not in TEXTS and kind not in TOWERS:
         return None
-    from latenta.integrations.transformers import qwen_vl  # Loads PyTorch's compiler, in a second
+    from latenta.integrations.transformers import mrope_layers  # Loads transformers' caches
 
-    forward: Callable[..., Any] = getattr(qwen_vl, name)
-    return forward
+    return mrope_layers.text_forward if kind in TEXTS else mrope_layers.vision_forward
 
 
 def _check_swappable(layer: nn.Module) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from latenta._core.errors import UnsupportedError
 from latenta.integrations.transformers.swap import NAME, WeakMethod, is_ours, swap_of
+from latenta.models.families import family_of_module, is_mla
 
 _START = "init_continuous_batching"
 
@@ -47,13 +48,18 @@ class _Scheduled:
 
 
 def _layers_of(model: Any) -> list[Any]:
-    return [module for module in model.modules() if hasattr(module, "kv_a_proj_with_mqa")]
+    return [module for module in model.modules() if is_mla(module)]
 
 
 def _start(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     start = getattr(type(model), _START)
     if not all(map(swap_of, _layers_of(model))):
         return start(model, *args, **kwargs)
+    if not all(family_of_module("latenta", layer).fits_pages for layer in _layers_of(model)):
+        raise UnsupportedError(
+            f"latenta: continuous batching is not supported for {model.config.model_type}, whose "
+            "layers keep more than latents and index keys; call generate"
+        )
     scheduled = _Scheduled(model)
     manager = start(scheduled, *args, **kwargs)
     if any(getattr(manager.continuous_batching_config, "cuda_graph_booleans", ())):

@@ -7,18 +7,19 @@ An MLA layer there keeps the latent as `keys` [B, 1, S, C] and the rope key as `
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
 from latenta._core.errors import UnsupportedError
 from latenta.cache.entries import EntryLayout
 from latenta.cache.paged import LatentCache
 from latenta.integrations.transformers import indexer_keys
+from latenta.integrations.transformers.compressed_caches import Stream, restorer_of
 from latenta.ops.cache import write_cache
 
 
@@ -31,6 +32,7 @@ class RowShape(NamedTuple):
     is_sparse: bool
     dtype: torch.dtype
     stored: torch.dtype | None  # Of a quantised latent
+    window: int | None = None
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -53,6 +55,8 @@ class Rows(NamedTuple):
     commit: Callable[[], object] = lambda: None  # Makes the step's tokens part of the cache
     undo: Callable[[], object] = lambda: None  # Leaves the cache as it was before the step
     key_cache: LatentCache | None = None  # Of an indexer, with as many slots
+    forgotten: int = 0  # Columns before the first, which a sliding layer no longer has
+    pooled: Stream | None = None  # In the place of `key_cache`
 
 
 def open_rows(past: Any, index: int, hidden: Tensor, shape: RowShape) -> Rows:
@@ -60,9 +64,7 @@ def open_rows(past: Any, index: int, hidden: Tensor, shape: RowShape) -> Rows:
     layout = shape.layout
     if past is None:
         return passing_rows(hidden, shape)
-    if (problem := why_unusable(past, shape.is_sparse, [index])) is not None:
-        advice = "(config=model.config)" if shape.is_sparse else " or a StaticCache"
-        raise UnsupportedError(f"latenta: {problem} is not supported; use a DynamicCache{advice}")
+    check_usable(past, {index: (shape.is_sparse, shape.window)})
     while past.layer_class_to_replicate is not None and len(past.layers) <= index:
         past.layers.append(past.layer_class_to_replicate())
     layer = past.layers[index]
@@ -71,14 +73,94 @@ def open_rows(past: Any, index: int, hidden: Tensor, shape: RowShape) -> Rows:
     length = int(layer.get_seq_length())
     if length > 0 or isinstance(layer, StaticLayer):
         _check_contents(layer, batch, shape)
+    if type(layer) is DynamicSlidingWindowLayer:
+        return _sliding_rows(layer, hidden, shape)
     if isinstance(layer, StaticLayer):
         return _static_rows(past.layers, index, length, new, layout)
     if type(layer) is DynamicLayer:
         layer = past.layers[index] = GrowingLayer(layer)
-    elif type(layer) is indexer_keys.StockLayer:
-        layer = past.layers[index] = GrowingSparseLayer(layer)
+    elif shape.is_sparse:
+        layer = sparse_layer(past, index)
     rows: Rows = layer.open(hidden, shape.widths, layout)
     return rows if shape.index_key is None else layer.with_keys(rows, hidden, shape.index_key)
+
+
+def open_heads(
+    past: Any, index: int, k: Tensor, v: Tensor
+) -> tuple[Any, Callable[[], object], dict[str, Tensor]] | None:
+    """Room for plain keys and values [B, S, heads, D], in a cache that can grow in place.
+
+    Returns its layer, the commit, and the arguments with which `mrope` fills that room.
+    """
+    if why_unusable(past, {index: (False, None)}) is not None:
+        return None
+    while len(past.layers) <= index:
+        past.layers.append(past.layer_class_to_replicate())
+    layer, (batch, new, heads, _) = past.layers[index], k.shape
+    if isinstance(layer, StaticLayer):
+        return None
+    if not layer.is_initialized:
+        layer.lazy_initialization(k[:, :0].transpose(1, 2), v[:, :0].transpose(1, 2))
+    if layer.get_seq_length() and (layer.keys.shape[:2], layer.keys.dtype) != (
+        (batch, heads),
+        k.dtype,
+    ):
+        return None
+    if type(layer) is DynamicLayer:
+        layer = past.layers[index] = GrowingLayer(layer)
+    rows = layer.open(k, (k.shape[3], v.shape[3]), None, heads)
+    slots = torch.arange(rows.past, rows.past + new)
+    if batch > 1:
+        slots = (slots + torch.arange(batch)[:, None] * rows.capacity).flatten()
+    k_cache, v_cache = layer.by_token
+    writes = {"k_cache": k_cache, "slots": slots, "v": v.flatten(0, 1), "v_cache": v_cache}
+    return layer, rows.commit, writes
+
+
+def sparse_layer(past: Any, index: int) -> "GrowingSparseLayer":
+    if type(past.layers[index]) is indexer_keys.StockLayer:
+        past.layers[index] = GrowingSparseLayer(past.layers[index])
+    layer: GrowingSparseLayer = past.layers[index]
+    return layer
+
+
+def shared_rows(source: Rows, past: Any, index: int, hidden: Tensor, shape: RowShape) -> Rows:
+    """For a layer that reads the latents of another. Only an indexer's keys are its own."""
+    rows = Rows(*source[:4])
+    if shape.index_key is None:
+        return rows
+    if past is None:
+        keys = hidden.new_empty(*hidden.shape[:2], shape.index_key)
+        return rows._replace(key_cache=indexer_keys.key_cache_of(keys))
+    check_usable(past, {index: (True, None)})
+    return sparse_layer(past, index).with_keys(rows, hidden, shape.index_key)
+
+
+def with_pooled_keys(rows: Rows, layer: Any, hidden: Tensor, counts: Tensor, form: Any) -> Rows:
+    stream, restore = Stream(layer, "indexer", hidden, counts, form), restorer_of(layer)
+
+    def commit() -> None:
+        rows.commit()
+        stream.commit()
+
+    def undo() -> None:
+        restore()
+        rows.undo()
+
+    return rows._replace(commit=commit, undo=undo, pooled=stream)
+
+
+def _sliding_rows(layer: Any, hidden: Tensor, shape: RowShape) -> Rows:
+    """A window is short, so a step works on a copy of it with room for the new tokens."""
+    (batch, new), length = hidden.shape[:2], layer.get_seq_length()
+    held = min(length, layer.sliding_window - 1)
+    packed = hidden.new_empty(batch, 1, held + new, sum(shape.widths))
+    parts = packed.split(list(shape.widths), 3)
+    for part, kept in zip(parts, (layer.keys, layer.values), strict=True) if held else ():
+        part[:, :, :held] = kept[:, :, -held:]
+    cache = _cache_of(packed.view(-1, 1, packed.shape[3]), None, shape.latent)
+    commit = partial(layer.update, *(part[:, :, held:] for part in parts))
+    return Rows(cache, held + new, held, True, commit, restorer_of(layer), forgotten=length - held)
 
 
 def passing_rows(hidden: Tensor, shape: RowShape) -> Rows:
@@ -113,18 +195,29 @@ def _cache_of(packed: Tensor, layout: EntryLayout | None, latent_dim: int) -> La
     return LatentCache.from_entries(packed, layout)
 
 
-def why_unusable(past: Any, sparse: bool, indices: Sequence[int] | None = None) -> str | None:
-    """Names a cache whose layers, by default all of them, cannot be used in place."""
+Kinds = Mapping[int, tuple[bool, int | None]]  # By layer: whether it is sparse, and its window
+
+
+def why_unusable(past: Any, kinds: Kinds) -> str | None:
+    """Names a cache in which one of those layers cannot be used in place."""
     if not isinstance(past, Cache) or type(past).update is not Cache.update or past.offloading:
         return "an offloaded cache" if getattr(past, "offloading", False) else type(past).__name__
-    dense = (DynamicLayer, GrowingLayer, StaticLayer, QuantisedStaticLayer)
-    usable = (indexer_keys.StockLayer, GrowingSparseLayer) if sparse else dense
-    for index in range(max(len(past.layers), 1)) if indices is None else indices:
-        exists = index < len(past.layers)
-        kind = type(past.layers[index]) if exists else past.layer_class_to_replicate
-        if kind not in usable:
+    for index, (is_sparse, window) in kinds.items():
+        layer = past.layers[index] if index < len(past.layers) else None
+        kind = past.layer_class_to_replicate if layer is None else type(layer)
+        if kind is DynamicSlidingWindowLayer and getattr(layer, "sliding_window", 0) == window:
+            continue
+        dense = (DynamicLayer, GrowingLayer, StaticLayer, QuantisedStaticLayer)
+        if kind not in ((indexer_keys.StockLayer, GrowingSparseLayer) if is_sparse else dense):
             return f"a cache of {kind.__name__}" if kind else f"a cache without layer {index}"
     return None
+
+
+def check_usable(past: Any, kinds: Kinds) -> None:
+    if (problem := why_unusable(past, kinds)) is not None:
+        is_plain = all(kind == (False, None) for kind in kinds.values())
+        advice = " or a StaticCache" if is_plain else "(config=model.config)"
+        raise UnsupportedError(f"latenta: {problem} is not supported; use a DynamicCache{advice}")
 
 
 def _check_contents(layer: Any, batch: int, shape: RowShape) -> None:
@@ -209,11 +302,13 @@ class GrowingLayer(DynamicLayer):
     def __init__(self, layer: DynamicLayer | None = None) -> None:
         vars(self).update(vars(layer or self.stock()))
         self.layout: EntryLayout | None = None  # Of `keys`, if they are quantised entries
-        self._packed: Tensor | None = None  # [B, 1, capacity, C + R or an entry]
+        self._packed: Tensor | None = None  # [B, heads, capacity, C + R or an entry]
         self._cache: LatentCache | None = None
         self._views_given: list[weakref.ref[Tensor]] = []  # Views of it that may still be in use
 
-    def open(self, hidden: Tensor, widths: tuple[int, int], layout: EntryLayout | None) -> Rows:
+    def open(
+        self, hidden: Tensor, widths: tuple[int, int], layout: EntryLayout | None, heads: int = 1
+    ) -> Rows:
         """Plain contents are quantised for a `layout`. Quantised ones keep their own."""
         length = self.get_seq_length()
         total = length + hidden.shape[1]
@@ -222,7 +317,7 @@ class GrowingLayer(DynamicLayer):
         if length == 0 or converts:
             self.layout, self._packed = layout, None
         if not self._can_grow(length, total):
-            cache = self._allocate(hidden, len(hidden), total, *widths)
+            cache = self._allocate(hidden, (len(hidden), heads), total, *widths)
             if converts:
                 _quantise(self.keys, self.values, cache, cache.pages // len(hidden))
                 self._show(length)
@@ -235,6 +330,13 @@ class GrowingLayer(DynamicLayer):
         assert self._cache is not None
         commit, undo = partial(self._show, total), partial(self._undo, length, plain)
         return Rows(self._cache, self._packed.shape[2], length, True, commit, undo)
+
+    @property
+    def by_token(self) -> tuple[Tensor, ...]:
+        """All room for keys and for values, as [B, capacity, heads, width]."""
+        assert self._packed is not None
+        assert self._cache is not None
+        return self._packed.transpose(1, 2).tensor_split([self._cache.latent_dim], 3)
 
     def _undo(self, length: int, plain: tuple[Tensor, Tensor] | None) -> None:
         if length == 0:
@@ -259,7 +361,7 @@ class GrowingLayer(DynamicLayer):
         length, keys, values = self.get_seq_length(), self.keys, self.values
         if length == 0:
             return
-        self._allocate(keys, len(beam_idx), length, keys.shape[3], values.shape[3])
+        self._allocate(keys, (len(beam_idx), keys.shape[1]), length, keys.shape[3], values.shape[3])
         for target, source in zip(self._views(length), (keys, values), strict=True):
             for row, beam in enumerate(beam_idx.tolist()):
                 target[row] = source[beam].detach()
@@ -296,14 +398,13 @@ class GrowingLayer(DynamicLayer):
         )
 
     def _allocate(
-        self, like: Tensor, batch: int, total: int, latent: int, rope: int
+        self, like: Tensor, rows: tuple[int, int], total: int, latent: int, rope: int
     ) -> LatentCache:
         # Growing by an eighth makes copying a constant cost a token, however long the context.
         capacity = total + max(total // 8, 256)
-        self._packed = _new_rows(like, (batch, 1, capacity), self.layout, latent + rope)
+        self._packed = _new_rows(like, (*rows, capacity), self.layout, latent + rope)
         self._packed[:, :, total:] = 0  # torch.save(keys) writes the whole buffer
-        rows = self._packed.view(batch * capacity, 1, self._packed.shape[3])
-        self._cache = _cache_of(rows, self.layout, latent)
+        self._cache = _cache_of(self._packed.flatten(0, 2)[:, None], self.layout, latent)
         self._views_given = []
         return self._cache
 
@@ -342,15 +443,24 @@ class GrowingSparseLayer(GrowingLayer, indexer_keys.StockLayer):  # type: ignore
         return rows._replace(commit=commit, undo=undo, key_cache=indexer_keys.key_cache_of(buffer))
 
     def _allocate(
-        self, like: Tensor, batch: int, total: int, latent: int, rope: int
+        self, like: Tensor, rows: tuple[int, int], total: int, latent: int, rope: int
     ) -> LatentCache:
         self._key_buffer = None  # Whoever still holds the old latents may hold the old keys.
-        return super()._allocate(like, batch, total, latent, rope)
+        return super()._allocate(like, rows, total, latent, rope)
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         super().reorder_cache(beam_idx)
-        if self.get_seq_length() > 0 and (keys := indexer_keys.held_keys(self)) is not None:
+        if (keys := indexer_keys.held_keys(self)) is not None and keys.numel():
             indexer_keys.hold_keys(self, keys[beam_idx.to(keys.device)])
+        for name, tail in (tails := vars(self).get("compression_tails", {})).items():
+            tails[name] = tail[beam_idx.to(tail.device)]
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Where the latents are another layer's, the stock layer would drop all of its keys."""
+        if self.is_initialized or (keys := indexer_keys.held_keys(self)) is None:
+            super().crop(tokens_to_remove)
+        elif tokens_to_remove:
+            indexer_keys.hold_keys(self, keys[:, :tokens_to_remove])
 
 
 # As pickles of version 0.1.0 name them

@@ -1,9 +1,11 @@
-"""Shows one layer of transformers' DeepSeek-V4 cache to latenta, and takes a step's results back.
+"""Shows compressed layers of transformers' cache to latenta, and takes a step's results back.
 
-Its entries are used in place. The window and the compressors' tails are short, so a step works on
+Their entries are used in place. The window and the compressors' tails are short, so a step works on
 copies of them with room for its new tokens. The cache stays what the stock model would hold.
 """
 
+from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -65,11 +67,66 @@ def _as_cache(rows: Tensor) -> LatentCache:
     return LatentCache(rows, rows[..., :0])
 
 
+class Stream:
+    """One compressor's entries and state, in a step of `like` [B, new, any]."""
+
+    def __init__(
+        self, layer: Any, name: str, like: Tensor, counts: Tensor, form: tuple[int, int, bool]
+    ) -> None:
+        """`counts` is that of `Columns`, and `form` an entry's width, the rate and any overlap."""
+        width, self.rate, self.earlier = form
+        self.layer, self.name, self.counts, self.new = layer, name, counts, like.shape[1]
+        self.before = counts[:, -self.new - 1, None] // self.rate
+        self.entries = self._entries(like, width)
+        # The tail, and then a row for each new token
+        front, room = (1 + self.earlier) * self.rate, self.new + -self.new % self.rate
+        self.state = like.new_zeros(len(like), front + room, 2 * (1 + self.earlier) * width)
+        if (tail := layer.compression_tails.get(name)) is not None:
+            self.state[:, :front] = _checked(f"{name} tail", tail, self.state[:, :front])
+
+    def _entries(self, like: Tensor, width: int) -> Tensor:
+        held: Tensor | None = self.layer.compressed_states.get(self.name)
+        needed = -(-(self.counts.shape[1] - 1) // self.rate)
+        if held is not None:
+            _checked(f"{self.name} entries", held[:, :0], like.new_empty(len(like), 0, width))
+            if held.shape[1] >= needed and held.stride(2) == 1 and not held.requires_grad:
+                return held
+        # Growing by an eighth makes copying a constant cost a token.
+        entries = like.new_zeros(len(like), needed + needed // 8 + 1, width)
+        if held is not None:
+            entries[:, : min(held.shape[1], needed)] = held[:, :needed]
+        return entries
+
+    def cache(self) -> LatentCache:
+        """Each row of the batch is a page."""
+        return _as_cache(self.entries)
+
+    def state_pages(self) -> Tensor:
+        return self.state.view(-1, self.rate, self.state.shape[2])
+
+    def state_table(self) -> Tensor:
+        """Each group is a page, and the first page is that of the tail's first group."""
+        arange = partial(torch.arange, device=self.state.device)
+        pages, first = self.state.shape[1] // self.rate, self.before - int(self.earlier)
+        return (arange(pages) - first) % pages + arange(len(first))[:, None] * pages
+
+    def commit(self) -> None:
+        state, rate = self.state, self.rate
+        groups = state.unfold(1, (1 + self.earlier) * rate, rate).mT
+        closed = self.counts[:, -1] // rate - self.before[:, 0]
+        tail = groups[torch.arange(len(state), device=state.device), closed]
+        self.layer.compressed_states[self.name] = self.entries
+        known = self.counts, self.new, rate, self.name, tail, groups[:, :-1]
+        self.layer.update_compressed_states(self.entries[:, :0], *known)
+
+
 class OpenLayer:
+    """Of DeepSeek-V4."""
+
     def __init__(
         self, layer: Any, weights: CompressedWeights, hidden: Tensor, columns: Columns
     ) -> None:
-        self.layer, self.columns, self.rate = layer, columns, weights.rate
+        self.layer, self.columns = layer, columns
         self.rows = hidden.new_zeros(len(hidden), columns.held + columns.new, weights.head_dim)
         if columns.held:
             keys = _checked("keys", layer.keys[:, 0, -columns.held :], self.rows[:, : columns.held])
@@ -78,70 +135,38 @@ class OpenLayer:
             "compressor": weights.compressor,
             "indexer": weights.indexer and weights.indexer.compressor,
         }
-        self.earlier = int(weights.compressor is not None and weights.compressor.overlap)
-        self.entries: dict[str, Tensor] = {}
-        self.states: dict[str, Tensor] = {}
+        self.streams: dict[str, Stream] = {}
         for name, each in compressors.items():
             if each is not None:
-                width = shape_of(each.values)[0]
-                self.entries[name] = self._entries(name, width // (1 + each.overlap))
-                self.states[name] = self._state(name, 2 * width)
-
-    def _entries(self, name: str, width: int) -> Tensor:
-        held, needed = (
-            self.layer.compressed_states.get(name),
-            -(-self.columns.batch.longest // self.rate),
-        )
-        if held is not None:
-            _checked(f"{name} entries", held[:, :0], self.rows.new_empty(len(self.rows), 0, width))
-            if held.shape[1] >= needed and held.stride(2) == 1 and not held.requires_grad:
-                entries: Tensor = held
-                return entries
-        # Growing by an eighth makes copying a constant cost a token.
-        entries = self.rows.new_zeros(len(self.rows), needed + needed // 8 + 1, width)
-        if held is not None:
-            entries[:, : min(held.shape[1], needed)] = held[:, :needed]
-        return entries
-
-    def _state(self, name: str, width: int) -> Tensor:
-        """The tail, and then a row for each new token."""
-        front = (1 + self.earlier) * self.rate
-        state = self.rows.new_zeros(
-            len(self.rows), front + self.columns.new + -self.columns.new % self.rate, width
-        )
-        if (tail := self.layer.compression_tails.get(name)) is not None:
-            state[:, :front] = _checked(f"{name} tail", tail, state[:, :front])
-        return state
+                form = shape_of(each.values)[0] // (1 + each.overlap), weights.rate, each.overlap
+                self.streams[name] = Stream(layer, name, hidden, columns.counts, form)
 
     def caches(self) -> CompressedCaches:
-        names = "compressor", "indexer"
-        entries = (_as_cache(self.entries[x]) if x in self.entries else None for x in names)
-        states = (
-            self.states[x].view(-1, self.rate, self.states[x].shape[2])
-            if x in self.states
-            else None
-            for x in names
+        streams = [self.streams.get(name) for name in ("compressor", "indexer")]
+        entries, states = (
+            [x and x.cache() for x in streams],
+            [x and x.state_pages() for x in streams],
         )
         return CompressedCaches(_as_cache(self.rows.flatten(0, 1)[:, None]), *entries, *states)  # type: ignore[arg-type]
 
-    def state_table(self) -> Tensor:
-        """Each group is a page, and the first page is that of the tail's first group."""
-        arange = partial(torch.arange, device=self.rows.device)
-        pages = self.states["compressor"].shape[1] // self.rate
-        first = self.columns.groups_before(self.rate) - self.earlier
-        return (arange(pages) - first) % pages + arange(len(first))[:, None] * pages
-
     def commit(self) -> None:
-        layer, columns, rate = self.layer, self.columns, self.rate
-        new_rows = self.rows[:, None, columns.held :]
-        layer.update(new_rows, new_rows)
-        for name, state in self.states.items():
-            groups = state.unfold(1, (1 + self.earlier) * rate, rate).mT
-            closed = columns.counts[:, -1] // rate - columns.groups_before(rate)[:, 0]
-            tail = groups[torch.arange(len(state), device=state.device), closed]
-            entries = layer.compressed_states[name] = self.entries[name]
-            known = columns.counts, columns.new, rate, name, tail, groups[:, :-1]
-            layer.update_compressed_states(entries[:, :0], *known)
+        new_rows = self.rows[:, None, self.columns.held :]
+        self.layer.update(new_rows, new_rows)
+        for stream in self.streams.values():
+            stream.commit()
+
+
+def restorer_of(layer: Any) -> Callable[[], None]:
+    """Takes back all that was not written in place."""
+    state = {name: copy(x) if isinstance(x, dict) else x for name, x in vars(layer).items()}
+    for name, records in state.get("compression_history", {}).items():
+        state["compression_history"][name] = [*records]
+
+    def restore() -> None:
+        vars(layer).clear()
+        vars(layer).update(state)
+
+    return restore
 
 
 def _checked(name: str, held: Tensor, like: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """What an enabled DeepSeek-V4 model runs in place of its attention."""
 
 from collections.abc import Callable
-from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -18,7 +17,7 @@ from latenta._core.gradients import fail_in_backward
 from latenta._core.types import CompressedQueries
 from latenta.cache.paged import LatentCache
 from latenta.integrations.transformers.arguments import by_name, cache_in
-from latenta.integrations.transformers.compressed_caches import Columns, OpenLayer
+from latenta.integrations.transformers.compressed_caches import Columns, OpenLayer, restorer_of
 from latenta.integrations.transformers.decoder import STEP, after_decoder
 from latenta.integrations.transformers.remembered import remembered
 from latenta.integrations.transformers.swap import swap_of
@@ -157,9 +156,8 @@ def _forward(attention: Any, options: Options, arguments: dict[str, Any]) -> Ten
         cos_sin, entry_positions = _angles(attention, arguments, step, columns)
         batch = columns.batch
         if weights.rate:
-            batch = replace(
-                batch, state_table=opened.state_table(), entry_positions=entry_positions, chosen={}
-            )
+            table = opened.streams["compressor"].state_table()
+            batch = replace(batch, state_table=table, entry_positions=entry_positions, chosen={})
         switches = options.round_probabilities, options.batch_invariant
         out = _run(
             hidden.flatten(0, 1).contiguous(),
@@ -171,7 +169,7 @@ def _forward(attention: Any, options: Options, arguments: dict[str, Any]) -> Ten
             switches,
         )
         if past is not None:
-            step.undos.append(partial(_restore, layer, _snapshot(layer)))
+            step.undos.append(restorer_of(layer))
             opened.commit()
     return out.view(*hidden.shape[:2], -1).to(arguments["hidden_states"].dtype)
 
@@ -182,18 +180,6 @@ def attention_forward(
     arguments = by_name(attention, args, kwargs)
     out = _forward(attention, options, arguments)
     return fail_in_backward(out, chain([arguments["hidden_states"]], attention.parameters())), None
-
-
-def _snapshot(layer: Any) -> dict[str, Any]:
-    state = {name: copy(x) if isinstance(x, dict) else x for name, x in vars(layer).items()}
-    for name, records in state.get("compression_history", {}).items():
-        state["compression_history"][name] = [*records]
-    return state
-
-
-def _restore(layer: Any, state: dict[str, Any]) -> None:
-    vars(layer).clear()
-    vars(layer).update(state)
 
 
 def _table(embeddings: tuple[Tensor, Tensor], rows: int) -> Tensor:

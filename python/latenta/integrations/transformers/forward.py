@@ -7,23 +7,39 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from latenta._core.autocast import under_autocast, without_autocast
 from latenta._core.errors import UnsupportedError
 from latenta._core.gradients import fail_in_backward
 from latenta.integrations.transformers import indexer_keys, paged, traced
 from latenta.integrations.transformers.arguments import by_name, cache_in
-from latenta.integrations.transformers.caches import Rows, RowShape, open_rows
+from latenta.integrations.transformers.caches import (
+    Rows,
+    RowShape,
+    open_rows,
+    shared_rows,
+    with_pooled_keys,
+)
 from latenta.integrations.transformers.decoder import STEP, is_placeholder
 from latenta.integrations.transformers.decoder import before_decoder as before_decoder  # In pickles
-from latenta.integrations.transformers.parts import KV_UP, OUT, Parts, call, parts_of, projected
+from latenta.integrations.transformers.masks import read_mask
+from latenta.integrations.transformers.parts import (
+    KV_UP,
+    OUT,
+    Parts,
+    call,
+    inner_scale,
+    parts_of,
+    projected,
+)
 from latenta.integrations.transformers.passes import Layer, assembled, run_passes
 from latenta.integrations.transformers.remembered import remembered
+from latenta.integrations.transformers.requests import check_request
 from latenta.integrations.transformers.step import Plan, Step, Tokens, plan_padded
 from latenta.layer.options import Options
-from latenta.models.checkpoints import assemble
-from latenta.models.families import family_of_module
-from latenta.models.modules import is_causal
+from latenta.models.checkpoints import assemble, pooling_names_of
+from latenta.models.families import Features, family_of_module
 from latenta.models.rope_tables import angle_table
 
 
@@ -35,7 +51,7 @@ def check_supported(attention: Any, options: Options) -> None:
             assemble("enable", parts.tensors, parts.traits)
     except TypeError as error:
         raise UnsupportedError(f"enable: these weights are not supported: {error}") from error
-    _check_request(attention, {})
+    check_request(attention, {})
 
 
 def _check_quantisable(parts: Parts, options: Options) -> None:
@@ -46,29 +62,11 @@ def _check_quantisable(parts: Parts, options: Options) -> None:
         )
 
 
-def _check_request(attention: Any, arguments: dict[str, Any]) -> None:
-    is_paged = paged.is_paged(cache_in(arguments))  # It says is_causal=False where it has a mask.
-    is_packed = arguments.get("cu_seq_lens_q") is not None and not is_paged
-    if arguments.get("output_attentions", attention.config.output_attentions):
-        problem = "output_attentions is not supported, as the attention matrix is never formed"
-    elif (arguments.get("is_causal") is False or not is_causal(attention)) and not is_paged:
-        problem = "is_causal=False is not supported"
-    elif is_packed and hasattr(attention, "indexer"):
-        problem = "cu_seq_lens_q is not supported in a sparse model"
-    elif is_packed and attention.config._attn_implementation not in ("sdpa", "eager"):
-        problem = "cu_seq_lens_q is not supported; position_ids alone mark packed sequences"
-    elif attention.training and attention.attention_dropout > 0:
-        problem = "attention dropout is not supported; call model.eval()"
-    else:
-        return
-    raise UnsupportedError(f"latenta: {problem}")
-
-
 def attention_forward(
     attention: Any, options: Options, /, *args: Any, **kwargs: Any
 ) -> tuple[Tensor | None, ...]:
     arguments = by_name(attention, args, kwargs)
-    _check_request(attention, arguments)
+    check_request(attention, arguments)
     with torch.no_grad():
         out, chosen = _Call(attention, options, arguments).run()
     out = fail_in_backward(out, chain([arguments["hidden_states"]], attention.parameters()))
@@ -111,22 +109,26 @@ class _Call:
             self.step.top_k = traits.top_k
         elif traits.top_k is not None:
             self.traits = traits._replace(top_k=self.step.top_k or traits.top_k)
+        if traits.window is not None:  # So few tokens stay plain.
+            self.options = options._replace(stored=None, integer_products=False)
         self.shape = RowShape(
             attention.kv_lora_rank,
             attention.qk_rope_head_dim,
             None if traits.indexer_pairing is None else attention.indexer.head_dim,
             traits.top_k is not None,
             self.hidden.dtype,
-            options.stored,
+            self.options.stored,
+            traits.window,
         )
 
     def run(self) -> tuple[Tensor, Tensor | None]:
         """The output, and in a graph the slots that later layers share."""
         attention, parts, chosen = self.attention, self.parts, None
-        tensors = dict(parts.tensors)
+        tensors, traits = dict(parts.tensors), self.traits
         if not parts.is_fused:
-            tensors |= projected(attention, parts, self.given, self.hidden.dtype)
-        layer = Layer(tensors, self.traits, attention.v_head_dim, self.options)
+            tensors |= projected(attention, parts, self.given, self._tokens(), self.hidden.dtype)
+            traits = traits._replace(scale=traits.scale / inner_scale(attention))
+        layer = Layer(tensors, traits, attention.v_head_dim, self.options)
         if not torch.compiler.is_compiling():
             out = self._run_eagerly(layer)
         elif KV_UP in parts.obstacles or not self._can_trace():
@@ -145,6 +147,8 @@ class _Call:
     def _can_trace(self) -> bool:
         if self.options.weight_quant is not None:  # A graph would read the model's own weights.
             return False
+        if self.traits.features != Features():
+            return False
         # Indices that travel in the graph and those that travel with the step cannot meet.
         if self.shape.is_sparse and self.step.ran_eagerly:
             return False
@@ -156,6 +160,8 @@ class _Call:
         return (self.step.mask, True) if is_placeholder(mask) else (mask, False)
 
     def _cos_sin(self) -> Tensor:
+        if self.traits.pairing == "none":
+            return self.hidden.new_empty(1, self.hidden.shape[1], 0)
         return angle_table(self.arguments["position_embeddings"])
 
     def _tokens(self) -> Tokens:
@@ -211,10 +217,33 @@ class _Call:
         if paged.is_trial(past):
             paged.answer_trial(past, attention, self.hidden, self.shape)
             past = None
-        return open_rows(past, attention.layer_idx, self.hidden, self.shape)
+        own, shape = (past, attention.layer_idx, self.hidden), self.shape
+        if self.traits.shared_widths is not None:
+            if shape.rope not in self.step.latents:
+                raise UnsupportedError(
+                    "latenta: a layer that shares latents must run in its enabled model"
+                )
+            return shared_rows(self.step.latents[shape.rope], *own, shape)
+        if shape.index_key is not None and (names := pooling_names_of(self.traits)):
+            rows = open_rows(*own, shape._replace(index_key=None))
+            form = shape.index_key, len(self.parts.tensors[names[1]]), False
+            layer = indexer_keys.StockLayer() if past is None else past.layers[attention.layer_idx]
+            return with_pooled_keys(rows, layer, self.hidden, self._counts(rows), form)
+        rows = open_rows(*own, shape)
+        if vars(attention).get("store_full_length_kv"):
+            self.step.latents[shape.rope] = rows
+        return rows
+
+    def _counts(self, rows: Rows) -> Tensor:
+        """The real tokens before each column."""
+        (batch, new), device = self.hidden.shape[:2], self.hidden.device
+        real = read_mask(self._tokens().mask, batch, rows.past, new, None).real
+        if real is None:
+            return torch.arange(rows.past + new + 1, device=device).expand(batch, -1)
+        return pad(real.to(device).cumsum(1), (1, 0))
 
     def _plan(self, rows: Rows) -> Plan:
-        key = rows.capacity, rows.past, self.hidden.device
+        key = rows.capacity, rows.past, self.hidden.device, self.shape.window, self.shape.is_sparse
 
         def make() -> Plan:
             if paged.is_paged(self.past):
@@ -228,5 +257,5 @@ class _Call:
 
 _outside_graph = torch.compiler.disable(
     _Call._run_eagerly,
-    reason="latenta traces no 8-bit, sparse or paged cache, called kv_b_proj or weight_quant",
+    reason="latenta traces no 8-bit, sparse or paged cache, gate, called kv_b_proj or weight_quant",
 )

@@ -15,6 +15,7 @@ from latenta._core.gradients import fail_in_backward
 from latenta.integrations.transformers import by_name
 from latenta.integrations.transformers.key_ranges import KeyRanges, read_ranges
 from latenta.integrations.transformers.version import require_transformers
+from latenta.models.families import is_mla
 from latenta.ops.attention import padded_attention, varlen_attention
 
 # What models hand to an attention function, and this one cannot compute.
@@ -30,6 +31,7 @@ _REFUSED = {
 
 # On the masks that `build_mask` made: all layers get the same one, so it is read only once.
 _RANGES = "_latenta_ranges"
+_SHARED = "_latenta_shared"  # On others: the last layer that read it, and those ranges
 
 
 @cache
@@ -86,7 +88,7 @@ def attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """From [B, H, Q, D] queries and [B, Hkv, K, D] keys and values to [B, Q, H, D]."""
-    if hasattr(module, "kv_a_proj_with_mqa"):
+    if is_mla(module):
         by_name.when_run(module)
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if "round_probabilities" not in options:
@@ -99,6 +101,22 @@ def attention(
     with torch.no_grad():
         out = attend(*arguments)
     return fail_in_backward(out, (query, key, value)), None
+
+
+def in_place_of_sdpa(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """SDPA knows a window and packed sequences by its mask alone."""
+    if isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[2] > 1:
+        # All layers get the same mask, but it may be a caller's, who changes it between steps.
+        view = vars(mask).get(_SHARED)
+        if view is None or view[0] >= module.layer_idx:
+            view = -1, {}
+        vars(mask)[_SHARED] = module.layer_idx, view[1]
+        mask = mask.view_as(mask)
+        setattr(mask, _RANGES, view[1])
+    options |= {"sliding_window": None, "cu_seq_lens_q": None}
+    return attention(module, query, key, value, mask, **options)
 
 
 def _attend(

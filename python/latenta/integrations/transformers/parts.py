@@ -8,11 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from torch.nn.modules import module as all_modules
 
+from latenta.integrations.transformers.step import Tokens
 from latenta.models.checkpoint_forms import Stored, projection_of
-from latenta.models.families import Traits
-from latenta.models.modules import children_of, interference, obstacle, read_module
+from latenta.models.checkpoints import pooling_names_of
+from latenta.models.families import Traits, family_of_module
+from latenta.models.modules import bare_tensors, children_of, interference, obstacle, read_module
+from latenta.ops.indexer import rotated
 from latenta.ops.project import project
 
 KV_UP, OUT = "kv_b_proj", "o_proj"
@@ -32,7 +36,8 @@ class Parts(NamedTuple):
 def parts_of(op: str, attention: Any) -> Parts:
     tensors, obstacles, traits = read_module(op, attention)
     if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
-        return Parts({}, dict.fromkeys(children_of(attention), "is under a global hook"), traits)
+        obstacles = dict.fromkeys(children_of(attention, traits), "is under a global hook")
+        return Parts(bare_tensors(attention, traits), obstacles, traits)
     if KV_UP in obstacles and (weight := _with_lora(attention.kv_b_proj)) is not None:
         tensors[f"{KV_UP}.weight"] = weight
         del obstacles[KV_UP]
@@ -70,28 +75,68 @@ def call(attention: Any, parts: Parts, name: str, x: Tensor) -> Tensor:
 
 
 def projected(
-    attention: Any, parts: Parts, hidden: Tensor, dtype: torch.dtype
+    attention: Any, parts: Parts, hidden: Tensor, tokens: Tokens, dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    """All that `mla_preprocess` and the indexer would compute before they rotate, as [T, width]."""
+    """All that the layer and its indexer would compute before they rotate, as [T, width].
 
-    def run(x: Tensor, *names: str) -> Tensor:
-        for name in names:
+    Under a head scaling, which follows the rotation, the queries are finished.
+    """
+    traits, features, positions = parts.traits, parts.traits.features, tokens.positions
+
+    def run(x: Tensor, *names: str | None) -> Tensor:
+        for name in filter(None, names):
             x = call(attention, parts, name, x)
         return x
 
-    if attention.q_lora_rank is None:
-        inner, q = hidden, run(hidden, "q_proj")
+    results, inner, by_head = {}, hidden, (*hidden.shape[:2], traits.heads, -1)
+    if attention._modules.get("q_a_proj") is None:
+        q = run(hidden, "q_proj")
     else:
-        inner = run(hidden, "q_a_proj", "q_a_layernorm")
-        q = run(inner, "q_b_proj")
-    widths = [attention.kv_lora_rank, attention.qk_rope_head_dim]
-    latent, k_rope = run(hidden, "kv_a_proj_with_mqa").split(widths, -1)
-    latent = run(latent, "kv_a_layernorm") * parts.traits.latent_scale
-    results = {"q": q.to(dtype), "latent": latent.to(dtype), "k_rope": k_rope.to(dtype)}
-    if parts.traits.indexer_pairing is not None:
-        weight = attention.indexer.weights_proj.weight
-        wide = hidden.to(weight.dtype) if weight.itemsize > 1 else hidden
-        results["index_q"] = run(inner, "indexer.wq_b").to(dtype)
-        results["index_k"] = run(hidden, "indexer.wk", "indexer.k_norm").to(dtype)
-        results["index_weights"] = run(wide, "indexer.weights_proj").float()
-    return {name: x.flatten(0, 1) for name, x in results.items()}
+        plain = run(hidden, "q_a_proj")
+        inner = run(plain, "q_a_layernorm") * inner_scale(attention)
+        inputs = inner if features.gated_queries is None else torch.cat([inner, plain], -1)
+        q = run(inputs, features.gated_queries or "q_b_proj")
+    if features.gated_queries is not None:
+        q, results["gates"] = q.view(by_head).tensor_split([-attention.v_head_dim], -1)
+    if features.gate is not None:
+        results["gates"] = run(hidden, features.gate)
+    if features.head_scaling is not None:
+        scaling, q = attention.get_submodule(features.head_scaling), q.view(by_head).clone()
+        if attention.qk_rope_head_dim:
+            table = tokens.cos_sin.expand(len(q), -1, -1).flatten(0, 1)
+            rows = torch.arange(len(table), device=q.device)
+            rotated(q.flatten(0, 1), table, rows, traits.pairing, last=True)
+        q = scaling(q.transpose(1, 2), positions, head_dim_first=True).transpose(1, 2)
+    results["q"] = q
+    if traits.shared_widths is None:
+        widths = [attention.kv_lora_rank, attention.qk_rope_head_dim]
+        latent, k_rope = run(hidden, "kv_a_proj_with_mqa").split(widths, -1)
+        results["latent"] = run(latent, "kv_a_layernorm") * traits.latent_scale
+        results["k_rope"] = run(k_rope[:, None], features.rope_norm)[:, 0]
+    wide = {}
+    if traits.indexer_pairing is not None:
+        indexer, norm = attention.indexer, features.index_input_norm
+        q = run(inner if norm is None else run(hidden, f"indexer.{norm}"), "indexer.wq_b")
+        if features.head_scaling is not None:
+            scaling = indexer.get_submodule(features.head_scaling)
+            q = scaling(q.unflatten(2, (indexer.n_heads, -1)), positions, head_dim_first=False)
+        k = run(hidden, "indexer.wk")
+        results |= {"index_q": q, "index_k": run(_like(k, indexer.k_norm), "indexer.k_norm")}
+        for name in pooling_names_of(traits)[:1]:
+            results["index_gates"] = linear(hidden, parts.tensors[name])
+        weights = run(_like(hidden, indexer.weights_proj), "indexer.weights_proj")
+        wide["index_weights"] = weights.float()
+    results = {name: x.to(dtype) for name, x in results.items()} | wide
+    return {name: x.flatten(2).flatten(0, 1) for name, x in results.items()}
+
+
+def inner_scale(attention: Any) -> float:
+    """The part of the softmax scale that the stock model applies before `q_b_proj`."""
+    family = family_of_module("latenta", attention)
+    names = family.rank_scales if family.scales_inner else None
+    return 1.0 if names is None else float(getattr(attention, names[0]))
+
+
+def _like(x: Tensor, module: Any) -> Tensor:
+    """Some parts of an indexer stay float32 in a 16-bit model."""
+    return x.to(module.weight.dtype) if module.weight.itemsize > 1 else x

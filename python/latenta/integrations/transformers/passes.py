@@ -14,14 +14,14 @@ from latenta.integrations.transformers.caches import Rows
 from latenta.integrations.transformers.parts import KV_UP, OUT
 from latenta.integrations.transformers.step import Plan
 from latenta.layer.batch import Batch
-from latenta.layer.heads import HeadWeights
+from latenta.layer.heads import HeadWeights, gated
 from latenta.layer.indexer import Indexer, Keys
 from latenta.layer.options import Options
 from latenta.layer.paths import Paths
 from latenta.layer.routing import Path, Route
 from latenta.layer.stages import attend, run_layer, selection_for
 from latenta.models.checkpoint_forms import Stored, projection_of
-from latenta.models.checkpoints import assemble
+from latenta.models.checkpoints import assemble, pooling_names_of
 from latenta.models.families import Traits
 from latenta.ops.attention import varlen_attention
 from latenta.ops.cache import read_cache, slots_of, write_cache
@@ -45,16 +45,17 @@ class Layer(NamedTuple):
 
 def run_passes(layer: Layer, hidden: Tensor, rows: Rows, plan: Plan) -> Tensor:
     """From `hidden` [T, D] to the output; without the weight of `o_proj`, to the values."""
-    keys = [None if rows.key_cache is None else Keys(rows.key_cache, *x) for x in plan.key_places]
+    keys = [_keys(rows, *places) for places in plan.key_places]
+    angles = plan.cos_sin if rows.cache.rope_dim and layer.traits.pairing != "none" else None
     if "q" in layer.tensors:
-        values = _from_results(layer, rows.cache, plan, keys)
+        values = _from_results(layer, rows.cache, plan, angles, keys)
     else:
         weights, passes = layer.weights or assembled(layer), zip(plan.passes, keys, strict=True)
         is_whole = len(keys) == 1 and len(plan.passes[0].positions) == len(hidden)
         at_once = is_whole and f"{OUT}.weight" in layer.tensors
         step = partial(run_layer, weights, project_out=at_once)
         values = [
-            step(_own(hidden, batch), plan.cos_sin, rows.cache, batch, layer.options, own)
+            step(_own(hidden, batch), angles, rows.cache, batch, layer.options, own)
             for batch, own in passes
         ]
         if at_once:
@@ -72,6 +73,13 @@ def run_passes(layer: Layer, hidden: Tensor, rows: Rows, plan: Plan) -> Tensor:
     return project(joined, projection_of(Stored(_OP, dict(layer.tensors), OUT), False))
 
 
+def _keys(rows: Rows, table: Tensor, slots: Tensor) -> Keys | None:
+    if (pooled := rows.pooled) is not None:
+        state = pooled.state_pages(), pooled.state_table()[table[:, 0]]
+        return Keys(pooled.cache(), table, slots, pooled.rate, *state)
+    return None if rows.key_cache is None else Keys(rows.key_cache, table, slots)
+
+
 def _own(tokens: Tensor, batch: Batch) -> Tensor:
     return tokens if len(batch.positions) == len(tokens) else tokens[batch.positions]
 
@@ -79,7 +87,8 @@ def _own(tokens: Tensor, batch: Batch) -> Tensor:
 def assembled(layer: Layer) -> MLAWeights:
     """An `o_proj` that must be called is left out, as a projection to nothing."""
     plain = [x for x in layer.tensors.values() if x.dim() == 2 and x.itemsize > 1]
-    like = plain[0] if plain else layer.tensors["kv_a_layernorm.weight"]
+    norms = [x for name, x in layer.tensors.items() if name.endswith(("norm.weight", "ing.scale"))]
+    like = (plain or norms)[0]
     no_output = like.new_empty(0, layer.traits.heads * layer.value_dim)
     return assemble(_OP, {f"{OUT}.weight": no_output, **layer.tensors}, layer.traits)
 
@@ -89,25 +98,26 @@ class _IndexerResults(NamedTuple):
 
     tensors: Mapping[str, Tensor]
     pairing: Pairing
+    turns_last: bool
 
     def keys(self, hidden: Tensor, cos_sin: Tensor | None, positions: Tensor) -> Tensor:
         k = self.tensors["index_k"][positions, None]
-        return rotated(k, cos_sin, positions, self.pairing)[:, 0]
+        return rotated(k, cos_sin, positions, self.pairing, self.turns_last)[:, 0]
 
     def queries(
         self, hidden: Tensor, q_inner: Tensor, cos_sin: Tensor | None, positions: Tensor
     ) -> tuple[Tensor, Tensor]:
         weights = self.tensors["index_weights"][positions]
         q = self.tensors["index_q"][positions].unflatten(1, (weights.shape[1], -1))
-        return rotated(q, cos_sin, positions, self.pairing), weights
+        return rotated(q, cos_sin, positions, self.pairing, self.turns_last), weights
 
 
 def _from_results(
-    layer: Layer, cache: LatentCache, plan: Plan, keys: list[Keys | None]
+    layer: Layer, cache: LatentCache, plan: Plan, angles: Tensor | None, keys: list[Keys | None]
 ) -> list[Tensor]:
-    tensors, traits = layer.tensors, layer.traits
-    angles = plan.cos_sin if cache.rope_dim else None
-    for batch in plan.passes:  # Indexing copies, so no tensor that a hook has seen is changed.
+    tensors, traits, features = layer.tensors, layer.traits, layer.traits.features
+    # Indexing copies, so no tensor that a hook has seen is changed.
+    for batch in plan.passes if traits.shared_widths is None else ():
         tokens = batch.positions
         k_rope = rotated(tensors["k_rope"][tokens, None], angles, tokens, traits.pairing)
         write_cache(tensors["latent"][tokens], k_rope[:, 0], cache, batch.slots)
@@ -117,29 +127,37 @@ def _from_results(
     if layer.expand is None:
         kv_up = projection_of(Stored(_OP, dict(tensors), KV_UP), True)
     else:
-        kv_up = Projection(tensors["latent"][:0])
+        kv_up = Projection(tensors["q"][:0])
         expanded = _Expanded.of(layer, cache, plan.slots)
     widths = (cache.latent_dim, nope, layer.value_dim)
-    heads = HeadWeights(kv_up, traits.heads, *widths, traits.scale, traits.top_k)
+    sink = None if features.sink is None else tensors[features.sink].detach().float()
+    softmax = traits.scale, traits.top_k, sink, traits.window
+    heads = HeadWeights(kv_up, traits.heads, *widths, *softmax)
 
     values = []
     for batch, own in zip(plan.passes, keys, strict=True):
-        q = tensors["q"][batch.positions].unflatten(1, (traits.heads, -1))
-        q_rope = rotated(q[..., nope:], angles, batch.positions, traits.pairing)
-        if batch.query_scale is not None:
+        tokens = batch.positions
+        q = tensors["q"][tokens].unflatten(1, (traits.heads, -1))
+        is_finished = features.head_scaling is not None
+        q_rope = rotated(q[..., nope:], None if is_finished else angles, tokens, traits.pairing)
+        if batch.query_scale is not None and not is_finished:
             q *= batch.query_scale[:, None, None]
-        indexer, queries = None, Queries(q[..., :nope], q_rope, q[:, 0, :0])
+        indexer, pooling, queries = None, None, Queries(q[..., :nope], q_rope, q[:, 0, :0])
+        for name in pooling_names_of(traits)[1:]:
+            pooling = tensors["index_gates"][tokens], tensors[name].detach()
         if own is not None and traits.indexer_pairing is not None:
-            results = _IndexerResults(tensors, traits.indexer_pairing)
-            indexer = Indexer(results, q[:, 0, :0], angles, batch, own)
-        if expanded is None:
-            values.append(attend(heads, queries, cache, batch, layer.options, indexer))
-            continue
-        selection_for(batch, traits.top_k, indexer is not None)
-        paths = _ExpandedPaths(expanded, heads, cache, batch, layer.options)
-        if indexer is not None:
-            paths.select(indexer.keys, *indexer.queries(q[:, 0, :0]))
-        values.append(paths.values(queries.q, q_rope, absorbed=False))
+            results = _IndexerResults(tensors, traits.indexer_pairing, features.index_turns_last)
+            indexer = Indexer(results, q[:, 0, :0], angles, batch, own, pooling)
+        if expanded is None and pooling is None:
+            out = attend(heads, queries, cache, batch, layer.options, indexer)
+        else:
+            selection_for(batch, traits.top_k, indexer is not None)
+            step = heads, cache, batch, layer.options
+            paths = Paths(*step) if expanded is None else _ExpandedPaths(expanded, *step)
+            if indexer is not None:
+                paths.select(indexer.keys, *indexer.queries(q[:, 0, :0]))
+            out = paths.values(queries.q, q_rope, absorbed=False)
+        values.append(gated(out, tensors["gates"][tokens] if "gates" in tensors else None))
     return values
 
 
@@ -195,7 +213,12 @@ class _ExpandedPaths(Paths):
         chosen = self.chosen(route)
         rows, (both, rope, *_) = self.expanded.rows_of(chosen.slots), self.expanded
         q = torch.nn.functional.pad(q_nope, (0, self.weights.value_dim))
-        options = {"counts": chosen.counts, **self.expanded_softmax}
-        heads = zip(q.split(1, 1), q_rope.split(1, 1), both.split(1, 1), strict=True)
-        outs = [sparse_mla(a, b, LatentCache(c, rope), rows, **options).out for a, b, c in heads]
+        options = {"counts": chosen.counts, **self.softmax, "integer_products": False}
+        outs, sink = [], self.weights.sink
+        for head in (slice(h, h + 1) for h in range(q.shape[1])):
+            options["sink"], cache = (
+                None if sink is None else sink[head],
+                LatentCache(both[:, head], rope),
+            )
+            outs.append(sparse_mla(q[:, head], q_rope[:, head], cache, rows, **options).out)
         return torch.cat(outs, 1)[..., q_nope.shape[2] :]

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from latenta._core.errors import UnsupportedError
 from latenta.integrations.transformers import indexer_keys
 from latenta.integrations.transformers.caches import Rows
 from latenta.integrations.transformers.masks import Layout, read_mask
@@ -30,6 +32,7 @@ class Step:
     def __init__(self, mask: Any = None) -> None:
         self.mask = mask  # The decoder's, if the layers get a placeholder
         self.top_k: int | None = None  # Of the last indexer that ran
+        self.latents: dict[int, Rows] = {}  # By R, those that later layers share
         self.ran_eagerly = False  # Whether a layer has, outside any graph
         self.undos: list[Callable[[], object]] = []
         self._plans: dict[Hashable, tuple[Plan, Any]] = {}
@@ -55,22 +58,29 @@ def plan_padded(rows: Rows, batch: int, new: int, tokens: Tokens, traits: Traits
     compacted = traits.top_k is not None and indexer_keys.COMPACTED
     may_pack = tokens.may_pack and not rows.kept and not compacted
     mask = tokens.mask.to(device) if isinstance(tokens.mask, Tensor) else tokens.mask
+    if traits.window is not None and isinstance(mask, Tensor):
+        if mask.dim() != 2:
+            raise UnsupportedError("latenta: a sliding layer's attention_mask must be [B, length]")
+        mask = mask[:, rows.forgotten :]
     layout = read_mask(mask, batch, rows.past, new, tokens.positions if may_pack else None)
     scale = query_scale_of(traits.position_scaling, tokens.positions)
     if scale is not None:
         scale = scale.expand(batch, new).flatten()
     arange = partial(torch.arange, device=device)
     slots = arange(batch)[:, None] * rows.capacity + arange(rows.past + new)
-    passes = _passes(layout, rows, slots, new, scale)
+    passes = _passes(layout, rows, slots, new, scale, traits.window)
     places = [(each.block_table, each.slots) for each in passes]
-    if compacted and layout.real is not None:
+    if traits.features.index_pooling is not None:  # Each row of the batch is a page.
+        firsts = (each.positions[each.cu_seqlens_q[:-1], None] for each in passes)
+        places = [(x // new, each.slots) for x, each in zip(firsts, passes, strict=True)]
+    elif compacted and layout.real is not None:
         moved = indexer_keys.key_slots(layout.real, rows.capacity)
         places = [(moved[table], moved[own]) for table, own in places]
     return Plan(tokens.cos_sin.expand(batch, new, -1).flatten(0, 1), passes, places, slots)
 
 
 def _passes(
-    layout: Layout, rows: Rows, slots: Tensor, new: int, scale: Tensor | None
+    layout: Layout, rows: Rows, slots: Tensor, new: int, scale: Tensor | None, window: int | None
 ) -> list[Batch]:
     batch, total = slots.shape
     arange = partial(torch.arange, device=rows.cache.latent.device)
@@ -81,36 +91,38 @@ def _passes(
             Batch.build(slots, lengths, 1, new_tokens=counts, positions=tokens, query_scale=scale)
         ]
 
-    # Each run of real tokens is a sequence: the real tokens of its row, up to the run's end. A run
-    # of padding sees the real tokens before it, as in the stock model, but joins no sequence.
+    # A row's real tokens are a sequence, unless several are packed there. A run of padding sees
+    # the real tokens before it, as in the stock model, but joins no sequence.
     real = torch.ones_like(slots, dtype=torch.bool) if layout.real is None else layout.real
-    fresh = real[:, rows.past :]
-    opens = fresh.diff(prepend=~fresh[:, :1])
+    fresh, counts = real[:, rows.past :], pad(real.cumsum(1), (1, 0))
+    opens = fresh.diff(prepend=~fresh[:, :1]) & (~fresh | (fresh.cumsum(1) == 1))
     if layout.starts is not None:
         opens = opens | layout.starts
-    firsts = opens.flatten().nonzero()[:, 0]
-    sizes = firsts.diff(append=firsts.new_tensor([batch * new]))
-    row, column = firsts // new, firsts % new + rows.past
-    ends = real.cumsum(1)[row, column + sizes - 1]
-    begins = torch.zeros_like(ends)
-    if layout.starts is not None and layout.starts.any():
-        begins = column
+    if window is not None:  # It counts columns, so past padding each token has its own keys.
+        opens = opens | ~fresh | (real[:, 1:] & ~real[:, :-1] & (counts[:, 1:-1] > 0)).any()
     real_first = slots.gather(1, (~real).argsort(dim=1, stable=True))
 
     passes = []
     for is_real in (True, False):
-        runs = real[row, column] == is_real
-        if not runs.any():
+        if not len(taken := tokens[fresh.flatten() == is_real]):
             continue
-        seq_lens = (ends - begins)[runs]
-        places = (begins[runs, None] + arange(int(seq_lens.max()))).clamp(max=total - 1)
-        taken = tokens[fresh.flatten() == is_real]
+        firsts = opens.flatten()[taken].nonzero()[:, 0]
+        sizes = firsts.diff(append=firsts.new_tensor([len(taken)]))
+        row, column = taken[firsts] // new, taken[firsts] % new + rows.past
+        ends = counts[row, column] + sizes * is_real
+        begins = torch.zeros_like(ends)
+        if layout.starts is not None and layout.starts.any():
+            begins = column
+        elif window is not None:
+            begins = counts[row, (column + 1 - window).clamp(min=0)]
+        seq_lens = ends - begins
+        places = (begins[:, None] + arange(int(seq_lens.max()))).clamp(max=total - 1)
         passes.append(
             Batch.build(
-                real_first[row[runs, None], places],
+                real_first[row[:, None], places],
                 seq_lens,
                 1,
-                new_tokens=sizes[runs],
+                new_tokens=sizes,
                 positions=taken,
                 query_scale=None if scale is None else scale[taken],
                 slots=None if is_real else slots[:, rows.past :].flatten()[taken],
