@@ -179,6 +179,9 @@ def prompts(model, rows):
         if grids[is_video]:
             inputs[grid] = torch.tensor(grids[is_video])
             inputs[pixels] = random.normal(sum(map(math.prod, grids[is_video])), *patch)
+    if family == "glm_image":  # The last grid is that of the image to generate.
+        inputs["image_grid_thw"] = torch.tensor([*grids[False], (1, 2, 4)])
+        inputs["images_per_sample"] = torch.tensor([len(grids[False]) + 1])
     if family in THINKERS and grids[True]:
         inputs["video_second_per_grid"] = torch.full((len(grids[True]),), 0.08)
     return inputs

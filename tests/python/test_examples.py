@@ -61,3 +61,8 @@ def test_the_reference_has_each_public_name_and_variable():
         r"^\| `(LATENTA_\w+)`", (ROOT / "docs/environment.md").read_text(), re.M
     )
     assert variables | {"LATENTA_CUDA"} == set(documented)
+
+
+def test_the_list_of_models_is_that_of_the_families():
+    page = runpy.run_path(str(ROOT / "tools/list_models.py"))["page"]()
+    assert (ROOT / "docs/models.md").read_text() == f"{page}\n"

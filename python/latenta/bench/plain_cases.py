@@ -134,31 +134,66 @@ def llama(lengths: list[int], decodes: bool, dtype: torch.dtype) -> Race:
     return _race(stock, ours, partial(_step, lengths, decodes))
 
 
-def qwen(part: str, dtype: torch.dtype) -> Race:
-    """Two layers each of Qwen2.5-VL-3B's text and vision attention, with small MLPs."""
+def _qwen(family: str, dtype: torch.dtype) -> Any:
+    """Two layers each of Qwen2.5-VL-3B's or Qwen3.5-4B's attention, with small MLPs."""
     from transformers import AutoModel
 
-    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
-    text = _text(2048, 16, 2, 2) | {"rope_parameters": rope}
-    tower = {"depth": 2, "hidden_size": 1280, "num_heads": 16, "intermediate_size": 512}
-    tower_ends = {
-        "out_hidden_size": 64,
-        "fullatt_block_indexes": [1],
-        "patch_size": 2,
-        "window_size": 16,
-    }
-    stock = _seeded(
-        AutoModel, "qwen2_5_vl", dtype, text_config=text, vision_config=tower | tower_ends
-    )
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": 1e6}
+    tower = {"depth": 2, "num_heads": 16, "intermediate_size": 512}
+    tower |= {"out_hidden_size": 64, "patch_size": 2}
+    if family == "qwen2_5_vl":
+        text = _text(2048, 16, 2, 2) | {"rope_parameters": rope | {"mrope_section": [16, 24, 24]}}
+        more: dict[str, Any] = {
+            "hidden_size": 1280,
+            "fullatt_block_indexes": [1],
+            "window_size": 16,
+        }
+    else:
+        rope |= {"mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25}
+        text = _text(2560, 16, 4, 2) | {"rope_parameters": rope}
+        text["layer_types"], more = ["full_attention"] * 2, {"hidden_size": 1024}
+    return _seeded(AutoModel, family, dtype, text_config=text, vision_config=tower | more)
+
+
+def _attention_step(decodes: bool, model: Any) -> Call:
+    """One attention layer alone: 2,048 tokens, or the last of them."""
+    from transformers import DynamicCache
+
+    layer, first = model.layers[0].self_attn, 2047 * decodes
+    hidden = Random(model.dtype).normal(1, 2048, model.config.hidden_size)
+    angles = model.rotary_emb(hidden, torch.arange(2048).expand(3, 1, -1))
+    copies = copies_of(layer, sum(x.nbytes for x in layer.parameters()), deepcopy)
+
+    def step(module: Any, tokens: slice, cache: Any) -> Tensor:
+        turns = tuple(x[:, tokens] for x in angles)
+        given = {"position_embeddings": turns, "attention_mask": None, "past_key_values": cache}
+        out: Tensor = module(hidden[:, tokens], **given)[0]
+        return out
+
+    if not decodes:
+        return lambda: step(layer, slice(None), DynamicCache())
+    caches: list[Any] = [DynamicCache()]
+    step(layer, slice(first), caches[0])
+    caches += [deepcopy(caches[0]) for _ in copies[1:]]
+
+    def run(copy: tuple[Any, Any]) -> Tensor:
+        out = step(copy[0], slice(first, None), copy[1])
+        copy[1].crop(-1)
+        return out
+
+    return rotating(run, list(zip(copies, caches, strict=True)))
+
+
+def qwen(family: str, part: str, dtype: torch.dtype) -> Race:
+    stock = _qwen(family, dtype)
     ours = latenta.enable(deepcopy(stock))
-    if part != "vision":
+    if part == "vision":
+        grids, pixels = torch.tensor([[1, 32, 32], [1, 16, 24]]), Random(dtype).normal(1408, 24)
         return _race(
-            stock.language_model, ours.language_model, partial(_step, [512], part == "decode")
+            stock.visual, ours.visual, lambda model: lambda: model(pixels, grids).pooler_output
         )
-    grids, pixels = torch.tensor([[1, 32, 32], [1, 16, 24]]), Random(dtype).normal(1408, 24)
-    return _race(
-        stock.visual, ours.visual, lambda model: lambda: model(pixels, grids).pooler_output
-    )
+    step = _attention_step if part.startswith("attention") else partial(_step, [512])
+    return _race(stock.language_model, ours.language_model, partial(step, "decode" in part))
 
 
 CASES = [
@@ -187,9 +222,12 @@ CASES = [
     ),
     *(
         Case(
-            f"model qwen2.5-vl {part} {label}", partial(qwen, part, dtype), needs_transformers=True
+            f"model {name} {part} {label}",
+            partial(qwen, family, part, dtype),
+            needs_transformers=True,
         )
+        for name, family in {"qwen2.5-vl": "qwen2_5_vl", "qwen3.5": "qwen3_5"}.items()
         for label, dtype in DTYPES.items()
-        for part in ("vision", "prefill", "decode")
+        for part in ("vision", "prefill", "decode", "attention prefill", "attention decode")
     ),
 ]

@@ -1,13 +1,14 @@
 """mrope, beside its PyTorch forms."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 
 import torch
 from torch import Tensor
 
 import latenta
-from latenta import reference
+from latenta import HeadNorm, reference
 from latenta.bench.case import Call, Case, Race, Work, copies_of, rotating
 from latenta.models.synthetic import Random
 
@@ -78,6 +79,48 @@ def mrope(tokens: int, interleaved: bool, device: str = "cpu") -> Race:
     )
 
 
+def normed_as_in_models(
+    heads: tuple[Tensor, Tensor], norm: HeadNorm, cos: Tensor, sin: Tensor
+) -> list[Tensor]:
+    results, turned = [], cos.shape[2]
+    for x in heads:
+        wide = x.float()
+        wide = wide * (wide.square().mean(2, keepdim=True) + norm.eps).rsqrt()
+        assert norm.weight is not None
+        normed = (wide * (norm.offset + norm.weight.float())).to(x.dtype)
+        first, second = normed[..., :turned].chunk(2, 2)
+        front = normed[..., :turned] * cos + torch.cat([-second, first], 2) * sin
+        results.append(torch.cat([front, normed[..., turned:]], 2))
+    return results
+
+
+def norm_rope(tokens: int, heads: int, kv_heads: int, width: int, turned: int) -> Race:
+    """Both sides get each token's angles, as a model's layers do."""
+    random = Random()
+    both, norm = random.normal(tokens, heads + kv_heads, width), random.head_norm(width)
+    positions, cos_sin = torch.arange(tokens), latenta.rope_table(tokens + 5, turned)[5:]
+    cos, sin = (x.repeat(1, 2)[:, None].to(both.dtype) for x in cos_sin.chunk(2, 1))
+
+    def over_copies(call: Callable[[tuple[Tensor, Tensor]], Tensor]) -> Call:
+        first = both[:, :heads].clone(), both[:, heads:].clone()
+        return rotating(call, copies_of(first, both.nbytes, deepcopy) if tokens > 1 else [first])
+
+    def fused(own: tuple[Tensor, Tensor]) -> Tensor:
+        latenta.mrope(own[0], own[1], positions, cos_sin, q_norm=norm, k_norm=norm)
+        return own[0]
+
+    def steps(form: Callable[..., list[Tensor]]) -> Call:
+        return over_copies(lambda own: form(own, norm, cos, sin)[0])
+
+    return Race(
+        over_copies(fused),
+        {"eager": steps(normed_as_in_models)},
+        Work(7 * both.numel(), 2 * both.nbytes + cos_sin.nbytes, copies=True),
+        dtype=torch.float32,
+        compilable={"compiled": steps(torch.compile(normed_as_in_models, dynamic=False))},
+    )
+
+
 def cases(sizes: tuple[int, ...], device: str) -> list[Case]:
     return [
         Case(f"mrope T={tokens} {order}", partial(mrope, tokens, order == "interleaved", device))
@@ -86,4 +129,11 @@ def cases(sizes: tuple[int, ...], device: str) -> list[Case]:
     ]
 
 
-CASES = cases((1, 4096), "cpu")
+CASES = [
+    *cases((1, 4096), "cpu"),
+    *(
+        Case(f"mrope T={tokens} norms {name}", partial(norm_rope, tokens, *shape))
+        for tokens in (1, 4096)
+        for name, shape in {"qwen3-vl": (32, 8, 128, 128), "qwen3.5": (16, 4, 256, 64)}.items()
+    ),
+]

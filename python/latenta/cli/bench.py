@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from latenta.bench import (
     attention_cases,
     compressed_cases,
+    family_cases,
     gpu_cases,
     layer_cases,
     parallel_cases,
@@ -43,6 +44,7 @@ CASES = [
     *sparse_cases.cases("cpu", 1),
     *rope_cases.CASES,
     *layer_cases.CASES,
+    *family_cases.CASES,
     *compressed_cases.CASES,
     *scaling_cases.CASES,
     *plain_cases.CASES,

@@ -200,8 +200,8 @@ def _compress(random: Random) -> float:
         "state_table": torch.zeros(1, 1, dtype=torch.int64),
     }
     for first, end in ((0, 10), (10, 21)):
-        step = cache, pages, torch.tensor([end]), torch.tensor([0, end - first])
-        latenta.compress(values[first:end], gates[first:end], table, *step, **options, **carried)
+        step: list[Any] = [cache, pages, torch.tensor([end]), torch.tensor([0, end - first])]
+        latenta.compress(values[first:end], gates[first:end], table, *step, **options | carried)
     exact = reference.compress(values, gates, table, **options)
     return float(row_errors(cache.latent[pages[0]].flatten(0, 1)[:5], exact).max())
 
@@ -231,6 +231,8 @@ def _compressed_layer(random: Random) -> float:
     return max(float(row_errors(*pair).max()) for pair in pairs) / 3
 
 
+_COMPRESSED = "layer", "prepare", "attend", "project_out"
+
 CHECKS: dict[str, Callable[[Random], float]] = {
     "write_cache, read_cache, slots_of": _cache,
     "mla_preprocess": _preprocess,
@@ -248,5 +250,5 @@ CHECKS: dict[str, Callable[[Random], float]] = {
     "sparse_mla": _sparse,
     "mla_layer, mla_attend": _layer,
     "compress": _compress,
-    "compressed_layer, compressed_prepare, compressed_attend, compressed_project_out": _compressed_layer,
+    ", ".join(f"compressed_{x}" for x in _COMPRESSED): _compressed_layer,
 }

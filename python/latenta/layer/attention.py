@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -123,10 +122,13 @@ class MLAAttention(torch.nn.Module):
         """
         weights, indexer = self.weights, self.weights.indexer
         like: dict[str, Any] = {"dtype": weights.dtype, "device": weights.q_up.weight.device}
-        allocate = partial(LatentCache.allocate, pages, **like)
-        cache = allocate(
-            page_size, latent_dim=weights.latent_dim, rope_dim=weights.rope_dim, quant=quant
-        )
+
+        def allocate(size: int, latent: int, rope: int, **more: Any) -> LatentCache:
+            return LatentCache.allocate(
+                pages, size, latent_dim=latent, rope_dim=rope, **like | more
+            )
+
+        cache = allocate(page_size, weights.latent_dim, weights.rope_dim, quant=quant)
         if indexer is None:
             return cache, None
         if page_size % indexer.rate:
@@ -134,7 +136,7 @@ class MLAAttention(torch.nn.Module):
                 f"MLAAttention: page_size must be a multiple of the {indexer.rate} tokens that an "
                 f"index key pools, got {page_size}"
             )
-        keys = allocate(page_size // indexer.rate, latent_dim=indexer.width, rope_dim=0)
+        keys = allocate(page_size // indexer.rate, indexer.width, 0)
         if indexer.pooling is None:
             return cache, keys
         return cache, PooledKeys(keys, torch.zeros(pages, page_size, 2 * indexer.width, **like))

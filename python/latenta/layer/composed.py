@@ -85,8 +85,8 @@ def mla_attend(*args: Any) -> None:
     parts, heads, out = parts_of(given["weights"], given["roles"]), given["heads"], given["out"]
     rows, latent_dim = parts["kv_up"].weight.shape
     widths = latent_dim, rows // heads - out.shape[2], out.shape[2]
-    softmax = given["scale"], given["top_k"], sink_of(parts), given["window"]
-    weights = HeadWeights(parts["kv_up"], heads, *widths, *softmax)
+    softmax = {name: given[name] for name in ("scale", "top_k", "window")}
+    weights = HeadWeights(parts["kv_up"], heads, *widths, sink=sink_of(parts), **softmax)
     paths = _paths(weights, parts, given)
     if given["index_q"] is not None:
         paths.select(_keys(given), given["index_q"], given["index_weights"])

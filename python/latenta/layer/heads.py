@@ -39,7 +39,7 @@ def scaled(q: Tensor, query_scale: Tensor | None, scaling: HeadScaling | None) -
     factor = q.new_ones(1, 1, dtype=torch.float32) if query_scale is None else query_scale[:, None]
     if scaling is not None:
         factor = scaling.slope.float() * (factor - 1) + scaling.bias.float()
-    return q if query_scale is scaling is None else (q * factor[..., None]).to(q.dtype)
+    return (q * factor[..., None]).to(q.dtype)
 
 
 def gated(values: Tensor, gates: Tensor | None) -> Tensor:

@@ -93,7 +93,7 @@ class PreparedWeights(Generic[Weights]):
         if self.quant is not None:
             with torch.inference_mode(False), torch.no_grad():
                 original = original.quantize(self.quant)
-        projections: dict[str, Any] = original.matrices()
+        projections = _projections(original)
         matrices = _matrices(original)
         starts = [0, *accumulate(-(-x.nbytes // _LINE) * _LINE for x in matrices.values())]
         parts: dict[str, Any] = {}
@@ -107,8 +107,12 @@ class PreparedWeights(Generic[Weights]):
         self._weights, self._made_from = original.with_parts(parts), made_from
 
 
+def _projections(weights: Weights) -> dict[str, Any]:
+    return weights.matrices()
+
+
 def _matrices(weights: Weights) -> dict[str, Tensor]:
-    return {name: part.weight for name, part in weights.matrices().items()}
+    return {name: part.weight for name, part in _projections(weights).items()}
 
 
 def _state(weights: Weights) -> list[Hashable]:

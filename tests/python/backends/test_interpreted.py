@@ -55,5 +55,5 @@ def test_doctor_says_what_runs_where(gpu, monkeypatch, capsys):
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out
     assert "On cpu, Triton: bmm_transpose, bmm_transpose_fp8, merge_states, " in output
-    assert "On cpu, PyTorch: index_scores, mrope, " in output
+    assert "On cpu, PyTorch: compress, index_scores, mrope, " in output
     assert "All operators agree with their references on cpu" in output

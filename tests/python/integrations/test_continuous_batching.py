@@ -46,12 +46,14 @@ def assert_as_alone(results, reference, prompts=PROMPTS, atol=2e-4):
         torch.testing.assert_close(torch.tensor(result.logprobs), logprobs, atol=atol, rtol=0)
 
 
-@pytest.mark.parametrize("variant", [x for x in VARIANTS | SPARSE_VARIANTS if x != "kimi_k25"])
+@pytest.mark.parametrize(
+    "variant", [x for x in (*VARIANTS, *SPARSE_VARIANTS, "axk2", "hy_v4") if x != "kimi_k25"]
+)
 def test_each_request_gets_what_the_stock_model_gives_it_alone(variant, kernels):
     stock = build(variant)
     model, config = latenta.enable(deepcopy(stock)), stock.config.to_dict()
     assert_as_alone(model.generate_batch(PROMPTS, **settings()).values(), stock)
-    assert kernels["sparse_mla" if variant in SPARSE_VARIANTS else "mla_decode"] >= NEW
+    assert kernels["mla_decode" if variant in VARIANTS else "sparse_mla"] >= NEW
     assert (model.config.to_dict(), model.config._attn_implementation) == (config, "sdpa")
 
 

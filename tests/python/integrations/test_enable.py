@@ -111,12 +111,9 @@ def test_one_unsupported_layer_leaves_the_model_as_it_was(pattern, spoil):
     assert patches(model) == before
 
 
-@pytest.mark.parametrize(
-    ("model_type", "pattern"),
-    [("llama", "has no MLA attention"), ("axk2", "AXK2Attention is not supported")],
-)
-def test_another_architecture_is_refused(model_type, pattern):
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **COMMON | V3))
+def test_another_architecture_is_refused():
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **COMMON | V3))
+    pattern = "has no MLA attention"
     before = patches(model)
     with pytest.raises(UnsupportedError, match=pattern):
         latenta.enable(model)

@@ -15,7 +15,7 @@ import latenta
 from latenta.models.families import FAMILIES
 from latenta.models.mrope_families import MROPE_FAMILIES, REFUSED, TEXTS, TOWERS, class_of
 from latenta.models.synthetic import Random
-from models import assert_logits_close, build, cache_of, padded
+from models import START, assert_logits_close, build, cache_of, padded
 from mrope_models import RECIPES, WITHOUT_VIDEO, build_mrope, prompts
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -53,10 +53,9 @@ def test_images_and_video_through_the_tower(family, scene, kernels):
     assert blocks > 0
     assert kernels["varlen_attention"] >= texts + towers * blocks
     assert kernels["mrope"] >= texts
-    if family != "glm_image":  # It generates images, of a size that a further grid gives.
-        results = [model.generate(**inputs, **SHOWN) for model in (ours, stock)]
-        assert torch.equal(*(result.sequences for result in results))
-        assert_logits_close(*(result.logits for result in results))
+    results = [model.generate(**inputs, **SHOWN) for model in (ours, stock)]
+    assert torch.equal(*(result.sequences for result in results))
+    assert_logits_close(*(result.logits for result in results))
 
 
 @pytest.mark.parametrize("family", RECIPES)
@@ -64,9 +63,12 @@ def test_beams_and_a_cache_that_crosses_enable_and_disable(family):
     stock, ours = pair_of(family)
     batch = padded([17, 6])
     batch["input_ids"].clamp_(max=90)
-    if family != "glm_image":
-        beams = batch | {"max_new_tokens": 5, "do_sample": False, "num_beams": 2}
-        assert torch.equal(ours.generate(**beams), stock.generate(**beams))
+    beams = batch | {"max_new_tokens": 5, "do_sample": False, "num_beams": 2}
+    if family == "glm_image":  # It generates nothing but images, which a prompt must open.
+        beams["input_ids"] = batch["input_ids"].index_fill(1, torch.tensor(16), START)
+        beams["image_grid_thw"] = torch.tensor([[1, 2, 4]] * 2)
+        beams["images_per_sample"] = torch.tensor([1, 1])
+    assert torch.equal(ours.generate(**beams), stock.generate(**beams))
     (ids, mask), past, start = batch.values(), None, 0
     expected = stock.get_decoder()(ids, attention_mask=mask).last_hidden_state
     for model, end in [(ours, 12), (ours, 13), (stock, 14), (ours, 17)]:

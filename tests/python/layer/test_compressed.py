@@ -363,9 +363,13 @@ def test_the_operators_pass_opcheck_and_the_layer_compiles_whole_and_is_saved():
     assert len(recorder.calls) == 4
     for call in recorder.calls:
         assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
-    torch.save((CompressedAttention(layer.weights, prepare=True), caches), file := io.BytesIO())
+    prepared = CompressedAttention(layer.weights, prepare=True)
+    torch.save((prepared, caches), file := io.BytesIO())
     loaded, own = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")(
         hidden, COS_SIN, caches, batch
     )
-    assert_same_bits([staged, compiled, loaded(hidden, COS_SIN, own, batch)], [out] * 3)
+    assert_same_bits(
+        [staged, compiled, loaded(hidden, COS_SIN, own, batch)],
+        [out, out, prepared(hidden, COS_SIN, caches, batch)],
+    )

@@ -15,8 +15,6 @@ from latenta._core.gradients import fail_in_backward
 from latenta.integrations.transformers import indexer_keys, paged, traced
 from latenta.integrations.transformers.arguments import by_name, cache_in
 from latenta.integrations.transformers.caches import (
-    Rows,
-    RowShape,
     open_rows,
     shared_rows,
     with_pooled_keys,
@@ -36,6 +34,7 @@ from latenta.integrations.transformers.parts import (
 from latenta.integrations.transformers.passes import Layer, assembled, run_passes
 from latenta.integrations.transformers.remembered import remembered
 from latenta.integrations.transformers.requests import check_request
+from latenta.integrations.transformers.rows import Rows, RowShape
 from latenta.integrations.transformers.step import Plan, Step, Tokens, plan_padded
 from latenta.layer.options import Options
 from latenta.models.checkpoints import assemble, pooling_names_of
@@ -161,7 +160,7 @@ class _Call:
 
     def _cos_sin(self) -> Tensor:
         if self.traits.pairing == "none":
-            return self.hidden.new_empty(1, self.hidden.shape[1], 0)
+            return self.given.new_empty(1, self.given.shape[1], 0)
         return angle_table(self.arguments["position_embeddings"])
 
     def _tokens(self) -> Tokens:

@@ -104,9 +104,10 @@ def attention(
 
 
 def in_place_of_sdpa(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+    module: Any, inputs: tuple[Tensor, Tensor, Tensor, Any], options: dict[str, Any]
 ) -> tuple[Tensor, None]:
     """SDPA knows a window and packed sequences by its mask alone."""
+    query, key, value, mask = inputs
     if isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[2] > 1:
         # All layers get the same mask, but it may be a caller's, who changes it between steps.
         view = vars(mask).get(_SHARED)

@@ -105,7 +105,8 @@ class _Call:
             table = angle_table(embeddings, repeated=form.pairing == "adjacent")
         table = table.expand(*q.shape[:-2], -1).flatten(0, -2)
         mrope(
-            *(x.view(len(table), *x.shape[-2:]) for x in (q, k)),
+            q.view(len(table), *q.shape[-2:]),
+            k.view(len(table), *k.shape[-2:]),
             torch.arange(len(table), device=q.device),
             table,
             pairing=form.pairing,
@@ -148,14 +149,16 @@ def text_forward(
     return call.projected(call.form.out, out.reshape(*hidden.shape[:-1], -1)), weights
 
 
-def _attend(call: _Call, options: Options, inputs: tuple[Any, ...], rest: dict[str, Any]) -> Any:
+def _attend(
+    call: _Call, options: Options, inputs: tuple[Tensor, Tensor, Tensor, Any], rest: dict[str, Any]
+) -> Any:
     """By the model's `attn_implementation`. On a CPU, latenta's takes all that it can of SDPA's."""
     attention = call.attention
     name, home = attention.config._attn_implementation, sys.modules[type(attention).__module__]
     own = {} if options.round_probabilities else {"round_probabilities": False}
     if name == "sdpa" and call.is_native:
         with suppress(UnsupportedError):
-            return implementation.in_place_of_sdpa(attention, *inputs, **rest, **own)
+            return implementation.in_place_of_sdpa(attention, inputs, rest | own)
     attend = home.ALL_ATTENTION_FUNCTIONS.get_interface(name, home.eager_attention_forward)
     return attend(attention, *inputs, **rest, **(own if name == NAME else {}))
 

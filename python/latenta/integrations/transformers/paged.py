@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from latenta._core.errors import UnsupportedError
 from latenta.cache.paged import LatentCache
-from latenta.integrations.transformers.caches import Rows, RowShape
+from latenta.integrations.transformers.rows import Rows, RowShape
 from latenta.integrations.transformers.step import Plan
 from latenta.layer.batch import Batch
 from latenta.models.families import Traits

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from latenta._core.types import Pairing, Queries
 from latenta.cache.paged import LatentCache
-from latenta.integrations.transformers.caches import Rows
 from latenta.integrations.transformers.parts import KV_UP, OUT
+from latenta.integrations.transformers.rows import Rows
 from latenta.integrations.transformers.step import Plan
 from latenta.layer.batch import Batch
 from latenta.layer.heads import HeadWeights, gated
@@ -131,8 +131,9 @@ def _from_results(
         expanded = _Expanded.of(layer, cache, plan.slots)
     widths = (cache.latent_dim, nope, layer.value_dim)
     sink = None if features.sink is None else tensors[features.sink].detach().float()
-    softmax = traits.scale, traits.top_k, sink, traits.window
-    heads = HeadWeights(kv_up, traits.heads, *widths, *softmax)
+    heads = HeadWeights(
+        kv_up, traits.heads, *widths, traits.scale, traits.top_k, sink, traits.window
+    )
 
     values = []
     for batch, own in zip(plan.passes, keys, strict=True):

@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 
 from latenta._core.errors import UnsupportedError
 from latenta.integrations.transformers import indexer_keys
-from latenta.integrations.transformers.caches import Rows
 from latenta.integrations.transformers.masks import Layout, read_mask
+from latenta.integrations.transformers.rows import Rows
 from latenta.layer.batch import Batch
 from latenta.models.families import Traits
 from latenta.weights.mla import query_scale_of
@@ -86,9 +86,9 @@ def _passes(
     arange = partial(torch.arange, device=rows.cache.latent.device)
     tokens = arange(batch * new)
     if layout.real is None and layout.starts is None:
-        lengths, counts = [total] * batch, [new] * batch
+        lengths, news = [total] * batch, [new] * batch
         return [
-            Batch.build(slots, lengths, 1, new_tokens=counts, positions=tokens, query_scale=scale)
+            Batch.build(slots, lengths, 1, new_tokens=news, positions=tokens, query_scale=scale)
         ]
 
     # A row's real tokens are a sequence, unless several are packed there. A run of padding sees

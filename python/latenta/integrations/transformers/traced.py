@@ -12,8 +12,9 @@ from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
 from latenta._core.autocast import without_autocast
 from latenta._core.library import register_in_python
 from latenta.cache.entries import QUANTS
-from latenta.integrations.transformers.caches import GrowingLayer, RowShape, passing_rows, rows_of
+from latenta.integrations.transformers.cache_layers import GrowingLayer
 from latenta.integrations.transformers.passes import Layer, run_passes
+from latenta.integrations.transformers.rows import RowShape, passing_rows, rows_of
 from latenta.integrations.transformers.step import Tokens, plan_padded
 from latenta.layer.options import Options
 from latenta.models.families import Traits
@@ -101,7 +102,8 @@ def _run(
     out: Tensor,
 ) -> None:
     heads, latent, rope, value, index_key, top_k, length = counts
-    scale, latent_scale, beta, *epsilons = numbers
+    scale, latent_scale, beta, q_eps, kv_eps, indexer_eps = numbers
+    epsilons = q_eps, kv_eps, indexer_eps
     scaling = (beta, length) if length else None
     traits = Traits(
         heads, pairing, scale, latent_scale, scaling, top_k or None, indexer_pairing, *epsilons

@@ -238,7 +238,7 @@ def test_a_nan_is_not_lost_in_a_format_that_cannot_hold_it(backend, name):
 
 def test_a_cache_of_parts_compiles_and_is_saved():
     random = Random()
-    (cache, _), (other, plain) = filled("528", 2, 4, random), filled("288", 2, 4, random)
+    (cache, _), (other, _) = filled("528", 2, 4, random), filled("288", 2, 4, random)
     q, rows, slots = random.normal(1, 2, 512), random.normal(3, 512), torch.tensor([[5, 0, 2]])
 
     def step(cache, other):
@@ -250,7 +250,7 @@ def test_a_cache_of_parts_compiles_and_is_saved():
     torch.save(cache, file)
     copy = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
-    assert_same_bits(compiled(cache, other), step(copy, plain))
+    assert_same_bits(compiled(cache, other), step(copy, other))
     assert torch.equal(cache.latent, copy.latent)
 
 
