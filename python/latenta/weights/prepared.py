@@ -93,8 +93,8 @@ class PreparedWeights(Generic[Weights]):
         if self.quant is not None:
             with torch.inference_mode(False), torch.no_grad():
                 original = original.quantize(self.quant)
-        projections = _projections(original)
-        matrices = _matrices(original)
+        projections: dict[str, Any] = original.matrices()
+        matrices: dict[str, Tensor] = _matrices(original)
         starts = [0, *accumulate(-(-x.nbytes // _LINE) * _LINE for x in matrices.values())]
         parts: dict[str, Any] = {}
         with torch.inference_mode(False), torch.no_grad():
@@ -107,12 +107,8 @@ class PreparedWeights(Generic[Weights]):
         self._weights, self._made_from = original.with_parts(parts), made_from
 
 
-def _projections(weights: Weights) -> dict[str, Any]:
-    return weights.matrices()
-
-
 def _matrices(weights: Weights) -> dict[str, Tensor]:
-    return {name: part.weight for name, part in _projections(weights).items()}
+    return {name: part.weight for name, part in weights.matrices().items()}
 
 
 def _state(weights: Weights) -> list[Hashable]:
