@@ -2,6 +2,7 @@
 #include <array>
 #include <cmath>
 
+#include "core/arena.hpp"
 #include "cpu/blocks/rows.hpp"
 #include "cpu/kernels/kernels.hpp"
 #include "cpu/parallel.hpp"

@@ -33,8 +33,9 @@ class ChosenKeys final : public KeySource {
       const KeyList list(args, n);
       for (Index t = 0; t < list.indices.shape[0]; ++t) {
         Chosen so_far{};
-        for (Index i = 0, end = list.counts ? index_at(*list.counts, t) : list.indices.shape[1];
-             i < end; ++i) {
+        const std::optional<TensorView>& counts = list.counts;
+        for (Index i = 0, end = counts ? index_at(*counts, t) : list.indices.shape[1]; i < end;
+             ++i) {
           so_far.count += index_at(list.indices, t, i) >= 0 ? 1 : 0;
           if (so_far.count == i + 1) so_far.unbroken = i + 1;
         }
