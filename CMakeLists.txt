@@ -48,13 +48,15 @@ if(LATENTA_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+if(SKBUILD) # A wheel carries the C++ package inside the Python one.
+  set(CMAKE_INSTALL_LIBDIR latenta/lib)
+  set(CMAKE_INSTALL_INCLUDEDIR latenta/include)
+endif()
 add_subdirectory(src)
-
 if(SKBUILD)
   add_subdirectory(bindings)
-else()
-  include(cmake/install.cmake)
 endif()
+include(cmake/install.cmake)
 
 if(LATENTA_TESTS)
   enable_testing()

@@ -19,7 +19,7 @@ nav:
       - context-parallel.md
       - flash-mla.md
   - Hardware: [backends.md, cuda.md, triton.md, benchmarks.md]
-  - Reference: [api.md, environment.md, compatibility.md, architecture.md]
+  - Reference: [api.md, wheels.md, environment.md, compatibility.md, architecture.md]
 
 validation:
   omitted_files: warn

@@ -20,13 +20,19 @@ Context checking(nb::handle read) {
   return context;
 }
 
-void use_gpu(Context& context, const nb::tuple& gpu) {
+/// `found` keeps cuBLAS's workspace until the call has launched all its work.
+void use_gpu(Context& context, const nb::tuple& gpu, nb::object& found) {
   context.stream = pointer(nb::cast<std::uintptr_t>(gpu[0]));
   context.error_flag = nb::cast<ErrorFlag*>(gpu[1]);
-  context.cublas = [find = nb::handle(gpu[2])] {
+  context.cublas = [&found, find = nb::handle(gpu[2])] {
     const nb::gil_scoped_acquire locked;
-    const auto [handle, library] = nb::cast<std::tuple<std::uintptr_t, std::uintptr_t>>(find());
-    return Cublas{pointer(handle), pointer(library)};
+    if (!found.is_valid()) found = find();
+    const auto [handle, library, workspace] =
+        nb::cast<std::tuple<std::uintptr_t, std::uintptr_t, nb::handle>>(found);
+    if (handle == 0) return Cublas{};
+    const auto bytes = nb::cast<TensorView>(workspace);
+    return Cublas{pointer(handle), pointer(library), bytes.data,
+                  static_cast<std::size_t>(bytes.size())};
   };
 }
 
@@ -49,6 +55,7 @@ void with_context(nb::handle resources, const std::function<void(const Context&)
   const auto given = nb::cast<nb::tuple>(resources);
   if (given.size() == 1) return body(checking(given[0]));
   nb::object workspace;
+  nb::object cublas;
   Context context{.threads = nb::cast<int>(given[1])};
   context.allocate = [&workspace, allocate = nb::handle(given[0])](std::size_t bytes) {
     const nb::gil_scoped_acquire locked;
@@ -57,7 +64,7 @@ void with_context(nb::handle resources, const std::function<void(const Context&)
     prefer_huge_pages(view);
     return view.data;
   };
-  if (!given[2].is_none()) use_gpu(context, nb::cast<nb::tuple>(given[2]));
+  if (!given[2].is_none()) use_gpu(context, nb::cast<nb::tuple>(given[2]), cublas);
   if (!given[3].is_none()) {
     context.on_launch = [tell = nb::handle(given[3])](std::string_view kernel) {
       const nb::gil_scoped_acquire locked;

@@ -49,7 +49,7 @@ std::string type_name(const std::string& mark) {
 ///
 ///   (allocate, threads, gpu, on_launch)  `allocate(size)` gives a tensor of bytes. `gpu` is None,
 ///                                        or a stream, an error flag and a function that gives
-///                                        cuBLAS's handle and library.
+///                                        cuBLAS's handle, its library and a workspace.
 ///   (read,)                              Only checks. `read(address, size)`, if given, gives
 ///                                        those bytes of a GPU as a tensor.
 void with_context(nb::handle resources, const std::function<void(const Context&)>& body);

@@ -1,6 +1,7 @@
 // What a call on an NVIDIA GPU takes from its caller. This header needs no CUDA toolkit.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 
@@ -35,6 +36,10 @@ struct Cublas {
   void* handle = nullptr;
   /// The library that made it, from dlopen; null if the program links it.
   void* library = nullptr;
+  /// If set, device memory at a multiple of 256, which the handle gets for one product. It then
+  /// has cuBLAS's default again, with which a captured graph would allocate.
+  void* workspace = nullptr;
+  std::size_t workspace_bytes = 0;
 };
 
 }  // namespace latenta

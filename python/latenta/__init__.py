@@ -7,6 +7,7 @@ V value width.
 from latenta import context_parallel, reference
 from latenta._core import aliases as _aliases
 from latenta._core.library import extension as _extension
+from latenta._core.paths import get_cmake_dir, get_include
 from latenta._core.types import AttentionState, CacheRows, CompressedQueries, HeadNorm, Queries
 from latenta.backends.flags import check_indices
 from latenta.backends.runtime import (
@@ -111,6 +112,8 @@ __all__ = [
     "cuda_architectures",
     "disable",
     "enable",
+    "get_cmake_dir",
+    "get_include",
     "index_scores",
     "instruction_sets",
     "merge_states",

@@ -75,7 +75,7 @@ bool multiply_with_cublas(const Gpu& gpu, const Matmul& matmul, const TensorView
   if (given.handle == nullptr) return false;
   const Library cublas(gpu.op(), given);
 
-  // Setting the stream here would also drop the workspace that the caller gave the handle.
+  // Setting the stream also drops any workspace that the handle has.
   cudaStream_t stream = nullptr;
   cublas.call("cublasGetStream_v2", &stream);
   if (stream != gpu.stream()) {
@@ -86,11 +86,17 @@ bool multiply_with_cublas(const Gpu& gpu, const Matmul& matmul, const TensorView
   int mode = 0;
   cublas.call("cublasGetMathMode", &mode);
   cublas.call("cublasSetMathMode", kFullPrecision);
+  const auto restore = [&] {
+    cublas.call("cublasSetMathMode", mode);
+    if (given.workspace != nullptr) cublas.call("cublasSetStream_v2", stream);
+  };
   // cuBLAS is column-major, so it computes out^T = b^T . a^T.
   const float one = 1;
   const float zero = 0;
   int status = 0;
   try {
+    if (given.workspace != nullptr)
+      cublas.call("cublasSetWorkspace_v2", given.workspace, given.workspace_bytes);
     status =
         cublas.call("cublasGemmEx", dense_along_k ? kTransposed : kAsStored, kAsStored,
                     static_cast<int>(columns), static_cast<int>(tokens), static_cast<int>(depth),
@@ -99,10 +105,10 @@ bool multiply_with_cublas(const Gpu& gpu, const Matmul& matmul, const TensorView
                     *a_step, static_cast<const void*>(&zero), out.data, code_of(out.dtype),
                     *out_step, kComputeFloat32, kDefaultAlgorithm);
   } catch (const Error&) {
-    cublas.call("cublasSetMathMode", mode);
+    restore();
     throw;
   }
-  cublas.call("cublasSetMathMode", mode);
+  restore();
   return status == 0;
 }
 

@@ -15,10 +15,12 @@ constexpr int kBFloat16 = 14;
 constexpr int kInvalidValue = 7;
 constexpr int kNotSupported = 15;
 
-/// Tests make one as two 64-bit words.
+/// Tests make one as four 64-bit words.
 struct Handle {
   void* stream;
   std::int64_t math_mode;
+  std::size_t workspace_bytes;
+  std::size_t bytes_at_last_product;
 };
 
 /// `rows` stored rows of `width`, as dense floats, transposed if asked.
@@ -51,6 +53,17 @@ int cublasGetStream_v2(Handle* handle, void** stream) {
   return 0;
 }
 
+int cublasSetStream_v2(Handle* handle, void* stream) {
+  handle->stream = stream;
+  handle->workspace_bytes = 0;
+  return 0;
+}
+
+int cublasSetWorkspace_v2(Handle* handle, void* workspace, std::size_t bytes) {
+  handle->workspace_bytes = workspace == nullptr ? 0 : bytes;
+  return 0;
+}
+
 int cublasGetMathMode(Handle* handle, int* mode) {
   *mode = static_cast<int>(handle->math_mode);
   return 0;
@@ -66,6 +79,7 @@ int cublasGemmEx(Handle* handle, int transpose_a, int transpose_b, int m, int n,
                  const void* alpha, const void* a, int a_type, int lda, const void* b, int b_type,
                  int ldb, const void* beta, void* c, int c_type, int ldc, int compute_type,
                  int algorithm) {
+  handle->bytes_at_last_product = handle->workspace_bytes;
   if (lda < std::max(1, transpose_a != 0 ? k : m) || ldb < std::max(1, transpose_b != 0 ? n : k) ||
       ldc < std::max(1, m)) {
     return kInvalidValue;

@@ -23,7 +23,7 @@ import emulator  # noqa: E402
 from latenta.backends import native  # noqa: E402
 
 emulator.stream = 0
-emulator.handle = (ctypes.c_int64 * 2)()  # cuBLAS's stream and math mode
+emulator.handle = (ctypes.c_int64 * 4)()  # Handle, in tests/emulation/cublas.cpp
 emulator.workspaces = []  # Those of a graph, which keeps its memory
 
 
@@ -37,7 +37,7 @@ def allocate(index, size):
 
 def cublas(index):
     emulator.handle[0] = emulator.stream
-    return ctypes.addressof(emulator.handle), ctypes.CDLL(PATH)._handle
+    return ctypes.addressof(emulator.handle), ctypes.CDLL(PATH)._handle, allocate(index, 256)
 
 
 native._allocate, native._cublas = allocate, cublas

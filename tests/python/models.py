@@ -2,10 +2,12 @@
 
 from copy import deepcopy
 
+import pytest
 import torch
 from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
 from transformers import (
+    CONFIG_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -163,6 +165,8 @@ WITH_TOWERS = {
 
 def build(variant, dtype=torch.float32, seed=0, attn_implementation=None, **overrides):
     model_type, extra = (VARIANTS | SPARSE_VARIANTS | WIDER_VARIANTS)[variant]
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip(f"this release of transformers has no {model_type}")
     settings = {
         k: dict(v) if isinstance(v, dict) else v for k, v in (COMMON | extra | overrides).items()
     }

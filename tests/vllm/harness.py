@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from itertools import accumulate
+from unittest import mock
 
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401 - It stands in for torch.accelerator on a CPU.
@@ -19,14 +20,19 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 PAGES, PAGE_SIZE = 48, 16
 
 
+def configured(make):
+    """Later releases ask for Triton's CPU build here, which only the engine's runner uses."""
+    with mock.patch("vllm.triton_utils.HAS_TRITON", True):
+        return make()
+
+
 @contextmanager
 def loaded(model, folder, **options):
     """The attention of the first layer, as vLLM builds and loads it from `model`'s checkpoint."""
     model.save_pretrained(folder)
     settings = {"max_model_len": 256, "block_size": PAGE_SIZE, "skip_tokenizer_init": True}
-    config = EngineArgs(
-        str(folder), dtype=model.dtype, enforce_eager=True, **settings | options
-    ).create_engine_config()
+    arguments = EngineArgs(str(folder), dtype=model.dtype, enforce_eager=True, **settings | options)
+    config = configured(arguments.create_engine_config)
     with set_current_vllm_config(config), torch.inference_mode():
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         try:
@@ -36,6 +42,12 @@ def loaded(model, folder, **options):
             cleanup_dist_env_and_memory()
 
 
+def spec_of(layer, config):
+    if hasattr(layer, "get_kv_cache_config"):
+        return layer.get_kv_cache_config(config).spec
+    return layer.get_kv_cache_spec(config)
+
+
 class Runner:
     def __init__(self, attention):
         self.attention, self.config = attention, get_current_vllm_config()
@@ -43,8 +55,9 @@ class Runner:
         self.builders = {}
         for name, layer in self.config.compilation_config.static_forward_context.items():
             if name.startswith("model.layers.0.self_attn"):
-                spec = layer.get_kv_cache_spec(self.config)
-                layer.kv_cache = torch.zeros(PAGES, PAGE_SIZE, spec.head_size, dtype=spec.dtype)
+                spec = spec_of(layer, self.config)
+                width = spec.page_size_bytes // PAGE_SIZE // spec.dtype.itemsize
+                layer.kv_cache = torch.zeros(PAGES, PAGE_SIZE, width, dtype=spec.dtype)
                 builder = layer.get_attn_backend().get_builder_cls()
                 self.builders[name] = builder(spec, [name], self.config, torch.device("cpu"))
 

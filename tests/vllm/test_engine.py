@@ -2,15 +2,19 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import openai
 import pytest
 import torch
 
 from checkpoints import model_of
-from models import tokens
+from models import save_with_tokenizer, tokens
 
 SHARED = tokens(70, seed=9).tolist()
 PROMPTS = [
@@ -23,6 +27,17 @@ PROMPTS = [
 WHOLE = {"mla_preprocess", "mla_decode", "varlen_attention", "project"}
 
 
+def environment(folder):
+    return os.environ | {
+        "VLLM_CACHE_ROOT": str(folder / "cache"),
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "HF_HUB_OFFLINE": "1",
+    }
+
+
 @pytest.fixture
 def generate(tmp_path):
     def run(model, switch, **options):
@@ -31,19 +46,11 @@ def generate(tmp_path):
             model.save_pretrained(folder)
         settings = {"dtype": str(model.dtype).removeprefix("torch."), "max_num_seqs": 3} | options
         arguments = [folder, json.dumps(PROMPTS), json.dumps(settings), result]
-        variables = {
-            "LATENTA_VLLM": switch,
-            "VLLM_ENABLE_V1_MULTIPROCESSING": str(int("tensor_parallel_size" in options)),
-            "VLLM_CACHE_ROOT": str(tmp_path / "cache"),
-            "VLLM_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-            "HF_HUB_OFFLINE": "1",
-        }
+        ranks = str(int("tensor_parallel_size" in options))
+        variables = {"LATENTA_VLLM": switch, "VLLM_ENABLE_V1_MULTIPROCESSING": ranks}
         done = subprocess.run(
             [sys.executable, Path(__file__).with_name("engine.py"), *arguments],
-            env=os.environ | variables,
+            env=environment(tmp_path) | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -135,3 +142,45 @@ def test_sparse_models(generate, variant, fp8_indexer_keys):
     result = generate(model, "1", max_num_batched_tokens=128)
     assert set(result["kernels"]) >= {"index_scores", "topk_indices", "sparse_mla"}
     assert errors(model, result).max() < 3e-4
+
+
+def test_the_documented_server_answers_chats(tmp_path):
+    model = model_of("deepseek_v3", torch.float32)
+    folder, log = save_with_tokenizer(model, tmp_path / "model"), tmp_path / "log"
+    Path(folder, "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    module = "vllm.entrypoints.openai.api_server"
+    assert f"python -m {module} --model" in (Path(__file__).parents[2] / "docs/vllm.md").read_text()
+    flags = f"--host 127.0.0.1 --port {port} --dtype float32 --max-model-len 512 --enforce-eager"
+    flags += f" --kv-cache-memory-bytes {64 << 20} --gpu-memory-utilization 0.1"
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+
+    def words(ids):
+        return " ".join(f"w{i}" for i in ids)
+
+    def chat(prompt):
+        messages = [{"role": "user", "content": words(prompt)}]
+        options = {"model": folder, "temperature": 0, "max_tokens": 6}
+        return client.chat.completions.create(messages=messages, **options).choices[0].message
+
+    command = [sys.executable, "-m", module, "--model", folder, *flags.split()]
+    variables = environment(tmp_path) | {"LATENTA_VLLM": "1"}
+    with log.open("w") as file:
+        server = subprocess.Popen(command, env=variables, stdout=file, stderr=file)
+    try:
+        deadline = time.monotonic() + 600
+        while "Application startup complete" not in (text := log.read_text()):
+            assert server.poll() is None, text[-6000:]
+            assert time.monotonic() < deadline, text[-6000:]
+            time.sleep(1)
+        with ThreadPoolExecutor() as pool:
+            answers = [x.content.split() for x in pool.map(chat, PROMPTS)]
+    finally:
+        server.terminate()
+        server.wait()
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
+        ids = model.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)
+        assert answer == words(ids[0, len(prompt) :].tolist()).split()
+    assert "latenta replaces MLA's decode, prefill" in text
+    assert "to be disabled" not in text

@@ -1,18 +1,30 @@
 """vLLM's real layers with the plugin. They need none of vLLM's compiled code."""
 
+import logging
+from types import SimpleNamespace
+
 import pytest
 import torch
+import vllm
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
 from vllm.plugins import load_general_plugins
 
 import latenta
 from checkpoints import model_of
-from harness import loaded
 from latenta.backends.choice import chosen
 from latenta.backends.in_python import triton_backend
-from latenta.integrations.vllm import modules
+from latenta.integrations.vllm import register, releases
 from latenta.models.synthetic import Random
+
+# As in an engine, the plugin is the first to import vLLM's attention.
+with pytest.MonkeyPatch.context() as patch:
+    patch.setenv("LATENTA_VLLM", "1")
+    load_general_plugins()
+    from harness import configured, loaded
+
+# Some releases register a class of their own for this model type when they first load one.
+SPARSE = model_of("deepseek_v32", torch.float32)
 
 # A prompt alone; a decode beside prompts; decodes beside a prompt's second chunk; decodes.
 STEPS = [
@@ -26,7 +38,6 @@ STEPS = [
 @pytest.fixture(autouse=True)
 def switch(monkeypatch):
     monkeypatch.setenv("LATENTA_VLLM", "1")
-    load_general_plugins()
     return lambda value: monkeypatch.setenv("LATENTA_VLLM", value)
 
 
@@ -111,24 +122,30 @@ def test_prefill_in_triton_and_the_rest_native(tmp_path, kernels, monkeypatch):
     assert not any(launched)  # None had a block table.
 
 
-@pytest.mark.parametrize("plain_rotations", [modules._PLAIN_ROTATIONS, ()])
+@pytest.mark.parametrize("plain_rotations", [True, False])
 def test_projections_that_cannot_be_fused_stay_with_vllm(
     tmp_path, kernels, monkeypatch, plain_rotations
 ):
-    monkeypatch.setattr(modules, "_PLAIN_ROTATIONS", plain_rotations)
+    from latenta.integrations.vllm import modules
+
+    if not plain_rotations:
+        monkeypatch.setattr(modules, "_PLAIN_ROTATIONS", ())
     monkeypatch.setattr(modules, "UnquantizedLinearMethod", None)  # All then count as quantised.
     model = model_of("deepseek_v3", torch.float32)
     with loaded(model, tmp_path) as runner:
         assert errors(model, runner).max() < 1e-4
-    assert ("mrope" in kernels) == bool(plain_rotations)
+    assert ("mrope" in kernels) == plain_rotations
     assert kernels["write_cache"] == len(STEPS)
     assert "mla_preprocess" not in kernels
 
 
-def test_the_padding_of_a_captured_graph_changes_nothing(tmp_path):
-    model = model_of("deepseek_v3", torch.float32)
+@pytest.mark.parametrize(
+    ("variant", "backend"), [("deepseek_v3", ""), ("deepseek_v32", ""), ("deepseek_v32", "pytorch")]
+)
+def test_the_padding_of_a_captured_graph_changes_nothing(tmp_path, variant, backend):
+    model = SPARSE if variant == "deepseek_v32" else model_of(variant, torch.float32)
     hidden = hidden_states(model)
-    with loaded(model, tmp_path) as runner:
+    with chosen(backend), loaded(model, tmp_path) as runner:
         runner.step(hidden, [range(40)])
         plain, padded = (runner.step(hidden, [range(40, 41)], padding) for padding in (0, 2))
     assert len(padded) == 3
@@ -143,7 +160,7 @@ def test_a_scale_for_each_query(tmp_path):
 
 
 def test_a_sparse_layer(tmp_path, kernels, fp8_indexer_keys):
-    model = model_of("deepseek_v32", torch.float32)
+    model = SPARSE
     with loaded(model, tmp_path) as runner:
         assert errors(model, runner).max() < 1e-4
     assert {"index_scores", "topk_indices", "sparse_mla"} <= set(kernels)
@@ -153,7 +170,7 @@ def test_half_a_switch_is_refused_for_a_sparse_model(switch, tmp_path):
     switch("decode")
     with (
         pytest.raises(latenta.UnsupportedError, match="both decode and prefill"),
-        loaded(model_of("deepseek_v32", torch.float32), tmp_path),
+        loaded(SPARSE, tmp_path),
     ):
         pass
 
@@ -161,7 +178,7 @@ def test_half_a_switch_is_refused_for_a_sparse_model(switch, tmp_path):
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("shape", [(3, 9), (9,)])
 def test_mrope(kernels, interleaved, shape):
-    with set_current_vllm_config(VllmConfig()):
+    with set_current_vllm_config(configured(VllmConfig)):
         rope = MRotaryEmbedding(
             32, 32, 64, 1e4, True, torch.float32, [6, 5, 5], mrope_interleaved=interleaved
         )
@@ -179,3 +196,47 @@ def test_vllms_own_class_is_back_once_a_layer_is_built(tmp_path):
 
     with loaded(model_of("deepseek_v3", torch.float32), tmp_path):
         assert mla.MLAAttention is attention.MLAAttention
+
+
+def test_a_breakable_graph_breaks_at_attention(tmp_path, monkeypatch, kernels):
+    from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphCapture
+
+    model, eager = SPARSE, []
+    capture = SimpleNamespace(_capturing=True, add_eager=eager.append)
+    with loaded(model, tmp_path) as runner:
+        monkeypatch.setattr(BreakableCUDAGraphCapture, "current", lambda: capture)
+        monkeypatch.setattr("vllm.compilation.breakable_cudagraph.weak_ref_tensor", lambda x: x)
+        runner.step(hidden_states(model), [range(40)])
+    assert len(eager) == 1
+    assert not kernels  # None was captured.
+
+
+@pytest.mark.parametrize(("latent", "served"), [(512, "fp8_ds_mla"), (128, "auto")])
+def test_a_cache_dtype_that_resolves_to_fp8(tmp_path, monkeypatch, latent, served):
+    monkeypatch.setattr("vllm.engine.arg_utils.resolve_kv_cache_dtype_string", lambda *_: "fp8")
+    model = model_of("deepseek_v3", torch.bfloat16, kv_lora_rank=latent)
+    with loaded(model, tmp_path) as runner:
+        assert runner.config.cache_config.cache_dtype == served
+        assert errors(model, runner).mean() < 0.03
+
+
+def test_the_log_does_not_deny_what_is_on(tmp_path, caplog, monkeypatch):
+    log = logging.getLogger("vllm.platforms.cpu")
+    monkeypatch.setattr(log, "info_once", log.info)
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    with loaded(model_of("deepseek_v3", torch.float32), tmp_path, block_size=32) as runner:
+        assert runner.config.cache_config.enable_prefix_caching
+        assert runner.config.scheduler_config.enable_chunked_prefill
+    assert "to be disabled" not in caplog.text
+    assert "overriding" not in caplog.text
+
+
+def test_a_newer_release_is_tried_if_its_interfaces_are_the_same(monkeypatch):
+    if releases.release() != releases.NEWEST:
+        pytest.skip("the interfaces are those of the newest release")
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    with pytest.warns(UserWarning, match="this is 0.99.0. It is tried"):
+        register()
+    monkeypatch.setattr(MRotaryEmbedding, "forward_native", lambda self, positions, query: None)
+    with pytest.raises(latenta.UnsupportedError, match=r"changed MRotaryEmbedding\.forward_"):
+        register()

@@ -17,6 +17,8 @@ from latenta.backends.flags import error_flags
 # The function behind each operator. It takes resources, and then the schema's arguments.
 NATIVE: dict[str, Callable[..., None]] = {op: getattr(extension, op) for op in extension.schemas}
 
+CUBLAS_WORKSPACE = 32 << 20  # What NVIDIA advises from Hopper on
+
 _allocate_on_cpu = partial(torch.empty, dtype=torch.uint8, device=torch.device("cpu"))
 
 
@@ -38,10 +40,13 @@ def _cublas_library() -> int:
         return 0
 
 
-def _cublas(index: int) -> tuple[int, int]:
+def _cublas(index: int) -> tuple[int, int, Tensor | None]:
+    """From torch 2.15 the handle comes without a workspace. PyTorch binds its own at each use."""
+    if not _cublas_library():
+        return 0, 0, None
     with torch.cuda.device(index):
         handle: int = torch.cuda.current_blas_handle()
-    return (handle, _cublas_library()) if _cublas_library() else (0, 0)
+    return handle, _cublas_library(), _allocate(index, CUBLAS_WORKSPACE)
 
 
 def gpu_resources(index: int) -> tuple[Any, ...]:

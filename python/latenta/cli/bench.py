@@ -62,16 +62,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="run the cases whose name contains any of these",
     )
     add_device(parser)
+    add("--exact", action="store_true", help="each filter is the whole name of a case")
     add("--list", action="store_true", help="name the cases without running them")
     add("--rounds", type=at_least(3), default=15, help="turns for each contender (default: 15)")
     add("--no-compile", action="store_true", help="leave out the torch.compile peers")
     add("--json", type=Path, metavar="FILE", help="write all figures to a file")
+    add("--keep-partial", action="store_true", help="write the JSON anew after each case")
     add("--plot", type=Path, metavar="FILE", help="draw the results; .png, .svg or .pdf")
 
 
 def run(options: argparse.Namespace) -> int:
     console = open_console()
-    cases = _select(gpu_cases.CASES if options.device == "cuda" else CASES, options.filters)
+    cases = _select(gpu_cases.CASES if options.device == "cuda" else CASES, options)
     if options.list:
         console.print("\n".join(case.name for case in cases))
         return 0
@@ -87,10 +89,12 @@ def run(options: argparse.Namespace) -> int:
     try:
         for result in _measure(cases, options):
             results.append(result)
+            if options.json and options.keep_partial:
+                report.write_json(options.json, machine, results)
     except DisagreementError as error:
         raise CommandError(error) from error
     finally:
-        # What was measured is shown even after an interruption; files get only a whole run.
+        # What was measured is shown after an interruption too.
         if any(result.time for result in results):
             console.print(report.table(results))
         console.print("\n".join(report.notes(results)))
@@ -101,9 +105,11 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _select(cases: list[Case], filters: list[str]) -> list[Case]:
+def _select(cases: list[Case], options: argparse.Namespace) -> list[Case]:
+    filters: list[str] = options.filters
+
     def matches(text: str, case: Case) -> bool:
-        return text.lower() in case.name.lower()
+        return text == case.name if options.exact else text.lower() in case.name.lower()
 
     for text in filters:
         if not any(matches(text, case) for case in cases):

@@ -105,7 +105,8 @@ def causal_lengths(seq_lens: Tensor, cu_seqlens_q: Tensor, tokens: int) -> Tenso
     """How many keys each new token sees. It reads nothing on the host, nor out of bounds."""
     places = torch.arange(tokens, dtype=cu_seqlens_q.dtype, device=cu_seqlens_q.device)
     sequences = torch.searchsorted(cu_seqlens_q[1:-1].contiguous(), places, right=True)
-    return (seq_lens - cu_seqlens_q[1:])[sequences] + places + 1
+    # An engine may pad a step with tokens of a sequence that has no keys.
+    return ((seq_lens - cu_seqlens_q[1:])[sequences] + places + 1).clamp(min=0)
 
 
 def checked_counts(

@@ -28,7 +28,7 @@ def narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 def scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
     """A true division on every device: by a plain number, a GPU multiplies with the reciprocal."""
-    return largest / largest.new_tensor(LARGEST[dtype])
+    return largest / largest.new_full((), LARGEST[dtype])
 
 
 def quantize(values: Tensor, dtype: torch.dtype, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:

@@ -6,12 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import latenta
 from calls import valid_call
 from latenta.backends import choice
 from latenta.backends.interface import kind_of
 from latenta.backends.native import NATIVE
+from latenta.models.synthetic import LayerShape, Random
+from latenta.weights.projections import scales_of
 
 INTERPRETED = {"LATENTA_BACKEND": "triton", "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
 
@@ -111,3 +114,24 @@ def test_a_missing_triton_is_named(run):
     script = "import sys, latenta; sys.modules['triton'] = None\n"
     script += "latenta.backends.in_python.triton_backend()"
     assert "needs the package triton" in run(sys.executable, "-c", script, fails=True)
+
+
+@pytest.mark.parametrize("form", ["fp8", "int8"])
+def test_8_bit_products_in_python_copy_nothing_from_the_host(form):
+    """A captured graph could not."""
+    seen = set()
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.add(function.__name__)
+            return function(*args, **(kwargs or {}))
+
+    random = Random()
+    projection = random.weights(LayerShape(64, None, 2, 32, 8, 16, 8)).quantize(form).q_up
+    x = random.normal(3, 64)
+    out = x.new_empty(3, 1, len(projection.weight))
+    with Spy():
+        operands = projection.weight, None, scales_of(projection), None, False
+        choice.PYTORCH.operators["project"](x[:, None], *operands, out)
+    assert "mul" in seen or "mul_" in seen
+    assert not seen & {"new_tensor", "tensor", "item", "tolist"}

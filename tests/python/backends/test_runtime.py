@@ -79,3 +79,18 @@ def test_each_set_runs_kernels_of_its_own():
 def test_one_openmp_runtime_serves_pytorch_and_latenta():
     loaded = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
     assert len([path for path in loaded if Path(path).name.startswith("libgomp.so")]) == 1
+
+
+def test_a_forked_child_runs_on_one_thread(run):
+    script = """
+import os, signal, torch, latenta
+torch.set_num_threads(2)
+a, b = torch.ones(64, 8, 256), torch.ones(8, 256, 256)
+latenta.bmm_transpose(a, b)
+if os.fork() == 0:
+    signal.alarm(60)
+    torch.set_num_threads(1)
+    os._exit(int(latenta.bmm_transpose(a, b)[0, 0, 0] != 256))
+print("status", os.wait()[1])
+"""
+    assert "status 0" in run(sys.executable, "-c", script)

@@ -111,6 +111,16 @@ def test_one_unsupported_layer_leaves_the_model_as_it_was(pattern, spoil):
     assert patches(model) == before
 
 
+def test_an_amd_gpu_is_taken(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.nn.Parameter, "device", torch.device("cuda"), raising=False)
+    layer = attention_layers(build("youtu"))[0]
+    monkeypatch.setattr(
+        "latenta.integrations.transformers.forward.check_supported", lambda *_: None
+    )
+    assert "forward" in vars(latenta.enable(layer))
+
+
 def test_another_architecture_is_refused():
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **COMMON | V3))
     pattern = "has no MLA attention"

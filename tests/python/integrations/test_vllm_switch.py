@@ -35,5 +35,7 @@ def test_a_bad_switch_is_named(register, monkeypatch, value):
 def test_an_unknown_release_is_named(register, monkeypatch, version):
     monkeypatch.setenv("LATENTA_VLLM", "1")
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version))
-    with pytest.raises(latenta.UnsupportedError, match=rf"knows vLLM 0\.32, and this is {version}"):
+    with pytest.raises(
+        latenta.UnsupportedError, match=rf"vLLM 0\.32 to 0\.36, and this is {version}"
+    ):
         register()

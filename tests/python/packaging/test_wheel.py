@@ -1,52 +1,73 @@
+import os
 import sys
 import sysconfig
+import tarfile
 import zipfile
+from pathlib import Path
 
 import pytest
+
+import latenta
 
 pytestmark = pytest.mark.build
 
 
 @pytest.fixture(scope="module")
 def wheel(root, run, tmp_path_factory):
-    """Built by pip from the repository's git URL, in an environment that has no torch; CPU-only."""
+    """What `make wheel` builds from the working tree; CPU-only."""
     folder = tmp_path_factory.mktemp("wheel")
-    source = f"git+{root.as_uri()}" if (root / ".git").exists() else root
-    # With the folder and flags of CI's own build, ccache has every object already.
-    alike = (
-        [
-            "--config-settings=build-dir=build/python",
-            "--config-settings=cmake.define.LATENTA_WERROR=ON",
-        ]
-        if source != root
-        else []
-    )
-    variables = {"LATENTA_CUDA": "OFF", "TMPDIR": str(folder), "CCACHE_BASEDIR": str(folder)}
-    pip = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir"]
-    run(*pip, *alike, "-w", folder, source, cwd=folder, **variables)
-    return next(folder.glob("latenta-*.whl"))
+    path = f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"
+    run(root / "tools/wheel.sh", folder, LATENTA_CUDA="OFF", PATH=path)
+    return next(folder.glob("latenta-*manylinux*.whl"))
 
 
-def test_the_wheel_works_outside_the_checkout(wheel, run, tmp_path):
-    run(sys.executable, "-m", "venv", tmp_path)
-    python = tmp_path / "bin/python"
-    run(python, "-m", "pip", "install", "--no-deps", wheel)
-    # Its dependencies are borrowed from this environment; the editable latenta here is not.
-    (packages,) = tmp_path.glob("lib/python*/site-packages")
+@pytest.fixture(scope="module")
+def home(wheel, run, tmp_path_factory):
+    """A new environment. It borrows this one's packages, but not its editable latenta."""
+    folder = tmp_path_factory.mktemp("home")
+    run(sys.executable, "-m", "venv", folder)
+    run(folder / "bin/python", "-m", "pip", "install", "--no-deps", "--no-compile", wheel)
+    (packages,) = folder.glob("lib/python*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    where = run(
-        python,
-        "-c",
-        "import latenta; print(latenta.__file__, latenta._native.__file__)",
-        cwd=tmp_path,
-    )
-    assert where.count(str(packages)) == 2
-    report = run(tmp_path / "bin/latenta", "doctor", cwd=tmp_path)
+    return folder
+
+
+def test_the_demo_runs_outside_the_checkout(home, run):
+    report = run(home / "bin/latenta", "doctor", cwd=home)
     assert "All operators agree" in report
     assert "this build is CPU-only" in report
+    demo = run(home / "bin/latenta", "demo", "--synthetic", "--prompt-tokens", "64", cwd=home)
+    assert "Agreement: " in demo
+
+
+def test_the_cpp_example_builds_against_it(root, home, run):
+    script = """
+import latenta
+print(latenta.__file__, latenta._native.__file__, latenta.get_include(), latenta.get_cmake_dir())
+print(len({line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}))
+"""
+    *paths, runtimes = run(home / "bin/python", "-c", script, cwd=home).split()
+    assert [Path(x).is_relative_to(home) for x in paths] == [True] * 4
+    assert runtimes == "1"
+    assert Path(paths[2], "latenta/layer.hpp").exists()
+    build = home / "example"
+    run("cmake", "-S", root / "examples/cpp", "-B", build, "-GNinja", f"-Dlatenta_DIR={paths[3]}")
+    run("cmake", "--build", build)
+    assert "agrees with prefill" in run(build / "layer_step")
+
+
+def test_the_sdist_has_all_that_a_build_reads(root, run, tmp_path):
+    run(sys.executable, "-m", "build", "--no-isolation", "--sdist", "-o", tmp_path, root)
+    with tarfile.open(tmp_path / f"latenta-{latenta.__version__}.tar.gz") as archive:
+        held = {name.partition("/")[2] for name in archive.getnames()}
+    folders = ("bindings", "cmake", "include", "src")
+    read = {str(x.relative_to(root)) for y in folders for x in (root / y).rglob("*") if x.is_file()}
+    assert read | {"CMakeLists.txt", "pyproject.toml", "python/latenta/__init__.py"} <= held
+    assert not [name for name in held if name.startswith(("build/", ".venv/"))]
 
 
 def test_the_wheel_is_tied_to_no_torch_and_shares_openmp(wheel, run, tmp_path):
+    assert ("-abi3-" in wheel.name) == (sys.version_info >= (3, 12))
     with zipfile.ZipFile(wheel) as archive:
         assert "latenta/py.typed" in archive.namelist()
         (library,) = (name for name in archive.namelist() if name.endswith(".so"))

@@ -3,14 +3,11 @@
 import os
 from importlib import import_module
 
-from latenta._core.errors import UnsupportedError
+from latenta.integrations.vllm.releases import check_release, importing_attention
 
 SWITCH = "LATENTA_VLLM"
 ROUNDING = "LATENTA_VLLM_ROUND"
 PARTS = ("decode", "prefill", "mrope")
-
-# The plugin builds on vLLM's inner classes, which change with each release.
-RELEASE = "0.32"
 
 
 def chosen_parts() -> frozenset[str]:
@@ -41,10 +38,6 @@ def whole_layer() -> bool:
 def register() -> None:
     if not chosen_parts():
         return
-    version: str = import_module("vllm").__version__
-    if not version.startswith(f"{RELEASE}."):
-        raise UnsupportedError(
-            f"latenta's plugin knows vLLM {RELEASE}, and this is {version}. "
-            f"Install 'vllm=={RELEASE}.*', or unset {SWITCH}."
-        )
-    import_module(f"{__name__}.install").install()
+    check_release(SWITCH)
+    with importing_attention():
+        import_module(f"{__name__}.install").install()

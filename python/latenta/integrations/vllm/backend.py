@@ -15,7 +15,9 @@ from latenta._core.errors import UnsupportedError
 from latenta._core.types import Queries
 from latenta.cache.paged import LatentCache
 from latenta.integrations.vllm import rounds_probabilities, whole_layer
+from latenta.integrations.vllm.log import say_once
 from latenta.integrations.vllm.metadata import Builder, KeysBuilder, Metadata
+from latenta.integrations.vllm.releases import adapts_kv_up
 from latenta.layer.heads import HeadWeights
 from latenta.layer.options import Options
 from latenta.layer.stages import attend
@@ -24,27 +26,38 @@ from latenta.ops.cache import write_cache
 from latenta.weights.projections import Projection
 
 CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8_ds_mla"]
+_ENTRY_WIDTHS = 512, 64, 2
+
+
+def _widths(options: dict[str, Any]) -> tuple[int, int, int]:
+    return options["kv_lora_rank"], options["qk_rope_head_dim"], torch.get_default_dtype().itemsize
+
+
+def settle_cache_dtype(options: dict[str, Any]) -> None:
+    """A checkpoint may make "auto" mean fp8 with one scale, which is no format of this back end."""
+    cache = options.get("cache_config")
+    if cache is not None and cache.cache_dtype in ("fp8", "fp8_e4m3"):
+        served = "fp8_ds_mla" if _widths(options) == _ENTRY_WIDTHS else "auto"
+        say_once(f"serves the cache dtype {cache.cache_dtype} as {served}")
+        cache.cache_dtype = served
 
 
 def _refuse_options(options: dict[str, Any]) -> None:
-    parallel = get_current_vllm_config().parallel_config
+    config = get_current_vllm_config()
+    parallel = config.parallel_config
     names = ("alibi_slopes", "sliding_window", "logits_soft_cap", "kv_sharing_target_layer_name")
     asked = {name: bool(options[name]) for name in names} | {
         "attention other than a decoder's": options["attn_type"] != AttentionType.DECODER,
         "decode_context_parallel_size": parallel.decode_context_parallel_size > 1,
         "prefill_context_parallel_size": parallel.prefill_context_parallel_size > 1,
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+        "LoRA on kv_b_proj; name other lora_target_modules": adapts_kv_up(config.lora_config),
     }
     for name in (name for name, wanted in asked.items() if wanted):
         raise UnsupportedError(f"latenta's vLLM back end does not support {name}")
     if (dtype := options["kv_cache_dtype"]) not in CACHE_DTYPES:
         raise UnsupportedError(f"latenta: kv_cache_dtype must be in {CACHE_DTYPES}, got {dtype!r}")
-    widths = (
-        options["kv_lora_rank"],
-        options["qk_rope_head_dim"],
-        torch.get_default_dtype().itemsize,
-    )
-    if dtype == "fp8_ds_mla" and widths != (512, 64, 2):
+    if dtype == "fp8_ds_mla" and (widths := _widths(options)) != _ENTRY_WIDTHS:
         raise UnsupportedError(
             "latenta: kv_cache_dtype fp8_ds_mla needs a latent of 512, and 64 rope values of 2 "
             "bytes, got {} and {} of {}".format(*widths)
@@ -71,9 +84,9 @@ class Impl(MLACommonImpl):
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return False
 
-    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        self.dtype = act_dtype
-        weight = get_and_maybe_dequant_weights(self.kv_b_proj, out_dtype=act_dtype).detach()
+    def process_weights_after_loading(self, act_dtype: torch.dtype | None = None) -> None:
+        self.dtype = act_dtype or self.dtype
+        weight = get_and_maybe_dequant_weights(self.kv_b_proj, out_dtype=self.dtype).detach()
         # A captured graph reads the first one.
         self._kv_up = weight if self._kv_up is None else self._kv_up.copy_(weight)
 
@@ -98,6 +111,7 @@ class Impl(MLACommonImpl):
         slot_mapping: Tensor,
         kv_cache_dtype: str,
         k_scale: Tensor,
+        skip_scale: bool = False,
     ) -> None:
         if kv_cache.numel():
             rows = slice(len(slot_mapping))
@@ -154,6 +168,10 @@ class Impl(MLACommonImpl):
         output[rows.stop :] = 0
 
 
+class SparseImpl(Impl):
+    is_sparse = True
+
+
 class Backend(MLACommonBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = list(VALUE_DTYPES)
     supported_kv_cache_dtypes: ClassVar[list[str]] = CACHE_DTYPES
@@ -193,6 +211,10 @@ class SparseBackend(Backend):
     @classmethod
     def is_sparse(cls) -> bool:
         return True
+
+    @staticmethod
+    def get_impl_cls() -> type[Impl]:
+        return SparseImpl
 
 
 class KeysBackend(AttentionBackend):

@@ -1,5 +1,6 @@
 """Tells vLLM's registries about latenta's classes."""
 
+import logging
 from functools import cache
 from typing import Any
 
@@ -52,6 +53,12 @@ def install() -> None:
         _adjust_cpu_limits(type(current_platform))
 
 
+def _is_still_true(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(
+        ("MLA is enabled on a non-GPU", "CPU MLA backend requires")
+    )
+
+
 def _adjust_cpu_limits(platform: Any) -> None:
     """vLLM's reference back end for MLA has one page size, and cannot continue a prompt.
 
@@ -75,7 +82,12 @@ def _adjust_cpu_limits(platform: Any) -> None:
             *([(pages, "block_size")] if pages.user_specified_block_size else []),
         ]
         values = [getattr(owner, name) for owner, name in kept]
-        update(config)
+        log = logging.getLogger(platform.__module__)
+        log.addFilter(_is_still_true)
+        try:
+            update(config)
+        finally:
+            log.removeFilter(_is_still_true)
         for (owner, name), value in zip(kept, values, strict=True):
             setattr(owner, name, value)
 

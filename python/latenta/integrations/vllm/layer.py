@@ -18,7 +18,12 @@ from vllm.utils.torch_utils import _encode_layer_name
 from latenta._core.errors import UnsupportedError
 from latenta.cache.paged import LatentCache
 from latenta.integrations.vllm import SWITCH, chosen_parts, rounds_probabilities, whole_layer
-from latenta.integrations.vllm.backend import Backend, KeysBackend, SparseBackend
+from latenta.integrations.vllm.backend import (
+    Backend,
+    KeysBackend,
+    SparseBackend,
+    settle_cache_dtype,
+)
 from latenta.integrations.vllm.log import say_once
 from latenta.integrations.vllm.metadata import Metadata
 from latenta.integrations.vllm.modules import (
@@ -54,7 +59,7 @@ class WholeAttention(MLAAttention):
 
     prepare: Fused | Unfused
 
-    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+    def process_weights_after_loading(self, act_dtype: torch.dtype | None = None) -> None:
         self.impl.process_weights_after_loading(act_dtype)
 
     def forward_impl(
@@ -105,6 +110,8 @@ class WholeAttention(MLAAttention):
 
 def _attention(*args: Any, use_sparse: bool, **kwargs: Any) -> Any:
     parts = chosen_parts()
+    if "decode" in parts:
+        settle_cache_dtype(kwargs)
     if "prefill" in parts:
         kwargs["prefill_backend_cls"] = PrefillBackend
     if whole_layer():
@@ -155,10 +162,15 @@ class LatentaMLA(MultiHeadLatentAttentionWrapper):
         indexer.k_cache.get_attn_backend = lambda: KeysBackend
 
     def forward(
-        self, positions: Tensor, hidden_states: Tensor, llama_4_scaling: Tensor | None = None
+        self,
+        positions: Tensor,
+        hidden_states: Tensor,
+        llama_4_scaling: Tensor | None = None,
+        skip_o_proj: bool = False,
     ) -> Tensor:
         if not self.is_whole:
-            return cast(Tensor, super().forward(positions, hidden_states, llama_4_scaling))
+            more = {"skip_o_proj": True} if skip_o_proj else {}
+            return cast(Tensor, super().forward(positions, hidden_states, llama_4_scaling, **more))
         scale = hidden_states.new_empty(0) if llama_4_scaling is None else llama_4_scaling.flatten()
         out = hidden_states.new_empty(hidden_states.shape[0], self.num_heads * self.v_head_dim)
         name = _encode_layer_name(self.mla_attn.layer_name)
@@ -167,4 +179,4 @@ class LatentaMLA(MultiHeadLatentAttentionWrapper):
         )
         if self.g_proj is not None:
             out = out * self.g_proj(hidden_states)[0].sigmoid()
-        return cast(Tensor, self.o_proj(out)[0])
+        return out if skip_o_proj else cast(Tensor, self.o_proj(out)[0])

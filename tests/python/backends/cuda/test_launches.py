@@ -150,14 +150,14 @@ def product():
     return random.normal(70, 1, 40), random.normal(1, 48, 40).mT
 
 
-def test_cublas_gets_its_math_mode_back(product):
+def test_cublas_has_a_workspace_for_the_product_alone_and_gets_its_math_mode_back(product):
     emulator.handle[1] = 3
     assert counted("cublas_calls", lambda: latenta.bmm_transpose(*product)) == 1
-    assert emulator.handle[1] == 3
+    assert emulator.handle[1:] == [3, 0, 256]
 
 
 def test_without_cublas_latenta_multiplies_by_itself(product, monkeypatch):
-    monkeypatch.setattr(native, "_cublas", lambda index: (0, 0))
+    monkeypatch.setattr(native, "_cublas", lambda index: (0, 0, None))
     assert_accurate(latenta.bmm_transpose(*product), reference.bmm_transpose(*product))
     assert emulator.settings.statistics.mma > 0
 
