@@ -62,7 +62,10 @@ def test_the_common_tests_pass_in_plain_pytorch(root, run):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--hypothesis-profile=quick"]
     chosen = f"not ({LARGE} or bounded_number)"  # That bound is the native layer's.
     paths = ["ops", "layer/test_layer.py", "layer/test_sparse_layer.py", "-k", chosen]
-    paths.insert(0, "integrations/test_wider_families.py::test_each_back_end")
+    paths[:0] = (
+        "integrations/test_wider_families.py::test_each_back_end",
+        "layer/test_variations.py",
+    )
     variables = {"LATENTA_BACKEND": "pytorch", "OMP_NUM_THREADS": "1"}
     where = root / "tests/python"
     output = run(*command, *paths, "--ignore=ops/test_registration.py", cwd=where, **variables)

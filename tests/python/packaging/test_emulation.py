@@ -47,6 +47,7 @@ PARTS = [
         "ops/quantised",
         "ops/sparse",
         "integrations/test_wider_families.py::test_each_back_end",
+        "layer/test_variations.py",
         "layer/test_sparse_layer.py::test_a_mixed_batch_through_a_layer_and_one_that_shares_its_indices",
     ],
 ]
