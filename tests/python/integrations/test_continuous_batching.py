@@ -54,7 +54,8 @@ def test_each_request_gets_what_the_stock_model_gives_it_alone(variant, kernels)
     model, config = latenta.enable(deepcopy(stock)), stock.config.to_dict()
     assert_as_alone(model.generate_batch(PROMPTS, **settings()).values(), stock)
     assert kernels["mla_decode" if variant in VARIANTS else "sparse_mla"] >= NEW
-    assert (model.config.to_dict(), model.config._attn_implementation) == (config, "sdpa")
+    assert model.config.to_dict() == config
+    assert model.config._attn_implementation == stock.config._attn_implementation
 
 
 @pytest.mark.parametrize("variant", ["deepseek_v3", "glm_moe_dsa"])

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from gpus import BACKENDS
 from latenta.backends.native import NATIVE
 from latenta.integrations import flash_mla
 from latenta.models.synthetic import Random
@@ -98,7 +99,7 @@ def test_sparse_decode_from_the_fp8_cache(backend, kernels, extra, sink):
         **dict(zip(names.split(), given, strict=False)),
     )
     assert out is buffer
-    assert kernels["sparse_mla"] == 1
+    assert kernels["sparse_mla"] == 1 + (extra and backend in BACKENDS)  # A GPU merges states.
     assert (lse[0, :, 0] == INF).all()
     for b in range(3):
         exact = attend(q[b], torch.cat(keys, 2)[b], torch.cat(sees, 2)[b], 512, 0.1, sink)
