@@ -40,6 +40,17 @@ add_library(latenta STATIC
   ops/topk_indices.cpp
   ops/varlen_attention.cpp)
 add_library(latenta::latenta ALIAS latenta)
+
+# These small files would each spend most of their time on the same headers.
+set_target_properties(latenta PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+get_target_property(sources latenta SOURCES)
+foreach(source IN LISTS sources)
+  if(source MATCHES "^(cpu|ops|layer/compressed|layer)")
+    string(MAKE_C_IDENTIFIER ${CMAKE_MATCH_1} group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endif()
+endforeach()
+
 target_compile_features(latenta PUBLIC cxx_std_20)
 target_include_directories(latenta
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>

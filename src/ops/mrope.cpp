@@ -100,14 +100,13 @@ void check_indices(const Check& check, HostIndices& host, const MropeArgs& args)
   const Index axes = one_row ? 1 : positions.shape[0];
   const std::optional<TensorView> table = host(args.axes);
   check.lengths({"axes", table}, axes - 1);
-  const std::optional<TensorView> slots =
-      args.cache ? std::optional(host(args.cache->slots)) : std::nullopt;
-  if (slots && args.cache) check.slots(*slots, {.latent = args.cache->keys});
+  const TensorView slots = args.cache ? host(args.cache->slots) : TensorView{};
+  if (args.cache) check.slots(slots, {.latent = args.cache->keys});
   const Index rows = args.cos_sin.shape[0];
   for (Index axis = 0; axis < axes; ++axis) {
     for (Index t = 0; t < positions.shape[positions.rank - 1]; ++t) {
       const Index position = one_row ? index_at(positions, t) : index_at(positions, axis, t);
-      if ((position >= 0 && position < rows) || (slots && index_at(*slots, t) < 0)) continue;
+      if ((position >= 0 && position < rows) || (args.cache && index_at(slots, t) < 0)) continue;
       check.refuse("positions[", one_row ? "" : message(axis, ", "), t,
                    "] must be a row of cos_sin, in [0, ", rows, "), got ", position);
     }

@@ -18,6 +18,10 @@ add_executable(latenta_tests
   schedule_test.cpp
   self_check_test.cpp
   tensor_test.cpp)
+set_target_properties(latenta_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+# Their constants have the names of others'.
+set_source_files_properties(compressed_test.cpp layer_test.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(latenta_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(latenta_tests PRIVATE ${LATENTA_WARNINGS})
 target_link_libraries(latenta_tests PRIVATE latenta OpenMP::OpenMP_CXX GTest::gtest_main)
