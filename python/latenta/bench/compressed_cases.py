@@ -17,7 +17,8 @@ from latenta import (
     LatentCache,
 )
 from latenta.bench.attention_cases import attention_work
-from latenta.bench.case import Case, Race, Result, Work, copies_of, rotating
+from latenta.bench.case import Call, Case, Race, Result, Work, copies_of, rotating
+from latenta.bench.layer_cases import STOCK
 from latenta.bench.measure import peak_memory
 from latenta.models.synthetic import CompressedShape, Random, v4_model
 from latenta.reference.compressed import turned
@@ -162,12 +163,17 @@ def prefill_step(kind: str, length: int) -> Race:
         layer.allocate_caches(allocator),
         allocator.extend({0: length}),
     )
-    angles = {x: model.rotary_emb(hidden, places, x) for x in ("main", "compress")}
-    masks = {
-        "sliding_attention": create_sliding_window_causal_mask(model.config, hidden, None, None),
-        "compression": torch.arange(length + 1)[None],
-    }
-    peers = {"transformers bf16": lambda: module(hidden, angles, places, masks)[0]}
+
+    def stock(dtype: torch.dtype) -> Call:
+        own, x = deepcopy(module).to(dtype), hidden.to(dtype)
+        angles = {kind: model.rotary_emb(x, places, kind) for kind in ("main", "compress")}
+        masks = {
+            "sliding_attention": create_sliding_window_causal_mask(model.config, x, None, None),
+            "compression": torch.arange(length + 1)[None],
+        }
+        return lambda: own(x, angles, places, masks)[0]
+
+    peers = {name: stock(dtype) for name, dtype in STOCK.items()}
     return Race(lambda: layer(hidden[0], *step), peers, _work(weights, length, length))
 
 

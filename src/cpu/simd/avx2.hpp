@@ -45,6 +45,13 @@ inline Shorts narrow(Bits values) {
       _mm_packus_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1)));
 }
 
+/// The same of two vectors, one after the other.
+inline Pairs narrow(Bits first, Bits second) {
+  const __m256i by_halves =
+      _mm256_packus_epi32(std::bit_cast<__m256i>(first), std::bit_cast<__m256i>(second));
+  return std::bit_cast<Pairs>(_mm256_permute4x64_epi64(by_halves, 0xD8));
+}
+
 inline Vec from_float16(Shorts values) { return _mm256_cvtph_ps(std::bit_cast<__m128i>(values)); }
 
 inline Shorts to_float16(Vec values) {

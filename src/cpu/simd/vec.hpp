@@ -100,11 +100,14 @@ inline Vec round_to_bfloat16(Vec values) {
   return from_bits((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
 }
 
-inline Shorts to_bfloat16(Vec values) {
-  const Vec nan = splat(std::numeric_limits<float>::quiet_NaN());
-  const auto is_number = values >= splat(kMinusInfinity);
-  return narrow(bits_of(is_number ? round_to_bfloat16(values) : nan) >> 16);
+/// The bits of each value as a bfloat16, in the low half of its lane.
+inline Bits bfloat16_bits(Vec values) {
+  const Bits bits = bits_of(values);
+  const Bits nan = bits_of(splat(std::numeric_limits<float>::quiet_NaN()));
+  return (values >= splat(kMinusInfinity) ? bits + 0x7FFF + (bits >> 16 & 1) : nan) >> 16;
 }
+
+inline Shorts to_bfloat16(Vec values) { return narrow(bfloat16_bits(values)); }
 
 /// kLanes values as they are stored.
 template <DType kType>
@@ -162,6 +165,10 @@ template <DType kType>
     const Halves one = Halves{} + 1;
     const auto is_nan = ((kept & 0x7FFF) | (cut < one ? cut : one)) > 0x7F80;
     store(target, is_nan ? Halves{} + 0x7FC0 : round_halves(kept, cut));
+#ifdef LATENTA_AVX2
+  } else if constexpr (kType == DType::kBFloat16) {
+    store(target, narrow(bfloat16_bits(first), bfloat16_bits(second)));
+#endif
   } else {
     store_values<kType>(target, first, kLanes);
     store_values<kType>(target + kLanes * size_of(kType), second, kLanes);
