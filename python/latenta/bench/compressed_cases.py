@@ -173,7 +173,9 @@ def prefill_step(kind: str, length: int) -> Race:
         }
         return lambda: own(x, angles, places, masks)[0]
 
-    peers = {name: stock(dtype) for name, dtype in STOCK.items()}
+    # Without bfloat16 instructions, the stock layer takes minutes in that dtype.
+    has_bf16 = latenta.active_isa().endswith(("bf16", "amx"))
+    peers = {name: stock(x) for name, x in STOCK.items() if has_bf16 or x == torch.float32}
     return Race(lambda: layer(hidden[0], *step), peers, _work(weights, length, length))
 
 
