@@ -74,3 +74,9 @@ def set_threads(backend):
 def no_grad():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def checked_at_once(monkeypatch):
+    """With this, an emulated GPU refuses all that the CPU does."""
+    monkeypatch.setenv("LATENTA_CHECK", "1")

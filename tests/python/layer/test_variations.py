@@ -93,7 +93,7 @@ def test_a_bad_setting_is_named(weights, change, text):
         replace(weights, **change)
 
 
-def test_what_lacks_a_setting_refuses_it():
+def test_what_lacks_a_setting_refuses_it(checked_at_once):
     layer, batch = MLAAttention(POOLED), PageAllocator(1, 8).extend({0: 8})
     cache, keys = layer.allocate_caches(1, 8)
     with pytest.raises(latenta.UnsupportedError, match=r"weights\.gated_queries is not supported"):

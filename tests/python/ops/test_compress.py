@@ -123,7 +123,7 @@ BAD_INDICES = [
         ("norm must be a HeadNorm", {"norm": 1e-6}),
     ],
 )
-def test_bad_input_is_named_and_nothing_is_written(text, changed):
+def test_bad_input_is_named_and_nothing_is_written(checked_at_once, text, changed):
     sequences = Sequences([12], 4, True, 32, 8, torch.float32)
     sequences.step([6])
     written = sequences.cache.latent, sequences.carried["state"]

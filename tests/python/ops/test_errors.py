@@ -16,10 +16,7 @@ TENSORS = [
 VALUES = [(op, name) for op, name in TENSORS if valid_call(op)[name].is_floating_point()]
 
 
-@pytest.fixture(autouse=True)
-def _checked_at_once(monkeypatch):
-    """With this, an emulated GPU refuses all that the CPU does."""
-    monkeypatch.setenv("LATENTA_CHECK", "1")
+pytestmark = pytest.mark.usefixtures("checked_at_once")
 
 
 def assert_refused(op, error, pattern, **changes):

@@ -100,7 +100,7 @@ def test_the_position_of_a_token_that_is_not_cached_may_hold_anything(backend):
         (r"slots\[0\]", {"k_cache": torch.zeros(1, 2, 1, 6), "slots": torch.tensor([2])}),
     ],
 )
-def test_bad_input_is_named_and_nothing_is_written(text, options):
+def test_bad_input_is_named_and_nothing_is_written(checked_at_once, text, options):
     q, k = torch.ones(1, 2, 6), torch.ones(1, 1, 6)
     options = {"axes": torch.tensor([0, 1])} | options
     with pytest.raises((ValueError, TypeError), match=f"mrope: .*{text}"):
