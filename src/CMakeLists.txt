@@ -23,6 +23,7 @@ add_library(latenta STATIC
   layer/unfused.cpp
   ops/bmm_transpose.cpp
   ops/cache.cpp
+  ops/cache_pool.cpp
   ops/check.cpp
   ops/compress.cpp
   ops/host_indices.cpp

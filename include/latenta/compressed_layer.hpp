@@ -67,6 +67,9 @@ struct CompressedWeights {
 };
 
 /// Rows are latents with R = 0. Each cache has a page size of its own.
+///
+/// Caches with different tables may lie in one pool of blocks, page p of each in block p, if a step
+/// uses no page through two tables. That is checked wherever index values are.
 struct CompressedCaches {
   LatentCache window{};  ///< In any form, like `entries`
   std::optional<LatentCache> entries{};

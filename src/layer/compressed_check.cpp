@@ -162,21 +162,24 @@ void CompressedCheck::contents(std::initializer_list<Named> results,
   const auto rows_in = [](std::string_view name, const std::optional<LatentCache>& cache) {
     return cache ? Named(name, cache->latent) : Named(name, std::nullopt);
   };
-  const std::initializer_list<Named> stored{
-      {"caches.window", caches_.window.latent}, rows_in("caches.entries", caches_.entries),
-      rows_in("caches.keys", caches_.keys),     {"caches.state", caches_.state},
-      {"caches.key_state", caches_.key_state},  {"selection", step_.selection},
-      {"candidates", step_.candidates}};
+  CachePool pool(
+      check_,
+      {Named("caches.window", caches_.window.latent), rows_in("caches.entries", caches_.entries),
+       rows_in("caches.keys", caches_.keys), Named("caches.state", caches_.state),
+       Named("caches.key_state", caches_.key_state)},
+      "entry_table");
+  const std::initializer_list<Named> choices{{"selection", step_.selection},
+                                             {"candidates", step_.candidates}};
   const std::initializer_list<Named> given{
       {"seq_lens", step_.seq_lens},         {"cu_seqlens_q", step_.cu_seqlens_q},
       {"window_table", step_.window_table}, {"entry_table", step_.entry_table},
       {"state_table", step_.state_table},   {"cos_sin", step_.cos_sin},
       {"positions", step_.positions}};
   for (const auto& others : {inputs, given}) {
-    check_.results(stored, others);
-    check_.results(results, others);
+    pool.check_results(choices, others);
+    pool.check_results(results, others);
   }
-  check_.results(results, stored);
+  check_.results(results, choices);
 
   HostIndices host(check_, context);
   if (!host.readable()) return;
@@ -186,7 +189,7 @@ void CompressedCheck::contents(std::initializer_list<Named> results,
                               &Own::entry_positions, &Own::window_sizes, &Own::selection);
   check_lengths(check_, read.seq_lens, read.cu_seqlens_q, tokens_);
   check_.lengths({"seq_lens", read.seq_lens}, read.longest);
-  rows(read);
+  rows(read, pool);
   const auto compression = [&](const std::optional<CompressorWeights>& weights,
                                const std::optional<LatentCache>& cache,
                                const std::optional<TensorView>& state) {
@@ -197,14 +200,15 @@ void CompressedCheck::contents(std::initializer_list<Named> results,
                      {{"B", read.seq_lens.shape[0]}, {"columns"}});
     }
     check_compression(check_, stages::compression_of(*weights, weights_.rate, read, *cache, state),
-                      "entry_table", "entry_positions");
+                      "entry_table", "entry_positions", &pool);
   };
   compression(weights_.compressor, caches_.entries, caches_.state);
   if (weights_.indexer) compression(weights_.indexer->compressor, caches_.keys, caches_.key_state);
+  pool.check_pages();
   if (!weights_.indexer && stages::must_choose(weights_, step_)) selection(read);
 }
 
-void CompressedCheck::rows(const CompressedStep& read) const {
+void CompressedCheck::rows(const CompressedStep& read, CachePool& pool) const {
   const Paging window(read.window_table, caches_.window.latent, true);
   for (Index b = 0; b < read.seq_lens.shape[0]; ++b) {
     const Index length = index_at(read.seq_lens, b);
@@ -224,11 +228,13 @@ void CompressedCheck::rows(const CompressedStep& read) const {
                     length, tokens.size()),
                 "window_table must have room for the ", tokens.size(), " new tokens of sequence ",
                 b, " and their window, got ", window.columns, " pages of ", window.page_size);
-    check_rows(check_, {"window_table", read.window_table}, window, b, seen);
+    check_rows(check_, {"window_table", read.window_table}, window, b, seen,
+               pool.pages_of(CachePool::kWindow));
     for (const auto* cache : {&caches_.entries, &caches_.keys}) {
       if (!*cache || !read.entry_table) continue;
       check_rows(check_, {"entry_table", read.entry_table},
-                 {*read.entry_table, (*cache)->latent, false}, b, {0, length / weights_.rate});
+                 {*read.entry_table, (*cache)->latent, false}, b, {0, length / weights_.rate},
+                 pool.pages_of(CachePool::kEntries));
     }
   }
 }

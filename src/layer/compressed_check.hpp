@@ -2,6 +2,7 @@
 #pragma once
 
 #include "latenta/compressed_layer.hpp"
+#include "ops/cache_pool.hpp"
 #include "ops/check.hpp"
 
 namespace latenta {
@@ -30,7 +31,7 @@ class CompressedCheck {
   void entries() const;
   void indexer(const EntryIndexerWeights& weights) const;
   void step() const;
-  void rows(const CompressedStep& read) const;
+  void rows(const CompressedStep& read, CachePool& pool) const;
   void selection(const CompressedStep& read) const;
 
   const Check& check_;

@@ -138,7 +138,8 @@ void check_lengths(const Check& check, const TensorView& seq_lens, const TensorV
   }
 }
 
-void check_rows(const Check& check, Named table, const Paging& paging, Index b, Range rows) {
+void check_rows(const Check& check, Named table, const Paging& paging, Index b, Range rows,
+                std::vector<Index>* used) {
   if (rows.size() <= 0) return;
   const Index needed = paging.ring ? rows.size() : rows.end;
   check.that(needed <= paging.room(), table.name, " must have room for ", needed,
@@ -147,18 +148,21 @@ void check_rows(const Check& check, Named table, const Paging& paging, Index b, 
     const Index page = index_at(*table.view, b, i % paging.columns);
     check.that(page >= 0 && page < paging.pages, table.name, "[", b, ", ", i % paging.columns,
                "] must be a page in [0, ", paging.pages, "), got ", page);
+    if (used != nullptr) used->push_back(page);
   }
 }
 
 void check_compression(const Check& check, const CompressArgs& args, std::string_view table_name,
-                       std::string_view positions_name) {
+                       std::string_view positions_name, CachePool* pool) {
+  auto* const entry_pages = pool != nullptr ? pool->pages_of(CachePool::kEntries) : nullptr;
+  auto* const state_pages = pool != nullptr ? pool->pages_of(CachePool::kStates) : nullptr;
   const Paging paging(args.block_table, args.cache.latent, false);
   for (Index b = 0; b < args.seq_lens.shape[0]; ++b) {
     const Index length = index_at(args.seq_lens, b);
     const Range tokens = tokens_of(args.cu_seqlens_q, b);
     const Index past = length - tokens.size();
     const Range closed{past / args.rate, length / args.rate};
-    check_rows(check, {table_name, args.block_table}, paging, b, closed);
+    check_rows(check, {table_name, args.block_table}, paging, b, closed, entry_pages);
     for (Index g = closed.begin; g < closed.end; ++g) {
       const Index t = tokens.begin + (g + 1) * args.rate - 1 - past;
       const Index row = args.positions ? index_at(*args.positions, t) : g * args.rate;
@@ -170,35 +174,38 @@ void check_compression(const Check& check, const CompressArgs& args, std::string
     const Named table{"state_table", args.state_table};
     const Paging ring(*args.state_table, *args.state, true);
     const Index first_read = std::max<Index>(closed.begin + 1 - groups_pooled(args), 0) * args.rate;
-    check_rows(check, table, ring, b, {first_read, past});
-    check_rows(check, table, ring, b, {std::max(past, length - ring.room()), length});
+    check_rows(check, table, ring, b, {first_read, past}, state_pages);
+    check_rows(check, table, ring, b, {std::max(past, length - ring.room()), length}, state_pages);
   }
 }
 
 void compress(const CompressArgs& args, const Context& context) {
   const Check check = check_shapes(args);
   const auto check_values = [&] {
-    check.results({{"cache.latent", args.cache.latent},
-                   written_scale(args.cache),
-                   {"state", args.state},
-                   {"unturned", args.unturned}},
-                  {{"values", args.values},
-                   {"gates", args.gates},
-                   {"position_bias", args.position_bias},
-                   args.norm ? Named("norm.weight", args.norm->weight) : Named("", std::nullopt),
-                   {"cos_sin", args.cos_sin},
-                   {"positions", args.positions},
-                   {"seq_lens", args.seq_lens},
-                   {"cu_seqlens_q", args.cu_seqlens_q},
-                   {"state_table", args.state_table},
-                   {"block_table", args.block_table}});
+    const Named none("", std::nullopt);
+    CachePool pool(check,
+                   {none, Named("cache.latent", args.cache.latent), written_scale(args.cache),
+                    Named("state", args.state), none},
+                   "block_table");
+    pool.check_results({{"unturned", args.unturned}},
+                       {{"values", args.values},
+                        {"gates", args.gates},
+                        {"position_bias", args.position_bias},
+                        args.norm ? Named("norm.weight", args.norm->weight) : none,
+                        {"cos_sin", args.cos_sin},
+                        {"positions", args.positions},
+                        {"seq_lens", args.seq_lens},
+                        {"cu_seqlens_q", args.cu_seqlens_q},
+                        {"state_table", args.state_table},
+                        {"block_table", args.block_table}});
     HostIndices host(check, context);
     if (!host.readable()) return;
     using Args = CompressArgs;
     const Args read = host.fetch(args, &Args::positions, &Args::seq_lens, &Args::cu_seqlens_q,
                                  &Args::state_table, &Args::block_table);
     check_lengths(check, read.seq_lens, read.cu_seqlens_q, args.values.shape[0]);
-    check_compression(check, read, "block_table", "positions");
+    check_compression(check, read, "block_table", "positions", &pool);
+    pool.check_pages();
   };
   Pipeline::run(check, context, [&](Pipeline& pipeline) { steps(pipeline, args); }, check_values);
   if (context.on_launch && !context.check_only) context.on_launch(check.op());

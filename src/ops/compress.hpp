@@ -1,7 +1,10 @@
 // What `compress` shares with the compressed layer.
 #pragma once
 
+#include <vector>
+
 #include "latenta/compress.hpp"
+#include "ops/cache_pool.hpp"
 #include "ops/host_indices.hpp"
 #include "ops/pipeline.hpp"
 
@@ -34,12 +37,13 @@ void cache_entries(Pipeline& pipeline, const TensorView& places, const TensorVie
 void check_lengths(const Check& check, const TensorView& seq_lens, const TensorView& offsets,
                    Index tokens);
 
-/// Checks that some rows of sequence b have pages.
-void check_rows(const Check& check, Named table, const Paging& paging, Index b, Range rows);
+/// Checks that some rows of sequence b have pages, and adds those to `used`.
+void check_rows(const Check& check, Named table, const Paging& paging, Index b, Range rows,
+                std::vector<Index>* used = nullptr);
 
 /// All that `compress` reads on the host, apart from what `check_lengths` does. `values` and
 /// `gates` are not looked at.
 void check_compression(const Check& check, const CompressArgs& args, std::string_view table_name,
-                       std::string_view positions_name);
+                       std::string_view positions_name, CachePool* pool = nullptr);
 
 }  // namespace latenta

@@ -27,24 +27,48 @@ def configured(make):
 
 
 @contextmanager
-def loaded(model, folder, **options):
-    """The attention of the first layer, as vLLM builds and loads it from `model`'s checkpoint."""
-    model.save_pretrained(folder)
+def engine_config(folder, dtype, **options):
+    """Within it, vLLM's layers can be built for the checkpoint in `folder`."""
     settings = {"max_model_len": 256, "block_size": PAGE_SIZE, "skip_tokenizer_init": True}
-    arguments = EngineArgs(str(folder), dtype=model.dtype, enforce_eager=True, **settings | options)
+    arguments = EngineArgs(str(folder), dtype=dtype, enforce_eager=True, **settings | options)
     config = configured(arguments.create_engine_config)
     with set_current_vllm_config(config), torch.inference_mode():
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         try:
             ensure_model_parallel_initialized(1, 1)
-            yield Runner(get_model(vllm_config=config).model.layers[0].self_attn)
+            yield config
         finally:
             cleanup_dist_env_and_memory()
 
 
+@contextmanager
+def loaded(model, folder, **options):
+    """The attention of the first layer, as vLLM builds and loads it from `model`'s checkpoint."""
+    model.save_pretrained(folder)
+    with engine_config(folder, model.dtype, **options) as config:
+        yield Runner(get_model(vllm_config=config).model.layers[0].self_attn)
+
+
+def common_metadata(spans, table, slots):
+    offsets = torch.tensor([0, *accumulate(map(len, spans))], dtype=torch.int32)
+    lengths = torch.tensor([span.stop for span in spans], dtype=torch.int32)
+    return CommonAttentionMetadata(
+        query_start_loc=offsets,
+        query_start_loc_cpu=offsets,
+        seq_lens=lengths,
+        seq_lens_cpu_upper_bound=lengths,
+        num_reqs=len(spans),
+        num_actual_tokens=len(slots),
+        max_query_len=max(map(len, spans)),
+        max_seq_len=int(lengths.max()),
+        block_table_tensor=table[: len(spans)].int(),
+        slot_mapping=slots,
+    )
+
+
 def spec_of(layer, config):
     if hasattr(layer, "get_kv_cache_config"):
-        return layer.get_kv_cache_config(config).spec
+        return getattr(layer.get_kv_cache_config(config), "spec", None)
     return layer.get_kv_cache_spec(config)
 
 
@@ -71,20 +95,7 @@ class Runner:
         ]
         slots = torch.tensor(slots + [-1] * padding)
         spans = spans + [range(0)] * padding
-        offsets = torch.tensor([0, *accumulate(map(len, spans))], dtype=torch.int32)
-        lengths = torch.tensor([span.stop for span in spans], dtype=torch.int32)
-        common = CommonAttentionMetadata(
-            query_start_loc=offsets,
-            query_start_loc_cpu=offsets,
-            seq_lens=lengths,
-            seq_lens_cpu_upper_bound=lengths,
-            num_reqs=len(spans),
-            num_actual_tokens=len(slots),
-            max_query_len=max(map(len, spans)),
-            max_seq_len=int(lengths.max()),
-            block_table_tensor=self.table[: len(spans)].int(),
-            slot_mapping=slots,
-        )
+        common = common_metadata(spans, self.table, slots)
         rows = [x[span.start : span.stop] for x, span in zip(hidden, spans, strict=False)]
         rows = torch.cat([*rows, torch.full_like(hidden[0][:padding], torch.nan)])
         metadata = {name: each.build(0, common) for name, each in self.builders.items()}

@@ -12,6 +12,7 @@ from pathlib import Path
 import openai
 import pytest
 import torch
+from v4_checkpoints import save_v4, v4
 
 from checkpoints import model_of
 from models import save_with_tokenizer, tokens
@@ -24,6 +25,8 @@ PROMPTS = [
     tokens(90, seed=2).tolist(),
     SHARED + tokens(100, seed=3).tolist(),
 ]
+DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+DRAFTS["prompt_lookup_max"] = 2
 WHOLE = {"mla_preprocess", "mla_decode", "varlen_attention", "project"}
 
 
@@ -40,12 +43,13 @@ def environment(folder):
 
 @pytest.fixture
 def generate(tmp_path):
-    def run(model, switch, **options):
+    def run(model, switch, prompts=PROMPTS, **options):
         folder, result = tmp_path / "model", tmp_path / "result.json"
         if not folder.exists():
-            model.save_pretrained(folder)
+            is_v4 = model.config.model_type == "deepseek_v4"
+            save_v4(model, folder) if is_v4 else model.save_pretrained(folder)
         settings = {"dtype": str(model.dtype).removeprefix("torch."), "max_num_seqs": 3} | options
-        arguments = [folder, json.dumps(PROMPTS), json.dumps(settings), result]
+        arguments = [folder, json.dumps(prompts), json.dumps(settings), result]
         ranks = str(int("tensor_parallel_size" in options))
         variables = {"LATENTA_VLLM": switch, "VLLM_ENABLE_V1_MULTIPROCESSING": ranks}
         done = subprocess.run(
@@ -63,10 +67,10 @@ def generate(tmp_path):
 
 
 @torch.no_grad()
-def errors(model, result):
+def errors(model, result, prompts=PROMPTS):
     """Of each generated token's log-probability, against transformers in float32."""
     dtype, found = model.dtype, []
-    for prompt, sequence in zip(PROMPTS, result["sequences"], strict=True):
+    for prompt, sequence in zip(prompts, result["sequences"], strict=True):
         ids = torch.tensor([prompt + sequence["tokens"]])
         exact = model.float()(input_ids=ids).logits[0, len(prompt) - 1 : -1].log_softmax(1)
         found.append(
@@ -126,8 +130,7 @@ def test_tensor_parallel_ranks(generate):
 
 def test_speculative_decoding(generate):
     model = model_of("deepseek_v3", torch.float32)
-    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
-    result = generate(model, "1", speculative_config=drafts | {"prompt_lookup_max": 2})
+    result = generate(model, "1", speculative_config=DRAFTS)
     assert errors(model, result).max() < 3e-4
 
 
@@ -142,6 +145,37 @@ def test_sparse_models(generate, variant, fp8_indexer_keys):
     result = generate(model, "1", max_num_batched_tokens=128)
     assert set(result["kernels"]) >= {"index_scores", "topk_indices", "sparse_mla"}
     assert errors(model, result).max() < 3e-4
+
+
+# The last finds the first one's page in the cache, and the second closes a group as it decodes.
+LONG = tokens(270, seed=4).tolist()
+V4_PROMPTS = [LONG + SHARED, tokens(125).tolist(), [5], PROMPTS[3], LONG + PROMPTS[2]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_num_batched_tokens": 96},
+        {"tensor_parallel_size": 2},
+        {"enforce_eager": False},
+        {"speculative_config": DRAFTS},
+    ],
+    ids=["chunked", "two ranks", "compiled", "speculative"],
+)
+def test_deepseek_v4(generate, options):
+    model = v4(torch.float32)
+    result = generate(model, "1", V4_PROMPTS, kv_cache_memory_bytes=256 << 20, **options)
+    assert "LatentaCompressedAttention" in result["classes"]
+    assert set(result["kernels"]) >= {"compress", "index_scores", "topk_indices", "sparse_mla"}
+    assert result["sequences"][4]["cached"] == 256
+    assert errors(model, result, V4_PROMPTS).max() < 3e-4
+
+
+def test_deepseek_v4_in_its_fp8_cache(generate):
+    model = v4(torch.bfloat16)
+    result = generate(model, "1", V4_PROMPTS, max_num_batched_tokens=96)
+    assert "fp8_ds_mla" in result["log"]
+    assert errors(model, result, V4_PROMPTS).median() < 0.15
 
 
 def test_the_documented_server_answers_chats(tmp_path):

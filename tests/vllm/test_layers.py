@@ -8,20 +8,14 @@ import torch
 import vllm
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
-from vllm.plugins import load_general_plugins
 
 import latenta
 from checkpoints import model_of
+from harness import configured, loaded
 from latenta.backends.choice import chosen
 from latenta.backends.in_python import triton_backend
 from latenta.integrations.vllm import register, releases
 from latenta.models.synthetic import Random
-
-# As in an engine, the plugin is the first to import vLLM's attention.
-with pytest.MonkeyPatch.context() as patch:
-    patch.setenv("LATENTA_VLLM", "1")
-    load_general_plugins()
-    from harness import configured, loaded
 
 # Some releases register a class of their own for this model type when they first load one.
 SPARSE = model_of("deepseek_v32", torch.float32)

@@ -42,7 +42,8 @@ def compress(
         overlap: An entry pools the first D channels of the group before, and the last D of its own.
         position_bias: [rate, n * D].
         state: [pages, page_size, 2 * n * D], in the dtype of `values`; needed with `gates`. It
-            keeps the values and gates of each sequence's last tokens.
+            keeps the values and gates of each sequence's last tokens. It may lie in one pool of
+            blocks with `cache`, page p of each in block p, if the two tables use different pages.
         state_table: [B, columns]. Token p lies in page `state_table[b, p // page_size % columns]`.
             That ring needs n * rate - 1 rows, and each further row lets a token be taken back.
         positions: [T], the row of `cos_sin` for the entry that a token closes; by default the place

@@ -1,4 +1,4 @@
-"""Runs tests/vllm/test_layers.py in a process of its own, since importing vLLM changes PyTorch."""
+"""Runs tests/vllm's layer tests in a process of their own, as importing vLLM changes PyTorch."""
 
 import re
 import sys
@@ -13,7 +13,8 @@ def test_the_plugin_in_the_official_layers(root, run, missing, release):
     folder = root / "build/vllm-classes"
     if not (folder / release / "stamp").exists():
         missing("vLLM's layers are not installed: make vllm-classes")
-    command = sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/vllm/test_layers.py"
+    command = sys.executable, "-m", "pytest", "-q", "--tb=short"
+    command += "tests/vllm/test_layers.py", "tests/vllm/test_v4_layers.py"
     variables = {"VLLM_TARGET_DEVICE": "cpu", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
     variables["PYTHONPATH"] = f"{folder / release}:{folder / 'needs'}"
     output = run(*command, cwd=root, TRITON_INTERPRET="1", **variables)

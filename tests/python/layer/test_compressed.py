@@ -335,6 +335,47 @@ def test_parts_that_do_not_fit_are_refused_by_name():
     assert_same_bits(engine.stored(), before)
 
 
+def in_one_pool(caches, batch, shift=0):
+    """The same step as vLLM lays it out: blocks hold a window, or entries and keys, or states."""
+    tensors = [getattr(x, "latent", x) for x in caches]
+    sizes = [x[0].numel() for x in tensors]
+    firsts = [0, *[len(tensors[0])] * 2, *[len(tensors[0]) + len(tensors[1])] * 2]
+    pool = torch.full((firsts[3] + len(tensors[3]) + 1, 2 * max(sizes)), NAN)
+    views = []
+    for i, (x, size, first) in enumerate(zip(tensors, sizes, firsts, strict=True)):
+        start, rows = max(sizes) * (i in (2, 4)), slice(shift, None) if i else slice(-shift or None)
+        views.append(pool[rows, start : start + size].unflatten(1, x.shape[1:]))
+        views[-1][first : first + len(x)] = x
+    tables = {"entry_table": batch.entry_table + firsts[1]}
+    tables["state_table"] = batch.state_table + firsts[3]
+    rows = (LatentCache(x, x[..., :0]) for x in views[:3])
+    return CompressedCaches(*rows, *views[3:]), replace(batch, chosen={}, **tables)
+
+
+def test_caches_in_one_pool_of_blocks(backend):
+    engine, hidden, batch = sparse_step()
+    (layer,), (caches,) = engine.layers, engine.caches
+    pooled = layer(hidden, COS_SIN, *in_one_pool(caches, batch))
+    assert_same_bits([pooled], [layer(hidden, COS_SIN, caches, batch)])
+
+
+def test_a_block_of_a_pool_serves_one_table(checked_at_once):
+    engine, hidden, own = sparse_step()
+    (layer,), (caches, batch) = engine.layers, in_one_pool(engine.caches[0], own)
+    before = caches.window.latent.clone()
+    for text, state_table in [
+        ("state_table and window_table", batch.window_table.amax(1, keepdim=True)),
+        ("state_table and entry_table", batch.entry_table[:, :1]),
+    ]:
+        with pytest.raises(ValueError, match=f"{text} must not both use page"):
+            layer(hidden, COS_SIN, caches, replace(batch, state_table=state_table))
+    with pytest.raises(ValueError, match="entry_table and window_table must not both use page"):
+        layer(hidden, COS_SIN, caches, replace(batch, entry_table=own.entry_table))
+    assert_same_bits([caches.window.latent], [before])
+    with pytest.raises(ValueError, match="must not share memory"):
+        layer(hidden, COS_SIN, *in_one_pool(engine.caches[0], own, shift=1))
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()

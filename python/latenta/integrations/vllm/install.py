@@ -13,6 +13,7 @@ from vllm.v1.attention.backends.mla.prefill.registry import (
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from latenta.integrations.vllm import SWITCH, chosen_parts, whole_layer
+from latenta.integrations.vllm.compressed.models import register_models
 
 # vLLM's own sparse models for GPUs call its kernels directly; the generic ones build our layer.
 _GENERIC_MODELS = {
@@ -49,6 +50,8 @@ def install() -> None:
     if whole_layer():
         for name, path in _GENERIC_MODELS.items():
             ModelRegistry.register_model(name, f"vllm.model_executor.models.{path}")
+    if whole_layer() and (current_platform.is_cpu() or current_platform.is_cuda()):
+        register_models()
     if current_platform.is_cpu() and parts & {"decode", "prefill"}:
         _adjust_cpu_limits(type(current_platform))
 

@@ -89,6 +89,14 @@ def check_release(switch: str) -> None:
     warnings.warn(f"{known}. It is tried, as the interfaces in use are unchanged.", stacklevel=1)
 
 
+def check_compressed() -> None:
+    """V4's layer is read by its attributes, so a signature would not show a change of meaning."""
+    if release() > NEWEST:
+        raise UnsupportedError(
+            "latenta's plugin runs DeepSeek-V4 only in vLLM {}.{} to {}.{}".format(*OLDEST, *NEWEST)
+        )
+
+
 def importing_attention() -> AbstractContextManager[Any]:
     """0.32 decides at import whether a breakable graph breaks at attention.
 

@@ -1,0 +1,1 @@
+"""DeepSeek-V4 and V4.1 in vLLM."""
