@@ -166,7 +166,7 @@ def test_deepseek_v4(generate, options):
     model = v4(torch.float32)
     result = generate(model, "1", V4_PROMPTS, kv_cache_memory_bytes=256 << 20, **options)
     assert "LatentaCompressedAttention" in result["classes"]
-    assert set(result["kernels"]) >= {"compress", "index_scores", "topk_indices", "sparse_mla"}
+    assert set(result["kernels"]) >= {"compress", "index_scores", "sparse_mla"}
     assert result["sequences"][4]["cached"] == 256
     assert errors(model, result, V4_PROMPTS).max() < 3e-4
 

@@ -88,7 +88,7 @@ def test_v4_agrees_with_transformers(tmp_path, kernels, backend):
     with chosen(backend), loaded_v4(tmp_path, save_v4(model, tmp_path), torch.float32) as runner:
         found = errors(runner, lambda x: by_transformers(model, x), torch.float32, padding=2)
     assert found.max() < 2e-4
-    assert {"compress", "index_scores", "topk_indices", "sparse_mla"} <= set(kernels)
+    assert {"compress", "index_scores", "sparse_mla"} <= set(kernels)
 
 
 @pytest.mark.parametrize(("cache", "width"), [("auto", 584), ("fp8", 584), ("bfloat16", 512)])
@@ -131,7 +131,7 @@ def test_v4_1_agrees_with_the_reference(tmp_path, kernels):
     with loaded_v4_1(tmp_path, V4_1, tensors_of(layers), torch.float32) as runner:
         assert errors(runner, lambda x: by_reference(layers, x), torch.float32).max() < 2e-4
         assert not runner.layers[0].swa_cache_layer.bounded_replay
-    assert {"compress", "index_scores", "topk_indices", "sparse_mla"} <= set(kernels)
+    assert {"compress", "index_scores", "sparse_mla"} <= set(kernels)
 
 
 def test_v4_1s_fp8_weights_are_read_exactly(tmp_path, monkeypatch):

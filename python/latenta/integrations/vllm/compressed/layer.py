@@ -131,7 +131,8 @@ class Replacement(AttentionLayerBase):
 
     def attend(self, hidden: Tensor, positions: Tensor, out: Tensor) -> None:
         steps = get_forward_context().attn_metadata
-        if steps is None or not steps[self.swa_cache_layer.prefix].tokens:
+        count = 0 if steps is None else steps[self.swa_cache_layer.prefix].tokens
+        if not count:
             # vLLM measures memory by such a run.
             hidden.new_empty(3, min(len(hidden), _CHUNK), self.n_local_heads, self.head_dim)
             out.zero_()
@@ -139,8 +140,8 @@ class Replacement(AttentionLayerBase):
         pages = self.swa_cache_layer.kv_cache
         if self._caches is None or self._caches[0] is not pages:
             self._caches = pages, self._owners.caches(self._dtype)
-        batch = self._owners.batch(positions, state_is_a_ring=is_v4_1(self))
-        count, cos_sin = len(batch.positions), self.rotary_emb.cos_sin_cache
+        batch = self._owners.batch(positions[:count], state_is_a_ring=is_v4_1(self))
+        cos_sin = self.rotary_emb.cos_sin_cache
         out[:count] = self.attention(hidden[:count], cos_sin, self._caches[1], batch)
         out[count:] = 0
 

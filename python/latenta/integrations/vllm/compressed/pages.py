@@ -88,9 +88,9 @@ class Owners(NamedTuple):
     key_state: Any
 
     def caches(self, dtype: torch.dtype) -> CompressedCaches:
-        window, entries, keys, *states = (None if x is None else x.kv_cache for x in self)
+        entries, keys, *states = (None if x is None else x.kv_cache for x in self[1:])
         return CompressedCaches(
-            _rows(window, dtype),
+            _rows(self.window.kv_cache, dtype),
             None if entries is None else _rows(entries, dtype),
             None if keys is None else as_key_cache(OP, keys, dtype),
             *states,
@@ -116,7 +116,7 @@ class Owners(NamedTuple):
             entry_table=table(self.entries, self.keys),
             # A ring is one page, however wide vLLM makes its table.
             state_table=states[:, :1] if states is not None and state_is_a_ring else states,
-            positions=positions[: step.tokens],
+            positions=positions,
             chosen=context.additional_kwargs.setdefault("latenta chosen", {}),
         )
 
