@@ -43,10 +43,7 @@ def by_transformers(model, hidden):
     outs, hooks = [], []
     for layer in model.model.layers:
         hooks += [
-            layer.self_attn.register_forward_pre_hook(
-                lambda _, args, named: (args, named | {"hidden_states": hidden[None]}),
-                with_kwargs=True,
-            ),
+            layer.input_layernorm.register_forward_hook(lambda *_: hidden[None]),
             layer.self_attn.register_forward_hook(lambda _, args, out: outs.append(out[0][0])),
         ]
     model.model(torch.zeros(1, len(hidden), dtype=torch.long))
