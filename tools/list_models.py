@@ -2,6 +2,7 @@
 
 from latenta.models.families import ALIASES, FAMILIES, Family
 from latenta.models.mrope_families import MROPE_FAMILIES, REFUSED, Attention
+from latenta.models.releases import OLDEST
 
 PAGE = """\
 # Models
@@ -58,6 +59,7 @@ def of_mla(family: Family) -> str:
             "a norm of the rope key": features.rope_norm,
             "scales by rank": family.rank_scales,
             "scales by position": family.scales_by_position or features.head_scaling,
+            "needs transformers {}.{}".format(*family.oldest): family.oldest > OLDEST,
         }
     )
 

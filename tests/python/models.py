@@ -4,6 +4,7 @@ from copy import deepcopy
 
 import pytest
 import torch
+import transformers
 from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
 from transformers import (
@@ -15,6 +16,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from latenta.models.families import FAMILIES, home_of
 from latenta.models.synthetic import Random
 
 VOCABULARY = 97
@@ -163,10 +165,20 @@ WITH_TOWERS = {
 }
 
 
-def build(variant, dtype=torch.float32, seed=0, attn_implementation=None, **overrides):
-    model_type, extra = (VARIANTS | SPARSE_VARIANTS | WIDER_VARIANTS)[variant]
+def is_older_than(oldest):
+    return tuple(map(int, transformers.__version__.split(".")[:2])) < oldest
+
+
+def skip_unless_known(model_type):
     if model_type not in CONFIG_MAPPING:
         pytest.skip(f"this release of transformers has no {model_type}")
+    if (family := FAMILIES.get(home_of(model_type))) and is_older_than(family.oldest):
+        pytest.skip(f"latenta refuses {model_type} in this release of transformers")
+
+
+def build(variant, dtype=torch.float32, seed=0, attn_implementation=None, **overrides):
+    model_type, extra = (VARIANTS | SPARSE_VARIANTS | WIDER_VARIANTS)[variant]
+    skip_unless_known(model_type)
     settings = {
         k: dict(v) if isinstance(v, dict) else v for k, v in (COMMON | extra | overrides).items()
     }

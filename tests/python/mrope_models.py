@@ -9,7 +9,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from latenta.models.synthetic import Random
-from models import END, IMAGE, PATCH, START, VIDEO
+from models import END, IMAGE, PATCH, START, VIDEO, skip_unless_known
 
 FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"]
 
@@ -103,6 +103,7 @@ WITHOUT_VIDEO = {"glm_image", "hunyuan_vl", "paddleocr_vl"}
 
 
 def build_mrope(family, dtype=torch.float32, rope=(), **overrides):
+    skip_unless_known(family)
     recipe = deepcopy(RECIPES[family])
     settings = {
         "text_config": TEXT

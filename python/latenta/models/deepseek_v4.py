@@ -10,11 +10,13 @@ from latenta._core.staleness import derived
 from latenta._core.types import HeadNorm
 from latenta.models.checkpoint_forms import Stored, projection_of
 from latenta.models.modules import interference
+from latenta.models.releases import require_release
 from latenta.models.settings import check_blocks
 from latenta.weights.compressed import CompressedWeights, CompressorWeights, EntryIndexerWeights
 from latenta.weights.projections import AnyProjection
 
 HOME = "transformers.models.deepseek_v4.modeling_deepseek_v4"
+OLDEST = (5, 26)
 _HOMES = (HOME, "torch.nn.modules.linear", "transformers.integrations.finegrained_fp8")
 
 
@@ -45,6 +47,7 @@ def compressed_weights_of(op: str, attention: Any) -> CompressedWeights:
             f"{op}: {type(attention).__name__} is not supported; it must be transformers' own "
             "DeepseekV4Attention"
         )
+    require_release(op, OLDEST, "DeepSeek-V4")
     left = plain_tensors(op, attention)
 
     def matrix(name: str) -> AnyProjection:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from latenta._core.errors import UnsupportedError
 from latenta._core.types import Pairing
+from latenta.models.releases import OLDEST
 
 
 class Features(NamedTuple):
@@ -33,6 +34,7 @@ class Family(NamedTuple):
     is_hybrid: bool = False  # Some layers are linear attention, and stay as they are
     has_axes: bool = False  # Its angles are those of M-RoPE
     features: Features = Features()
+    oldest: tuple[int, int] = OLDEST  # Of transformers; earlier ones rotate or cache in another way
 
     @property
     def differs_by_layer(self) -> bool:
@@ -55,6 +57,7 @@ _HY_V4 = Family(
     indexer_pairing="adjacent_to_halves",
     shares_indices=True,
     features=Features(gate="gate_proj", sink="sinks", index_turns_last=True),
+    oldest=(5, 26),
 )
 
 FAMILIES = {
@@ -91,6 +94,7 @@ FAMILIES = {
         shares_indices=True,
         is_hybrid=True,
         features=Features(index_pooling="index_kpool_compress"),
+        oldest=(5, 26),
     ),
     "glm_moe_dsa": Family(
         "GlmMoeDsaAttention",

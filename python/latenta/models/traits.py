@@ -7,6 +7,7 @@ import torch
 
 from latenta._core.errors import UnsupportedError
 from latenta.models.families import Traits, family_of_module, home_of
+from latenta.models.releases import require_release
 from latenta.models.settings import Settings, pairing_of, position_scaling_of
 
 
@@ -24,6 +25,7 @@ def _top_k(op: str, source: Any, pools: bool) -> int:
 def traits_of(op: str, attention: Any) -> Traits:
     """From wherever the stock `forward` reads each number: the module, or its configuration."""
     family, config, modules = family_of_module(op, attention), attention.config, attention._modules
+    require_release(op, family.oldest, type(attention).__name__)
     features, indexer, top_k = family.features, modules.get("indexer"), None
     if indexer is not None or family.shares_indices:
         top_k = _top_k(op, config if indexer is None else indexer, bool(features.index_pooling))

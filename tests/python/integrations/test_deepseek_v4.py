@@ -15,10 +15,15 @@ from latenta import (
     Projection,
     UnsupportedError,
 )
+from latenta.models.deepseek_v4 import OLDEST
 from latenta.models.synthetic import CompressedShape, Random, v4_model
 from latenta.weights.quantization import dequantize, to_fp8
+from models import is_older_than
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = [
+    pytest.mark.usefixtures("no_grad"),
+    pytest.mark.skipif(is_older_than(OLDEST), reason="latenta refuses this transformers' V4"),
+]
 
 KINDS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 TINY = CompressedShape(48, 24, 4, 32, 8, 2, 16, window=6, index_heads=24, index_head=16)

@@ -10,7 +10,15 @@ from transformers.cache_utils import DynamicLayer
 
 import latenta
 from latenta.bench.measure import peak_memory
-from models import assert_logits_close, attention_layers, build, cache_of, padded, tokens
+from models import (
+    assert_logits_close,
+    attention_layers,
+    build,
+    cache_of,
+    is_older_than,
+    padded,
+    tokens,
+)
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -180,6 +188,7 @@ def test_a_cache_may_be_edited_and_reset(both):
         cache.batch_repeat_interleave(2)
         first = model(tokens(4, 2), past_key_values=cache).logits
         cache.reset()
+        cache = None if is_older_than((5, 18)) and cache.get_seq_length() else cache  # Only zeroed
         return first, model(tokens(4, 2), past_key_values=cache).logits
 
     assert_logits_close(*both(edit))

@@ -7,9 +7,6 @@ from copy import deepcopy
 
 import pytest
 import torch
-from accelerate import dispatch_model
-from accelerate.hooks import remove_hook_from_submodules
-from peft import LoraConfig, get_peft_model
 from torch.nn.modules.module import register_module_forward_hook
 from transformers import DynamicCache, StaticCache
 
@@ -18,6 +15,7 @@ from latenta import UnsupportedError
 from latenta.models.synthetic import Random
 from models import assert_logits_close, attention_layers, build, cache_of, padded, tokens
 
+accelerate, peft = pytest.importorskip("accelerate"), pytest.importorskip("peft")
 pytestmark = [
     pytest.mark.usefixtures("no_grad"),
     pytest.mark.filterwarnings("ignore:latenta. kv_b_proj"),
@@ -106,7 +104,10 @@ def test_a_hook_on_the_indexer_itself_is_refused():
 
 def with_lora(model, **options):
     names = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj", "wq_b", "wk"]
-    model, random = get_peft_model(model, LoraConfig(target_modules=names, **options)), Random()
+    model, random = (
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=names, **options)),
+        Random(),
+    )
     for name, parameter in model.named_parameters():
         if "lora_A" in name or "lora_B" in name:
             parameter.copy_(random.normal(*parameter.shape, std=0.1))
@@ -139,10 +140,12 @@ def test_a_device_map(variant, on_disk, removed, tmp_path, kernels):
         layers = [f"model.layers.{i}" for i in range(len(model.model.layers))]
         names = ["lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb", *layers]
         places = dict.fromkeys(names, "cpu") | {on_disk: "disk"}
-        dispatch_model(model, places, main_device="cpu", offload_dir=tmp_path, force_hooks=True)
+        accelerate.dispatch_model(
+            model, places, main_device="cpu", offload_dir=tmp_path, force_hooks=True
+        )
         assert "forward" in vars(attention_layers(model)[0].o_proj)
         if removed:
-            remove_hook_from_submodules(model)
+            accelerate.hooks.remove_hook_from_submodules(model)
         return model
 
     assert assert_same_in_both_orders(variant, change, kernels) < 1e-4

@@ -15,7 +15,7 @@ import latenta
 from latenta.models.families import FAMILIES
 from latenta.models.mrope_families import MROPE_FAMILIES, REFUSED, TEXTS, TOWERS, class_of
 from latenta.models.synthetic import Random
-from models import START, assert_logits_close, build, cache_of, padded
+from models import START, assert_logits_close, build, cache_of, padded, skip_unless_known
 from mrope_models import RECIPES, WITHOUT_VIDEO, build_mrope, prompts
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -113,6 +113,7 @@ def test_a_callers_mask_is_read_again_at_each_step():
 
 @pytest.mark.parametrize("family", ["dots3_note", "minicpm_ocr", "minicpmv4_6", "minicpmv4_7"])
 def test_the_other_towers(family, kernels):
+    skip_unless_known(family)
     config = AutoConfig.for_model(family).vision_config
     config.hidden_size, config.num_attention_heads = 32, 2
     home = import_module(f"transformers.models.{family}.modeling_{family}")
@@ -133,7 +134,7 @@ def test_the_other_towers(family, kernels):
 
 @pytest.mark.parametrize("family", REFUSED)
 def test_what_is_refused_on_purpose(family):
-    home = import_module(f"transformers.models.{family}.modeling_{family}")
+    home = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
     kind = next(
         x for name, x in vars(home).items() if name.endswith(("TextAttention", "EAttention"))
     )

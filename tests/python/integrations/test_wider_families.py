@@ -15,6 +15,7 @@ from models import (
     attention_layers,
     build,
     cache_of,
+    is_older_than,
     padded,
     tokens,
 )
@@ -75,13 +76,25 @@ def test_a_left_padded_batch_generates_the_same_tokens(stock, ours, options, ker
     assert kernels["sparse_mla"] + kernels["mla_decode"] >= 5 * len(attention_layers(stock))
 
 
+@pytest.mark.parametrize("variant", ["glm5_next", "hy_v4", "hy_v4_vl"])
+def test_a_release_that_computes_a_family_in_another_way_is_refused(variant, monkeypatch):
+    model = deepcopy(built(variant))
+    monkeypatch.setattr("transformers.__version__", "5.24.1")
+    with pytest.raises(UnsupportedError, match=r"5\.24\.1 is not supported for .*be 5\.26\+"):
+        latenta.enable(model)
+
+
 def test_a_rejected_draft_is_taken_back(stock, ours):
+    if is_older_than((5, 26)) and "linear_attention" in getattr(stock.config, "layer_types", ()):
+        pytest.skip("this release of transformers cannot take tokens back from a linear layer")
     ids = tokens(1, 7).repeat(1, 3)
     drafted = ours.generate(ids, **GREEDY | {"max_new_tokens": 12}, prompt_lookup_num_tokens=3)
     assert torch.equal(drafted, stock.generate(ids, **GREEDY | {"max_new_tokens": 12}))
 
 
 def test_a_cache_with_padding_inside_crosses_enable_and_disable(stock, ours):
+    if is_older_than((5, 18)) and stock.config.model_type == "axk2":
+        pytest.skip("this release of transformers caches expanded keys in sparse models")
     ids, mask = padded([50, 41]).values()
     mask[0, [18, 19, 29, 31, 32, 44]] = 0
     pasts, start = [None, None], 0

@@ -44,8 +44,6 @@ def _refuse(problem: str) -> UnsupportedError:
 
 
 def check_supported(attention: Any, options: Options) -> None:
-    if not hasattr(cache_utils, "DynamicSlidingWindowCompressedLayer"):
-        raise UnsupportedError("enable: DeepSeek-V4 is not supported in transformers before 5.27")
     if options.stored is not None:
         raise UnsupportedError("enable: cache_quant is not supported in DeepSeek-V4")
     compressed_weights_of("enable", attention)

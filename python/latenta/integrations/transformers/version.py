@@ -1,13 +1,7 @@
 """The oldest transformers that works."""
 
-from latenta._core.errors import UnsupportedError
-
-_OLDEST = (5, 17)
+from latenta.models.releases import OLDEST, require_release
 
 
 def require_transformers(op: str) -> None:
-    import transformers
-
-    version = transformers.__version__
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST:
-        raise UnsupportedError(f"{op}: transformers {version} is not supported; it must be 5.17+")
+    require_release(op, OLDEST)
