@@ -52,5 +52,7 @@ def correct() -> None:
     interpreter._convert_float = converted
     builder.create_dot = dot
     builder.create_splat = lambda self, form, scalar: splat(self, form, typed(scalar))
+    # Triton 3.6's interpreter has this type, but leaves it out of its table of conversions.
+    tl.float8e4b8.to_ir = lambda builder: builder.get_fp8e4b8_ty()
     # Kernels compute with infinities on purpose.
     warnings.filterwarnings("ignore", category=RuntimeWarning, module=interpreter.__name__)
