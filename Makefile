@@ -31,7 +31,7 @@ demo serve bench doctor:
 test: install
 	"$(BIN)/pytest" -m "not build" $(ARGS)
 
-# The tests that compile again, or run the others again on an emulation or another back end.
+# The tests that compile again, or run others on an emulation, on another back end or in vLLM.
 test-builds: install
 	"$(BIN)/pytest" -m build $(ARGS)
 
@@ -46,7 +46,7 @@ sdist: .venv/requirements.stamp
 gpu:
 	PATH="$(OWN_PATH)" PYTHON="$(PYTHON)" tools/gpu.sh $(ARGS)
 
-# With these, `make test` also runs the plugin in vLLM's real layers.
+# With these, `make test-builds` also runs the plugin in vLLM's real layers.
 vllm-classes: $(VLLM:%=build/vllm-classes/%/stamp)
 
 # Also against SGLang's kernels, from a third party's wheel, and AMD's zentorch.

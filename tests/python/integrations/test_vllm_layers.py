@@ -7,6 +7,8 @@ import pytest
 
 from latenta.integrations.vllm.releases import NEWEST, OLDEST
 
+pytestmark = pytest.mark.build
+
 
 @pytest.mark.parametrize("release", ["{}.{}.0".format(*x) for x in (OLDEST, NEWEST)])
 def test_the_plugin_in_the_official_layers(root, run, missing, release):
