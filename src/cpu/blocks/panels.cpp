@@ -13,6 +13,10 @@ namespace {
 /// latency, and half as much again.
 constexpr Index kStreamLead = 6144;
 
+/// For a loop that has only one load and one product for each cache line. It runs far enough ahead
+/// of itself for the hardware's prefetcher, and the longer lead then costs Zen 4 up to a quarter.
+constexpr Index kShortStreamLead = 3072;
+
 /// The width of a register tile that is `rows` tall.
 template <typename Reader>
 constexpr int vectors_for(int rows) {
@@ -173,8 +177,10 @@ void stream_with(const PanelProduct& product) {
   const int height = height_for<Reader>(product.rows);
   const bool alone =
       product.rows <= height && Index{vectors_for<Reader>(height)} * kLanes == kPackedColumns;
-  const Index lead =
-      alone ? kStreamLead : product.depth * kPackedColumns * size_of(product.b_dtype);
+  const bool only_loads = product.rows == 1 && Index{sizeof(Vec)} == kCacheLine &&
+                          std::is_same_v<Reader, PanelOfWords<Reader::kFormat>>;
+  const Index piece = product.depth * kPackedColumns * size_of(product.b_dtype);
+  const Index lead = only_loads ? kShortStreamLead : alone ? kStreamLead : piece;
   ReadAhead ahead{reinterpret_cast<std::uintptr_t>(product.b) + lead,
                   stride_for<Reader>(product.rows, kPackedColumns * Reader::kBytes)};
   Prefetcher nothing;
