@@ -1,4 +1,4 @@
-// mrope with norms, a cache, or any table of angles. A head is widened into L1, and rounded once.
+// mrope with norms, a cache, or any table of angles. A head is rounded once.
 #include <algorithm>
 #include <cmath>
 #include <functional>
@@ -97,15 +97,14 @@ bool find_angles(const MropeArgs& args, const HeadTables& tables, Index token,
   return true;
 }
 
-/// head = source * gains; returns the sum of the source's squares.
-template <DType kType>
-[[gnu::always_inline]] inline float widen_head(const std::byte* source, Index width,
-                                               const float* gains, float* head) {
+/// Calls `use(i, values)` for each vector of the source; returns sums of its squares.
+template <DType kType, typename Use>
+[[gnu::always_inline]] inline Vec read_head(const std::byte* source, Index width, const Use& use) {
   std::array<Vec, 2> squares{};
   const auto take = [&](Index i, Index left, Vec& sum) __attribute__((always_inline)) {
     const Vec values = load_values<kType>(source + i * size_of(kType), left);
     sum = fma(values, values, sum);
-    store(head + i, gains == nullptr ? values : values * load(gains + i));
+    use(i, values);
   };
   Index i = 0;
   for (; i + kLanes + kLanes <= width; i += Index{2} * kLanes) {
@@ -113,7 +112,17 @@ template <DType kType>
     take(i + kLanes, kLanes, squares[1]);
   }
   for (; i < width; i += kLanes) take(i, width - i, squares[0]);
-  return joined(squares[0] + squares[1], 1, std::plus())[0];
+  return squares[0] + squares[1];
+}
+
+/// head = source * gains; returns the sum of the source's squares.
+template <DType kType>
+[[gnu::always_inline]] inline float widen_head(const std::byte* source, Index width,
+                                               const float* gains, float* head) {
+  const auto keep = [&](Index i, Vec values) __attribute__((always_inline)) {
+    store(head + i, gains == nullptr ? values : values * load(gains + i));
+  };
+  return joined(read_head<kType>(source, width, keep), 1, std::plus())[0];
 }
 
 [[gnu::always_inline]] inline void turn_head(float* x, Index pairs, bool adjacent, const float* cos,
@@ -150,17 +159,77 @@ struct HeadPass {
   std::optional<float> eps;
   bool norm_after;
   const float* gains;
+
+  [[nodiscard]] float factor_for(float squares) const {
+    return eps ? 1 / std::sqrt(squares * (1 / static_cast<float>(width)) + *eps) : 1;
+  }
+
+  [[gnu::always_inline]] void prefetch_after(const std::byte* row, DType dtype) const {
+    for (Index at = 0; at < width * size_of(dtype); at += kCacheLine)
+      prefetch_line(row + ahead + at);
+  }
 };
+
+constexpr Index kTwoVectors = Index{2} * kLanes;
+
+/// As in Qwen's models: normed first, with the leading channels turned in halves of whole vectors.
+bool stays_in_registers(const HeadPass& pass) {
+  return pass.eps && !pass.norm_after && !pass.adjacent && pass.turned.begin == 0 &&
+         pass.turned.end % (2 * kTwoVectors) == 0 && pass.width % kTwoVectors == 0;
+}
+
+/// Of four heads from `first` on, so that their sums and roots overlap; past the last, of that one.
+template <DType kType>
+[[gnu::always_inline]] inline std::array<float, 4> four_factors(const HeadPass& pass, Index first) {
+  std::array<Vec, 4> squares{};
+#pragma GCC unroll 4
+  for (Index i = 0; i < 4; ++i) {
+    const std::byte* row = pass.first + std::min(first + i, pass.count - 1) * pass.stride;
+    squares[i] = read_head<kType>(row, pass.width, [](Index, Vec) {});
+  }
+  const Vec sums = sum_groups<1>(squares);
+  return {pass.factor_for(sums[0]), pass.factor_for(sums[1]), pass.factor_for(sums[2]),
+          pass.factor_for(sums[3])};
+}
+
+/// Reads each head twice, and stores only its result.
+template <DType kType>
+void pass_heads_in_registers(const HeadPass pass, const HeadRowsScratch rows) {
+  const Index pairs = pass.turned.end / 2;
+  std::array<float, 4> factors{};
+  for (Index head = 0; head < pass.count; ++head) {
+    std::byte* row = pass.first + head * pass.stride;
+    pass.prefetch_after(row, kType);
+    if (head % 4 == 0) factors = four_factors<kType>(pass, head);
+    const Vec factor = splat(factors[head % 4]);
+    const auto weighed = [&](Index i) __attribute__((always_inline)) {
+      return load_values<kType>(row + i * size_of(kType), kLanes) * load(pass.gains + i);
+    };
+    const auto put = [&](Index i, Vec low, Vec high) __attribute__((always_inline)) {
+      store_two<kType>(row + i * size_of(kType), low * factor, high * factor);
+    };
+    const auto turned = [&](Index i, Vec own, Vec other) __attribute__((always_inline)) {
+      return fma(other, load(rows.sin + i), own * load(rows.cos + i));
+    };
+    for (Index i = 0, j = pairs; i < pairs; i += kTwoVectors, j += kTwoVectors) {
+      const std::array a{weighed(i), weighed(i + kLanes)};
+      const std::array b{weighed(j), weighed(j + kLanes)};
+      put(i, turned(i, a[0], b[0]), turned(i + kLanes, a[1], b[1]));
+      put(j, turned(j, b[0], a[0]), turned(j + kLanes, b[1], a[1]));
+    }
+    for (Index i = 2 * pairs; i < pass.width; i += kTwoVectors)
+      put(i, weighed(i), weighed(i + kLanes));
+  }
+}
 
 /// By value: stores to the heads could alias anything that is behind a reference.
 template <DType kType>
 void pass_heads(const HeadPass pass, const HeadRowsScratch rows) {
-  const float share = 1 / static_cast<float>(pass.width);
+  if (stays_in_registers(pass)) return pass_heads_in_registers<kType>(pass, rows);
   const bool before = pass.eps && !pass.norm_after;
   for (Index head = 0; head < pass.count; ++head) {
     std::byte* row = pass.first + head * pass.stride;
-    for (Index at = 0; at < pass.width * size_of(kType); at += kCacheLine)
-      prefetch_line(row + pass.ahead + at);
+    pass.prefetch_after(row, kType);
     float squares = widen_head<kType>(row, pass.width, before ? pass.gains : nullptr, rows.head);
     turn_head(rows.head + pass.turned.begin, pass.turned.size() / 2, pass.adjacent, rows.cos,
               rows.sin);
@@ -168,8 +237,7 @@ void pass_heads(const HeadPass pass, const HeadRowsScratch rows) {
       squares = widen_head<DType::kFloat32>(reinterpret_cast<const std::byte*>(rows.head),
                                             pass.width, pass.gains, rows.head);
     }
-    store_row(rows.head, pass.width, pass.eps ? 1 / std::sqrt(squares * share + *pass.eps) : 1,
-              kType, row);
+    store_row(rows.head, pass.width, pass.factor_for(squares), kType, row);
   }
 }
 

@@ -95,8 +95,13 @@ Vec zip_bfloat16(Vec a, Vec b) {
       std::bit_cast<__m512i>(a), std::bit_cast<__m512i>(places), std::bit_cast<__m512i>(b)));
 }
 
-/// The values of `a` and then of `b`, which bfloat16 must hold exactly.
+/// The values of `a` and then of `b`, to nearest, ties to even. Subnormal numbers become zero.
 inline Vec pack_bfloat16(Vec a, Vec b) { return std::bit_cast<Vec>(_mm512_cvtne2ps_pbh(b, a)); }
+
+inline bool has_nan_or_subnormal(Vec a, Vec b) {
+  constexpr int kClasses = 0xA1;
+  return (_mm512_fpclass_ps_mask(a, kClasses) | _mm512_fpclass_ps_mask(b, kClasses)) != 0;
+}
 
 /// Pairs of the nearest bfloat16 values, ties to even. Subnormal numbers become zero.
 inline Vec round_and_zip(Vec a, Vec b) {

@@ -155,6 +155,10 @@ inline Halves round_halves(Halves kept, Halves cut) {
 template <DType kType>
 [[gnu::always_inline]] inline void store_two(std::byte* target, Vec first, Vec second) {
   if constexpr (kType == DType::kBFloat16 && kRoundsInHalves) {
+#if defined(LATENTA_BFLOAT16_DOT) && defined(LATENTA_AVX512)
+    if (!has_nan_or_subnormal(first, second)) [[likely]]
+      return store(target, pack_bfloat16(first, second));
+#endif
     const auto every_other = [&]<int... kLane>(std::integer_sequence<int, kLane...>, auto from) {
       return __builtin_shufflevector(std::bit_cast<Halves>(first), std::bit_cast<Halves>(second),
                                      (2 * kLane + from)...);

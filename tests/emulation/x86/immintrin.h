@@ -169,6 +169,16 @@ MODELLED __m512i _mm512_permutexvar_epi16(__m512i places, __m512i a) {
   BY_LANE(__m512i, std::uint16_t, from.at[place.at[i] & 31]);
 }
 
+MODELLED std::uint16_t _mm512_fpclass_ps_mask(__m512 a, int classes) {
+  if (classes != 0xA1) std::abort();  // Only NaN and subnormal numbers are modelled.
+  unsigned mask = 0;
+  for (int i = 0; i < 16; ++i) {
+    const int kind = std::fpclassify(a[i]);
+    if (kind == FP_NAN || kind == FP_SUBNORMAL) mask |= 1U << i;
+  }
+  return static_cast<std::uint16_t>(mask);
+}
+
 MODELLED __m512bh _mm512_cvtne2ps_pbh(__m512 a, __m512 b) {
   BY_LANE(__m512bh, std::uint16_t, model::to_bfloat16((i < 16 ? b : a)[i % 16]));
 }

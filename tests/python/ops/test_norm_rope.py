@@ -64,6 +64,28 @@ def test_any_form_agrees_with_the_reference(
         torch.testing.assert_close(cache.flatten(0, 1), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("heads", [1, 4, 7])
+@pytest.mark.parametrize(("width", "turned"), [(128, 128), (256, 64), (96, 32)])
+def test_qwens_heads(backend, dtype, heads, width, turned):
+    random = Random(dtype, 0)
+    q = scattered(random.normal(3, heads, width) * torch.arange(1, heads + 1)[:, None], random)
+    norm, exact = random.head_norm(width), q.double()
+    angles = torch.tensor([4, 0, 9]), latenta.rope_table(10, turned)
+    reference.mrope(exact, None, *angles, q_norm=norm)
+    latenta.mrope(q, None, *angles, q_norm=norm)
+    assert_accurate(q, exact)
+    assert_surroundings_intact(q)
+
+
+@pytest.mark.parametrize("special", [1 + 2**-8, 1 + 3 * 2**-8, 2**-130, 3.4e38, NAN])
+@pytest.mark.parametrize("channel", [64, 95, 127])
+def test_ties_subnormal_numbers_and_nan_round_as_in_pytorch(backend, special, channel):
+    q, weight = torch.ones(1, 1, 128, dtype=torch.bfloat16), torch.ones(128)
+    weight[channel] = special
+    latenta.mrope(q, None, torch.tensor([0]), latenta.rope_table(1, 64), q_norm=HeadNorm(weight, 0))
+    torch.testing.assert_close(q.flatten(), weight.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_each_channel_takes_its_own_axis_and_the_norm_may_follow(backend):
     q, norm = torch.tensor([[[3.0, 4]]]), HeadNorm(torch.tensor([1.0, 0]), 0, 1)
     table = torch.tensor([[1.0, 1, 0, 0], [0, 0, 1, 1]])  # No turn, and a quarter
