@@ -4,9 +4,9 @@ from hypothesis import HealthCheck, settings
 
 import gpus
 import latenta
-from fixtures import kernels, missing, root, run, trained
+from fixtures import frozen_heap, kernels, missing, root, run, trained
 
-__all__ = ["kernels", "missing", "root", "run", "trained"]
+__all__ = ["frozen_heap", "kernels", "missing", "root", "run", "trained"]
 
 pytest.register_assert_rewrite("preprocessing", "support")
 

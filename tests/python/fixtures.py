@@ -1,5 +1,6 @@
 """Fixtures for tests here and in tests/vllm."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -10,6 +11,12 @@ import pytest
 import torch
 
 from latenta.backends.interface import watching
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Collections skip the imported modules. Each would take half a second."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -22,7 +22,11 @@ PAGES, PAGE_SIZE = 48, 16
 
 def configured(make):
     """Later releases ask for Triton's CPU build here, which only the engine's runner uses."""
-    with mock.patch("vllm.triton_utils.HAS_TRITON", True):
+    with (
+        mock.patch("vllm.triton_utils.HAS_TRITON", True),
+        # vLLM would import itself again, in a new process, to look at each class of model.
+        mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call()),
+    ):
         return make()
 
 
@@ -32,7 +36,8 @@ def engine_config(folder, dtype, **options):
     settings = {"max_model_len": 256, "block_size": PAGE_SIZE, "skip_tokenizer_init": True}
     arguments = EngineArgs(str(folder), dtype=dtype, enforce_eager=True, **settings | options)
     config = configured(arguments.create_engine_config)
-    with set_current_vllm_config(config), torch.inference_mode():
+    # vLLM asks for several collections with each model, which would take most of a test's time.
+    with set_current_vllm_config(config), torch.inference_mode(), mock.patch("gc.collect"):
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         try:
             ensure_model_parallel_initialized(1, 1)
