@@ -17,6 +17,8 @@ from latenta.backends.interface import watching
 def frozen_heap():
     """Collections skip the imported modules. Each would take half a second."""
     gc.freeze()
+    yield
+    gc.unfreeze()  # At exit, nanobind would report what is frozen as a leak.
 
 
 @pytest.fixture
