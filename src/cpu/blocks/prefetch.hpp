@@ -27,6 +27,11 @@ inline constexpr Index kWorkToLoadLine = 4;
   __builtin_prefetch(address, 0, 2);
 }
 
+/// Asks for a short row all at once.
+[[gnu::always_inline]] inline void prefetch_row(const std::byte* row, Index bytes) {
+  for (Index at = 0; at < bytes; at += kCacheLine) prefetch_line(row + at);
+}
+
 /// A stretch of addresses, from the start of a cache line.
 struct Lines {
   std::uintptr_t begin;

@@ -65,8 +65,7 @@ void rotate_heads(const TensorView& heads, Index token, Index width,
   std::byte* first = heads.at(token);
   for (Index head = 0; head < count; ++head) {
     std::byte* row = first + head * stride;
-    for (Index at = 0; at < width * size_of(kType); at += kCacheLine)
-      prefetch_line(row + ahead + at);
+    prefetch_row(row + ahead, width * size_of(kType));
     rotation.apply(row);
   }
 }

@@ -13,6 +13,8 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
+constexpr Index kTwoVectors = Index{2} * kLanes;
+
 float* take_floats(Arena& arena, Index count) { return arena.take<float>(count + kLanes); }
 
 /// What is the same for all tokens.
@@ -107,7 +109,7 @@ template <DType kType, typename Use>
     use(i, values);
   };
   Index i = 0;
-  for (; i + kLanes + kLanes <= width; i += Index{2} * kLanes) {
+  for (; i + kTwoVectors <= width; i += kTwoVectors) {
     take(i, kLanes, squares[0]);
     take(i + kLanes, kLanes, squares[1]);
   }
@@ -163,14 +165,7 @@ struct HeadPass {
   [[nodiscard]] float factor_for(float squares) const {
     return eps ? 1 / std::sqrt(squares * (1 / static_cast<float>(width)) + *eps) : 1;
   }
-
-  [[gnu::always_inline]] void prefetch_after(const std::byte* row, DType dtype) const {
-    for (Index at = 0; at < width * size_of(dtype); at += kCacheLine)
-      prefetch_line(row + ahead + at);
-  }
 };
-
-constexpr Index kTwoVectors = Index{2} * kLanes;
 
 /// As in Qwen's models: normed first, with the leading channels turned in halves of whole vectors.
 bool stays_in_registers(const HeadPass& pass) {
@@ -199,7 +194,7 @@ void pass_heads_in_registers(const HeadPass pass, const HeadRowsScratch rows) {
   std::array<float, 4> factors{};
   for (Index head = 0; head < pass.count; ++head) {
     std::byte* row = pass.first + head * pass.stride;
-    pass.prefetch_after(row, kType);
+    prefetch_row(row + pass.ahead, pass.width * size_of(kType));
     if (head % 4 == 0) factors = four_factors<kType>(pass, head);
     const Vec factor = splat(factors[head % 4]);
     const auto weighed = [&](Index i) __attribute__((always_inline)) {
@@ -229,7 +224,7 @@ void pass_heads(const HeadPass pass, const HeadRowsScratch rows) {
   const bool before = pass.eps && !pass.norm_after;
   for (Index head = 0; head < pass.count; ++head) {
     std::byte* row = pass.first + head * pass.stride;
-    pass.prefetch_after(row, kType);
+    prefetch_row(row + pass.ahead, pass.width * size_of(kType));
     float squares = widen_head<kType>(row, pass.width, before ? pass.gains : nullptr, rows.head);
     turn_head(rows.head + pass.turned.begin, pass.turned.size() / 2, pass.adjacent, rows.cos,
               rows.sin);

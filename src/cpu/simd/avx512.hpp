@@ -106,7 +106,7 @@ inline bool has_nan_or_subnormal(Vec a, Vec b) {
 /// Pairs of the nearest bfloat16 values, ties to even. Subnormal numbers become zero.
 inline Vec round_and_zip(Vec a, Vec b) {
   constexpr Bits kLane{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  const auto both = std::bit_cast<__m512i>(_mm512_cvtne2ps_pbh(b, a));
+  const auto both = std::bit_cast<__m512i>(pack_bfloat16(a, b));
   return std::bit_cast<Vec>(
       _mm512_permutexvar_epi16(std::bit_cast<__m512i>(kLane * 0x10001 + (16 << 16)), both));
 }
