@@ -3,6 +3,8 @@
 #include <nanobind/stl/tuple.h>
 #include <sys/mman.h>
 
+#include "core/nz.hpp"
+
 namespace latenta::bindings {
 namespace {
 
@@ -84,6 +86,10 @@ LatentCache CacheOperands::cache() const {
     return known ? static_cast<DType>(number) : DType::kOther;
   };
   std::span<const std::int32_t> n = *entry;
+  if (n.size() == 1 && n[0] == kStrip) {
+    cache.nz = true;
+    return cache;
+  }
   if (n.size() == 6) {
     return LatentCache::from_entries(cache.latent,
                                      {dtype(n[0]), n[1], n[2], dtype(n[3]), n[4], n[5] != 0});

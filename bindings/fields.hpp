@@ -144,10 +144,11 @@ class Operator {
 #define FIELD(name) field(#name, &Call::name)
 #define RESULT(name, alias) field(#name, &Call::name, alias)
 
-/// The members of an EntryLayout, or those of each RowPart in turn, with a dtype as its number.
+/// The members of an EntryLayout, or those of each RowPart in turn, with a dtype as its number. Or,
+/// for the NZ layout, only the bytes of a strip.
 using Entry = std::optional<std::vector<std::int32_t>>;
 
-/// A cache, as a schema has it. With `entry`, `latent` holds bytes.
+/// A cache, as a schema has it. With entries or parts, `latent` holds bytes.
 struct CacheOperands {
   [[nodiscard]] LatentCache cache() const;
 

@@ -153,6 +153,9 @@ void define_preprocess(nb::module_& module) {
       .RESULT(q_inner, 'e')
       .CACHE_SCALES('f')
       .FIELD(weight_scales)
+      .FIELD(q_factors)
+      .FIELD(per_channel)
+      .FIELD(ascend_rounding)
       .define(module, [](Call& call, const Context& context) {
         MlaWeights& weights = call.weights;
         weights.pairing = pairing_named("mla_preprocess", call.pairing);
@@ -237,6 +240,28 @@ void define_attention(nb::module_& module) {
         .other_options()
         .define(module, varlen_attention);
   }
+  {
+    using Call = PagedAttentionArgs;
+    Operator<Call>("paged_attention")
+        .FIELD(q)
+        .FIELD(k_cache)
+        .FIELD(v_cache)
+        .FIELD(block_table)
+        .FIELD(seq_lens)
+        .FIELD(cu_seqlens_q)
+        .FIELD(q_rope)
+        .FIELD(rope_cache)
+        .FIELD(nz)
+        .FIELD(scale)
+        .FIELD(causal)
+        .FIELD(round_probabilities)
+        .FIELD(batch_invariant)
+        .RESULT(out, 'a')
+        .RESULT(lse, 'b')
+        .with_defaults()
+        .other_options()
+        .define(module, paged_attention);
+  }
   struct Call : MergeStatesArgs {
     std::vector<TensorView> all_outs;
     std::vector<TensorView> all_lses;
@@ -273,6 +298,9 @@ void define_products(nb::module_& module) {
         .FIELD(b_scale)
         .FIELD(group_size)
         .RESULT(out, 'a')
+        .with_defaults()
+        .FIELD(bias)
+        .FIELD(round_to_bias)
         .define(module, bmm_transpose_fp8);
   }
   struct Call : ProjectArgs {

@@ -36,6 +36,7 @@ DType dtype_of(dlpack::dtype dtype) {
   if (is(Code::Int, 16)) return DType::kInt16;
   if (is(Code::Int, 8)) return DType::kInt8;
   if (is(Code::Float8_E4M3FN, 8)) return DType::kFloat8E4M3;
+  if (is(Code::Float8_E4M3FNUZ, 8)) return DType::kFloat8E4M3Fnuz;
   if (is(Code::UInt, 8)) return DType::kUInt8;
   return is(Code::Bool, 8) ? DType::kBool : DType::kOther;
 }

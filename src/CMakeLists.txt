@@ -33,6 +33,7 @@ add_library(latenta STATIC
   ops/mla_preprocess.cpp
   ops/mrope.cpp
   ops/pack_weight.cpp
+  ops/paged_attention.cpp
   ops/project.cpp
   ops/projection_check.cpp
   ops/row_parts.cpp
@@ -112,6 +113,7 @@ function(latenta_add_isa name supported)
     cpu/blocks/quantise.cpp
     cpu/blocks/scaled.cpp
     cpu/blocks/selection.cpp
+    cpu/blocks/strips.cpp
     cpu/blocks/tile_loader.cpp
     cpu/kernels/bmm_transpose.cpp
     cpu/kernels/cache.cpp
@@ -123,6 +125,7 @@ function(latenta_add_isa name supported)
     cpu/kernels/mla_preprocess.cpp
     cpu/kernels/mrope.cpp
     cpu/kernels/norm_rope.cpp
+    cpu/kernels/paged_attention.cpp
     cpu/kernels/probes.cpp
     cpu/kernels/project.cpp
     cpu/kernels/sparse_mla.cpp

@@ -22,15 +22,20 @@ void bmm_transpose(const BmmTransposeArgs& args, const Context& context);
 [[nodiscard]] std::size_t workspace_size(const BmmTransposeArgs& args, const Context& context = {});
 
 struct BmmTransposeFp8Args {
-  TensorView a{};        ///< [T, H, K]
-  TensorView b{};        ///< [H, K, N], kFloat8E4M3; dense along K or along N
+  TensorView a{};  ///< [T, H, K]
+  /// [H, K, N]: kFloat8E4M3, kFloat8E4M3Fnuz or kInt8; dense along K or along N
+  TensorView b{};
   TensorView b_scale{};  ///< [1] or [H], float32
   std::int64_t group_size = 128;
-  TensorView out{};  ///< Result [T, H, N], any value dtype
+  TensorView out{};                  ///< Result [T, H, N], any value dtype
+  std::optional<TensorView> bias{};  ///< [H, N], any value dtype
+  /// As AITER's kernel does: rounds to the bias's dtype, both before and after adding it.
+  bool round_to_bias = false;
 };
 
-/// out = b_scale * sum_g s_g * (e4m3(a_g / s_g) . b_g), over the groups along K of each row of `a`,
-/// with s_g = max(max|a_g|, 1e-10) / 448. The last group may be short. Needs no fp8 arithmetic.
+/// out = b_scale * sum_g s_g * (code(a_g / s_g) . b_g) + bias, over the groups along K of each row
+/// of `a`; the last may be short. `code` rounds to b's dtype, and s_g is max(max|a_g|, 1e-10) over
+/// that dtype's largest value: 448, 240 or 127. Needs no fp8 arithmetic.
 void bmm_transpose_fp8(const BmmTransposeFp8Args& args, const Context& context);
 
 [[nodiscard]] std::size_t workspace_size(const BmmTransposeFp8Args& args,

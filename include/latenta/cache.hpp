@@ -40,6 +40,9 @@ struct LatentCache {
   /// `latent` is kUInt8 [pages, page_size, bytes] with dense pages, and C and R are the sums of the
   /// parts' widths. Rope parts lie in the bytes of `rope`; if its rows are empty, in `latent`'s.
   RowPartList parts{};
+  /// Ascend's NZ layout, for those operators and mla_preprocess. `latent` and `rope` have dense
+  /// pages, within which rows are cut into strips of 32 bytes: all rows' first strips come first.
+  bool nz = false;
 
   /// Views of `entries`, kUInt8 [pages, page_size, layout.bytes()].
   [[nodiscard]] static LatentCache from_entries(const TensorView& entries,

@@ -14,6 +14,7 @@
 #include "latenta/mla_decode.hpp"
 #include "latenta/mla_preprocess.hpp"
 #include "latenta/mrope.hpp"
+#include "latenta/paged_attention.hpp"
 #include "latenta/project.hpp"
 #include "latenta/row_parts.hpp"
 #include "latenta/runtime.hpp"

@@ -39,6 +39,13 @@ struct MlaDecodeArgs {
   /// Of the keys that a query would see, it sees only the newest so many.
   std::optional<std::int64_t> window{};
   std::span<const Segment> segments{};  ///< More keys, in the same softmax
+  /// [T]. Query t sees none of the first `first_visible[t]` keys of its sequence.
+  std::optional<TensorView> first_visible{};
+  /// [B or 1, Lq, Lk] or larger; kBool, kInt8 or kUInt8. Where it is not zero, query i of a
+  /// sequence does not see its key j.
+  std::optional<TensorView> hide{};
+  /// [T, H], float32. `q_latent` is then kInt8, like the cache, and stands for itself times this.
+  std::optional<TensorView> q_scale{};
 };
 
 /// Attention in the latent space, over a paged cache:

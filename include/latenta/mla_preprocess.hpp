@@ -44,6 +44,13 @@ struct MlaPreprocessArgs {
   TensorView q{};                       ///< Result [T, H, C] if absorb, else [T, H, N]
   TensorView q_rope{};                  ///< Result [T, H, R]
   std::optional<TensorView> q_inner{};  ///< Result [T, Q]; present exactly when q_down is
+  /// [H], float32. `q` is then kInt8: the absorbed query, rounded as ever, times its head's factor.
+  std::optional<TensorView> q_factors{};
+  /// `cos_sin` is [P, 2R], with a cosine and a sine for each channel. Needs Pairing::kHalves.
+  bool per_channel = false;
+  /// Rounds where Ascend's kernel does: each projection's result to the activations' dtype, and
+  /// each value to float16 before it becomes int8. An int8 q_up takes q_inner unrounded.
+  bool ascend_rounding = false;
 };
 
 /// Everything between the hidden state and attention:

@@ -37,6 +37,11 @@ struct VarlenAttentionArgs {
   std::optional<TensorView> sink{};
   /// Of the keys that a query would see, it sees only the newest so many.
   std::optional<std::int64_t> window{};
+  /// [T]. Query t sees none of the first `first_visible[t]` keys of its sequence.
+  std::optional<TensorView> first_visible{};
+  /// [B or 1, Lq, Lk] or larger; kBool, kInt8 or kUInt8. Where it is not zero, query i of a
+  /// sequence does not see its key j.
+  std::optional<TensorView> hide{};
 };
 
 /// out = softmax(scale * (q . k + q_rope . k_rope)) . v within each sequence.

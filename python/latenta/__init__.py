@@ -36,7 +36,7 @@ from latenta.layer.pages import OutOfPagesError, PageAllocator
 from latenta.models import files as _files  # noqa: F401 - provides MLAWeights.from_pretrained
 from latenta.models.rope_tables import rope_table_for
 from latenta.ops import indexer as _indexer  # noqa: F401 - provides IndexerWeights' methods
-from latenta.ops.attention import merge_states, mla_decode, varlen_attention
+from latenta.ops.attention import merge_states, mla_decode, paged_attention, varlen_attention
 from latenta.ops.bmm import bmm_transpose, bmm_transpose_fp8
 from latenta.ops.cache import read_cache, slots_of, write_cache
 from latenta.ops.compress import compress
@@ -120,6 +120,7 @@ __all__ = [
     "mla_decode",
     "mla_preprocess",
     "mrope",
+    "paged_attention",
     "project",
     "read_cache",
     "reference",

@@ -8,16 +8,19 @@
 /// Each option's type and name. An operator has those that its public struct declares, which is
 /// also where they are explained. This list takes them to the kernels, and into the `torch.ops`
 /// schemas; new ones go last.
-#define LATENTA_ATTENTION_OPTIONS(X)       \
-  X(float, scale)                          \
-  X(bool, causal)                          \
-  X(bool, round_probabilities)             \
-  X(bool, batch_invariant)                 \
-  X(std::optional<TensorView>, max_logits) \
-  X(std::optional<TensorView>, visible)    \
-  X(bool, integer_products)                \
-  X(std::optional<TensorView>, sink)       \
-  X(std::optional<Index>, window)
+#define LATENTA_ATTENTION_OPTIONS(X)          \
+  X(float, scale)                             \
+  X(bool, causal)                             \
+  X(bool, round_probabilities)                \
+  X(bool, batch_invariant)                    \
+  X(std::optional<TensorView>, max_logits)    \
+  X(std::optional<TensorView>, visible)       \
+  X(bool, integer_products)                   \
+  X(std::optional<TensorView>, sink)          \
+  X(std::optional<Index>, window)             \
+  X(std::optional<TensorView>, first_visible) \
+  X(std::optional<TensorView>, hide)          \
+  X(std::optional<TensorView>, q_scale)
 
 namespace latenta {
 

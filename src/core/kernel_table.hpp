@@ -13,6 +13,7 @@
 #include "latenta/mla_decode.hpp"
 #include "latenta/mla_preprocess.hpp"
 #include "latenta/mrope.hpp"
+#include "latenta/paged_attention.hpp"
 #include "latenta/project.hpp"
 #include "latenta/sparse_mla.hpp"
 #include "latenta/topk_indices.hpp"
@@ -53,6 +54,7 @@ struct KernelTable {
   const Kernel<MlaPreprocessArgs>* mla_preprocess;
   const Kernel<MlaDecodeArgs>* mla_decode;
   const Kernel<VarlenAttentionArgs>* varlen_attention;
+  const Kernel<PagedAttentionArgs>* paged_attention;
   const Kernel<MergeStatesArgs>* merge_states;
   const Kernel<BmmTransposeArgs>* bmm_transpose;
   const Kernel<BmmTransposeFp8Args>* bmm_transpose_fp8;

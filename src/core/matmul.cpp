@@ -25,13 +25,14 @@ QuantisedRows QuantisedRows::fitted_to(const TensorView& input) const {
   return {values.narrow(0, 0, input.shape[0]), scales.narrow(0, 0, input.shape[0])};
 }
 
-QuantisedRows take_quantised_rows(Arena& arena, Index tokens, const Projection& projection) {
+QuantisedRows take_quantised_rows(Arena& arena, Index tokens, const Projection& projection,
+                                  bool through_float16) {
   if (projection.weight.dtype != DType::kInt8) return {};
   const Index inputs = projection.weight.shape[1];
   const Index pitch = round_up(inputs, kCacheLine);
   QuantisedRows rows{
       TensorView::dense(arena.take<std::byte>(tokens * pitch), DType::kInt8, {tokens, pitch}),
-      TensorView::dense(arena.take<float>(tokens), DType::kFloat32, {tokens})};
+      TensorView::dense(arena.take<float>(tokens), DType::kFloat32, {tokens}), through_float16};
   rows.values.shape[1] = inputs;
   return rows;
 }
@@ -77,13 +78,15 @@ Matmul matmul_of(const BmmTransposeFp8Args& args) {
   const Index columns = std::max<Index>(args.b.shape[2], 1);
   return {.a = args.a,
           .b = args.b,
+          .bias = args.bias,
           .b_scales = BlockScales{.grid = as_column(args.b_scale),
                                   .block_rows = columns,
                                   .block_columns = kWhole,
                                   .first_row = 0,
                                   .head_rows = columns,
                                   .rows_along_k = false},
-          .a_group = std::min(args.group_size, round_up(args.a.shape[2] + 1, kWeightBlock))};
+          .a_group = std::min(args.group_size, round_up(args.a.shape[2] + 1, kWeightBlock)),
+          .round_to_bias = args.round_to_bias && args.bias};
 }
 
 }  // namespace latenta

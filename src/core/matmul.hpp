@@ -19,6 +19,19 @@ constexpr bool is_quantised(DType dtype) {
   return dtype == DType::kFloat8E4M3 || dtype == DType::kInt8;
 }
 
+/// The values of an 8-bit dtype: three bits of fraction, but steps of at least `least_power` / 8.
+struct CodeGrid {
+  float largest;
+  float least_power;
+  std::uint32_t exponent_bits;  ///< Of a float; none if all steps are the least
+};
+
+constexpr CodeGrid grid_of(DType codes) {
+  if (codes == DType::kInt8) return {kLargestInt8, 8, 0};
+  if (codes == DType::kFloat8E4M3Fnuz) return {240, 1.0F / 128, 0x7F800000};
+  return {kLargestFloat8, 1.0F / 64, 0x7F800000};
+}
+
 /// Scales of blocks of a matrix, whose rows `b` [H, K, N] draws on head by head.
 struct BlockScales {
   TensorView grid;  ///< [blocks down, blocks across], float32
@@ -49,8 +62,9 @@ struct Matmul {
   std::optional<TensorView> bias{};
   std::optional<BlockScales> b_scales{};    ///< `b` is 8-bit, and `a` is not
   std::optional<IntegerScales> integers{};  ///< Both are int8, with one head
-  Index a_group = 0;    ///< If set, `a` is rounded to fp8 in groups of so many; needs `b_scales`
+  Index a_group = 0;    ///< If set, `a` is rounded to b's dtype in groups of so many
   bool packed = false;  ///< `b` has only the shape of a weight from `pack_weight`
+  bool round_to_bias = false;
 
   /// Whether each output column's weights lie together, as in a torch.nn.Linear.
   [[nodiscard]] bool dense_along_k() const { return b.strides[2] != 1 && b.shape[2] > 1; }
@@ -58,8 +72,9 @@ struct Matmul {
 
 /// Room for the int8 form of a projection's input.
 struct QuantisedRows {
-  TensorView values;  ///< [T, inputs]
-  TensorView scales;  ///< [T]
+  TensorView values;             ///< [T, inputs]
+  TensorView scales;             ///< [T]
+  bool through_float16 = false;  ///< Values are rounded to that first
 
   /// The part of it that `input` [T, inputs] fills.
   [[nodiscard]] QuantisedRows fitted_to(const TensorView& input) const;
@@ -68,7 +83,8 @@ struct QuantisedRows {
 class Arena;
 
 /// Takes none unless the weight is int8.
-QuantisedRows take_quantised_rows(Arena& arena, Index tokens, const Projection& projection);
+QuantisedRows take_quantised_rows(Arena& arena, Index tokens, const Projection& projection,
+                                  bool through_float16 = false);
 
 /// None unless the projection quantises its input.
 std::optional<RowQuantiser> quantiser_of(const Projection& projection);

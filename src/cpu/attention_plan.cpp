@@ -145,14 +145,19 @@ Range AttentionPlan::visible_keys(Index b, Index row) const {
   if (shape_.visible != nullptr)
     end = std::min(end, std::max<Index>(index_at(*shape_.visible, token), 0) - plan.dropped);
   end = std::max<Index>(end, 0);
-  return {std::max<Index>(end - shape_.window.value_or(end), 0), end};
+  Index begin = std::max<Index>(end - shape_.window.value_or(end), 0);
+  if (shape_.first_visible != nullptr) {
+    const Index first = std::max<Index>(index_at(*shape_.first_visible, token), 0) - plan.dropped;
+    begin = std::clamp(first, begin, end);
+  }
+  return {begin, end};
 }
 
 Range AttentionPlan::visible_to_any(Index b, Range rows) const {
   Range any{visible_keys(b, rows.begin).begin, visible_keys(b, rows.end - 1).end};
-  // Only `visible` lets a later token see less. The last step may end within a token.
-  for (Index row = rows.begin; shape_.visible != nullptr && row < rows.end + shape_.group;
-       row += shape_.group) {
+  // Only bounds of its own let a later token see less. The last step may end within a token.
+  const bool any_order = shape_.visible != nullptr || shape_.first_visible != nullptr;
+  for (Index row = rows.begin; any_order && row < rows.end + shape_.group; row += shape_.group) {
     const Range own = visible_keys(b, std::min(row, rows.end - 1));
     any = {std::min(any.begin, own.begin), std::max(any.end, own.end)};
   }

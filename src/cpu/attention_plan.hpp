@@ -35,6 +35,7 @@ struct AttentionShape {
   bool causal = false;
   const TensorView* visible = nullptr;  ///< If set, the most keys that each token sees
   std::optional<Index> window{};        ///< If set, a token sees only the newest so many of those
+  const TensorView* first_visible = nullptr;  ///< If set, the keys that each token passes over
 };
 
 struct SequencePlan {

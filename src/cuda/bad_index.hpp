@@ -30,6 +30,10 @@ enum class BadIndex : std::uint8_t {
   kMropeSlot,
   kCompressedLength,
   kCompressedState,
+  kPagedOffsets,
+  kPagedLength,
+  kPagedPage,
+  kHide,
 };
 
 }  // namespace latenta::cuda

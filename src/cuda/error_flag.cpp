@@ -47,6 +47,17 @@ std::string_view describe(cuda::BadIndex bad) {
              "rows are NaN";
     case kVarlenLength:
       return "varlen_attention: k_lens or k_starts reached outside k, so a sequence's rows are NaN";
+    case kPagedOffsets:
+      return "paged_attention: cu_seqlens_q did not rise from 0 to the number of queries, so all "
+             "rows are NaN";
+    case kPagedLength:
+      return "paged_attention: seq_lens had a length that block_table cannot hold, so its rows "
+             "are NaN";
+    case kPagedPage:
+      return "paged_attention: block_table had a page outside the cache, so rows that read it are "
+             "NaN";
+    case kHide:
+      return "attention: hide did not cover a sequence's queries and keys, so its rows are NaN";
     case kMropePosition:
       return "mrope: positions had no row of cos_sin for a token, so its rotated channels are NaN";
     case kIndexOffsets:

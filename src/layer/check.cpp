@@ -204,7 +204,7 @@ void LayerCheck::pages(const Step& step, const Context& context) const {
   HostIndices host(check_, context);
   if (!host.readable()) return;
   const Named tokens{"slots", step.slots};
-  plan_fits_lengths(check_pages(check_, host, step, tokens, layer_.cache));
+  plan_fits_lengths(check_pages(check_, host, step, tokens, layer_.cache.latent));
   if (!stages::is_fused(layer_.weights)) positions(step, host);
   if (!layer_.key_cache) return;
   if (const Index rate = stages::pooling_rate(layer_.weights); rate > 1) {
@@ -223,7 +223,7 @@ void LayerCheck::pages(const Step& step, const Context& context) const {
   check_.slots(host(step.key_slots.value_or(step.slots)), *layer_.key_cache);
   Step keys = step;
   keys.block_table = step.key_block_table.value_or(step.block_table);
-  check_pages(check_, host, keys, tokens, *layer_.key_cache);
+  check_pages(check_, host, keys, tokens, layer_.key_cache->latent);
 }
 
 void LayerCheck::plan_fits_lengths(const Step& step) const {

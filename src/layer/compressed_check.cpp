@@ -14,6 +14,7 @@ namespace {
 
 Index width_of_rows(const Check& check, std::string_view name, const LatentCache& cache,
                     Named like) {
+  check.not_nz(name, cache);
   const CacheShape shape = check_any_cache(check, cache);
   check.that(shape.rope_dim == 0 && cache.rope.dtype == like.view->dtype, name,
              " must have no rope part, and the dtype of ", like.name, ", got R=", shape.rope_dim,

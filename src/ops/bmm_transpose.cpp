@@ -24,13 +24,15 @@ Check check_shapes(const BmmTransposeFp8Args& args) {
   const Index heads = args.a.shape[1];
   const Named b{"b", args.b};
   const Shape b_shape = {{"H", heads}, {"K", args.a.shape[2]}, {"N"}};
-  check.exactly(DType::kFloat8E4M3, b, b_shape);
+  const bool is_other = args.b.dtype == DType::kInt8 || args.b.dtype == DType::kFloat8E4M3Fnuz;
+  check.exactly(is_other ? args.b.dtype : DType::kFloat8E4M3, b, b_shape);
   check.matrix(b, b_shape, b);
   check.exactly(DType::kFloat32, {"b_scale", args.b_scale}, {{"1 or H"}});
   check.that(args.b_scale.shape[0] == 1 || args.b_scale.shape[0] == heads,
              "b_scale must have one value, or one for each of the ", heads, " heads, got ",
              args.b_scale.shape[0]);
   check.that(args.group_size > 0, "group_size must be at least 1, got ", args.group_size);
+  check.values({"bias", args.bias}, {{"H", heads}, {"N", args.b.shape[2]}});
   check.values({"out", args.out}, {{"T", args.a.shape[0]}, {"H", heads}, {"N", args.b.shape[2]}});
   return check;
 }
@@ -49,7 +51,8 @@ std::size_t workspace_size(const BmmTransposeArgs& args, const Context& context)
 
 void bmm_transpose_fp8(const BmmTransposeFp8Args& args, const Context& context) {
   const Check check = check_shapes(args);
-  check.results({{"out", args.out}}, {{"a", args.a}, {"b", args.b}, {"b_scale", args.b_scale}});
+  check.results({{"out", args.out}},
+                {{"a", args.a}, {"b", args.b}, {"b_scale", args.b_scale}, {"bias", args.bias}});
   launch(check, &KernelTable::bmm_transpose_fp8, args, context);
 }
 

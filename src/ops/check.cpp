@@ -5,6 +5,7 @@
 #include <span>
 
 #include "core/matmul.hpp"
+#include "core/nz.hpp"
 #include "core/overlap.hpp"
 #include "cuda/backend.hpp"
 
@@ -158,7 +159,33 @@ void Check::finite(std::string_view name, float value) const {
   that(std::isfinite(value), name, " must be finite in float32, got ", value);
 }
 
+void Check::codes(DType dtype, Named tensor, Shape shape) const {
+  exactly(dtype, tensor, shape);
+  rows(tensor, shape);
+}
+
+void Check::strips(Named pages) const {
+  if (pages.view == nullptr || pages.view->size() == 0) return;
+  const TensorView& view = *pages.view;
+  const Index width = view.shape[view.rank - 1];
+  that(width * size_of(view.dtype) % kStrip == 0, pages.name,
+       " must have rows of whole 32-byte strips in the NZ layout, got ", width, " of ",
+       name_of(view.dtype));
+  that(view.shape[1] == 1 || view.strides[1] == width, pages.name,
+       " must have dense pages in the NZ layout, got strides ", describe(view.strides, view.rank));
+}
+
+void Check::not_nz(std::string_view name, const LatentCache& cache) const {
+  that(!cache.nz, name, " must not have the NZ layout, which only mla_preprocess, mla_decode, ",
+       "sparse_mla, write_cache and read_cache take");
+}
+
 CacheShape Check::cache(const LatentCache& cache) const {
+  not_nz("the cache", cache);
+  return plain_or_nz_cache(cache);
+}
+
+CacheShape Check::plain_or_nz_cache(const LatentCache& cache) const {
   that(cache.parts.empty(), "the cache must not be made of parts, which only mla_decode, ",
        "sparse_mla, write_cache and read_cache take");
   const Named latent{"cache.latent", cache.latent};
@@ -180,6 +207,10 @@ CacheShape Check::cache(const LatentCache& cache) const {
          "cache.scale must have groups that split C=", shape[2], " evenly, got ", groups);
   }
   that(shape[1] > 0, "cache.latent must have a page size of at least 1, got ", shape[1]);
+  if (cache.nz) {
+    strips(latent);
+    strips(rope);
+  }
   return {shape[0], shape[1], shape[2], cache.rope.shape[2]};
 }
 

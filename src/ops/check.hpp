@@ -85,7 +85,14 @@ class Check {
   void finite(std::string_view name, float value) const;
   /// GPU kernels count the rows of `queries` [T, H, ...] in 32 bits.
   void attention_rows(Named queries) const;
+  /// Whose rows are plain.
   [[nodiscard]] CacheShape cache(const LatentCache& cache) const;
+  [[nodiscard]] CacheShape plain_or_nz_cache(const LatentCache& cache) const;
+  void not_nz(std::string_view name, const LatentCache& cache) const;
+  /// That [pages, page_size, ..., width] can be read in the NZ layout.
+  void strips(Named pages) const;
+  /// Of one dtype, with a dense last axis.
+  void codes(DType dtype, Named tensor, Shape shape) const;
 
   // Memory.
 

@@ -28,6 +28,7 @@ void check_state(const Check& check, const CompressArgs& args) {
 Check check_shapes(const CompressArgs& args) {
   const Check check("compress", {"values", args.values});
   const CacheShape cache = check_any_cache(check, args.cache);
+  check.not_nz("the cache", args.cache);
   check.that(cache.rope_dim == 0, "the cache must have no rope part, got R=", cache.rope_dim);
   check.that(args.rate >= 1 && args.rate < Index{1} << 30, "rate must be in [1, 2^30), got ",
              args.rate);

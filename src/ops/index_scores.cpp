@@ -24,7 +24,8 @@ Check check_shapes(const IndexScoresArgs& args) {
 
 void check_lengths(const Check& check, const IndexScoresArgs& args, const Context& context) {
   if (HostIndices host(check, context); host.readable()) {
-    const IndexScoresArgs read = check_pages(check, host, args, {"q", args.q}, args.key_cache);
+    const IndexScoresArgs read =
+        check_pages(check, host, args, {"q", args.q}, args.key_cache.latent);
     check.lengths({"seq_lens", read.seq_lens}, args.out.shape[1]);
   }
 }

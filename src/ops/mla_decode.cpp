@@ -13,7 +13,14 @@ Check check_shapes(const MlaDecodeArgs& args) {
   const Check check("mla_decode", {"the cache", args.cache.latent});
   const CacheShape cache = check_any_cache(check, args.cache);
   const Named like{"the cache", args.cache.rope};
-  check.values({"q_latent", args.q_latent}, {{"T"}, {"H"}, {"C", cache.latent_dim}}, like);
+  const Shape queries{{"T"}, {"H"}, {"C", cache.latent_dim}};
+  check.that(args.q_scale || args.q_latent.dtype != DType::kInt8,
+             "q_scale must be given with a q_latent of int8");
+  if (args.q_scale) {
+    check.codes(DType::kInt8, {"q_latent", args.q_latent}, queries);
+  } else {
+    check.values({"q_latent", args.q_latent}, queries, like);
+  }
   check.attention_rows({"q_latent", args.q_latent});
   const Dim tokens{"T", args.q_latent.shape[0]};
   const Dim heads{"H", args.q_latent.shape[1]};
@@ -39,7 +46,7 @@ void mla_decode(const MlaDecodeArgs& args, const Context& context) {
                {"seq_lens", args.seq_lens},
                {"cu_seqlens_q", args.cu_seqlens_q}});
   if (HostIndices host(check, context); host.readable()) {
-    check_pages(check, host, args, {"q_latent", args.q_latent}, args.cache);
+    check_pages(check, host, args, {"q_latent", args.q_latent}, args.cache.latent);
   }
   if (!args.segments.empty()) return attend_segments(check, args, context);
   launch(check, &KernelTable::mla_decode, args, context);

@@ -85,7 +85,7 @@ bool rotates(const MlaPreprocessArgs& args) {
 
 Check check_shapes(const MlaPreprocessArgs& args) {
   const Check check("mla_preprocess", {"the cache", args.cache.latent});
-  const CacheShape cache = check.cache(args.cache);
+  const CacheShape cache = check.plain_or_nz_cache(args.cache);
   const Named like{"the cache", args.cache.rope};
   check.values({"hidden", args.hidden}, {{"T"}, {"D"}}, like);
   const Index nope_dim = check_weights(check, args, cache);
@@ -98,13 +98,22 @@ Check check_shapes(const MlaPreprocessArgs& args) {
     check.that(args.cos_sin && args.positions,
                "cos_sin and positions must be given unless weights.pairing is none, got no ",
                args.cos_sin ? "positions" : "cos_sin");
-    check.values({"cos_sin", args.cos_sin}, {{"P"}, rope});
+    check.that(!args.per_channel || args.weights.pairing == Pairing::kHalves,
+               "per_channel needs weights.pairing to be halves");
+    check.values({"cos_sin", args.cos_sin},
+                 {{"P"}, args.per_channel ? Dim{"2R", 2 * cache.rope_dim} : rope});
     check.indices({"positions", args.positions}, {tokens});
   }
   check.indices({"slots", args.slots}, {tokens});
   check.exactly(DType::kFloat32, {"query_scale", args.query_scale}, {tokens});
   const Dim width = args.absorb ? Dim{"C", cache.latent_dim} : Dim{"N", nope_dim};
-  check.values({"q", args.q}, {tokens, heads, width}, like);
+  if (args.q_factors) {
+    check.that(args.absorb, "q_factors must be left out without absorb");
+    check.exactly(DType::kFloat32, {"q_factors", args.q_factors}, {heads});
+    check.codes(DType::kInt8, {"q", args.q}, {tokens, heads, width});
+  } else {
+    check.values({"q", args.q}, {tokens, heads, width}, like);
+  }
   check.values({"q_rope", args.q_rope}, {tokens, heads, rope}, like);
   return check;
 }
@@ -144,6 +153,7 @@ void mla_preprocess(const MlaPreprocessArgs& args, const Context& context) {
                           {"positions", used.positions},
                           {"slots", used.slots},
                           {"query_scale", used.query_scale},
+                          {"q_factors", used.q_factors},
                           fixed_scale(used.cache),
                           parts.q_norm.weight,
                           parts.q_norm.bias,

@@ -3,8 +3,7 @@
 
 #include <algorithm>
 
-#include "core/attention_options.hpp"
-#include "ops/check.hpp"
+#include "ops/attention_check.hpp"
 #include "ops/host_indices.hpp"
 
 namespace latenta {
@@ -18,6 +17,7 @@ void check_sequences(const Check& check, const Args& args, Named queries) {
   check.that(args.cu_seqlens_q || queries.view->shape[0] == sequences, "without cu_seqlens_q, ",
              queries.name, " must have one token for each of the ", sequences,
              " entries of seq_lens, got ", queries.view->shape[0]);
+  check_hide(check, options_of(args).hide, sequences);
 }
 
 /// Pages that lie wholly before every query's window may have been given away.
@@ -28,21 +28,22 @@ Index first_key_read(const Args& args, const AttentionOptions& options, Index b,
   return std::max<Index>(length - later - std::min(*options.window, length), 0);
 }
 
-/// Checks the index values, and returns `given` with them readable.
+/// Checks the index values, and returns `given` with them readable. `cache` is any tensor of pages.
 template <typename Args>
 Args check_pages(const Check& check, HostIndices& host, const Args& given, Named queries,
-                 const LatentCache& cache) {
+                 const TensorView& cache) {
   const Args args = host.fetch(given, &Args::block_table, &Args::seq_lens, &Args::cu_seqlens_q);
   check.cumulative({"cu_seqlens_q", args.cu_seqlens_q}, queries.view->shape[0], queries.name);
   const AttentionOptions options = options_of(args);
-  const Index pages = cache.latent.shape[0];
-  const Index page_size = cache.latent.shape[1];
+  const Index pages = cache.shape[0];
+  const Index page_size = cache.shape[1];
   const Index columns = args.block_table.shape[1];
   for (Index b = 0; b < args.seq_lens.shape[0]; ++b) {
     const Index length = index_at(args.seq_lens, b);
     check.that(length >= 0 && length <= columns * page_size, "seq_lens[", b, "] must be in [0, ",
                columns * page_size, "], which block_table's ", columns, " pages of ", page_size,
                " hold, got ", length);
+    check_hide_covers(check, options.hide, b, tokens_of(args.cu_seqlens_q, b).size(), length);
     const Index first = first_key_read(args, options, b, length);
     for (Index column = first / page_size; column * page_size < length; ++column) {
       const Index page = index_at(args.block_table, b, column);

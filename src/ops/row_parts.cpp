@@ -83,7 +83,8 @@ void check_pages(const Check& check, Named pages) {
 }  // namespace
 
 CacheShape check_any_cache(const Check& check, const LatentCache& cache) {
-  if (cache.parts.empty()) return check.cache(cache);
+  if (cache.parts.empty()) return check.plain_or_nz_cache(cache);
+  check.that(!cache.nz, "cache.nz must be false with parts, which have places of their own");
   check.exactly(DType::kUInt8, {"cache.latent", cache.latent},
                 {{"pages"}, {"page_size"}, {"bytes"}});
   const auto& shape = cache.latent.shape;

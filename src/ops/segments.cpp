@@ -41,7 +41,7 @@ void with_call_for(const Args& args, const Segment& segment, const Body& body) {
                                             .cu_seqlens_q = segment.cu_seqlens_q});
     call.causal = segment.causal;
     call.window = segment.window;
-    call.visible.reset();
+    call.visible = call.first_visible = call.hide = std::nullopt;
     body(mla_decode, call);
   }
 }
@@ -50,6 +50,7 @@ void with_call_for(const Args& args, const Segment& segment, const Body& body) {
 template <typename Args, typename Body>
 void for_each_call(const Check& check, const Args& args, const Body& body) {
   check.that(!options_of(args).max_logits, "max_logits must be left out with segments, got one");
+  check.that(!options_of(args).q_scale, "q_scale must be left out with segments, got one");
   for (std::size_t i = 0; i < args.segments.size(); ++i) {
     check_kind(check, args.segments[i], i);
     try {
@@ -65,7 +66,7 @@ bool is_one_list(const SparseMlaArgs& args) {
   const LatentCache& first = args.cache;
   const auto is_alike = [&](const Segment& segment) {
     const LatentCache& other = segment.cache;
-    return segment.indices && other.latent.dtype == first.latent.dtype &&
+    return segment.indices && !first.nz && !other.nz && other.latent.dtype == first.latent.dtype &&
            other.scale.has_value() == first.scale.has_value() &&
            (!other.scale || !first.scale ||
             (other.scale->shape[2] == first.scale->shape[2] &&

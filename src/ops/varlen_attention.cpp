@@ -55,13 +55,8 @@ Check check_shapes(const VarlenAttentionArgs& args) {
   } else {
     check_padded_keys(check, args, sequences);
   }
-  const Index kv_heads = args.k.shape[1];
-  check.that(kv_heads > 0 ? head_count % kv_heads == 0 : head_count == 0,
-             "k must have a number of heads that divides q's ", head_count, ", got ", kv_heads);
-  if (args.k_rope) {
-    check.that(args.k_rope->shape[1] == kv_heads || args.k_rope->shape[1] == 1,
-               "k_rope must have one head or k's ", kv_heads, ", got ", args.k_rope->shape[1]);
-  }
+  check_key_heads(check, head_count, {"k", args.k}, {"k_rope", args.k_rope}, 1);
+  check_hide(check, args.hide, sequences);
   check_options(check, options_of(args), tokens, heads, args.k.dtype);
   check.values({"out", args.out}, {tokens, heads, {"Dv", args.v.shape[args.v.rank - 1]}});
   check.exactly(DType::kFloat32, {"lse", args.lse}, {tokens, heads});
@@ -71,6 +66,11 @@ Check check_shapes(const VarlenAttentionArgs& args) {
 void check_lengths(const Check& check, const VarlenAttentionArgs& args) {
   check.cumulative({"cu_seqlens_q", args.cu_seqlens_q}, args.q.shape[0], "q");
   check.cumulative({"cu_seqlens_k", args.cu_seqlens_k}, args.k.shape[0], "k");
+  for (Index b = 0; args.hide && b + 1 < args.cu_seqlens_q.shape[0]; ++b) {
+    check_hide_covers(
+        check, args.hide, b, tokens_of(args.cu_seqlens_q, b).size(),
+        args.k_lens ? index_at(*args.k_lens, b) : tokens_of(args.cu_seqlens_k, b).size());
+  }
   if (!args.k_lens) return;
   const Index room = args.k.shape[2];
   for (Index b = 0; b < args.k_lens->shape[0]; ++b) {

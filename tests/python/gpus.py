@@ -1,5 +1,6 @@
 """Ways to run GPU kernels under a test that is written with CPU tensors."""
 
+import os
 import sys
 from contextlib import contextmanager, nullcontext
 
@@ -106,6 +107,10 @@ def in_triton(monkeypatch):
     backend = triton_backend()
     if backend.launch.INTERPRETED:
         _hurry_interpreter(monkeypatch)
+        if os.environ.get("SHAPED_FOR_ASCEND"):
+            rows = backend.options.ARCHITECTURES
+            own = rows["interpreter"]._replace(gathers=False, fp8=rows["Ascend"].fp8)
+            monkeypatch.setitem(rows, "interpreter", own)
     else:
         monkeypatch.setattr(backend.launch, "INTERPRETED", True)  # Lets CPU tensors in.
         for operators in (backend.OPERATORS, choice.PYTORCH.operators):

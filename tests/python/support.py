@@ -97,6 +97,34 @@ def quantised_like(plain, quant, groups, layout, random):
     return cache
 
 
+def in_strips(pages):
+    """[pages, P, ..., width] as [pages, ..., strips, P, 32 bytes], by the layout's own formula."""
+    count, rows, *heads, width = pages.shape
+    run = 32 // pages.itemsize
+    row, channel = torch.arange(rows)[:, None], torch.arange(width)
+    places = (channel // run * rows * run + row * run + channel % run).flatten()
+    values = (
+        pages.movedim(1, -2)
+        .flatten(-2)
+        .view({1: torch.int8, 2: torch.int16, 4: torch.int32}[pages.itemsize])
+    )
+    stored = torch.empty_like(values, memory_format=torch.contiguous_format)
+    stored[..., places] = values
+    return stored.view(pages.dtype).view(count, *heads, width // run, rows, run)
+
+
+def as_nz(cache):
+    """The same rows in the NZ layout, with gaps between the pages."""
+
+    def pages_of(x):
+        room = x.new_zeros(len(x), 2, *x.shape[1:])
+        return room[:, 1].copy_(in_strips(x).view(x.shape))
+
+    scale = None if cache.scale is None else cache.scale.clone()
+    parts = pages_of(cache.latent), pages_of(cache.rope), scale
+    return LatentCache(*parts, static_scale=cache.static_scale, nz=True)
+
+
 def _assert_within(shares, got, exact, what):
     if shares.numel() and not shares.max() <= 1:
         at = tuple(int(i) for i in torch.unravel_index(shares.argmax(), shares.shape))

@@ -23,6 +23,11 @@ def triton_backend() -> ModuleType:
     return import_module("latenta.backends.triton")
 
 
+@cache
+def _has_ascend_triton() -> bool:
+    return find_spec("triton") is not None and find_spec("triton.backends.ascend") is not None
+
+
 class PyTorch:
     name = "PyTorch"
 
@@ -62,7 +67,7 @@ class Triton(PyTorch):
         return operators
 
     def takes_device(self, kind: str) -> bool:
-        return kind in ("cuda", "rocm")
+        return kind in ("cuda", "rocm") or (kind == "npu" and _has_ascend_triton())
 
     def function_for(self, op: str, args: Sequence[Any]) -> Callable[..., None]:
         is_of_parts = has_parts(by_name(op, args).get("entry"))
@@ -70,9 +75,9 @@ class Triton(PyTorch):
 
     def check(self, op: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
         super().check(op, args, tensors)
-        if not (tensors[0].is_cuda or triton_backend().launch.INTERPRETED):
+        if not (tensors[0].device.type in ("cuda", "npu") or triton_backend().launch.INTERPRETED):
             raise ValueError(
-                f"{op}: the tensors must be on a GPU, since LATENTA_BACKEND asks for Triton and "
+                f"{op}: the tensors must be on a GPU or an NPU, since LATENTA_BACKEND asks for Triton and "
                 f"TRITON_INTERPRET is not 1, got {tensors[0].device}"
             )
 

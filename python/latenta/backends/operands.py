@@ -18,6 +18,12 @@ from latenta.weights.projections import (
 )
 
 
+def _layout_of(entry: Sequence[int] | None) -> EntryLayout | None:
+    """Other counts of numbers stand for parts, or for the NZ layout."""
+    is_layout = entry is not None and len(entry) == len(EntryLayout._fields)
+    return EntryLayout.from_numbers(entry) if entry and is_layout else None
+
+
 def cache_of(
     latent: Tensor,
     rope: Tensor | None,
@@ -25,14 +31,14 @@ def cache_of(
     static_scale: Tensor | None,
     entry: Sequence[int] | None,
 ) -> LatentCache:
-    if entry and not has_parts(entry):
-        return LatentCache(*EntryLayout.from_numbers(entry).views(latent))
+    if layout := _layout_of(entry):
+        return LatentCache(*layout.views(latent))
     assert rope is not None
-    if entry:
+    if entry and has_parts(entry):
         return LatentCache(latent, rope, parts=parts_from(entry))
     if static_scale is not None:
-        return LatentCache(latent, rope, static_scale, static_scale=True)
-    return LatentCache(latent, rope, scale)
+        return LatentCache(latent, rope, static_scale, static_scale=True, nz=bool(entry))
+    return LatentCache(latent, rope, scale, nz=bool(entry))
 
 
 def cache_in(given: Mapping[str, Any], prefix: str) -> LatentCache:
@@ -40,8 +46,8 @@ def cache_in(given: Mapping[str, Any], prefix: str) -> LatentCache:
     latent, *others, entry = (
         given[prefix + x] for x in ("latent", "rope", "scale", "static_scale", "entry")
     )
-    if entry and not has_parts(entry):
-        return LatentCache.from_entries(latent, EntryLayout.from_numbers(entry))
+    if layout := _layout_of(entry):
+        return LatentCache.from_entries(latent, layout)
     return cache_of(latent, *others, entry)  # type: ignore[call-arg]
 
 

@@ -26,7 +26,11 @@ def attend_to_segments(op: str, args: Sequence[Any]) -> None:
         own = dict(zip(_TENSORS, tensors[i * len(_TENSORS) :], strict=False))
         causal, window, count, *numbers = numbers
         entry, numbers = numbers[:count], numbers[count:]
-        own |= {"causal": bool(causal), "window": window or None, "visible": None}
+        own |= {
+            "causal": bool(causal),
+            "window": window or None,
+        }
+        own |= dict.fromkeys(("visible", "first_visible", "hide"))
         own |= {"entry": entry or None, "integer_products": False}
         calls.append(("mla_decode" if own["indices"] is None else "sparse_mla", first | own))
 

@@ -155,6 +155,48 @@ def decoders(
     return {f"{SGLANG}, MLA": as_mla, f"{SGLANG}, GQA": as_grouped}
 
 
+def paged_decoder(
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, scale: float
+) -> tuple[Tensor, Callable[[Tensor], Tensor]] | None:
+    """vLLM's own kernel, which comes with SGLang's: the pages in its layout, and its call on such."""
+    if (ops := _sglang()) is None:
+        return None
+    (pages, page_size, key_heads, width), (count, heads, _) = k.shape, q.shape
+    isa, table, lengths = "amx" if active_isa() == "amx" else "vec", table.int(), lengths.int()
+    both, slots = (
+        k.new_empty(pages, key_heads, 2 * page_size, width),
+        torch.arange(pages * page_size),
+    )
+    rows = k.flatten(0, 1), v.flatten(0, 1)
+    ops.cpu_attn_reshape_and_cache(*rows, *both.chunk(2, 2), slots, isa, 1.0, 1.0, "auto")
+    offsets = torch.arange(count + 1, dtype=torch.int32)
+    sizes = count, heads, key_heads, width, lengths, q.dtype, offsets
+    plan = ops.get_scheduler_metadata(*sizes, True, -1, isa, True, None, "auto")
+    settings = (
+        offsets,
+        lengths,
+        scale,
+        True,
+        None,
+        -1,
+        table,
+        0.0,
+        plan,
+        None,
+        None,
+        1.0,
+        1.0,
+        "auto",
+    )
+
+    def run(cache: Tensor) -> Tensor:
+        out = torch.empty_like(q)
+        ops.cpu_attention_with_kv_cache(q, *cache.chunk(2, 2), out, *settings)
+        return out
+
+    return both, run
+
+
 def prefills(
     q: Tensor, k: Tensor, v: Tensor, lengths: list[int], scale: float
 ) -> dict[str, Callable[[], Tensor]]:

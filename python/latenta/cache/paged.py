@@ -18,6 +18,7 @@ from latenta._core.arguments import (
     require_value_dtype,
 )
 from latenta.cache.entries import QUANTS, EntryLayout, stored_dtype
+from latenta.cache.nz import STRIP, by_strip, check_strips
 from latenta.cache.parts import RowPart, checked_parts, numbers_of
 
 
@@ -39,6 +40,9 @@ class LatentCache:
     `static_scale` they read it and saturate, and it may have any shape that broadcasts to that.
 
     With `parts`, both tensors are only bytes; see `from_parts`.
+
+    With `nz`, both have dense pages in Ascend's NZ layout: rows are cut into strips of 32 bytes,
+    and all rows' first strips come first.
     """
 
     latent: Tensor
@@ -47,6 +51,7 @@ class LatentCache:
     _: KW_ONLY
     static_scale: bool = False
     parts: tuple[RowPart, ...] = ()
+    nz: bool = False
     # The bytes of which all three are views. torch.compile cannot write through such views.
     _entries: tuple[Tensor, EntryLayout] | None = field(default=None, init=False)
     _numbers: tuple[int, ...] = field(default=(), init=False)  # Of `parts`, worked out once
@@ -70,6 +75,8 @@ class LatentCache:
             )
         if self.parts:
             object.__setattr__(self, "_numbers", tuple(numbers_of(self.parts)))
+        if self.nz is not False:
+            self._check_nz()
         if quantised:
             self._check_scale()
         elif self.scale is not None or self.static_scale:
@@ -77,6 +84,13 @@ class LatentCache:
             raise ValueError(
                 f"LatentCache: {name} must be left out with a latent of {latent.dtype}"
             )
+
+    def _check_nz(self) -> None:
+        require("LatentCache", bool, nz=self.nz)
+        if self.parts:
+            raise ValueError("LatentCache: nz must be False with parts")
+        check_strips("LatentCache", "latent", self.latent)
+        check_strips("LatentCache", "rope", self.rope)
 
     def _check_scale(self) -> None:
         op, scale, rows = "LatentCache", self.scale, self.latent.shape[:2]
@@ -111,6 +125,7 @@ class LatentCache:
         groups: int | None = None,
         static_scale: Tensor | float | None = None,
         device: torch.device | str = "cpu",
+        nz: bool = False,
     ) -> LatentCache:
         """A cache of zeros, for activations of `dtype`.
 
@@ -118,6 +133,7 @@ class LatentCache:
             quant: "fp8" or "int8", for a latent of 8 bits.
             groups: Its scales for each token; by default one for 128 values.
             static_scale: A positive scale to use in their place: one value, or one for each group.
+            nz: In Ascend's layout. Latent, rope and scales then lie apart.
         """
         op = "LatentCache.allocate"
         require_count(op, 0, pages=pages, latent_dim=latent_dim, rope_dim=rope_dim)
@@ -129,16 +145,23 @@ class LatentCache:
 
         if quant is None:
             _refuse_any(op, "without quant", groups=groups, static_scale=static_scale)
+            if nz:
+                return cls(zeros(latent_dim, dtype), zeros(rope_dim, dtype), nz=nz)
             return cls.from_packed(zeros(latent_dim + rope_dim, dtype), latent_dim=latent_dim)
         stored = stored_dtype(op, "quant", quant)
         if static_scale is None:
             layout = EntryLayout.of(op, stored, latent_dim, groups, dtype, rope_dim)
+            if nz:
+                scales = zeros(layout.groups, torch.float32)
+                return cls(zeros(latent_dim, stored), zeros(rope_dim, dtype), scales, nz=nz)
             return cls.from_entries(zeros(layout.size, torch.uint8), layout)
         _refuse_any(op, "beside static_scale", groups=groups)
         scale = torch.as_tensor(static_scale, dtype=torch.float32, device=device)
         if not ((scale > 0) & scale.isfinite()).all():
             raise ValueError(f"{op}: static_scale must be positive and finite, got {static_scale}")
-        return cls(zeros(latent_dim, stored), zeros(rope_dim, dtype), scale, static_scale=True)
+        return cls(
+            zeros(latent_dim, stored), zeros(rope_dim, dtype), scale, static_scale=True, nz=nz
+        )
 
     @classmethod
     def from_packed(
@@ -284,12 +307,21 @@ class LatentCache:
         if torch.compiler.is_compiling():  # Inductor loses the open sizes of written views.
             for size in (*self.latent.shape[1:], *self.rope.shape[1:]):
                 operator.index(size)
+        entry = [STRIP] if self.nz else None
         if self.scale is None:
-            return Operands(parts, (None, None, self._numbers or numbers_of(self.parts) or None))
+            return Operands(
+                parts, (None, None, entry or self._numbers or numbers_of(self.parts) or None)
+            )
         if self.static_scale:
             scale = self.scale.expand(*self.latent.shape[:2], self.groups)
-            return Operands(parts, (None, scale, None))
-        return Operands(parts, (self.scale, None, None))
+            return Operands(parts, (None, scale, entry))
+        return Operands(parts, (self.scale, None, entry))
+
+    def rows(self) -> tuple[Tensor, Tensor]:
+        """Views of latent and rope that a page and a row index. In NZ, a row has two axes."""
+        if self.nz:
+            return by_strip(self.latent), by_strip(self.rope)
+        return self.latent, self.rope
 
     @property
     def groups(self) -> int:
@@ -326,6 +358,7 @@ class LatentCache:
             f"LatentCache(pages={self.pages}, page_size={self.page_size}, "
             f"latent_dim={self.latent_dim}, rope_dim={self.rope_dim}, dtype={self.dtype}"
             + (f", {len(self.parts)} parts" if self.parts else "")
+            + (", nz=True" if self.nz else "")
             + (")" if self.quant is None else f", quant={self.quant!r})")
         )
 

@@ -17,6 +17,7 @@ from latenta.bench import (
     family_cases,
     gpu_cases,
     layer_cases,
+    paged_cases,
     parallel_cases,
     plain_cases,
     projection_cases,
@@ -25,6 +26,7 @@ from latenta.bench import (
     rope_cases,
     scaling_cases,
     sparse_cases,
+    vendor_cases,
 )
 from latenta.bench.case import Case, Result
 from latenta.bench.measure import DisagreementError, run_race
@@ -48,6 +50,8 @@ CASES = [
     *compressed_cases.CASES,
     *scaling_cases.CASES,
     *plain_cases.CASES,
+    *paged_cases.CASES,
+    *vendor_cases.CASES,
     *parallel_cases.CASES,
 ]
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")

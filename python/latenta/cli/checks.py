@@ -125,6 +125,15 @@ def _varlen(random: Random) -> float:
     )
 
 
+def _paged(random: Random) -> float:
+    k, v = random.normal(2, 9, 16, 2, 128)
+    inputs = random.normal(1, 14, 128), k, v, random.permutation(9)[None], torch.tensor([140])
+    options: dict[str, Any] = {"scale": 0.2, "hide": random.normal(1, 1, 140) > 1}
+    return _state_error(
+        *(each.paged_attention(*inputs, **options) for each in (latenta, reference))
+    )
+
+
 def _merge(random: Random) -> float:
     outs = [random.normal(5, 4, 128) for _ in range(3)]
     lses = [random.normal(5, 4).float() for _ in range(3)]
@@ -239,6 +248,7 @@ CHECKS: dict[str, Callable[[Random], float]] = {
     "mla_decode": _decode,
     "mla_decode from 8 bits": _quantised_cache,
     "varlen_attention": _varlen,
+    "paged_attention": _paged,
     "merge_states": _merge,
     "bmm_transpose": _bmm,
     "bmm_transpose_fp8": _bmm_fp8,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from latenta._core.arguments import allow, require, require_count
 from latenta._core.autocast import under_autocast, without_autocast
+from latenta._core.errors import UnsupportedError
 from latenta._core.gradients import fail_in_backward
 from latenta._core.provided import PROVIDED
 from latenta._core.staleness import fingerprint, refresh
@@ -171,6 +172,10 @@ class MLAAttention(torch.nn.Module):
             allow(op, Tensor, cos_sin=cos_sin)
             require(op, LatentCache, cache=cache)
             require(op, SpreadBatch if isinstance(batch, SpreadBatch) else Batch, batch=batch)
+        if cache.nz:
+            raise UnsupportedError(
+                f"{op}: cache must not have the NZ layout; the operators take it"
+            )
         if batch.page_size != cache.page_size or batch.pages_needed > cache.pages:
             raise ValueError(
                 f"{op}: batch must use the cache's {cache.pages} pages of {cache.page_size}, "

@@ -8,12 +8,14 @@ from torch import Tensor
 from latenta._core.arguments import allow, output, require, require_number, result
 from latenta._core.types import AttentionState
 from latenta.backends.dispatch import register
+from latenta.cache.nz import pages_of_strips
 from latenta.cache.paged import LatentCache
 from latenta.cache.segment import Segment
 from latenta.ops.segments import flatten_segments
 
 _mla_decode = register("mla_decode")
 _varlen_attention = register("varlen_attention")
+_paged_attention = register("paged_attention")
 _merge_states = register("merge_states")
 
 
@@ -51,6 +53,9 @@ def mla_decode(
     out: Tensor | None = None,
     lse: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    first_visible: Tensor | None = None,
+    hide: Tensor | None = None,
+    q_scale: Tensor | None = None,
 ) -> AttentionState:
     """softmax(scale * (q_latent . latent + q_rope . rope)) . latent, over a paged cache.
 
@@ -62,6 +67,11 @@ def mla_decode(
         cu_seqlens_q: [B + 1], from 0 to T. Without it, each sequence has one query.
         causal: Query i of Lq sees key j of Lk when `j <= i + Lk - Lq`.
         visible: [T]. Query t sees no more than the first `visible[t]` keys of its sequence.
+        first_visible: [T]. Query t sees none of the first `first_visible[t]` keys.
+        hide: [B or 1, Lq, Lk] or larger; bool, int8 or uint8. Where it is not zero, query i of a
+            sequence does not see its key j.
+        q_scale: [T, H], float32. `q_latent` is then int8, like the cache, and stands for itself
+            times this.
         sink: [H], float32: a further score whose value is zero. It shrinks `out`, once, and is not
             in `lse`. For states that are still to be merged, give it to `merge_states` alone.
         window: A query sees only the newest so many of those keys, and no page before them is read.
@@ -84,13 +94,27 @@ def mla_decode(
     require(op, bool, causal=causal, round_probabilities=round_probabilities)
     require(op, bool, integer_products=integer_products, batch_invariant=batch_invariant)
     allow(op, Tensor, cu_seqlens_q=cu_seqlens_q, visible=visible, sink=sink)
+    allow(op, Tensor, first_visible=first_visible, hide=hide, q_scale=q_scale)
     allow(op, int, window=window)
-    state = new_state(op, q_latent, q_latent.shape, out, lse, out_dtype)
+    state = new_state(
+        op, q_rope if q_latent.itemsize == 1 else q_latent, q_latent.shape, out, lse, out_dtype
+    )
     parts, scales = cache.operands()
     pages = (*parts, block_table, seq_lens)
     options = (scale, causal, round_probabilities, batch_invariant)
     last = (*scales, visible, integer_products, *flatten_segments(op, segments), sink, window)
-    _mla_decode(q_latent, q_rope, *pages, cu_seqlens_q, *options, *state, *last)
+    _mla_decode(
+        q_latent,
+        q_rope,
+        *pages,
+        cu_seqlens_q,
+        *options,
+        *state,
+        *last,
+        first_visible,
+        hide,
+        q_scale,
+    )
     return state
 
 
@@ -115,6 +139,8 @@ def varlen_attention(
     out: Tensor | None = None,
     lse: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    first_visible: Tensor | None = None,
+    hide: Tensor | None = None,
 ) -> AttentionState:
     """softmax(scale * q . k) . v within each sequence of a packed batch.
 
@@ -129,7 +155,8 @@ def varlen_attention(
             start (by default at 0).
         q_rope, k_rope: Further channels of q and k that lie elsewhere, as MLA's do. `k_rope` may
             have one head, which all share.
-        visible, sink, window, round_probabilities, batch_invariant: As in `mla_decode`.
+        visible, first_visible, hide, sink, window, round_probabilities, batch_invariant: As in
+            `mla_decode`.
         out, lse: Tensors to write the results to, [T, H, Dv] and [T, H].
         out_dtype: By default the queries'. Keep a state that is still to be merged in float32.
     """
@@ -140,11 +167,69 @@ def varlen_attention(
     require(op, bool, batch_invariant=batch_invariant)
     allow(op, Tensor, cu_seqlens_k=cu_seqlens_k, k_lens=k_lens, k_starts=k_starts)
     allow(op, Tensor, q_rope=q_rope, k_rope=k_rope, visible=visible, sink=sink)
+    allow(op, Tensor, first_visible=first_visible, hide=hide)
     allow(op, int, window=window)
     state = new_state(op, q, (*q.shape[:2], *v.shape[-1:]), out, lse, out_dtype)
     lengths = (cu_seqlens_q, cu_seqlens_k, k_lens, k_starts)
     options = (scale, causal, round_probabilities, batch_invariant)
-    _varlen_attention(q, k, v, *lengths, q_rope, k_rope, *options, *state, visible, sink, window)
+    masks = visible, sink, window, first_visible, hide
+    _varlen_attention(q, k, v, *lengths, q_rope, k_rope, *options, *state, *masks)
+    return state
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    scale: float,
+    cu_seqlens_q: Tensor | None = None,
+    causal: bool = True,
+    visible: Tensor | None = None,
+    sink: Tensor | None = None,
+    window: int | None = None,
+    first_visible: Tensor | None = None,
+    hide: Tensor | None = None,
+    q_rope: Tensor | None = None,
+    rope_cache: Tensor | None = None,
+    round_probabilities: bool = False,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> AttentionState:
+    """softmax(scale * q . k) . v, over paged keys and values that groups of heads share.
+
+    The keywords that are not listed are those of `mla_decode`.
+
+    Args:
+        q: [T, H, Dk].
+        k_cache, v_cache: [pages, page_size, Hkv, Dk] and [pages, page_size, Hkv, Dv], as `mrope`
+            writes them, with any strides; Hkv divides H. With five axes they are in the NZ layout,
+            [pages, Hkv, strips, page_size, 32 bytes].
+        q_rope, rope_cache: Further channels of q and k. The cache may have one head for all.
+        out, lse: Tensors to write the results to, [T, H, Dv] and [T, H].
+    """
+    op = "paged_attention"
+    require(op, Tensor, q=q, k_cache=k_cache, v_cache=v_cache)
+    require(op, Tensor, block_table=block_table, seq_lens=seq_lens)
+    require_number(op, "scale", scale)
+    require(op, bool, causal=causal, round_probabilities=round_probabilities)
+    require(op, bool, batch_invariant=batch_invariant)
+    allow(op, Tensor, cu_seqlens_q=cu_seqlens_q, q_rope=q_rope, rope_cache=rope_cache)
+    allow(op, Tensor, visible=visible, sink=sink, first_visible=first_visible, hide=hide)
+    allow(op, int, window=window)
+    if nz := k_cache.dim() == 5:
+        k_cache = pages_of_strips(op, "k_cache", k_cache)
+        v_cache = pages_of_strips(op, "v_cache", v_cache)
+        if rope_cache is not None:
+            rope_cache = pages_of_strips(op, "rope_cache", rope_cache)
+    state = new_state(op, q, (*q.shape[:2], *v_cache.shape[-1:]), out, lse, out_dtype)
+    keys = k_cache, v_cache, block_table, seq_lens, cu_seqlens_q, q_rope, rope_cache, nz
+    options = scale, causal, round_probabilities, batch_invariant
+    _paged_attention(q, *keys, *options, *state, visible, sink, window, first_visible, hide)
     return state
 
 

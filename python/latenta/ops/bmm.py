@@ -43,24 +43,31 @@ def bmm_transpose_fp8(
     group_size: int = 128,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    bias: Tensor | None = None,
+    round_to_bias: bool = False,
 ) -> Tensor:
-    """`bmm_transpose` with fp8 weights. It rounds `a` to fp8 too, and needs no fp8 arithmetic.
+    """`bmm_transpose` with 8-bit weights. It rounds `a` likewise, and needs no fp8 arithmetic.
 
     Args:
-        a: [T, H, K]. Each group of `group_size` along K gets the scale max(max|a|, 1e-10) / 448.
-        b: [H, K, N], float8_e4m3fn; dense along K or along N.
+        a: [T, H, K]. Each group of `group_size` along K gets a scale: max(max|a|, 1e-10) over the
+            largest value of b's dtype.
+        b: [H, K, N]: float8_e4m3fn, float8_e4m3fnuz or int8; dense along K or along N.
         b_scale: float32: one value, or [H].
+        bias: [H, N].
+        round_to_bias: As AITER's kernel does, rounds to the bias's dtype before and after adding it.
         out: A tensor [T, H, N] to write the result to.
         out_dtype: By default a's.
     """
     op = "bmm_transpose_fp8"
     require(op, Tensor, a=a, b=b)
     require(op, int, group_size=group_size)
+    require(op, bool, round_to_bias=round_to_bias)
+    allow(op, Tensor, bias=bias)
     if not isinstance(b_scale, Tensor):
         require_number(op, "b_scale", b_scale)
         b_scale = a.new_full((1,), b_scale, dtype=torch.float32)
     elif b_scale.dim() != 1 and all(size == 1 for size in b_scale.shape[1:]):
         b_scale = b_scale.reshape(-1)
     out = output(op, out, out_dtype, a, (*a.shape[:2], *b.shape[-1:]))
-    _bmm_transpose_fp8(a, b, b_scale, group_size, out)
+    _bmm_transpose_fp8(a, b, b_scale, group_size, out, bias, round_to_bias)
     return out

@@ -1,5 +1,6 @@
 """From hidden states to queries and cached keys."""
 
+import torch
 from torch import Tensor
 
 from latenta._core.arguments import allow, require, result
@@ -25,6 +26,9 @@ def mla_preprocess(
     q: Tensor | None = None,
     q_rope: Tensor | None = None,
     q_inner: Tensor | None = None,
+    q_factors: Tensor | None = None,
+    per_channel: bool = False,
+    ascend_rounding: bool = False,
 ) -> Queries:
     """Projects, normalises and rotates in one call; caches the keys and returns the queries.
 
@@ -38,26 +42,36 @@ def mla_preprocess(
         query_scale: [T], float32; multiplies each token's query. By default
             `weights.query_scale(positions)`.
         q, q_rope, q_inner: Tensors to write the results to.
+        q_factors: [H], float32. `q` is then int8: each absorbed query times its head's factor.
+            Their reciprocals are `mla_decode`'s `q_scale`.
+        per_channel: `cos_sin` is [P, 2R], with a cosine and a sine for each channel. Needs the
+            pairing "halves".
+        ascend_rounding: Rounds where Ascend's kernel does: each projection's result to the
+            activations' dtype, and each value to float16 before it becomes int8. An int8 `q_up`
+            takes the normalised query unrounded.
     """
     op = "mla_preprocess"
     require(op, Tensor, hidden=hidden, slots=slots)
     require(op, MLAWeights, weights=weights)
     weights.refuse(op, indexer=False, settings=UNFUSED)
     require(op, LatentCache, cache=cache)
-    require(op, bool, absorb=absorb)
+    require(op, bool, absorb=absorb, per_channel=per_channel, ascend_rounding=ascend_rounding)
+    allow(op, Tensor, q_factors=q_factors)
     allow(op, Tensor, cos_sin=cos_sin, positions=positions, query_scale=query_scale)
     if query_scale is None:
         query_scale = weights.query_scale(positions)
     rows = (*hidden.shape[:1], weights.heads)
-    q = result(op, "q", q, hidden, (*rows, weights.latent_dim if absorb else weights.nope_dim))
+    width = weights.latent_dim if absorb else weights.nope_dim
+    q = result(op, "q", q, hidden, (*rows, width), None if q_factors is None else torch.int8)
     q_rope = result(op, "q_rope", q_rope, hidden, (*rows, weights.rope_dim))
     if weights.q_norm is not None:
         q_inner = result(op, "q_inner", q_inner, hidden, (*rows[:-1], *weights.q_norm.weight.shape))
     parts, scales = cache.operands()
     q_down, q_up, kv_down = weights.q_down, weights.q_up, weights.kv_down
+    weight_scales = None
     if weights.is_quantized:
         each = (q_down, q_up, kv_down, weights.kv_up)
-        scales = (*scales, [x for part in each for x in scales_of(part)])
+        weight_scales = [x for part in each for x in scales_of(part)]
     _mla_preprocess(
         hidden,
         weights.heads,
@@ -78,5 +92,9 @@ def mla_preprocess(
         q_rope,
         q_inner,
         *scales,
+        weight_scales,
+        q_factors,
+        per_channel,
+        ascend_rounding,
     )
     return Queries(q, q_rope, q_inner)

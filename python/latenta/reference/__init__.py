@@ -5,7 +5,7 @@ The arguments are the operators' own, unchecked. Results are float64. Further `s
 stages take one whole sequence, and no cache.
 """
 
-from latenta.reference.attention import merge_states, mla_decode, varlen_attention
+from latenta.reference.attention import merge_states, mla_decode, paged_attention, varlen_attention
 from latenta.reference.cache import read_cache, slots_of, write_cache
 from latenta.reference.compressed import (
     compress,
@@ -29,6 +29,7 @@ __all__ = [
     "mla_decode",
     "mla_preprocess",
     "mrope",
+    "paged_attention",
     "project",
     "read_cache",
     "slots_of",

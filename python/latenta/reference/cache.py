@@ -17,7 +17,9 @@ def _scales(cache: LatentCache) -> Tensor:
     )
 
 
-def write_cache(latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor) -> None:
+def write_cache(
+    latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor, through_float16: bool = False
+) -> None:
     for token, slot in enumerate(slots.tolist()):
         if slot < 0:
             continue
@@ -33,12 +35,12 @@ def write_cache(latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor)
             scales = _scales(cache)[place][:, None]
             groups = row.float().reshape(len(scales), len(row) // len(scales))
             if cache.static_scale:
-                row = narrow(
-                    groups / scales.masked_fill(scales == 0, torch.inf), cache.latent.dtype
-                )
+                ratios = groups / scales.masked_fill(scales == 0, torch.inf)
+                row = narrow(ratios, cache.latent.dtype, through_float16)
             else:
-                row, scales[:] = quantize(groups, cache.latent.dtype, (1,))
-        cache.latent[place], cache.rope[place] = row.flatten(), rope[token]
+                row, scales[:] = quantize(groups, cache.latent.dtype, (1,), through_float16)
+        for target, values in zip(cache.rows(), (row, rope[token]), strict=True):
+            target[place] = values.reshape(target.shape[2:])
 
 
 def read_cache(cache: LatentCache, slots: Tensor) -> CacheRows:
@@ -51,15 +53,15 @@ def read_cache(cache: LatentCache, slots: Tensor) -> CacheRows:
         return CacheRows(*rows.split(widths, 1))
 
     def gather(part: Tensor) -> Tensor:
-        rows = part.new_zeros(len(slots), part.shape[2], dtype=torch.float64)
+        rows = part.new_zeros(len(slots), *part.shape[2:], dtype=torch.float64)
         rows[used] = part[slots[used] // cache.page_size, slots[used] % cache.page_size].double()
-        return rows
+        return rows.flatten(1)
 
-    latent = gather(cache.latent)
+    latent, rope = map(gather, cache.rows())
     if cache.scale is not None:
         scales = gather(_scales(cache))
         latent *= scales.repeat_interleave(cache.latent_dim // scales.shape[1], 1)
-    return CacheRows(latent, gather(cache.rope))
+    return CacheRows(latent, rope)
 
 
 def read_sequence(cache: LatentCache, pages: Tensor, length: int) -> CacheRows:

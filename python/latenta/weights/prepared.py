@@ -47,6 +47,17 @@ def _packed(matrix: Tensor, room: Tensor) -> Tensor | None:
     return room.view(outputs // _PANEL, inputs // run, _PANEL, run).transpose(1, 2)
 
 
+def prepared_matrix(matrix: Tensor) -> Tensor:
+    """A copy of one matrix, packed if it can be, as `PreparedWeights` would make it."""
+    return _copied(matrix, _block(matrix.nbytes, matrix.device), True)
+
+
+def _copied(matrix: Tensor, block: Tensor, may_pack: bool) -> Tensor:
+    room = block[: matrix.nbytes].view(matrix.dtype).view(matrix.shape)
+    packed = _packed(matrix, room) if may_pack else None
+    return room.copy_(matrix) if packed is None else packed
+
+
 class PreparedWeights(Generic[Weights]):
     """Owns a copy of each projection's matrix: all in one block, in a step's order.
 
@@ -101,9 +112,8 @@ class PreparedWeights(Generic[Weights]):
             block = _block(starts[-1], original.q_up.weight.device)
             for start, name in zip(starts, matrices, strict=False):
                 matrix = matrix_of(part := projections[name])
-                room = block[start : start + matrix.nbytes].view(matrix.dtype).view(matrix.shape)
-                packed = _packed(matrix, room) if original.may_pack(name) else None
-                parts[name] = part._replace(weight=room.copy_(matrix) if packed is None else packed)
+                copy = _copied(matrix, block[start:], original.may_pack(name))
+                parts[name] = part._replace(weight=copy)
         self._weights, self._made_from = original.with_parts(parts), made_from
 
 

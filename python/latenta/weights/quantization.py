@@ -16,12 +16,13 @@ from latenta.weights.projections import (
     matrix_of,
 )
 
-LARGEST = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
+LARGEST = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 240.0, torch.int8: 127.0}
 
 
-def narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
+def narrow(values: Tensor, dtype: torch.dtype, through_float16: bool = False) -> Tensor:
     """To nearest, ties to even, saturating. In int8, NaN becomes 0."""
     if dtype == torch.int8:
+        values = values.half() if through_float16 else values
         return values.nan_to_num(0).round().clamp(-128, 127).to(dtype)
     return values.clamp(-LARGEST[dtype], LARGEST[dtype]).to(dtype)
 
@@ -31,13 +32,15 @@ def scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
     return largest / largest.new_full((), LARGEST[dtype])
 
 
-def quantize(values: Tensor, dtype: torch.dtype, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def quantize(
+    values: Tensor, dtype: torch.dtype, axes: tuple[int, ...], through_float16: bool = False
+) -> tuple[Tensor, Tensor]:
     """Codes, and a float32 scale for each slice along `axes`, which stay with size 1."""
     values = values.float()
     if values.numel() == 0:
         return values.to(dtype), values.sum(axes, keepdim=True)
     scale = scale_for(values.abs().amax(axes, keepdim=True), dtype)
-    return narrow(values / scale.masked_fill(scale == 0, torch.inf), dtype), scale
+    return narrow(values / scale.masked_fill(scale == 0, torch.inf), dtype, through_float16), scale
 
 
 def to_fp8(plain: Projection) -> Fp8Projection:

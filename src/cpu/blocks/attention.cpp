@@ -16,7 +16,7 @@ namespace {
 constexpr std::size_t kSteadyWorkspace = std::size_t{4} << 20;
 
 DType key_dtype(const Attention& attention) {
-  return attention.widened.value_or(attention.q[0].dtype);
+  return attention.widened.value_or(attention.q[1].dtype);
 }
 
 /// 8-bit codes are exact in bfloat16 too, and their scales then multiply each group's sums.
@@ -66,14 +66,16 @@ AttentionShape shape_of(const Attention& attention) {
       .tile = kHasMatrixUnit || value_format(attention) == Format::kFloat ? kKeyTile / 2 : kKeyTile,
       .causal = attention.options.causal,
       .visible = attention.options.visible ? &*attention.options.visible : nullptr,
-      .window = window};
+      .window = window,
+      .first_visible =
+          attention.options.first_visible ? &*attention.options.first_visible : nullptr};
 }
 
 BlockShape block_shape_of(const Attention& attention, const AttentionShape& shape) {
   const Index tokens = attention.cu_seqlens_q ? attention.out.shape[0] : 1;
   return {.rows = round_up(std::min(shape.block_rows, tokens * shape.group), kLanes),
           .keys = shape.tile,
-          .query_dtype = attention.q[0].dtype,
+          .query_dtype = attention.q[1].dtype,
           .dtype = key_dtype(attention),
           .key_widths = {attention.q[0].shape[2], attention.q[1].shape[2]},
           .value_width = attention.out.shape[2],
@@ -81,7 +83,10 @@ BlockShape block_shape_of(const Attention& attention, const AttentionShape& shap
           .value_format = value_format(attention),
           .probability_terms = probability_terms(attention),
           .quantised = attention.quantised,
-          .integers = multiplies_integers(attention)};
+          .integers = multiplies_integers(attention),
+          .coded_queries = attention.options.q_scale.has_value(),
+          .hides = attention.options.hide.has_value(),
+          .gap = attention.gap};
 }
 
 /// The bytes of a widened row: an odd number of cache lines, so that rows fall in different sets.
@@ -210,19 +215,25 @@ class Worker {
   void load_queries(const AttentionTask& task) {
     if (has_queries_of(task)) return;
     loaded_ = task;
+    const AttentionOptions& options = call_.attention.options;
+    const SequencePlan& sequence = call_.plan.sequence(task.sequence);
     for (Index row = 0; row < task.rows.size(); ++row) {
       const auto [token, head] = call_.place_of(task, row);
       for (int span = 0; span < kSpans; ++span) {
-        queries_[span][row] = call_.attention.q[span].at(token, head);
+        queries_.values[span][row] = call_.attention.q[span].at(token, head);
       }
-      visible_[row] = call_.plan.visible_keys(task.sequence, task.rows.begin + row);
+      queries_.visible[row] = call_.plan.visible_keys(task.sequence, task.rows.begin + row);
+      if (options.q_scale) queries_.scale[row] = options.q_scale->at(token, head);
+      if (options.hide) {
+        queries_.hide[row] = options.hide->at(options.hide->shape[0] > 1 ? task.sequence : 0,
+                                              token - sequence.tokens.begin, sequence.dropped);
+      }
     }
     // The kernel follows the whole block, so that the thread count changes no bit.
-    const Index rows = call_.plan.sequence(task.sequence).tokens.size() * call_.scratch.shape.group;
+    const Index rows = sequence.tokens.size() * call_.scratch.shape.group;
     const Index whole =
         std::min(call_.whole_rows, rows - task.rows.begin / call_.whole_rows * call_.whole_rows);
-    scratch_.block.load_queries(queries_, visible_.data(), task.rows.size(), whole,
-                                call_.attention.options.scale);
+    scratch_.block.load_queries(queries_, task.rows.size(), whole, options.scale);
   }
 
   /// Leaves the task's state at level 0. Splits merge as the digits of a binary counter carry.
@@ -308,12 +319,15 @@ class Worker {
     const Index value_bytes = shape.value_width * size;
     const KeyRows& rows = *next_rows_;
     const auto each = [&](const auto& addresses, Index bytes) {
-      prefetch_.add_each(std::span(addresses).first(count), bytes);
+      const auto used = std::span(addresses).first(count);
+      if (shape.gap > 0 && &addresses != &rows.scale)
+        return prefetch_strips(used, bytes, shape.gap, prefetch_);
+      prefetch_.add_each(used, bytes);
     };
     // A quantised entry has its scales between the two spans.
     const auto gap = reinterpret_cast<std::uintptr_t>(rows.key[1][0]) -
                      reinterpret_cast<std::uintptr_t>(rows.key[0][0]) - key_bytes;
-    if (gap < kCacheLine) {
+    if (gap < kCacheLine && shape.gap == 0) {
       each(rows.key[0], key_bytes + static_cast<Index>(gap) + rope_bytes);
     } else {
       if (shape.quantised) each(rows.scale, 4);
@@ -329,8 +343,7 @@ class Worker {
   ThreadScratch scratch_;
   AttentionTask loaded_;
   AttentionTask next_task_;
-  std::array<std::array<const std::byte*, kMaxBlockRows>, kSpans> queries_;
-  std::array<Range, kMaxBlockRows> visible_;
+  QueryRows queries_;
   std::array<KeyRows, 2> both_rows_;
   KeyRows* rows_ = both_rows_.data();
   KeyRows* next_rows_ = rows_ + 1;
@@ -365,12 +378,18 @@ void merge_partials(const Call& call, int thread, int threads) {
   }
 }
 
-}  // namespace
-
 Index most_keys_of(const Attention& attention, const KeySource& source) {
   Index most = 0;
   for (Index b = 0; b < attention.sequences; ++b) most = std::max(most, source.keys_of(b).size());
   return most;
+}
+
+}  // namespace
+
+std::size_t attention_workspace_size(const Attention& attention, const KeySource& source,
+                                     Index room, const Launch& launch) {
+  const Index most_keys = launch.sized_for_contents ? most_keys_of(attention, source) : room;
+  return attention_workspace_size(attention, most_keys, launch.threads);
 }
 
 std::size_t attention_workspace_size(const Attention& attention, Index most_keys, int threads) {

@@ -43,7 +43,7 @@ class KeySource {
 };
 
 struct Attention {
-  std::array<TensorView, kSpans> q;  ///< [T, H, width]; keys and values have the same dtype
+  std::array<TensorView, kSpans> q;  ///< [T, H, width]; keys and values have the second's dtype
   std::optional<TensorView> cu_seqlens_q;
   Index sequences;
   Index kv_heads;
@@ -55,13 +55,28 @@ struct Attention {
   /// If the keys' rows are made of parts. Each tile is then widened once, to this dtype, and read
   /// as plain rows.
   std::optional<DType> widened{};
+  Index gap = 0;  ///< Between the strips of a row, in the NZ layout
 };
 
-/// The keys of the longest sequence.
-Index most_keys_of(const Attention& attention, const KeySource& source);
+/// Where each key head has keys and values of its own.
+template <typename Args>
+Attention attention_by_head(const Args& args, Index sequences, Index kv_heads) {
+  return {.q = {args.q, args.q_rope ? *args.q_rope : args.q.narrow(2, 0, 0)},
+          .cu_seqlens_q = args.cu_seqlens_q,
+          .sequences = sequences,
+          .kv_heads = kv_heads,
+          .min_split = 1024,
+          .options = options_of(args),
+          .out = args.out,
+          .lse = args.lse};
+}
 
 /// For sequences of at most `most_keys`.
 std::size_t attention_workspace_size(const Attention& attention, Index most_keys, int threads);
+
+/// For sequences of up to `room` keys, or for the source's own if the launch lets them be read.
+std::size_t attention_workspace_size(const Attention& attention, const KeySource& source,
+                                     Index room, const Launch& launch);
 
 void attend(const Attention& attention, const KeySource& source, const Launch& launch);
 

@@ -37,21 +37,25 @@ AttentionBlock::AttentionBlock(Arena& arena, const BlockShape& shape)
                                    ? shape.rows * kRowPitch
                                    : 0)),
       sums_(arena.take<float>(shape.integers ? std::max(kRowGroup, kPanel) * kPanel : 0)),
-      query_steps_(
-          arena.take<float>(shape.integers ? shape.value_width / kIntegerRun * shape.rows : 0)),
+      query_steps_(arena.take<float>(shape.integers ? shape.value_width / kIntegerRun * shape.rows
+                                     : shape.coded_queries ? shape.rows
+                                                           : 0)),
       rescale_(arena.take<float>(shape.rows)),
-      panels_(arena.take<Panel>(ceil_div(shape.rows, kPanel))) {}
+      panels_(arena.take<Panel>(ceil_div(shape.rows, kPanel))),
+      room_(arena, shape.gap > 0 ? shape.keys : 0,
+            shape.gap > 0 ? 4 * std::max(kRowGroup * kDepth, shape.keys * kPanel) : 0) {}
 
-void AttentionBlock::load_queries(
-    const std::array<std::array<const std::byte*, kMaxBlockRows>, kSpans>& queries,
-    const Range* visible, Index rows, Index whole_rows, float scale) {
+void AttentionBlock::load_queries(const QueryRows& queries, Index rows, Index whole_rows,
+                                  float scale) {
   // The queries take the scale's power of two, so that a product overflows only if its score does.
   const bool small = std::isnormal(scale) && std::abs(scale) < 1;
   const float power = small ? std::ldexp(1.0F, std::ilogb(scale)) : 1;
   scale_ = scale / power;
-  visible_ = visible;
+  rows_ = &queries;
+  const Range* visible = queries.visible.data();
   const Format format = shape_.score_format;
-  in_place_ = whole_rows <= (on_matrix_unit(format) ? 4 : kMaxDotVectors) && !shape_.quantised;
+  in_place_ = whole_rows <= (on_matrix_unit(format) ? 4 : kMaxDotVectors) && !shape_.quantised &&
+              (shape_.gap == 0 || reads_strips(format, shape_.dtype, whole_rows));
   panel_count_ = 0;
   for (Index row = 0, most_so_far = 0; row < rows; row += kPanel) {
     const Index count = std::min(kPanel, rows - row);
@@ -70,23 +74,39 @@ void AttentionBlock::load_queries(
         .keys = 0,
         .queries = queries_ + row * query_words_,
         .scores = scores_ + row * shape_.keys};
-    if (shape_.integers) round_queries(&queries[0][row], panel, power);
+    if (shape_.integers) round_queries(panel, power);
     float* const floats = panel.queries + integer_words() * panel.pitch;
     float* tile = floats;
-    Prefetcher nothing;
-    for (int span = shape_.integers ? 1 : 0; span < kSpans; ++span) {
-      const Source source{shape_.query_dtype, &queries[span][row], count, 0,
-                          shape_.key_widths[span]};
-      if (in_place_) {
-        load_dot_vectors(format, source, tile);
-        tile += dot_vector_words(format, count, source.width);
-      } else {
-        load_columns(format, source, tile, panel.pitch, nothing);
-        tile += words_for(format, source.width) * panel.pitch;
-      }
-    }
+    for (int span = shape_.integers ? 1 : 0; span < kSpans; ++span)
+      tile += load_span(panel, span, tile);
     scale_words(format, floats, tile - floats, power);
   }
+}
+
+Index AttentionBlock::load_span(const Panel& panel, int span, float* tile) const {
+  const Format format = shape_.score_format;
+  const Index width = shape_.key_widths[span];
+  Source source{shape_.query_dtype, &rows_->values[span][panel.first_row], panel.rows, 0, width};
+  if (in_place_) {
+    load_dot_vectors(format, source, tile);
+    return dot_vector_words(format, panel.rows, width);
+  }
+  Prefetcher nothing;
+  if (span == 0 && shape_.coded_queries) {
+    // Floats take their scales here. Pairs hold the codes, and their scales wait for the sums.
+    source.dtype = DType::kInt8;
+    source.scales = {&rows_->scale[panel.first_row], 0, std::max<Index>(width, 1)};
+    for (Index row = 0; row < panel.pitch; ++row)
+      query_steps_[panel.first_row + row] = row < panel.rows ? source.factor_of(row, 0) : 0;
+    for (; source.first < width; source.first += kDepth) {
+      source.width = std::min(kDepth, width - source.first);
+      load_columns(format, source, tile + words_for(format, source.first) * panel.pitch,
+                   panel.pitch, nothing);
+    }
+  } else {
+    load_columns(format, source, tile, panel.pitch, nothing);
+  }
+  return words_for(format, width) * panel.pitch;
 }
 
 void AttentionBlock::attend(const KeyRows& stored, Range keys, const State& state, bool first,
@@ -128,6 +148,7 @@ Index AttentionBlock::work_for(Index keys) const {
 }
 
 Source AttentionBlock::stored_as(const KeyRows& stored, Source source) const {
+  source.gap = shape_.gap;
   if (shape_.quantised) {
     source.dtype = shape_.quantised->dtype;
     source.scales = shape_.quantised->scales;
@@ -137,8 +158,11 @@ Source AttentionBlock::stored_as(const KeyRows& stored, Source source) const {
 }
 
 void AttentionBlock::score_in_place(const KeyRows& stored, Index keys, Prefetcher& ahead) {
-  const std::array spans{Source{shape_.dtype, stored.key[0].data(), keys, 0, shape_.key_widths[0]},
-                         Source{shape_.dtype, stored.key[1].data(), keys, 0, shape_.key_widths[1]}};
+  const auto span = [&](int i) {
+    return Source{shape_.dtype, stored.key[i].data(), keys, 0, shape_.key_widths[i], {},
+                  shape_.gap};
+  };
+  const std::array spans{span(0), span(1)};
   const Panel& panel = panels_[0];
   multiply(Dots{.format = shape_.score_format,
                 .parts = spans,
@@ -153,7 +177,7 @@ void AttentionBlock::score_in_place(const KeyRows& stored, Index keys, Prefetche
 }
 
 bool AttentionBlock::scores_stored_rows(int span) const {
-  return shape_.key_widths[span] > 0 && (span > 0 || !shape_.quantised) &&
+  return shape_.key_widths[span] > 0 && (span > 0 || !shape_.quantised) && shape_.gap == 0 &&
          multiplies_in_place(shape_.score_format, shape_.dtype, shape_.key_widths[span]);
 }
 
@@ -192,7 +216,7 @@ void AttentionBlock::score(const KeyRows& stored, Index keys, Prefetcher& ahead)
       if (codes)
         width = std::min(width,
                          shape_.quantised->scales.group - first % shape_.quantised->scales.group);
-      Source source{shape_.dtype, stored.key[span].data(), keys, first, width};
+      Source source{shape_.dtype, stored.key[span].data(), keys, first, width, {}, shape_.gap};
       if (span == 0) source = stored_as(stored, source);
       std::array<float, kKeyTile> factors;
       for (Index key = 0, place = codes ? source.first_scale() : 0; codes && key < keys; ++key)
@@ -201,21 +225,25 @@ void AttentionBlock::score(const KeyRows& stored, Index keys, Prefetcher& ahead)
           !kHasMatrixUnit && kRegisters == 32 && shape_.rows == kLanes ? 16 : kRowGroup;  // A tile
       for (Index key = 0; key < keys; key += together) {
         const Index count = std::min(together, keys - key);
-        load_rows(format, source.with_rows(key, count), operand_, kRowPitch, ahead);
+        load_rows(format, room_.plain(source.with_rows(key, count), ahead), operand_, kRowPitch,
+                  ahead);
         for (const Panel& panel : panels()) {
           if (key >= panel.keys) continue;
-          multiply(Product{.format = format,
-                           .rows = std::min(count, panel.keys - key),
-                           .columns = panel.rows,
-                           .depth = words_for(format, width),
-                           .a = operand_,
-                           .b = panel.queries + word * panel.pitch,
-                           .b_pitch = panel.pitch,
-                           .c = panel.scores + key * panel.pitch,
-                           .c_pitch = panel.pitch,
-                           .accumulate = word > 0,
-                           .factors = codes ? &factors[key] : nullptr},
-                   ahead);
+          multiply(
+              Product{.format = format,
+                      .rows = std::min(count, panel.keys - key),
+                      .columns = panel.rows,
+                      .depth = words_for(format, width),
+                      .a = operand_,
+                      .b = panel.queries + word * panel.pitch,
+                      .b_pitch = panel.pitch,
+                      .c = panel.scores + key * panel.pitch,
+                      .c_pitch = panel.pitch,
+                      .accumulate = word > 0,
+                      .factors = codes ? &factors[key] : nullptr,
+                      .column_factors =
+                          codes && shape_.coded_queries ? query_steps_ + panel.first_row : nullptr},
+              ahead);
         }
       }
       first += width;
@@ -233,18 +261,18 @@ void AttentionBlock::softmax(const Panel& panel, Index first_key, const State& s
   };
   Mask mask;
   for (Index row = 0; masked && row < panel.pitch; ++row) {
-    const Range own = row < panel.rows ? visible_[panel.first_row + row] : Range{};
+    const Range own = row < panel.rows ? rows_->visible[panel.first_row + row] : Range{};
     mask.begin[row] = in_tile(own.begin);
     mask.end[row] = in_tile(own.end);
   }
-  const Scores scores{
-      .values = panel.scores,
-      .pitch = panel.pitch,
-      .keys = panel.keys,
-      .rows = panel.rows,
-      .scale = scale_,
-      .mask = masked ? &mask : nullptr,
-      .rounded = shape_.value_format != Format::kFloat && shape_.probability_terms == 1};
+  Scores scores{.values = panel.scores,
+                .pitch = panel.pitch,
+                .keys = panel.keys,
+                .rows = panel.rows,
+                .scale = scale_,
+                .mask = masked ? &mask : nullptr,
+                .rounded = shape_.value_format != Format::kFloat && shape_.probability_terms == 1};
+  if (shape_.hides) hide_scores(scores, &rows_->hide[panel.first_row], first_key);
   const bool split = on_matrix_unit(shape_.value_format);
   update_softmax(scores, split || weighs_probabilities() ? Format::kFloat : shape_.value_format,
                  state, panel.first_row, rescale_ + panel.first_row);
@@ -302,7 +330,7 @@ void AttentionBlock::accumulate(const KeyRows& stored, Index keys, const State& 
                             .shares_b = panel_count_ > 1,
                             .terms = shape_.probability_terms};
       if (i + 1 == panel_count_) {
-        load_and_multiply(values, product, ahead);
+        load_and_multiply(room_.plain(values, ahead), product, ahead);
       } else {
         multiply(product, ahead);
       }

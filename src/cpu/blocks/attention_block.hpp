@@ -5,6 +5,7 @@
 #include "cpu/blocks/attention.hpp"
 #include "cpu/blocks/online_softmax.hpp"
 #include "cpu/blocks/prefetch.hpp"
+#include "cpu/blocks/strips.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
@@ -24,7 +25,18 @@ struct BlockShape {
   Format value_format;
   int probability_terms;
   std::optional<QuantisedKeys> quantised;
-  bool integers;  ///< The products with the latent are in int8
+  bool integers;       ///< The products with the latent are in int8
+  bool coded_queries;  ///< Their first span is int8, with a scale for each row
+  bool hides;          ///< Each row has a byte for each key
+  Index gap;           ///< Between the strips of stored rows
+};
+
+/// What each row of a block brings.
+struct QueryRows {
+  std::array<std::array<const std::byte*, kMaxBlockRows>, kSpans> values;
+  std::array<Range, kMaxBlockRows> visible;
+  std::array<const std::byte*, kMaxBlockRows> scale;  ///< With `coded_queries`
+  std::array<const std::byte*, kMaxBlockRows> hide;   ///< With `hides`
 };
 
 /// A thread's scratch memory for the block that it works on. Rows are kept in panels of kPanel.
@@ -32,10 +44,8 @@ class AttentionBlock {
  public:
   AttentionBlock(Arena& arena, const BlockShape& shape);
 
-  /// Starts a block. `queries[span][row]` is a stored row; `visible[row]`, which must outlive
-  /// the block, is the keys that it sees. `whole_rows` picks the kernel.
-  void load_queries(const std::array<std::array<const std::byte*, kMaxBlockRows>, kSpans>& queries,
-                    const Range* visible, Index rows, Index whole_rows, float scale);
+  /// Starts a block, which `queries` must outlive. `whole_rows` picks the kernel.
+  void load_queries(const QueryRows& queries, Index rows, Index whole_rows, float scale);
 
   /// Takes the keys at `keys`, stored at `stored`, into the state, and prefetches `next`.
   /// The `first` tile of a state replaces its output rather than adding to it.
@@ -55,6 +65,8 @@ class AttentionBlock {
     float* scores;       ///< [key][pitch]
   };
 
+  /// Lays out one span of a panel's queries, and returns the words that it took.
+  Index load_span(const Panel& panel, int span, float* tile) const;
   [[nodiscard]] Index work_for(Index keys) const;
   /// The first span of the keys, or the values, from the rows that hold them.
   [[nodiscard]] Source stored_as(const KeyRows& stored, Source source) const;
@@ -75,7 +87,7 @@ class AttentionBlock {
   }
 
   // The same with `shape_.integers`, for the first span.
-  void round_queries(const std::byte* const* queries, const Panel& panel, float power);
+  void round_queries(const Panel& panel, float power);
   void score_integers(const KeyRows& stored, Index keys, Prefetcher& ahead);
   void accumulate_integers(const KeyRows& stored, Index keys, const State& state, bool first,
                            Prefetcher& ahead);
@@ -98,9 +110,10 @@ class AttentionBlock {
   float* query_steps_;  ///< [run][row]: what 1 stands for in a rounded query
   float* rescale_;
   Panel* panels_;
+  PlainRoom room_;
   Index panel_count_ = 0;
   bool in_place_ = false;  ///< The rows are so few that keys are scored where they lie
-  const Range* visible_ = nullptr;
+  const QueryRows* rows_ = nullptr;
   float scale_ = 1;
 };
 

@@ -88,8 +88,8 @@ std::array<float, kKeyTile> factors_of(const Source& run) {
 
 }  // namespace
 
-void AttentionBlock::round_queries(const std::byte* const* queries, const Panel& panel,
-                                   float power) {
+void AttentionBlock::round_queries(const Panel& panel, float power) {
+  const std::byte* const* queries = &rows_->values[0][panel.first_row];
   std::array<std::array<std::byte, kIntegerRun>, kPanel> codes;
   std::array<const std::byte*, kPanel> rows{};
   Prefetcher nothing;
@@ -97,6 +97,11 @@ void AttentionBlock::round_queries(const std::byte* const* queries, const Panel&
     float* steps = query_steps_ + run * shape_.rows + panel.first_row;
     std::fill_n(steps, panel.pitch, 0);
     for (Index row = 0; row < panel.rows; ++row) {
+      if (shape_.coded_queries) {
+        steps[row] = power * read<float>(rows_->scale[panel.first_row + row]);
+        rows[row] = queries[row] + run * kIntegerRun;
+        continue;
+      }
       const std::byte* values = queries[row] + run * kIntegerRun * size_of(shape_.dtype);
       steps[row] = power * round_to_int8(shape_.dtype, values, kIntegerRun, codes[row].data());
       rows[row] = codes[row].data();
@@ -108,11 +113,13 @@ void AttentionBlock::round_queries(const std::byte* const* queries, const Panel&
 
 void AttentionBlock::score_integers(const KeyRows& stored, Index keys, Prefetcher& ahead) {
   for (Index run = 0; run < shape_.value_width / kIntegerRun; ++run) {
-    const Source codes{DType::kInt8, stored.value.data(), keys, run * kIntegerRun, kIntegerRun};
+    const Source codes{DType::kInt8, stored.value.data(), keys, run * kIntegerRun, kIntegerRun,
+                       {},           shape_.gap};
     const std::array<float, kKeyTile> factors = factors_of(stored_as(stored, codes));
     for (Index key = 0; key < keys; key += kRowGroup) {
       const Index count = std::min(kRowGroup, keys - key);
-      load_rows(Format::kIntegers, codes.with_rows(key, count), operand_, kRowPitch, ahead);
+      load_rows(Format::kIntegers, room_.plain(codes.with_rows(key, count), ahead), operand_,
+                kRowPitch, ahead);
       const std::array<std::uint32_t, kRowGroup> surpluses = surpluses_of(operand_, count);
       for (const Panel& panel : panels()) {
         const Index seen = std::min(count, panel.keys - key);
@@ -147,7 +154,7 @@ void AttentionBlock::accumulate_integers(const KeyRows& stored, Index keys, cons
   Units units;
   const Index out_pitch = state.pitch;
   for (Index value = 0; value < shape_.value_width; value += kPanel) {
-    const Source codes{DType::kInt8, stored.value.data(), keys, value, kPanel};
+    const Source codes{DType::kInt8, stored.value.data(), keys, value, kPanel, {}, shape_.gap};
     if (const Source scaled = stored_as(stored, codes); value % scaled.scales.group == 0) {
       const std::array<float, kKeyTile> factors = factors_of(scaled);
       for (const Panel& panel : panels()) {
@@ -157,7 +164,7 @@ void AttentionBlock::accumulate_integers(const KeyRows& stored, Index keys, cons
         }
       }
     }
-    load_panel(Format::kIntegers, codes, operand_, ahead);
+    load_panel(Format::kIntegers, room_.plain(codes, ahead), operand_, ahead);
     for (const Panel& panel : panels()) {
       if (panel.keys == 0) continue;
       multiply(Product{.format = Format::kIntegers,

@@ -8,10 +8,27 @@ namespace latenta::cpu::LATENTA_ISA {
 
 /// A copy of a cache's strides, which stores to KeyRows cannot alias: with pages of one token, the
 /// loops that use it are hot.
+struct Pages {
+  explicit Pages(const TensorView& view)
+      : data(static_cast<const std::byte*>(view.data)),
+        page_bytes(view.strides[0] * size_of(view.dtype)),
+        row_bytes(view.strides[1] * size_of(view.dtype)) {}
+
+  [[nodiscard]] const std::byte* at(Index page, Index row) const {
+    return data + (page * page_bytes + row * row_bytes);
+  }
+
+  const std::byte* data;
+  Index page_bytes;
+  Index row_bytes;
+};
+
 class RowFinder {
  public:
   explicit RowFinder(const LatentCache& cache)
-      : latent_(cache.latent), rope_(cache.rope), scale_(cache.scale.value_or(TensorView{})) {}
+      : latent_(row_starts(cache.latent, cache.nz)),
+        rope_(row_starts(cache.rope, cache.nz)),
+        scale_(cache.scale.value_or(TensorView{})) {}
 
   void operator()(Index page, Index row, Index j, KeyRows& rows) const {
     rows.key[0][j] = rows.value[j] = latent_.at(page, row);
@@ -20,21 +37,6 @@ class RowFinder {
   }
 
  private:
-  struct Pages {
-    explicit Pages(const TensorView& view)
-        : data(static_cast<const std::byte*>(view.data)),
-          page_bytes(view.strides[0] * size_of(view.dtype)),
-          row_bytes(view.strides[1] * size_of(view.dtype)) {}
-
-    [[nodiscard]] const std::byte* at(Index page, Index row) const {
-      return data + (page * page_bytes + row * row_bytes);
-    }
-
-    const std::byte* data;
-    Index page_bytes;
-    Index row_bytes;
-  };
-
   Pages latent_;
   Pages rope_;
   Pages scale_;
@@ -50,6 +52,17 @@ void with_row_finder(const LatentCache& cache, const Body& body) {
   });
 }
 
+/// Calls `body(page, row, j)` for key j of `keys`, which are a sequence's.
+template <typename Body>
+void for_each_paged(const TensorView table, Index page_size, Index sequence, Range keys,
+                    const Body& body) {
+  Index row = keys.begin % page_size;
+  for (Index column = keys.begin / page_size, j = 0; j < keys.size(); ++column, row = 0) {
+    const Index page = index_at(table, sequence, column);
+    for (; row < page_size && j < keys.size(); ++row, ++j) body(page, row, j);
+  }
+}
+
 class PagedKeys final : public KeySource {
  public:
   PagedKeys(const LatentCache& cache, const TensorView& block_table, const TensorView& seq_lens)
@@ -60,14 +73,9 @@ class PagedKeys final : public KeySource {
   }
 
   void locate(Index sequence, Index /*kv_head*/, Range keys, KeyRows& rows) const override {
-    const TensorView table = block_table_;
-    const Index page_size = cache_.latent.shape[1];
     with_row_finder(cache_, [&](const auto find) {
-      Index row = keys.begin % page_size;
-      for (Index column = keys.begin / page_size, j = 0; j < keys.size(); ++column, row = 0) {
-        const Index page = index_at(table, sequence, column);
-        for (; row < page_size && j < keys.size(); ++row, ++j) find(page, row, j, rows);
-      }
+      for_each_paged(block_table_, cache_.latent.shape[1], sequence, keys,
+                     [&](Index page, Index row, Index j) { find(page, row, j, rows); });
     });
   }
 
@@ -92,7 +100,8 @@ Attention latent_attention(const Args& args, Index sequences) {
           .quantised = cache.scale ? std::optional(QuantisedKeys{cache.latent.dtype,
                                                                  scales_of(cache, nullptr)})
                                    : std::nullopt,
-          .widened = cache.parts.empty() ? std::nullopt : std::optional(exact_dtype_of(cache))};
+          .widened = cache.parts.empty() ? std::nullopt : std::optional(exact_dtype_of(cache)),
+          .gap = strip_gap(cache.latent, cache.nz)};
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -53,6 +53,23 @@ template <typename Reader, int kHeld, int kGroups>
 #pragma GCC unroll 6
       for (Index m = 0; m < kDotRows; ++m) rows[m] = part.rows[std::min(row + m, total - 1)];
 
+      if constexpr (kStepBytes <= kStrip) {
+        if (part.gap > 0) {
+          const Index next = kStrip + part.gap;
+          const Index strips = ceil_div(part.width * Reader::kSize, kStrip);
+          for (Index at = 0; at < strips * next; at += next) {
+            ahead.steps<(kDotRows + 1) / 2>(stride);
+#pragma GCC unroll 3
+            for (Index m = 0; m < kDotRows; m += 2) __builtin_prefetch(rows[m] + at + 2 * next);
+#pragma GCC unroll 1
+            for (Index i = at; i < at + kStrip; i += kStepBytes)
+              step([&](Index m) { return rows[m] + i; });
+          }
+          vectors += (dot_vector_words(Reader::kFormat, dots.count, part.width) -
+                      strips * (kStrip / kStepBytes) * kHeld * kLanes);
+          continue;
+        }
+      }
       Index at = part.first * Reader::kSize;
       const Index end = at + part.width * Reader::kSize;
       for (; at + kCacheLine <= end; at += kCacheLine) {

@@ -8,6 +8,7 @@
 
 #include <span>
 
+#include "core/nz.hpp"
 #include "cpu/blocks/tile_loader.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
@@ -30,6 +31,11 @@ constexpr Index groups_for(Index count) {
 
 /// The vectors that are multiplied, padding included: the work for each stored word, times kLanes.
 constexpr Index dot_work(Index count) { return registers_for(count) * groups_for(count); }
+
+/// Whether so many vectors can meet rows in the NZ layout, as no step reads past a strip.
+constexpr bool reads_strips(Format format, DType dtype, Index count) {
+  return kLanes * values_per_word(format) * size_of(dtype) / groups_for(count) <= kStrip;
+}
 
 /// Words that `load_dot_vectors` fills.
 Index dot_vector_words(Format format, Index count, Index width);

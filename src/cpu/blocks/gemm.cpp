@@ -138,8 +138,11 @@ class GemmWorker {
         scale_integers(*gemm.integers, token, task.columns, surplus_of(path, token), sums);
       if (gemm.packed && gemm.b_scales && gemm.b_scales->block_rows == 1)
         scale_columns(*gemm.b_scales, task, sums);
-      if (const auto& bias = gemm.bias)
+      if (const auto& bias = gemm.bias) {
+        if (gemm.round_to_bias) round_row(bias->dtype, task.columns.size(), sums);
         add_row(bias->dtype, bias->at(task.head, task.columns.begin), task.columns.size(), 1, sums);
+        if (gemm.round_to_bias) round_row(bias->dtype, task.columns.size(), sums);
+      }
       gemm.sink->take({token, task.head, task.columns, sums, thread_});
       sums += sums_pitch(task.columns.size());
     }

@@ -240,7 +240,7 @@ void StepMultiplier::load_activations(const GemmStep& step, Index pitch, Prefetc
   const Pace pace = ahead.pace_for(step.depth.size());
   for (Index i = 0; gemm.a_group > 0 && i < step.tokens.size(); ++i) {
     const GroupedRow row{gemm.a.dtype, gemm.a.at(step.tokens.begin + i, step.head), gemm.a.shape[2],
-                         gemm.a_group};
+                         gemm.a_group, grid_of(gemm.b.dtype)};
     // Rows that lie a power of two apart push each other out of L2 before they are used.
     const Block all = a_block(step);
     for (Index at = 0; i + 4 < all.count && at < all.row_bytes(); at += kCacheLine)

@@ -232,7 +232,7 @@ void multiply(const Product& product, Prefetcher& ahead) {
 void load_and_multiply(const Source& rows, const Product& product, Prefetcher& ahead) {
   const bool whole = rows.width == kPanel &&
                      rows.count == product.depth * values_per_word(product.format) &&
-                     !on_matrix_unit(product.format);
+                     !on_matrix_unit(product.format) && rows.dtype != DType::kFloat8E4M3Fnuz;
 #ifdef LATENTA_BFLOAT16_DOT
   if (!kHasMatrixUnit && whole && product.format == Format::kBFloat16Pair &&
       size_of(rows.dtype) == 1) {

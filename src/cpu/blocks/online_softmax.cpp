@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "cpu/blocks/rows.hpp"
 
@@ -121,7 +122,40 @@ void update_few_rows(const Scores& scores, Format format, const State& state, fl
   });
 }
 
+/// A bit for each of at most 32 bytes, which is set unless that is zero.
+std::uint32_t bits_for(const std::byte* bytes, Index count) {
+  constexpr std::uint64_t kLow = 0x7F7F7F7F7F7F7F7F;
+  std::uint32_t bits = 0;
+  for (Index i = 0; i < count; i += 8) {
+    const auto eight = load_first<std::uint64_t>(bytes + i, count - i);
+    const std::uint64_t highest = (((eight & kLow) + kLow) | eight) & ~kLow;
+    bits |= static_cast<std::uint32_t>(highest * 0x0002040810204081 >> 56) << i;
+  }
+  return bits;
+}
+
 }  // namespace
+
+void hide_scores(Scores& scores, const std::byte* const* hide, Index first_key) {
+  constexpr Index kKeys = 32;
+  const float scale = std::exchange(scores.scale, 1);
+  const Index pitch = scores.pitch;
+  for (Index row = 0; row < scores.rows; row += kLanes) {
+    for (Index first = 0; first < scores.keys; first += kKeys) {
+      const Index count = std::min(kKeys, scores.keys - first);
+      Bits hidden{};
+      for (Index i = 0; i < std::min<Index>(kLanes, scores.rows - row); ++i) {
+        const bool as_before = i > 0 && hide[row + i] == hide[row + i - 1];
+        hidden[i] = as_before ? hidden[i - 1] : bits_for(hide[row + i] + first_key + first, count);
+      }
+      float* at = scores.values + first * pitch + row;
+      for (Index j = 0; j < count; ++j, at += pitch, hidden >>= 1) {
+        const Vec kept = load_first<Vec>(at, 4 * pitch) * scale;
+        store_first(at, (hidden & 1) != 0 ? splat(kMinusInfinity) : kept, 4 * pitch);
+      }
+    }
+  }
+}
 
 void update_softmax(const Scores& scores, Format format, const State& state, Index first_row,
                     float* rescale) {

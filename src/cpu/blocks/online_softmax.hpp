@@ -54,6 +54,10 @@ struct Scores {
   bool rounded;      ///< The probabilities will be, to 16 bits
 };
 
+/// Scales the scores, which leaves `scale` at 1, and hides key j from row i where
+/// hide[i][first_key + j] is not zero.
+void hide_scores(Scores& scores, const std::byte* const* hide, Index first_key);
+
 /// Floats from one word of a row's probabilities to the next.
 constexpr Index probability_step(Index pitch, Format format) {
   return pitch < kLanes ? pitch * values_per_word(format) : pitch;

@@ -10,7 +10,12 @@ namespace latenta::cpu::LATENTA_ISA {
 float largest_magnitude(DType dtype, const std::byte* source, Index count);
 
 /// Stores a latent of any value dtype in a row of a quantised cache.
-void quantise_latent(DType dtype, const std::byte* source, const LatentCache& cache, CacheRow row);
+void quantise_latent(DType dtype, const std::byte* source, const LatentCache& cache, CacheRow row,
+                     bool through_float16 = false);
+
+/// target = i8(factor * source)
+void store_int8_row(const float* source, Index count, float factor, bool through_float16,
+                    std::byte* target);
 
 /// Stores values as int8 with the largest at 127, and returns what 1 stands for: NaN if any is.
 float round_to_int8(DType dtype, const std::byte* source, Index count, std::byte* target);
@@ -19,7 +24,7 @@ float round_to_int8(DType dtype, const std::byte* source, Index count, std::byte
 void quantise_input(const TensorView& input, const Projection& projection,
                     const QuantisedRows& target, int threads);
 
-/// A stored row that is rounded to fp8 in groups, each in units of its own scale.
+/// A stored row that is rounded to 8 bits in groups, each in units of its own scale.
 struct GroupedRow {
   [[nodiscard]] float scale_of(Index first) const;
 
@@ -27,6 +32,7 @@ struct GroupedRow {
   const std::byte* values;
   Index width;
   Index group;
+  CodeGrid grid;
 };
 
 /// Rounds `values`, which hold `part` of the row.

@@ -25,6 +25,18 @@ inline void add_row(DType dtype, const std::byte* source, Index width, float wei
   });
 }
 
+/// To the nearest values of `dtype`, in place. Nothing past the row changes.
+inline void round_row(DType dtype, Index width, float* values) {
+  if (dtype == DType::kFloat32) return;
+  for (Index i = 0; i < width; i += kLanes) {
+    const Vec exact = load(values + i);
+    store_first(values + i,
+                dtype == DType::kBFloat16 ? from_bits(bfloat16_bits(exact) << 16)
+                                          : from_float16(to_float16(exact)),
+                4 * (width - i));
+  }
+}
+
 /// target = factor * source, rounded once.
 inline void store_row(const float* source, Index width, float factor, DType dtype,
                       std::byte* target) {

@@ -189,8 +189,8 @@ void arrange_scaled_vectors([[maybe_unused]] Format format, [[maybe_unused]] flo
 }
 
 void widen_rows(const Source& source, float* tile, Index pitch, Prefetcher& ahead) {
-  with_byte_dtype(source.dtype,
-                  [&]<DType kType>() { widen_rows_of<kType>(source, tile, pitch, ahead); });
+  with_weight_codes(source.dtype,
+                    [&]<DType kType>() { widen_rows_of<kType>(source, tile, pitch, ahead); });
 }
 
 void multiply(const ScaledDots& dots, Prefetcher& ahead) {
@@ -201,7 +201,7 @@ void multiply(const ScaledDots& dots, Prefetcher& ahead) {
     return kByCount[dots.count - 1](dots, ahead);
   }
 #endif
-  with_byte_dtype(dots.rows.dtype, [&]<DType kType>() {
+  with_weight_codes(dots.rows.dtype, [&]<DType kType>() {
     constexpr std::array kByCount{multiply_rows<kType, 1>, multiply_rows<kType, 2>,
                                   multiply_rows<kType, 3>, multiply_rows<kType, kMaxScaledVectors>};
     kByCount[dots.count - 1](dots, ahead);

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cpu/blocks/tile_loader.hpp"
+#include "cpu/blocks/strips.hpp"
 #include "cpu/parallel.hpp"
 #include "latenta/cache.hpp"
 
@@ -13,6 +13,7 @@ struct CacheRow {
   std::byte* latent;
   std::byte* rope;
   std::byte* scale;  ///< Null in a plain cache
+  Index gap;         ///< Between strips, in the NZ layout
 };
 
 inline Index groups_of(const LatentCache& cache) { return cache.scale ? cache.scale->shape[2] : 1; }
@@ -27,8 +28,11 @@ inline RowScales scales_of(const LatentCache& cache, const std::byte* const* row
 inline CacheRow row_at(const LatentCache& cache, Index slot) {
   const Index page = slot / cache.latent.shape[1];
   const Index row = slot % cache.latent.shape[1];
-  return {cache.latent.at(page, row), cache.rope.at(page, row),
-          cache.scale ? cache.scale->at(page, row) : nullptr};
+  const auto start = [&](const TensorView& part) {
+    return cache.nz && part.size() > 0 ? part.at(page) + row * kStrip : part.at(page, row);
+  };
+  return {start(cache.latent), start(cache.rope),
+          cache.scale ? cache.scale->at(page, row) : nullptr, strip_gap(cache.latent, cache.nz)};
 }
 
 /// Runs body(token, slot, thread) for each token whose slot is not negative. A slot belongs to one

@@ -154,7 +154,8 @@ void copy_code_rows(Source source, float* tile, Index pitch, Prefetcher& shared)
 }
 
 /// Codes go through the transposition in fours, before they are widened: that halves the shuffles.
-void transpose_float8(const Source source, float* tile, Index pitch, Prefetcher& shared) {
+template <DType kType>
+void transpose_codes(const Source source, float* tile, Index pitch, Prefetcher& shared) {
   Prefetcher ahead = shared;
   const Pace pace = ahead.pace_for(2 * work_to_load(kLanes * kCodeRun));
   for (Index row = 0; row < source.count; row += kLanes) {
@@ -167,7 +168,7 @@ void transpose_float8(const Source source, float* tile, Index pitch, Prefetcher&
       float* to = tile + value / 2 * pitch + row;
 #pragma GCC unroll 16
       for (Index i = 0; i < kLanes; ++i, to += 2 * pitch) {
-        const auto [first, second] = widen_code_lanes(square[i]);
+        const auto [first, second] = widen_code_lanes<kType>(square[i]);
         store(to, first);
         store(to + pitch, second);
       }
@@ -254,10 +255,9 @@ void load_columns(Format format, const Source& source, float* tile, Index pitch,
                   Prefetcher& ahead) {
 #ifdef LATENTA_BFLOAT16_DOT
   if (format == Format::kBFloat16Pair && size_of(source.dtype) == 1) {
-    if (source.dtype == DType::kFloat8E4M3 && widens_codes_quickly() &&
-        source.count % kLanes == 0 && source.width % kCodeRun == 0)
-      return transpose_float8(source, tile, pitch, ahead);
-    return with_byte_dtype(source.dtype, [&]<DType kType>() {
+    return with_weight_codes(source.dtype, [&]<DType kType>() {
+      if (widens_codes_quickly() && source.count % kLanes == 0 && source.width % kCodeRun == 0)
+        return transpose_codes<kType>(source, tile, pitch, ahead);
       transpose_rows<CodeReader<kType>, false>(source, tile, pitch, ahead);
     });
   }
@@ -275,8 +275,8 @@ void load_columns(Format format, const Source& source, float* tile, Index pitch,
 void load_panel(Format format, const Source& source, float* tile, Prefetcher& ahead) {
 #ifdef LATENTA_BFLOAT16_DOT
   if (format == Format::kBFloat16Pair && size_of(source.dtype) == 1) {
-    return with_byte_dtype(source.dtype,
-                           [&]<DType kType>() { pair_code_rows<kType>(source, tile, ahead); });
+    return with_weight_codes(source.dtype,
+                             [&]<DType kType>() { pair_code_rows<kType>(source, tile, ahead); });
   }
   if (format == Format::kBFloat16Pair) return pair_rows(source, tile, ahead);
 #endif

@@ -8,8 +8,9 @@
 
 namespace latenta::cpu::LATENTA_ISA {
 
-/// kRunUnit of int8 or e4m3 codes.
+/// kRunUnit of 8-bit codes.
 constexpr float unit_of(DType codes) {
+  if (codes == DType::kFloat8E4M3Fnuz) return kRunUnit<DType::kFloat8E4M3Fnuz>;
   return codes == DType::kInt8 ? 1 : kRunUnit<DType::kFloat8E4M3>;
 }
 
@@ -29,6 +30,7 @@ struct Source {
   Index first;
   Index width;
   RowScales scales{};  ///< Of 8-bit values that become floats
+  Index gap = 0;       ///< Of rows in the NZ layout. Only `dots` reads those; see strips.hpp.
 
   [[nodiscard]] bool is_scaled() const { return scales.rows != nullptr; }
 

@@ -15,13 +15,9 @@ namespace {
 Index row_bytes(const TensorView& rows) { return rows.shape[1] * size_of(rows.dtype); }
 
 /// A null source gives zeros.
-void copy_row(std::byte* target, const std::byte* source, Index bytes) {
-  if (bytes == 0) return;
-  if (source == nullptr) {
-    std::memset(target, 0, bytes);
-  } else {
-    std::memcpy(target, source, bytes);
-  }
+void read_row(std::byte* target, const std::byte* source, Index gap, Index bytes) {
+  if (source != nullptr) return copy_strips(target, 0, source, gap, bytes);
+  if (bytes > 0) std::memset(target, 0, bytes);
 }
 
 PageRow place_of(const LatentCache& cache, Index slot) {
@@ -46,20 +42,28 @@ void write_rows(const WriteCacheArgs& args, const Launch& launch) {
                     if (args.cache.scale) {
                       quantise_latent(args.latent.dtype, args.latent.at(token), args.cache, row);
                     } else {
-                      copy_row(row.latent, args.latent.at(token), row_bytes(args.latent));
+                      copy_strips(row.latent, row.gap, args.latent.at(token), 0,
+                                  row_bytes(args.latent));
                     }
-                    copy_row(row.rope, args.rope.at(token), row_bytes(args.rope));
+                    copy_strips(row.rope, row.gap, args.rope.at(token), 0, row_bytes(args.rope));
                   });
 }
 
 void dequantise_latent(const LatentCache& cache, CacheRow row, DType dtype, std::byte* target) {
   constexpr Index kStep = 512;
   alignas(kCacheLine) std::array<float, kStep> values;
+  std::array<std::byte, kStep> plain;
   Prefetcher nothing;
   for (Index first = 0; first < cache.latent.shape[2]; first += kStep) {
     const Index width = std::min(kStep, cache.latent.shape[2] - first);
-    widen_rows({cache.latent.dtype, &row.latent, 1, first, width, scales_of(cache, &row.scale)},
-               values.data(), 0, nothing);
+    const std::byte* codes = row.latent + across_strips(first, row.gap);
+    if (row.gap > 0) {
+      copy_strips(plain.data(), 0, codes, row.gap, width);
+      codes = plain.data();
+    }
+    RowScales scales = scales_of(cache, &row.scale);
+    scales.offset = first;
+    widen_rows({cache.latent.dtype, &codes, 1, 0, width, scales}, values.data(), 0, nothing);
     store_row(values.data(), width, 1, dtype, target + first * size_of(dtype));
   }
 }
@@ -76,9 +80,9 @@ void read_rows(const ReadCacheArgs& args, const Launch& launch) {
     if (row.scale != nullptr) {
       dequantise_latent(args.cache, row, args.latent.dtype, args.latent.at(token));
     } else {
-      copy_row(args.latent.at(token), row.latent, row_bytes(args.latent));
+      read_row(args.latent.at(token), row.latent, row.gap, row_bytes(args.latent));
     }
-    copy_row(args.rope.at(token), row.rope, row_bytes(args.rope));
+    read_row(args.rope.at(token), row.rope, row.gap, row_bytes(args.rope));
   });
 }
 

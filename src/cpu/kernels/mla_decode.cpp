@@ -15,12 +15,9 @@ void run(const MlaDecodeArgs& args, const Launch& launch) {
 }
 
 std::size_t scratch_size(const MlaDecodeArgs& args, const Launch& launch) {
-  const Attention attention = attention_of(args);
-  const Index most_keys =
-      launch.sized_for_contents
-          ? most_keys_of(attention, PagedKeys(args.cache, args.block_table, args.seq_lens))
-          : args.block_table.shape[1] * args.cache.latent.shape[1];
-  return attention_workspace_size(attention, most_keys, launch.threads);
+  return attention_workspace_size(attention_of(args),
+                                  PagedKeys(args.cache, args.block_table, args.seq_lens),
+                                  args.block_table.shape[1] * args.cache.latent.shape[1], launch);
 }
 
 }  // namespace

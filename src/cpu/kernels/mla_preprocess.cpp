@@ -32,15 +32,17 @@ using FloatRotation = Rotation<DType::kFloat32>;
 /// A thread's rows of floats.
 struct RowScratch {
   RowScratch(Arena& arena, const Widths& widths)
-      : cos(arena.take<float>(FloatRotation::room_for(widths.rope / 2))),
-        sin(arena.take<float>(FloatRotation::room_for(widths.rope / 2))),
-        rotated(arena.take<float>(widths.rope)),
-        normed(arena.take<float>(std::max(widths.inner, widths.latent))) {}
+      : cos(arena.take<float>(FloatRotation::room_for(widths.rope) + kLanes)),
+        sin(arena.take<float>(FloatRotation::room_for(widths.rope) + kLanes)),
+        rotated(arena.take<float>(widths.rope + kLanes)),
+        normed(arena.take<float>(std::max(widths.inner, widths.latent))),
+        plain(arena.take<std::byte>(4 * std::max(widths.latent, widths.rope))) {}
 
   float* cos;
   float* sin;
   float* rotated;
   float* normed;
+  std::byte* plain;  ///< A row on its way to the NZ layout
 };
 
 /// [tokens, heads, width], with room to read a whole vector from its last value.
@@ -68,11 +70,12 @@ struct StageScratch {
         tokens(std::min(kStageTokens, args.hidden.shape[0])),
         c_q(take_tensor(arena, DType::kFloat32, tokens, 1, widths.inner)),
         c_kv(take_tensor(arena, DType::kFloat32, tokens, 1, widths.latent + widths.rope)),
-        q_nope(
-            take_tensor(arena, args.q.dtype, args.absorb ? tokens : 0, widths.heads, widths.nope)),
-        for_q_down(take_quantised_rows(arena, tokens, args.weights.q_down.value_or(Projection{}))),
-        for_q_up(take_quantised_rows(arena, tokens, args.weights.q_up)),
-        for_kv_down(take_quantised_rows(arena, tokens, args.weights.kv_down)),
+        q_nope(take_tensor(arena, args.hidden.dtype, args.absorb ? tokens : 0, widths.heads,
+                           widths.nope)),
+        for_q_down(take_quantised_rows(arena, tokens, args.weights.q_down.value_or(Projection{}),
+                                       args.ascend_rounding)),
+        for_q_up(take_quantised_rows(arena, tokens, args.weights.q_up, args.ascend_rounding)),
+        for_kv_down(take_quantised_rows(arena, tokens, args.weights.kv_down, args.ascend_rounding)),
         rows(arena, threads, widths),
         gemm(arena, threads, gemm_shape_of(args.weights, tokens)) {}
 
@@ -88,8 +91,8 @@ struct StageScratch {
   GemmScratch gemm;
 };
 
-const float* floats_at(const TensorView& tensor, Index token) {
-  return reinterpret_cast<const float*>(tensor.at(token));
+float* floats_at(const TensorView& tensor, Index token) {
+  return reinterpret_cast<float*>(tensor.at(token));
 }
 
 void rms_norm(const RmsNorm& norm, const float* source, Index width, float* target) {
@@ -105,6 +108,24 @@ void rms_norm(const RmsNorm& norm, const float* source, Index width, float* targ
   }
   if (norm.bias) add_row(norm.bias->dtype, norm.bias->at(0), width, 1, target);
 }
+
+/// Rounds absorbed queries as a plain result would be, and then to int8.
+class CodeSink final : public GemmSink {
+ public:
+  CodeSink(const MlaPreprocessArgs& args, const TensorView& factors, const TensorView& out)
+      : args_(args), factors_(factors), out_(out) {}
+
+  void take(const GemmRow& row) const override {
+    round_row(args_.hidden.dtype, row.columns.size(), row.sums);
+    store_int8_row(row.sums, row.columns.size(), read<float>(factors_.at(row.head)),
+                   args_.ascend_rounding, out_.at(row.token, row.head, row.columns.begin));
+  }
+
+ private:
+  const MlaPreprocessArgs& args_;
+  const TensorView& factors_;
+  TensorView out_;
+};
 
 /// The stages for one stretch of tokens. As a sink, it takes the projected queries.
 class Stages final : public GemmSink {
@@ -129,8 +150,12 @@ class Stages final : public GemmSink {
       scratch_.gemm.run(
           std::array{project(hidden, *weights.q_down, scratch_.for_q_down, to_c_q), kv_down});
       normalise_queries(*weights.q_norm, q_inner);
+      TensorView input = q_inner;
+      if (keeps_inner_exact())
+        input =
+            TensorView::dense(scratch_.c_q.data, DType::kFloat32, {tokens_.size(), widths_.inner});
       scratch_.gemm.run(
-          std::array{project(q_inner, weights.q_up, scratch_.for_q_up, *this, head_width)});
+          std::array{project(input, weights.q_up, scratch_.for_q_up, *this, head_width)});
     } else {
       scratch_.gemm.run(
           std::array{project(hidden, weights.q_up, scratch_.for_q_up, *this, head_width), kv_down});
@@ -145,7 +170,7 @@ class Stages final : public GemmSink {
     const float scale = args_.query_scale ? read<float>(args_.query_scale->at(token)) : 1;
     const RowScratch rows = scratch_.rows[row.thread];
     const std::optional<FloatRotation> rotation = rotation_of(token, rows);
-    const float* query = row.sums;
+    float* query = row.sums;
     for (Index head = row.columns.begin / head_width; head * head_width < row.columns.end; ++head) {
       store_row(query, widths_.nope, scale, q_nope_.dtype, q_nope_.at(row.token, head));
       store_rope(query + widths_.nope, rotation, rows, scale, args_.q_rope.at(token, head));
@@ -163,6 +188,15 @@ class Stages final : public GemmSink {
   }
 
  private:
+  [[nodiscard]] bool keeps_inner_exact() const {
+    return args_.ascend_rounding && quantiser_of(args_.weights.q_up);
+  }
+
+  /// Some of a projection's result.
+  void round_if_ascend(float* sums, Index count) const {
+    if (args_.ascend_rounding) round_row(args_.hidden.dtype, count, sums);
+  }
+
   [[nodiscard]] TensorView stretch(const TensorView& tensor) const {
     return tensor.narrow(0, tokens_.begin, tokens_.size());
   }
@@ -179,7 +213,10 @@ class Stages final : public GemmSink {
     const int threads = threads_for(static_cast<double>(q_inner.size() * 4), threads_);
     parallel_for(tokens_.size(), threads, [&](Index token, int thread) {
       float* normed = scratch_.rows[thread].normed;
-      rms_norm(norm, floats_at(scratch_.c_q, token), widths_.inner, normed);
+      float* c_q = floats_at(scratch_.c_q, token);
+      round_if_ascend(c_q, widths_.inner);
+      rms_norm(norm, c_q, widths_.inner, normed);
+      if (keeps_inner_exact()) std::copy_n(normed, widths_.inner, c_q);
       store_row(normed, widths_.inner, 1, q_inner.dtype, q_inner.at(token));
     });
   }
@@ -187,26 +224,39 @@ class Stages final : public GemmSink {
   void write_keys() const {
     const auto write_key = [&](Index token, CacheRow row, int thread) {
       const RowScratch rows = scratch_.rows[thread];
-      const float* c_kv = floats_at(scratch_.c_kv, token - tokens_.begin);
+      float* c_kv = floats_at(scratch_.c_kv, token - tokens_.begin);
+      const auto store = [&](std::byte* target, Index width, const auto& fill) {
+        fill(row.gap == 0 ? target : rows.plain);
+        if (row.gap > 0)
+          copy_strips(target, row.gap, rows.plain, 0, width * size_of(args_.hidden.dtype));
+      };
+      round_if_ascend(c_kv, widths_.latent);
       rms_norm(args_.weights.kv_norm, c_kv, widths_.latent, rows.normed);
       const float factor = args_.weights.latent_scale;
       if (args_.cache.scale) {
         auto* scaled = reinterpret_cast<std::byte*>(rows.normed);
         store_row(rows.normed, widths_.latent, factor, DType::kFloat32, scaled);
-        quantise_latent(DType::kFloat32, scaled, args_.cache, row);
+        quantise_latent(DType::kFloat32, scaled, args_.cache, row, args_.ascend_rounding);
       } else {
-        store_row(rows.normed, widths_.latent, factor, args_.q.dtype, row.latent);
+        store(row.latent, widths_.latent, [&](std::byte* target) {
+          store_row(rows.normed, widths_.latent, factor, args_.hidden.dtype, target);
+        });
       }
-      store_rope(c_kv + widths_.latent, rotation_of(token, rows), rows, 1, row.rope);
+      store(row.rope, widths_.rope, [&](std::byte* target) {
+        store_rope(c_kv + widths_.latent, rotation_of(token, rows), rows, 1, target);
+      });
     };
     for_each_cached(args_.cache, args_.slots, tokens_, threads_, write_key);
   }
 
   void absorb_queries() const {
-    const StoreSink sink(stretch(args_.q));
-    scratch_.gemm.run(
-        std::array{Gemm{matmul_of(q_nope_, args_.weights.kv_up, {.transposed = true}, widths_.nope),
-                        &sink, 1, true}});
+    const auto absorb = [&](const GemmSink& sink) {
+      scratch_.gemm.run(std::array{
+          Gemm{matmul_of(q_nope_, args_.weights.kv_up, {.transposed = true}, widths_.nope), &sink,
+               1, true}});
+    };
+    if (args_.q_factors) return absorb(CodeSink(args_, *args_.q_factors, stretch(args_.q)));
+    absorb(StoreSink(stretch(args_.q)));
   }
 
   /// None if the token is not rotated. Only an uncached token can lie outside the table.
@@ -217,15 +267,31 @@ class Stages final : public GemmSink {
     const Index position = index_at(*args_.positions, token);
     if (position < 0 || position >= table.shape[0]) return std::nullopt;
     const Index pairs = widths_.rope / 2;
-    load_row(table.dtype, table.at(position), pairs, rows.cos);
-    load_row(table.dtype, table.at(position, pairs), pairs, rows.sin);
-    return FloatRotation(args_.weights.pairing == Pairing::kAdjacent, pairs, {0, pairs}, rows.cos,
+    const Index angles = table.shape[1] / 2;
+    load_row(table.dtype, table.at(position), angles, rows.cos);
+    load_row(table.dtype, table.at(position, angles), angles, rows.sin);
+    return FloatRotation(args_.weights.pairing == Pairing::kAdjacent, pairs, {0, angles}, rows.cos,
                          rows.sin);
   }
 
-  void store_rope(const float* source, const std::optional<FloatRotation>& rotation,
+  /// Each channel by its own cosine and sine.
+  void turn_channels(const float* source, const RowScratch& rows) const {
+    const Index pairs = widths_.rope / 2;
+    for (const Index own : {Index{0}, pairs}) {
+      for (Index i = own; i < own + pairs; i += kLanes) {
+        const Vec other = own == 0 ? -load(source + i + pairs) : load(source + i - pairs);
+        store(rows.rotated + i,
+              fma(other, load(rows.sin + i), load(source + i) * load(rows.cos + i)));
+      }
+    }
+  }
+
+  void store_rope(float* source, const std::optional<FloatRotation>& rotation,
                   const RowScratch& rows, float scale, std::byte* target) const {
-    if (rotation) {
+    round_if_ascend(source, widths_.rope);
+    if (rotation && args_.per_channel) {
+      turn_channels(source, rows);
+    } else if (rotation) {
       if (args_.weights.pairing == Pairing::kAdjacentToHalves) {
         for (Index i = 0; i < widths_.rope / 2; ++i) {
           rows.rotated[i] = source[2 * i];
@@ -236,7 +302,7 @@ class Stages final : public GemmSink {
       }
       rotation->apply(reinterpret_cast<std::byte*>(rows.rotated));
     }
-    store_row(rotation ? rows.rotated : source, widths_.rope, scale, args_.q.dtype, target);
+    store_row(rotation ? rows.rotated : source, widths_.rope, scale, args_.hidden.dtype, target);
   }
 
   const MlaPreprocessArgs& args_;

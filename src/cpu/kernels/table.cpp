@@ -10,6 +10,7 @@ constinit const KernelTable kTable{
     .mla_preprocess = &kMlaPreprocess,
     .mla_decode = &kMlaDecode,
     .varlen_attention = &kVarlenAttention,
+    .paged_attention = &kPagedAttention,
     .merge_states = &kMergeStates,
     .bmm_transpose = &kBmmTranspose,
     .bmm_transpose_fp8 = &kBmmTransposeFp8,

@@ -34,14 +34,7 @@ class StridedKeys final : public KeySource {
 };
 
 Attention attention_of(const VarlenAttentionArgs& args) {
-  return {.q = {args.q, args.q_rope ? *args.q_rope : args.q.narrow(2, 0, 0)},
-          .cu_seqlens_q = args.cu_seqlens_q,
-          .sequences = args.cu_seqlens_q.shape[0] - 1,
-          .kv_heads = args.k.shape[1],
-          .min_split = 1024,
-          .options = options_of(args),
-          .out = args.out,
-          .lse = args.lse};
+  return attention_by_head(args, args.cu_seqlens_q.shape[0] - 1, args.k.shape[1]);
 }
 
 void run(const VarlenAttentionArgs& args, const Launch& launch) {
@@ -49,10 +42,8 @@ void run(const VarlenAttentionArgs& args, const Launch& launch) {
 }
 
 std::size_t scratch_size(const VarlenAttentionArgs& args, const Launch& launch) {
-  const Attention attention = attention_of(args);
-  const Index most_keys = launch.sized_for_contents ? most_keys_of(attention, StridedKeys(args))
-                                                    : args.k.shape[args.k_lens ? 2 : 0];
-  return attention_workspace_size(attention, most_keys, launch.threads);
+  return attention_workspace_size(attention_of(args), StridedKeys(args),
+                                  args.k.shape[args.k_lens ? 2 : 0], launch);
 }
 
 }  // namespace

@@ -16,6 +16,8 @@ template <DType kType>
 inline constexpr float kRunUnit = kType == DType::kFloat8E4M3 ? 256 : 1;
 template <>
 inline constexpr float kRunUnit<DType::kFloat4E2M1> = 1 << 14;
+template <>
+inline constexpr float kRunUnit<DType::kFloat8E4M3Fnuz> = 128;
 
 /// Moved under float16's four low exponent bits, e4m3 keeps its subnormals. The fifth holds a copy
 /// of the sign, and must be set for NaN alone: the one code in which adding 1 carries.
@@ -36,6 +38,10 @@ template <DType kType>
     const Bits apart = two << 9 | two << 21;
     const auto [low, high] =
         halves_of(std::bit_cast<Pairs>((apart & 0x0E000E00) | (apart << 3 & 0x80008000)));
+    return {from_float16(low), from_float16(high)};
+  } else if constexpr (kType == DType::kFloat8E4M3Fnuz) {
+    const Pairs moved = widen_bytes(load<Shorts>(source)) << 7;  // Its one NaN is where -0 would be
+    const auto [low, high] = halves_of(moved == 0xC000 ? ~Pairs{} : moved & 0xBFFF);
     return {from_float16(low), from_float16(high)};
   } else {
     return widen_moved_float8(widen_bytes(load<Shorts>(source)) << 7);
@@ -63,10 +69,10 @@ inline Vec round_to_float8(Vec values) {
   return from_bits(bits_of((size + rounder) - rounder) | (bits & 0x80000000));
 }
 
-/// The same for values that e4m3 can hold, where the sign of a zero does not matter.
-inline Vec round_within_float8(Vec values) {
+/// The same for values that a grid can hold, where the sign of a zero does not matter.
+inline Vec round_within(const CodeGrid& grid, Vec values) {
   constexpr float kRounder = 3 << 19;
-  const Vec power = max(splat(1.0F / 64), from_bits(bits_of(values) & 0x7F800000));
+  const Vec power = max(splat(grid.least_power), from_bits(bits_of(values) & grid.exponent_bits));
   return fma(power, splat(-kRounder), fma(power, splat(kRounder), values));
 }
 
@@ -104,6 +110,13 @@ template <typename Body>
   } else {
     body.template operator()<DType::kFloat8E4M3>();
   }
+}
+
+/// The same for weights, which may also be kFloat8E4M3Fnuz.
+template <typename Body>
+[[gnu::always_inline]] inline void with_weight_codes(DType dtype, const Body& body) {
+  if (dtype == DType::kFloat8E4M3Fnuz) return body.template operator()<DType::kFloat8E4M3Fnuz>();
+  with_byte_dtype(dtype, body);
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

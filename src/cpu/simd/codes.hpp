@@ -25,7 +25,7 @@ constexpr ByteTable table_of(const Entry& entry) {
 template <DType kType>
 constexpr unsigned bfloat16_of_code(unsigned code) {
   if (kType == DType::kInt8) return std::bit_cast<unsigned>(static_cast<float>(code)) >> 16;
-  if (code == 0x7F) return 0x7FC0;
+  if (kType == DType::kFloat8E4M3 && code == 0x7F) return 0x7FC0;
   if (code >= 8) return (code << 4) + ((127 - 7 - 8) << 7);
   return std::bit_cast<unsigned>(static_cast<float>(code) * 0x1p-17F) >> 16;
 }
@@ -47,12 +47,16 @@ template <DType kType = DType::kFloat8E4M3>
   const auto bytes = std::bit_cast<Unsigned>(codes);
   const auto negative = std::bit_cast<Signed>(codes) < 0;
   const Vec sizes = kType == DType::kInt8 ? std::bit_cast<Vec>(negative ? -bytes : bytes) : codes;
-  const Vec low = look_up_bytes(sizes, load_table(kCodeBytes<kType, 0, 0>),
-                                load_table(kCodeBytes<kType, 64, 0>));
+  Vec low = look_up_bytes(sizes, load_table(kCodeBytes<kType, 0, 0>),
+                          load_table(kCodeBytes<kType, 64, 0>));
   Vec high = look_up_bytes(sizes, load_table(kCodeBytes<kType, 0, 8>),
                            load_table(kCodeBytes<kType, 64, 8>));
   if constexpr (kType == DType::kInt8)  // The tables take 128 for 0
     high = std::bit_cast<Vec>(bytes == 0x80 ? Unsigned{} + 0x43 : std::bit_cast<Unsigned>(high));
+  if constexpr (kType == DType::kFloat8E4M3Fnuz) {
+    for (Vec* half : {&low, &high})
+      *half = std::bit_cast<Vec>(bytes == 0x80 ? ~Unsigned{} : std::bit_cast<Unsigned>(*half));
+  }
   return zip_bytes(low, with_signs(high, codes));
 }
 
@@ -81,10 +85,11 @@ template <DType kType = DType::kFloat8E4M3>
 }
 
 /// Of the four codes in each lane: the first two as a pair, and the last two.
+template <DType kType>
 [[gnu::always_inline]] inline std::array<Vec, 2> widen_code_lanes(Vec codes) {
   constexpr ByteTable kPlaces =
       table_of([](unsigned i) { return i / 16 * 16 + i % 8 / 2 * 4 + i % 16 / 8 * 2 + i % 2; });
-  return widen_codes_mingled(look_up_bytes(load_table(kPlaces), codes, codes));
+  return widen_codes_mingled<kType>(look_up_bytes(load_table(kPlaces), codes, codes));
 }
 
 /// Each code of `first` in a pair with that of `second`.
@@ -117,8 +122,9 @@ inline std::array<Vec, 2> widen_codes_mingled(Vec codes) { return widen_codes(co
 inline std::array<Vec, 2> mingle(Vec first, Vec second) { return {first, second}; }
 inline std::array<Vec, 2> unmingle(Vec first, Vec second) { return {first, second}; }
 
-inline std::array<Vec, 2> widen_code_lanes(Vec codes) {
-  const auto [a, b] = widen_codes(codes);
+template <DType kType>
+std::array<Vec, 2> widen_code_lanes(Vec codes) {
+  const auto [a, b] = widen_codes<kType>(codes);
   return {__builtin_shufflevector(a, b, 0, 2, 4, 6), __builtin_shufflevector(a, b, 1, 3, 5, 7)};
 }
 

@@ -11,7 +11,7 @@ namespace {
 constexpr Index kSplitWaves = 4;
 
 bool suits_tensor_cores(const AttentionCall& call) {
-  if (call.of_parts != nullptr) return false;
+  if (call.of_parts != nullptr || call.gap > 0 || call.options.q_scale) return false;
   const auto aligned = [](const TensorView& view) {
     return rows_are_aligned(view, view.rank - 1, kChunk);
   };
@@ -29,7 +29,7 @@ std::optional<AttentionChoice> choose(const AttentionCall& call, Index group,
   const Index queries = call.options.batch_invariant
                             ? 1
                             : ceil_div(call.out.shape[0], std::max<Index>(call.sequences, 1));
-  return choose_attention({.latent = call.places.block_table.present,
+  return choose_attention({.latent = call.latent,
                            .key_widths = {call.q[0].shape[2], call.q[1].shape[2]},
                            .value_width = call.out.shape[2],
                            .rows = queries * group,
@@ -65,6 +65,14 @@ struct Setup {
     a.sink = Strided(call.options.sink);
     a.max_logits = Strided(call.options.max_logits);
     a.visible = Strided(call.options.visible);
+    a.first_visible = Strided(call.options.first_visible);
+    a.q_scale = Strided(call.options.q_scale);
+    if (const std::optional<TensorView>& hide = call.options.hide) {
+      a.hide = Strided(*hide);
+      a.hide_queries = static_cast<int>(hide->shape[1]);
+      a.hide_keys = static_cast<int>(hide->shape[2]);
+    }
+    a.gap = call.gap;
     a.sequences = static_cast<int>(call.sequences);
     a.tokens = static_cast<int>(call.out.shape[0]);
     a.heads = static_cast<int>(call.out.shape[1]);
@@ -72,7 +80,7 @@ struct Setup {
     a.group = a.heads / std::max(a.kv_heads, 1);
     a.value_width = static_cast<int>(call.out.shape[2]);
     a.window = static_cast<int>(std::min(call.options.window.value_or(kMaxCount), kMaxCount));
-    a.scale = split_scale(call.options.scale, call.q[0].dtype);
+    a.scale = split_scale(call.options.scale, call.q[1].dtype);
     a.causal = call.options.causal;
     a.round_probabilities = call.options.round_probabilities;
     a.batch_invariant = call.options.batch_invariant;

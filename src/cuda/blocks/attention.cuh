@@ -4,7 +4,11 @@
 // the splits. No grid depends on a length, so a captured graph stays right when lengths change.
 #pragma once
 
+#include <algorithm>
+
 #include "core/attention_options.hpp"
+#include "core/nz.hpp"
+#include "cuda/backend.hpp"
 #include "cuda/blocks/online_softmax.cuh"
 #include "cuda/gpu.hpp"
 
@@ -21,6 +25,20 @@ struct KeyPlaces {
   int entry_keys = 0;
   int page_size = 0;
   int room = 0;  ///< Where keys must end
+  BadIndex bad_offsets = BadIndex::kVarlenQueryOffsets;
+  BadIndex bad_length = BadIndex::kVarlenLength;
+  BadIndex bad_entry = BadIndex::kNone;
+
+  KeyPlaces() = default;
+
+  /// In `pages` [pages, page_size, ...], by the rows of `table`.
+  KeyPlaces(const TensorView& table, const TensorView& pages, bool of_slots)
+      : block_table(table),
+        sparse(of_slots),
+        entries(static_cast<int>(pages.shape[0] * (sparse ? pages.shape[1] : 1))),
+        entry_keys(static_cast<int>(sparse ? 1 : pages.shape[1])),
+        page_size(static_cast<int>(pages.shape[1])),
+        room(static_cast<int>(std::min(table.shape[1] * entry_keys, kMaxCount))) {}
 };
 
 /// One call. Keys and values have the axes [page or sequence, row, head, channel].
@@ -36,6 +54,8 @@ struct AttentionCall {
   TensorView out;
   TensorView lse;
   const LatentCache* of_parts = nullptr;  ///< If `k` are the pages of rows that are made of parts
+  Index gap = 0;                          ///< Between the strips of a row, in the NZ layout
+  bool latent = false;                    ///< The values are the first span of the keys
 };
 
 struct Counts {
@@ -79,6 +99,12 @@ struct Attention {
   Strided sink;
   Strided max_logits;
   Strided visible;
+  Strided first_visible;
+  Strided hide;
+  Strided q_scale;
+  Index gap;
+  int hide_queries;
+  int hide_keys;
   int sequences;
   int tokens;
   int heads;

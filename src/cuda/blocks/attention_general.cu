@@ -74,9 +74,10 @@ struct PlainRows {
   [[nodiscard]] LATENTA_DEVICE auto channel(const std::byte* const* rows, DType dtype, int i,
                                             const Shared& shared) const {
     const Index scale = is_quantised(dtype) ? i / a.scale_width * a.k_scale.strides[2] : 0;
+    const Index offset = across_strips(i * size_of(dtype), a.gap);
     return or_missing(rows, shared, [=, &shared](int key) {
-      if (!is_quantised(dtype)) return load_value(dtype, rows[key], i);
-      return load_byte(dtype, rows[key] + i) *
+      if (!is_quantised(dtype)) return load_value(dtype, rows[key] + offset, 0);
+      return load_byte(dtype, rows[key] + offset) *
              *reinterpret_cast<const float*>(shared.scales[key] + scale);
     });
   }
@@ -128,7 +129,6 @@ template <typename Rows>
 LATENTA_DEVICE Column score(const Rows& rows, const Task& task, int keys, Shared& shared) {
   const Attention& a = rows.a;
   constexpr int kWarps = kThreads / kWarp;
-  const DType dtype = a.q[0].dtype;
   Column products{};
   for (int span = 0; span < 2; ++span) {
     for (int first = 0; first < a.key_widths[span]; first += kDepth) {
@@ -142,9 +142,7 @@ LATENTA_DEVICE Column score(const Rows& rows, const Task& task, int keys, Shared
         }
         for (int row = warp_id(); row < kRows; row += kWarps) {
           shared.query_tile[lane_id()].rows.at[row] =
-              row < task.rows
-                  ? load_value(dtype, TaskRow(a, task, row).query(span), channel) * a.scale.query
-                  : 0;
+              row < task.rows ? TaskRow(a, task, row).query(span, channel) * a.scale.query : 0;
         }
       }
       sync_block();
@@ -177,6 +175,14 @@ LATENTA_DEVICE void weigh(const Attention& a, int keys, int old, int seen, Onlin
   }
 }
 
+LATENTA_DEVICE void hide_key(const Attention& a, const Task& task, int key, Column& products) {
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    if (row < task.rows && TaskRow(a, task, row).hide()[key] != std::byte{0})
+      products.at[row] = -kInfinity;
+  }
+}
+
 template <typename Rows>
 LATENTA_DEVICE void attend_columns(const Rows& rows, const Task& task, int first_column,
                                    Shared& shared) {
@@ -195,6 +201,7 @@ LATENTA_DEVICE void attend_columns(const Rows& rows, const Task& task, int first
     if (thread_id() < keys && shared.absent[thread_id()]) {
       for (float& product : products.at) product = -kInfinity;
     }
+    if (thread_id() < keys && a.hide.present) hide_key(a, task, first + thread_id(), products);
     shared.weights[thread_id()].rows = products;
     sync_block();
     weigh(a, keys, greater(first_key, first) - first, lesser(greater(end_key, first) - first, keys),

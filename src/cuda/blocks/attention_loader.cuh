@@ -87,7 +87,8 @@ LATENTA_DEVICE void load_queries(const Attention& a, const Task& task,
   }
 }
 
-/// Copies a task's tiles of keys in turn. Pages are looked up one tile ahead of their copies.
+/// Copies a task's tiles of keys in turn. Pages of a latent cache are looked up one tile ahead of
+/// their copies; the other tiles have no registers for that.
 template <typename Shape>
 class KeyLoader {
  public:
@@ -141,19 +142,21 @@ class KeyLoader {
 
   LATENTA_DEVICE void copy_row(int stage, int row, int key, Page page) const {
     const bool real = key < task_.end_key && !(Shape::kLatent && page.is_none(a_.places));
-    if (Shape::kLatent && real && !page.exists(a_.places)) {
+    const bool paged = Shape::kLatent || a_.places.block_table.present;
+    if (!Shape::kLatent && paged && real) page = Page(a_.places, task_.sequence, key);
+    if (paged && real && !page.exists(a_.places)) {
       Page::report_missing(a_);
       Shape::KeyTile::fill_row_with_nan(stage, row);
+      if (!Shape::kLatent) Shape::ValueTile::fill_row_with_nan(stage + Shape::kValuesInStage, row);
       if (has_scale()) *shared_at<float>(own_scale(stage, row)) = kNaN;
       return;
     }
+    const std::array<unsigned, 2> place =
+        paged ? page.place(a_.places, key)
+              : std::array{static_cast<unsigned>(task_.sequence),
+                           static_cast<unsigned>(task_.key_origin + key)};
     const auto address = [&](const Strided& tensor) {
-      if constexpr (Shape::kLatent) {
-        const auto [outer, inner] = page.place(a_.places, key);
-        return tensor.at(outer, inner);
-      } else {
-        return tensor.at(task_.sequence, task_.key_origin + key, task_.kv_head);
-      }
+      return tensor.at(place[0], place[1], Shape::kLatent ? 0 : task_.kv_head);
     };
     const auto run = [&](const Strided& tensor, int column, int width) {
       return Run(address(tensor), column / kChunkValues, real ? width / kChunkValues : 0);

@@ -35,6 +35,7 @@ class WarpAttention {
     if (!sees_any) return;
     if (lesser(end_keys_[0], end_keys_[1]) < first + Shape::kKeys) mask(first, products);
     if (first < task_.last_window) mask_old(first, products);
+    if (a_.hide.present) mask_hidden(first, products);
     if constexpr (Shape::kLatent) {
       if (a_.places.sparse) mask_absent(first, products);
     }
@@ -178,6 +179,25 @@ class WarpAttention {
 #pragma unroll
       for (int i = 0; i < 4 * Shape::kKeySteps; ++i) {
         if (i / 2 * 8 + i % 2 < hidden) products[i / 4][i / 2 % 2][2 * lower + i % 2] = -kInfinity;
+      }
+    }
+  }
+
+  LATENTA_DEVICE void mask_hidden(int first, Products& products) const {
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      const int own = first + lane_id() % 4 * 2;
+      const std::byte* hide =
+          TaskRow(a_, task_, lesser(Shape::row(lower), task_.rows - 1)).hide() + own;
+      unsigned hidden = 0;
+#pragma unroll 1
+      for (int i = 0; i < 4 * Shape::kKeySteps; ++i) {
+        const int key = i / 2 * 8 + i % 2;
+        if (own + key < task_.end_key && hide[key] != std::byte{0}) hidden |= 1U << i;
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * Shape::kKeySteps; ++i) {
+        if ((hidden >> i & 1) != 0) products[i / 4][i / 2 % 2][2 * lower + i % 2] = -kInfinity;
       }
     }
   }

@@ -65,7 +65,6 @@ LATENTA_DEVICE bool read_offsets(const Attention& a, const Strided& offsets, int
 /// own rows.
 LATENTA_DEVICE bool read_sequence(const Attention& a, int b, SequencePlan& plan) {
   const KeyPlaces& places = a.places;
-  const bool paged = places.block_table.present;
   plan = {.before = {},
           .first_token = b,
           .tokens = 1,
@@ -76,34 +75,35 @@ LATENTA_DEVICE bool read_sequence(const Attention& a, int b, SequencePlan& plan)
           .splits = 0};
   if (a.cu_seqlens_q.present &&
       !read_offsets(a, a.cu_seqlens_q, b, a.tokens, plan.first_token, plan.tokens)) {
-    report(a.error_word, paged ? BadIndex::kDecodeOffsets : BadIndex::kVarlenQueryOffsets);
+    report(a.error_word, places.bad_offsets);
     return false;
   }
-  if (places.cu_seqlens_k.present) {
-    if (read_offsets(a, places.cu_seqlens_k, b, places.room, plan.first_key, plan.keys))
-      return true;
+  const auto spoil = [&](BadIndex why) {
+    report(a.error_word, why);
+    for (; plan.tokens > 0; --plan.tokens) fill_with_nan(a, plan.first_token + plan.tokens - 1);
+  };
+  if (!places.cu_seqlens_k.present) {
+    const Index start = places.k_starts.present ? places.k_starts.index(b) : 0;
+    const Index length = places.k_lens.present ? places.k_lens.index(b) : places.room;
+    if (start >= 0 && length >= 0 && length <= places.room - start) {
+      plan.first_key = static_cast<int>(start);
+      plan.keys = static_cast<int>(length);
+    } else {
+      spoil(places.bad_length);
+    }
+  } else if (!read_offsets(a, places.cu_seqlens_k, b, places.room, plan.first_key, plan.keys)) {
     report(a.error_word, BadIndex::kVarlenKeyOffsets);
     return false;
   }
-  const Index start = places.k_starts.present ? places.k_starts.index(b) : 0;
-  const Index length = places.k_lens.present ? places.k_lens.index(b) : places.room;
-  if (start >= 0 && length >= 0 && length <= places.room - start) {
-    plan.first_key = static_cast<int>(start);
-    plan.keys = static_cast<int>(length);
-  } else {
-    const BadIndex in_cache = places.sparse ? BadIndex::kSparseCount : BadIndex::kDecodeLength;
-    report(a.error_word, paged ? in_cache : BadIndex::kVarlenLength);
-    for (; plan.tokens > 0; --plan.tokens) fill_with_nan(a, plan.first_token + plan.tokens - 1);
-  }
+  if (a.hide.present && plan.tokens > 0 &&
+      (plan.tokens > a.hide_queries || plan.keys > a.hide_keys))
+    spoil(BadIndex::kHide);
   return true;
 }
 
 LATENTA_DEVICE Survey read_sequences(const Attention& a, Shared& shared) {
   Survey survey{0, a.sequences == 0};  // There are queries, so there must be a sequence.
-  if (survey.bad_offsets) {
-    report(a.error_word,
-           a.places.block_table.present ? BadIndex::kDecodeOffsets : BadIndex::kVarlenQueryOffsets);
-  }
+  if (survey.bad_offsets) report(a.error_word, a.places.bad_offsets);
   for (int b = thread_id(); b < a.sequences; b += kThreads) {
     SequencePlan plan;
     survey.bad_offsets |= !read_sequence(a, b, plan);

@@ -49,22 +49,40 @@ LATENTA_DEVICE int end_for(const Attention& a, int first_token, int context, int
   return limited(a, first_token + token, greater(a.causal ? context + token : context, 0));
 }
 
-/// The least and the most of that for the tokens from `first` to `last`. A whole warp calls it.
-LATENTA_DEVICE std::array<int, 2> ends_for(const Attention& a, int first_token, int context,
-                                           int first, int last) {
-  int least = end_for(a, first_token, context, first);
-  int most = end_for(a, first_token, context, last);
-  if (!a.visible.present) return {least, most};
+/// And where they begin, which may be negative.
+LATENTA_DEVICE int begin_for(const Attention& a, int token, int end) {
+  if (!a.first_visible.present) return end - a.window;
+  return static_cast<int>(
+      lesser<Index>(greater<Index>(a.first_visible.index(token), end - a.window), end));
+}
+
+struct Reach {
+  int first_begin;
+  int last_begin;
+  int end;
+};
+
+/// Of the tokens from `first` to `last`. A whole warp calls it.
+LATENTA_DEVICE Reach reach_of(const Attention& a, int first_token, int context, int first,
+                              int last) {
+  const int most = end_for(a, first_token, context, last);
+  Reach reach{begin_for(a, first_token + first, end_for(a, first_token, context, first)),
+              begin_for(a, first_token + last, most), most};
+  if (!a.visible.present && !a.first_visible.present) return reach;
+  const auto join = [&](const Reach& other) {
+    reach = {lesser(reach.first_begin, other.first_begin),
+             greater(reach.last_begin, other.last_begin), greater(reach.end, other.end)};
+  };
   for (int token = first + lane_id(); token <= last; token += kWarp) {
     const int end = end_for(a, first_token, context, token);
-    least = lesser(least, end);
-    most = greater(most, end);
+    const int begin = begin_for(a, first_token + token, end);
+    join({begin, begin, end});
   }
   for (int mask = kWarp / 2; mask > 0; mask /= 2) {
-    least = lesser(least, shuffle_xor(least, mask));
-    most = greater(most, shuffle_xor(most, mask));
+    join({shuffle_xor(reach.first_begin, mask), shuffle_xor(reach.last_begin, mask),
+          shuffle_xor(reach.end, mask)});
   }
-  return {least, most};
+  return reach;
 }
 
 LATENTA_DEVICE Task task_at(const Attention& a, Index i) {
@@ -78,19 +96,20 @@ LATENTA_DEVICE Task task_at(const Attention& a, Index i) {
   const int first_row = (blocks - 1 - local / a.kv_heads % blocks) * a.tile_rows;
   const int end_row = lesser(first_row + a.tile_rows, rows);
   const int context = a.causal ? plan.keys - plan.tokens + 1 : plan.keys;
-  const auto [least, most] =
-      ends_for(a, plan.first_token, context, first_row / a.group, (end_row - 1) / a.group);
+  const Reach reach =
+      reach_of(a, plan.first_token, context, first_row / a.group, (end_row - 1) / a.group);
   const int split_key = plan.skipped + split * plan.split_keys;
-  const int end_key = split_key + lesser(greater(most, split_key) - split_key, plan.split_keys);
+  const int end_key =
+      split_key + lesser(greater(reach.end, split_key) - split_key, plan.split_keys);
   return {.sequence = b,
           .kv_head = local % a.kv_heads,
           .first_token = plan.first_token,
           .first_row = first_row,
           .rows = end_row - first_row,
           .key_origin = plan.first_key,
-          .first_key = lesser(greater(split_key, least - a.window), end_key),
+          .first_key = lesser(greater(split_key, reach.first_begin), end_key),
           .end_key = end_key,
-          .last_window = most - a.window,
+          .last_window = reach.last_begin,
           .context = context,
           .first_partial = plan.splits > 1
                                ? plan.before.partial_rows + Index{split} * plan.tokens * a.heads
@@ -135,7 +154,21 @@ class TaskRow {
   [[nodiscard]] LATENTA_DEVICE int end_key() const { return lesser(task_.end_key, own_end()); }
 
   /// And none before this one, which may be negative.
-  [[nodiscard]] LATENTA_DEVICE int first_key() const { return own_end() - a_.window; }
+  [[nodiscard]] LATENTA_DEVICE int first_key() const {
+    return begin_for(a_, task_.first_token + token_, own_end());
+  }
+
+  /// Only with `hide`: its byte for each of the sequence's keys.
+  [[nodiscard]] LATENTA_DEVICE const std::byte* hide() const {
+    return a_.hide.at(task_.sequence, token_);
+  }
+
+  /// Entry i of a part of its query.
+  [[nodiscard]] LATENTA_DEVICE float query(int part, int i) const {
+    if (part > 0 || !a_.q_scale.present) return load_value(a_.q[1].dtype, query(part), i);
+    return static_cast<float>(static_cast<std::int8_t>(query(0)[i])) *
+           a_.q_scale.number(task_.first_token + token_, head_);
+  }
 
   [[nodiscard]] LATENTA_DEVICE DType out_dtype() const {
     return is_split() ? DType::kFloat32 : a_.out.dtype;
@@ -209,7 +242,7 @@ struct Page {
   }
 
   LATENTA_DEVICE static void report_missing(const Attention& a) {
-    report(a.error_word, a.places.sparse ? BadIndex::kSparseSlot : BadIndex::kDecodePage);
+    report(a.error_word, a.places.bad_entry);
   }
 };
 

@@ -22,6 +22,13 @@ LATENTA_DEVICE Floats<2> widen_upper_bytes(DType dtype, std::uint32_t word) {
   // Under float16's four low exponent bits, e4m3 keeps its subnormals. Only NaN carries into the
   // fifth.
   const std::uint32_t moved = (word & 0x80008000) | (word >> 1 & 0x3F803F80);
+  if (dtype == DType::kFloat8E4M3Fnuz) {
+    // The same bits stand for half as much, and its one NaN is where -0 would be.
+    const std::uint32_t nan =
+        ((moved & 0xFFFF) == 0x8000 ? 0x7E00 : 0) | (moved >> 16 == 0x8000 ? 0x7E000000 : 0);
+    const Floats<2> tiny = widen_pair<DType::kFloat16>(moved | nan);
+    return {{128 * tiny.at[0], 128 * tiny.at[1]}};
+  }
   const Floats<2> small = widen_pair<DType::kFloat16>(moved | ((moved + 0x00800080) & 0x40004000));
   return {{256 * small.at[0], 256 * small.at[1]}};
 }
@@ -46,12 +53,17 @@ LATENTA_DEVICE Words widen_eight(DType dtype, std::uint32_t first, std::uint32_t
   return words;
 }
 
-/// The nearest e4m3 value, ties to even, saturating.
-LATENTA_DEVICE float round_to_float8(float value) {
-  const float size = fabsf(value) > kLargestFloat8 ? kLargestFloat8 : fabsf(value);
+/// The nearest value of a grid, ties to even, saturating.
+LATENTA_DEVICE float round_to(const CodeGrid& grid, float value) {
+  const float size = fabsf(value) > grid.largest ? grid.largest : fabsf(value);
   // Beside 2^20 times a number's power of two, a float keeps three bits of its fraction.
-  const float rounder = fmaxf(from_bits(bits_of(size) & 0x7F800000), 1.0F / 64) * (1 << 20);
+  const float rounder =
+      fmaxf(from_bits(bits_of(size) & grid.exponent_bits), grid.least_power) * (1 << 20);
   return copysignf((size + rounder) - rounder, value);
+}
+
+LATENTA_DEVICE float round_to_float8(float value) {
+  return round_to(grid_of(DType::kFloat8E4M3), value);
 }
 
 /// To nearest, ties to even, saturating. In int8, NaN becomes 0.
@@ -79,15 +91,21 @@ LATENTA_DEVICE float largest_magnitude(int first, int end, const Value& value) {
   return from_bits(largest);
 }
 
+LATENTA_DEVICE std::byte to_int8(float value, bool through_float16) {
+  return narrow_to(DType::kInt8, through_float16 ? rounded_to(DType::kFloat16, value) : value);
+}
+
 /// target[i] = value(i) / scale + offset over [first, end), by a warp. A scale of 0 gives zeros.
 template <typename Value>
 LATENTA_DEVICE void quantise(int first, int end, const Value& value, float scale, float offset,
-                             DType dtype, std::byte* target) {
+                             bool through_float16, TypedRow target) {
   const float divisor = scale == 0 ? kInfinity : scale;
 #pragma unroll 4
   for (int i = first + lane_id(); i < end; i += kWarp) {
     const float ratio = value(i) / divisor;
-    target[i] = narrow_to(dtype, dtype == DType::kInt8 ? ratio + offset : ratio);
+    target.data[across_strips(i, target.gap)] = target.dtype == DType::kInt8
+                                                    ? to_int8(ratio + offset, through_float16)
+                                                    : narrow_to(target.dtype, ratio);
   }
 }
 

@@ -49,7 +49,7 @@ bool is_deep(const Gemm& gemm) {
 
 bool suits_cublas(const Gpu& gpu, const Gemm& gemm) {
   const bool plain =
-      gemm.a.shape[1] == 1 && !gemm.bias && !gemm.row_scale && !is_quantised(gemm.b.dtype);
+      gemm.a.shape[1] == 1 && !gemm.bias && !gemm.row_scale && size_of(gemm.b.dtype) > 1;
   return plain && !is_deep(gemm) && gpu.context().cublas &&
          (gemm.a.shape[0] >= kCublasTokens || gemm.a.dtype == DType::kFloat32);
 }

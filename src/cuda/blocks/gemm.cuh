@@ -75,6 +75,8 @@ struct TiledGemm {
         int_bias(gemm.integers ? Strided(gemm.integers->bias) : Strided()),
         b_scales(gemm.b_scales ? WeightScales(*gemm.b_scales) : WeightScales()),
         a_group(static_cast<int>(gemm.a_group)),
+        grid(grid_of(gemm.b.dtype)),
+        round_to_bias(gemm.round_to_bias),
         out(gemm.out),
         tokens(static_cast<int>(gemm.a.shape[0])),
         depth(static_cast<int>(gemm.a.shape[2])),
@@ -99,8 +101,9 @@ struct TiledGemm {
       const int token = place.token + item / kAcross;
       const int column = place.column + item % kAcross * 8;
       if (token >= tokens || column >= columns) continue;
-      Floats<8> sums =
-          bias.present ? load_eight(bias.dtype, bias.at(place.head), column, columns) : Floats<8>{};
+      Floats<8> sums = bias.present && !round_to_bias
+                           ? load_eight(bias.dtype, bias.at(place.head), column, columns)
+                           : Floats<8>{};
       std::uint32_t integers[8] = {};
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
@@ -127,8 +130,16 @@ struct TiledGemm {
           sums.at[i] *= factor;
         }
       }
+      if (!kIntegers && round_to_bias) add_rounded(place.head, column, sums);
       store_eight(out.dtype, out.at(token, place.head), column, columns, sums);
     }
+  }
+
+  LATENTA_DEVICE void add_rounded(int head, int column, Floats<8>& sums) const {
+    const Floats<8> more = load_eight(bias.dtype, bias.at(head), column, columns);
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      sums.at[i] = rounded_to(bias.dtype, rounded_to(bias.dtype, sums.at[i]) + more.at[i]);
   }
 
   /// The scale of the group of `a` that holds `k`, which each kLanes neighbours find together. A
@@ -140,7 +151,7 @@ struct TiledGemm {
     const std::byte* row = a.at(token, head);
     const float largest =
         largest_magnitude<kLanes>(first, end, [&](int i) { return load_value(a.dtype, row, i); });
-    return greater(largest, kLeastGroupSize) / kLargestFloat8;
+    return greater(largest, kLeastGroupSize) / grid.largest;
   }
 
   Strided a;
@@ -151,6 +162,8 @@ struct TiledGemm {
   Strided int_bias;
   WeightScales b_scales;
   int a_group = 0;
+  CodeGrid grid{};
+  bool round_to_bias = false;
   Strided out;
   int tokens = 0;
   int depth = 0;

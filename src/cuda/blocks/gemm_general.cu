@@ -24,11 +24,11 @@ LATENTA_DEVICE float rounded_in_groups(const TiledGemm& gemm, int token, int hea
     const float of_group = gemm.group_scale<kWarp>(token, head, k);
     if (first + lane_id() >= k) scale = of_group;
   }
-  return first + lane_id() < gemm.depth ? round_to_float8(value / scale) * scale : 0;
+  return first + lane_id() < gemm.depth ? round_to(gemm.grid, value / scale) * scale : 0;
 }
 
 LATENTA_DEVICE float load_any(DType dtype, const std::byte* address) {
-  return is_quantised(dtype) ? load_byte(dtype, address) : load_value(dtype, address, 0);
+  return size_of(dtype) == 1 ? load_byte(dtype, address) : load_value(dtype, address, 0);
 }
 
 /// Neighbouring threads read along each operand's dense axis. Zeros fill the edges.

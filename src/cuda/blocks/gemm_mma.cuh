@@ -152,8 +152,8 @@ class MmaGemm {
 #pragma unroll
         for (std::uint32_t& pair : rounded.at) {
           const Floats<2> values = widen_pair<kType>(pair);
-          pair = round_pair<kType>(round_to_float8(values.at[0] / scale),
-                                   round_to_float8(values.at[1] / scale));
+          pair = round_pair<kType>(round_to(gemm.grid, values.at[0] / scale),
+                                   round_to(gemm.grid, values.at[1] / scale));
         }
         words = rounded;
       }

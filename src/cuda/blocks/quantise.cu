@@ -14,6 +14,7 @@ struct Rows {
   Strided factors;
   Index tokens;
   int width;
+  bool through_float16;
 };
 
 __global__ void __launch_bounds__(kThreads, kLightResident<kThreads>)
@@ -23,8 +24,8 @@ __global__ void __launch_bounds__(kThreads, kLightResident<kThreads>)
   const auto value = [&](int i) { return load_value(r.input.dtype, r.input.at(token), i); };
   const float largest = largest_magnitude(0, r.width, value);
   const float scale = r.scale.present ? r.scale.number(0) : largest / kLargestInt8;
-  quantise(0, r.width, value, scale, r.offset.present ? r.offset.number(0) : 0, DType::kInt8,
-           r.values.at(token));
+  quantise(0, r.width, value, scale, r.offset.present ? r.offset.number(0) : 0, r.through_float16,
+           {DType::kInt8, r.values.at(token)});
   // A static scale is part of the columns'. int8 has no NaN, so the row's factor carries it.
   if (lane_id() == 0) r.factors.number(token) = r.scale.present ? (largest >= 0 ? 1 : kNaN) : scale;
 }
@@ -39,7 +40,7 @@ void quantise_input(const Gpu& gpu, const TensorView& input, const Projection& p
   gpu.run(quantise_kernel, {ceil_div(tokens, kThreads / kWarp), kThreads},
           Rows{Strided(input), Strided(quantiser->scale), Strided(quantiser->offset),
                Strided(target.values), Strided(target.scales), tokens,
-               static_cast<int>(input.shape[1])});
+               static_cast<int>(input.shape[1]), target.through_float16});
 }
 
 }  // namespace latenta::cuda

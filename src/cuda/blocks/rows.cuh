@@ -13,12 +13,12 @@ struct RowNorm {
         width(static_cast<int>(norm.weight.shape[0])),
         eps(norm.eps) {}
 
-  /// 1 / rms(source), from float32.
-  [[nodiscard]] LATENTA_DEVICE float inverse_of(const std::byte* source) const {
+  /// 1 / rms(source)
+  [[nodiscard]] LATENTA_DEVICE float inverse_of(TypedRow source) const {
     float squares = 0;
 #pragma unroll 2
     for (int first = 8 * lane_id(); first < width; first += 8 * kWarp) {
-      const Floats<8> values = load_eight(DType::kFloat32, source, first, width);
+      const Floats<8> values = load_eight(source.dtype, source.data, first, width);
 #pragma unroll
       for (const float value : values.at) squares = fmaf(value, value, squares);
     }
@@ -26,25 +26,24 @@ struct RowNorm {
   }
 
   /// Entry i of norm(source).
-  [[nodiscard]] LATENTA_DEVICE float entry(const std::byte* source, float inverse, int i) const {
-    return fmaf(load_value(DType::kFloat32, source, i) * inverse,
+  [[nodiscard]] LATENTA_DEVICE float entry(TypedRow source, float inverse, int i) const {
+    return fmaf(load_value(source.dtype, source.data, i) * inverse,
                 load_value(weight.dtype, weight.data, i),
                 bias.present ? load_value(bias.dtype, bias.data, i) : 0);
   }
 
   /// target = factor * norm(source)
-  LATENTA_DEVICE void apply(const std::byte* source, float factor, DType dtype,
-                            std::byte* target) const {
+  LATENTA_DEVICE void apply(TypedRow source, float factor, TypedRow target) const {
     const float inverse = inverse_of(source);
     for (int first = 8 * lane_id(); first < width; first += 8 * kWarp) {
-      Floats<8> values = load_eight(DType::kFloat32, source, first, width);
+      Floats<8> values = load_eight(source.dtype, source.data, first, width);
       const Floats<8> gains = load_eight(weight.dtype, weight.data, first, width);
       const Floats<8> shifts =
           bias.present ? load_eight(bias.dtype, bias.data, first, width) : Floats<8>{};
 #pragma unroll
       for (int i = 0; i < 8; ++i)
         values.at[i] = fmaf(values.at[i] * inverse, gains.at[i], shifts.at[i]) * factor;
-      store_eight(dtype, target, first, width, values);
+      store_eight(target.dtype, target.at(first), 0, width - first, values);
     }
   }
 
@@ -54,18 +53,13 @@ struct RowNorm {
   float eps;
 };
 
-struct TypedRow {
-  DType dtype;
-  std::byte* data;
-};
-
 /// target = factor * source
 LATENTA_DEVICE void scale_row(TypedRow source, int width, float factor, TypedRow target) {
   for (int first = 8 * lane_id(); first < width; first += 8 * kWarp) {
     Floats<8> values = load_eight(source.dtype, source.data, first, width);
 #pragma unroll
     for (float& value : values.at) value *= factor;
-    store_eight(target.dtype, target.data, first, width, values);
+    store_eight(target.dtype, target.at(first), 0, width - first, values);
   }
 }
 
@@ -86,8 +80,21 @@ LATENTA_DEVICE void rotate_row(Pairing pairing, TypedRow source, TypedRow cos_si
     float b = load_value(source.dtype, source.data, read_halves ? pairs + i : 2 * i + 1);
     turn(a, b, load_value(cos_sin.dtype, cos_sin.data, i),
          load_value(cos_sin.dtype, cos_sin.data, pairs + i));
-    store_value(target.dtype, target.data, store_halves ? i : 2 * i, a * factor);
-    store_value(target.dtype, target.data, store_halves ? pairs + i : 2 * i + 1, b * factor);
+    store_value(target.dtype, target.at(store_halves ? i : 2 * i), 0, a * factor);
+    store_value(target.dtype, target.at(store_halves ? pairs + i : 2 * i + 1), 0, b * factor);
+  }
+}
+
+/// The same for halves, with a cosine and a sine for each channel.
+LATENTA_DEVICE void turn_channels(TypedRow source, TypedRow cos_sin, int width, float factor,
+                                  TypedRow target) {
+  const auto entry = [](TypedRow row, int i) { return load_value(row.dtype, row.data, i); };
+  for (int i = lane_id(); i < width; i += kWarp) {
+    const float other =
+        2 * i < width ? -entry(source, i + width / 2) : entry(source, i - width / 2);
+    const float turned =
+        fmaf(other, entry(cos_sin, width + i), entry(source, i) * entry(cos_sin, i));
+    store_value(target.dtype, target.at(i), 0, turned * factor);
   }
 }
 

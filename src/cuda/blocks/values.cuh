@@ -4,7 +4,7 @@
 #include <limits>
 #include <optional>
 
-#include "core/index.hpp"
+#include "core/nz.hpp"
 #include "cuda/blocks/threads.cuh"
 
 namespace latenta::cuda {
@@ -93,6 +93,25 @@ LATENTA_DEVICE std::uint32_t round_pair(DType dtype, float first, float second) 
   return dtype == DType::kBFloat16 ? round_pair<DType::kBFloat16>(first, second)
                                    : round_pair<DType::kFloat16>(first, second);
 }
+
+/// The nearest value of a value dtype.
+LATENTA_DEVICE float rounded_to(DType dtype, float value) {
+  if (dtype == DType::kFloat32) return value;
+  const auto bits = static_cast<std::uint16_t>(round_pair(dtype, value, 0));
+  return dtype == DType::kBFloat16 ? widen<DType::kBFloat16>(bits) : widen<DType::kFloat16>(bits);
+}
+
+struct TypedRow {
+  /// Where the dense run of values starts that begins with entry i. It holds 32 bytes or the rest
+  /// of them.
+  [[nodiscard]] LATENTA_DEVICE std::byte* at(int i) const {
+    return data + across_strips(Index{i} * value_size(dtype), gap);
+  }
+
+  DType dtype;
+  std::byte* data;
+  Index gap = 0;  ///< Between strips, in the NZ layout
+};
 
 /// Entry i of a dense row.
 LATENTA_DEVICE float load_value(DType dtype, const std::byte* row, int i) {

@@ -37,14 +37,16 @@ struct RowCopy {
 };
 
 template <typename Unit>
-LATENTA_DEVICE void copy_units(std::byte* target, const std::byte* source, Index bytes) {
-  for (Index i = lane_id(); i < bytes / Index{sizeof(Unit)}; i += kWarp) {
-    reinterpret_cast<Unit*>(target)[i] = reinterpret_cast<const Unit*>(source)[i];
+LATENTA_DEVICE void copy_units(TypedRow target, TypedRow source, Index bytes) {
+  constexpr Index kSize = sizeof(Unit);
+  for (Index i = lane_id() * kSize; i < bytes; i += kWarp * kSize) {
+    *reinterpret_cast<Unit*>(target.data + across_strips(i, target.gap)) =
+        *reinterpret_cast<const Unit*>(source.data + across_strips(i, source.gap));
   }
 }
 
-LATENTA_DEVICE void copy_row(std::byte* target, const std::byte* source, Index bytes) {
-  if (is_aligned(target) && is_aligned(source) && bytes % kChunk == 0) {
+LATENTA_DEVICE void copy_row(TypedRow target, TypedRow source, Index bytes) {
+  if (is_aligned(target.data) && is_aligned(source.data) && bytes % kChunk == 0) {
     copy_units<Words>(target, source, bytes);
   } else {
     copy_units<std::uint16_t>(target, source, bytes);
@@ -75,9 +77,10 @@ __global__ void __launch_bounds__(kThreads, kLightResident<kThreads>)
       c.cache.quantise_latent(
           slot, [&](int i) { return load_value(c.latent.dtype, c.latent.at(token), i); });
     } else {
-      copy_row(c.cache.at(c.cache.latent, slot), c.latent.at(token), c.latent_bytes);
+      copy_row(c.cache.row(c.cache.latent, slot), {c.latent.dtype, c.latent.at(token)},
+               c.latent_bytes);
     }
-    copy_row(c.cache.at(c.cache.rope, slot), c.rope.at(token), c.rope_bytes);
+    copy_row(c.cache.row(c.cache.rope, slot), {c.rope.dtype, c.rope.at(token)}, c.rope_bytes);
   }
 }
 
@@ -90,9 +93,10 @@ __global__ void __launch_bounds__(kThreads, kLightResident<kThreads>)
     if (c.cache.scale.present) {
       c.cache.dequantise_latent(slot, c.latent.dtype, c.latent.at(token));
     } else {
-      copy_row(c.latent.at(token), c.cache.at(c.cache.latent, slot), c.latent_bytes);
+      copy_row({c.latent.dtype, c.latent.at(token)}, c.cache.row(c.cache.latent, slot),
+               c.latent_bytes);
     }
-    copy_row(c.rope.at(token), c.cache.at(c.cache.rope, slot), c.rope_bytes);
+    copy_row({c.rope.dtype, c.rope.at(token)}, c.cache.row(c.cache.rope, slot), c.rope_bytes);
   } else {
     fill_missing(c, token, slot);
   }

@@ -11,6 +11,7 @@ extern const Kernel<SlotsOfArgs> kSlotsOf;
 extern const Kernel<MlaPreprocessArgs> kMlaPreprocess;
 extern const Kernel<MlaDecodeArgs> kMlaDecode;
 extern const Kernel<VarlenAttentionArgs> kVarlenAttention;
+extern const Kernel<PagedAttentionArgs> kPagedAttention;
 extern const Kernel<MergeStatesArgs> kMergeStates;
 extern const Kernel<BmmTransposeArgs> kBmmTranspose;
 extern const Kernel<BmmTransposeFp8Args> kBmmTransposeFp8;

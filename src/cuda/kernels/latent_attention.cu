@@ -1,8 +1,5 @@
 // mla_decode and sparse_mla, which run the same kernels on other rows of the cache.
-#include <algorithm>
-
 #include "core/row_parts.hpp"
-#include "cuda/backend.hpp"
 #include "cuda/blocks/attention_mma.cuh"
 #include "cuda/kernels/kernels.hpp"
 
@@ -12,20 +9,16 @@ namespace {
 /// All heads share one key, whose latent is also the value. A row of `table` is a sequence.
 template <typename Args>
 AttentionCall latent_call(const Args& args, const TensorView& table, bool sparse) {
-  const TensorView latent = args.cache.latent.split(2, 1);
-  const Index page_size = latent.shape[1];
-  const Index entry_keys = sparse ? 1 : page_size;
-  KeyPlaces places;
-  places.block_table = Strided(table);
-  places.sparse = sparse;
-  places.entries = static_cast<int>(latent.shape[0] * page_size / entry_keys);
-  places.entry_keys = static_cast<int>(entry_keys);
-  places.page_size = static_cast<int>(page_size);
-  places.room = static_cast<int>(std::min(table.shape[1] * entry_keys, kMaxCount));
+  const bool nz = args.cache.nz;
+  const TensorView latent = row_starts(args.cache.latent, nz).split(2, 1);
+  KeyPlaces places(table, latent, sparse);
+  places.bad_offsets = BadIndex::kDecodeOffsets;
+  places.bad_length = sparse ? BadIndex::kSparseCount : BadIndex::kDecodeLength;
+  places.bad_entry = sparse ? BadIndex::kSparseSlot : BadIndex::kDecodePage;
   const bool of_parts = !args.cache.parts.empty();
   const TensorView& rope = of_parts ? rope_pages_of(args.cache) : args.cache.rope;
   return {.q = {args.q_latent, args.q_rope},
-          .k = {latent, rope.split(2, 1)},
+          .k = {latent, row_starts(rope, nz).split(2, 1)},
           .v = latent,
           .k_scale = args.cache.scale,
           .cu_seqlens_q = std::nullopt,
@@ -34,7 +27,9 @@ AttentionCall latent_call(const Args& args, const TensorView& table, bool sparse
           .options = options_of(args),
           .out = args.out,
           .lse = args.lse,
-          .of_parts = of_parts ? &args.cache : nullptr};
+          .of_parts = of_parts ? &args.cache : nullptr,
+          .gap = strip_gap(latent, nz),
+          .latent = true};
 }
 
 AttentionCall call_of(const MlaDecodeArgs& args) {

@@ -19,13 +19,38 @@ struct QueryNorm {
   RowNorm norm;
   Strided c_q;
   Strided q_inner;
+  Strided exact;  ///< If present, it gets the same in float32
   Index tokens;
 };
 
 __global__ void __launch_bounds__(kRowThreads, 4)
     query_norm_kernel(const __grid_constant__ QueryNorm p) {
   const Index token = grid_warp();
-  if (token < p.tokens) p.norm.apply(p.c_q.at(token), 1, p.q_inner.dtype, p.q_inner.at(token));
+  if (token >= p.tokens) return;
+  const TypedRow source{p.c_q.dtype, p.c_q.at(token)};
+  p.norm.apply(source, 1, {p.q_inner.dtype, p.q_inner.at(token)});
+  if (p.exact.present) p.norm.apply(source, 1, {DType::kFloat32, p.exact.at(token)});
+}
+
+/// A warp turns one absorbed query into int8.
+struct QueryCodes {
+  Strided absorbed;
+  Strided factors;
+  Strided q;
+  Index rows;
+  int heads;
+  int width;
+  bool through_float16;
+};
+
+__global__ void __launch_bounds__(kRowThreads, 4)
+    query_codes_kernel(const __grid_constant__ QueryCodes p) {
+  const Index token = grid_warp() / p.heads;
+  const Index head = grid_warp() % p.heads;
+  for (int i = lane_id(); grid_warp() < p.rows && i < p.width; i += kWarp) {
+    const float value = load_value(p.absorbed.dtype, p.absorbed.at(token, head), i);
+    p.q.at(token, head)[i] = to_int8(value * p.factors.number(head), p.through_float16);
+  }
 }
 
 /// All that follows the projections, apart from absorption. A warp takes a token's key, or a few of
@@ -48,12 +73,14 @@ struct Finish {
     // Only a token that is not cached may lie outside the table.
     const bool lost = cos_sin.present && !turns && slot >= 0;
     if (lost) report(error_word, BadIndex::kPreprocessPosition);
-    const auto store_rope = [&](TypedRow source, float factor, std::byte* target) {
-      if (turns) {
+    const auto store_rope = [&](TypedRow source, float factor, TypedRow target) {
+      if (turns && per_channel) {
+        turn_channels(source, {cos_sin.dtype, cos_sin.at(position)}, rope_dim, factor, target);
+      } else if (turns) {
         rotate_row(pairing, source, {cos_sin.dtype, cos_sin.at(position)}, rope_dim, factor,
-                   {q.dtype, target});
+                   target);
       } else {
-        scale_row(source, rope_dim, lost ? kNaN : factor, {q.dtype, target});
+        scale_row(source, rope_dim, lost ? kNaN : factor, target);
       }
     };
 
@@ -63,21 +90,21 @@ struct Finish {
         std::byte* source = queries.at(token, head);
         if (!absorb) scale_row({q.dtype, source}, nope_dim, factor, {q.dtype, q.at(token, head)});
         store_rope({q.dtype, source + Index{nope_dim} * value_size(q.dtype)}, factor,
-                   q_rope.at(token, head));
+                   {q.dtype, q_rope.at(token, head)});
       }
     } else if (slot >= cache.slots) {
       report(error_word, BadIndex::kPreprocessSlot);
     } else if (slot >= 0) {
-      const std::byte* source = c_kv.at(token);
+      const TypedRow source{c_kv.dtype, c_kv.at(token)};
       if (cache.scale.present) {
         const float inverse = kv_norm.inverse_of(source);
         cache.quantise_latent(
-            slot, [&](int i) { return kv_norm.entry(source, inverse, i) * latent_scale; });
+            slot, [&](int i) { return kv_norm.entry(source, inverse, i) * latent_scale; },
+            ascend_rounding);
       } else {
-        kv_norm.apply(source, latent_scale, q.dtype, cache.at(cache.latent, slot));
+        kv_norm.apply(source, latent_scale, cache.row(cache.latent, slot));
       }
-      store_rope({DType::kFloat32, c_kv.at(token) + Index{4} * kv_norm.width}, 1,
-                 cache.at(cache.rope, slot));
+      store_rope({source.dtype, source.at(kv_norm.width)}, 1, cache.row(cache.rope, slot));
     }
   }
 
@@ -94,6 +121,8 @@ struct Finish {
   float latent_scale;
   Pairing pairing;
   bool absorb;
+  bool per_channel;
+  bool ascend_rounding;
   Index tokens;
   Index table_rows;
   int heads;
@@ -155,17 +184,25 @@ struct Scratch {
       rows.shape[1] = width;
       return rows;
     };
-    c_q = take(DType::kFloat32, args.q_inner ? args.q_inner->shape[1] : 0);
-    c_kv = take(DType::kFloat32, args.weights.kv_down.weight.shape[0]);
-    queries = take(args.q.dtype, args.weights.q_up.weight.shape[0]);
-    for_q_down = take_quantised_rows(arena, tokens, args.weights.q_down.value_or(Projection{}));
-    for_q_up = take_quantised_rows(arena, tokens, args.weights.q_up);
-    for_kv_down = take_quantised_rows(arena, tokens, args.weights.kv_down);
+    const DType dtype = args.hidden.dtype;
+    const bool ascend = args.ascend_rounding;
+    const Index inner = args.q_inner ? args.q_inner->shape[1] : 0;
+    c_q = take(ascend ? dtype : DType::kFloat32, inner);
+    c_kv = take(ascend ? dtype : DType::kFloat32, args.weights.kv_down.weight.shape[0]);
+    queries = take(dtype, args.weights.q_up.weight.shape[0]);
+    if (ascend && quantiser_of(args.weights.q_up)) exact_inner = take(DType::kFloat32, inner);
+    if (args.q_factors) absorbed = take(dtype, args.q.shape[1] * args.q.shape[2]);
+    for_q_down =
+        take_quantised_rows(arena, tokens, args.weights.q_down.value_or(Projection{}), ascend);
+    for_q_up = take_quantised_rows(arena, tokens, args.weights.q_up, ascend);
+    for_kv_down = take_quantised_rows(arena, tokens, args.weights.kv_down, ascend);
   }
 
   TensorView c_q;
   TensorView c_kv;
   TensorView queries;
+  std::optional<TensorView> exact_inner;
+  std::optional<TensorView> absorbed;  ///< If `q` is int8
   QuantisedRows for_q_down;
   QuantisedRows for_q_up;
   QuantisedRows for_kv_down;
@@ -195,10 +232,11 @@ void run_stage(const Gpu& gpu, const MlaPreprocessArgs& args, const Scratch& scr
   if (weights.q_down && weights.q_norm && args.q_inner) {
     const TensorView q_inner = stretch(*args.q_inner);
     run_gemms(gpu, project(hidden, *weights.q_down, scratch.for_q_down, scratch.c_q), kv_down);
-    gpu.run(
-        query_norm_kernel, {ceil_div(tokens.size(), kRowThreads / kWarp), kRowThreads},
-        QueryNorm{RowNorm(*weights.q_norm), Strided(scratch.c_q), Strided(q_inner), tokens.size()});
-    run_gemms(gpu, project(q_inner, weights.q_up, scratch.for_q_up, queries));
+    gpu.run(query_norm_kernel, {ceil_div(tokens.size(), kRowThreads / kWarp), kRowThreads},
+            QueryNorm{RowNorm(*weights.q_norm), Strided(scratch.c_q), Strided(q_inner),
+                      Strided(scratch.exact_inner), tokens.size()});
+    const TensorView input = scratch.exact_inner.value_or(q_inner).narrow(0, 0, tokens.size());
+    run_gemms(gpu, project(input, weights.q_up, scratch.for_q_up, queries));
   } else {
     run_gemms(gpu, project(hidden, weights.q_up, scratch.for_q_up, queries), kv_down);
   }
@@ -206,11 +244,14 @@ void run_stage(const Gpu& gpu, const MlaPreprocessArgs& args, const Scratch& scr
   const TensorView by_head = queries.split(1, weights.heads);
   const Index rope_dim = args.q_rope.shape[2];
   const Index nope_dim = by_head.shape[2] - rope_dim;
+  const TensorView q = scratch.absorbed
+                           ? scratch.absorbed->narrow(0, 0, tokens.size()).split(1, weights.heads)
+                           : stretch(args.q);
   std::optional<Gemm> absorb;
   if (args.absorb) {
     absorb = {
-        matmul_of(by_head.narrow(2, 0, nope_dim), weights.kv_up, {.transposed = true}, nope_dim),
-        stretch(args.q), stretch_if(args.query_scale)};
+        matmul_of(by_head.narrow(2, 0, nope_dim), weights.kv_up, {.transposed = true}, nope_dim), q,
+        stretch_if(args.query_scale)};
   }
   absorb_and_finish(gpu, absorb,
                     {.queries = Strided(by_head),
@@ -219,19 +260,27 @@ void run_stage(const Gpu& gpu, const MlaPreprocessArgs& args, const Scratch& scr
                      .positions = Strided(stretch_if(args.positions)),
                      .slots = Strided(stretch(args.slots)),
                      .query_scale = Strided(stretch_if(args.query_scale)),
-                     .q = Strided(stretch(args.q)),
+                     .q = Strided(q),
                      .q_rope = Strided(stretch(args.q_rope)),
                      .cache = CacheRows(args.cache),
                      .kv_norm = RowNorm(weights.kv_norm),
                      .latent_scale = weights.latent_scale,
                      .pairing = weights.pairing,
                      .absorb = args.absorb,
+                     .per_channel = args.per_channel,
+                     .ascend_rounding = args.ascend_rounding,
                      .tokens = tokens.size(),
                      .table_rows = args.cos_sin ? args.cos_sin->shape[0] : 0,
                      .heads = static_cast<int>(weights.heads),
                      .nope_dim = static_cast<int>(nope_dim),
                      .rope_dim = static_cast<int>(rope_dim),
                      .error_word = gpu.error_word()});
+  if (!args.q_factors) return;
+  const Index rows = tokens.size() * weights.heads;
+  gpu.run(query_codes_kernel, {ceil_div(rows, kRowThreads / kWarp), kRowThreads},
+          QueryCodes{Strided(q), Strided(args.q_factors), Strided(stretch(args.q)), rows,
+                     static_cast<int>(weights.heads), static_cast<int>(q.shape[2]),
+                     args.ascend_rounding});
 }
 
 void run(const MlaPreprocessArgs& args, const Launch& launch) {

@@ -15,6 +15,7 @@ const KernelTable* cuda::kernels() {
       .mla_preprocess = &kMlaPreprocess,
       .mla_decode = &kMlaDecode,
       .varlen_attention = &kVarlenAttention,
+      .paged_attention = &kPagedAttention,
       .merge_states = &kMergeStates,
       .bmm_transpose = &kBmmTranspose,
       .bmm_transpose_fp8 = &kBmmTransposeFp8,

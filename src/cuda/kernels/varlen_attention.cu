@@ -1,3 +1,4 @@
+// varlen_attention and paged_attention, which run the same kernels on other rows.
 #include "cuda/blocks/attention_mma.cuh"
 #include "cuda/kernels/kernels.hpp"
 
@@ -26,16 +27,38 @@ AttentionCall call_of(const VarlenAttentionArgs& args) {
           .lse = args.lse};
 }
 
-void run(const VarlenAttentionArgs& args, const Launch& launch) {
+AttentionCall call_of(const PagedAttentionArgs& args) {
+  const TensorView k = row_starts(args.k_cache, args.nz);
+  KeyPlaces places(args.block_table, k, false);
+  places.k_lens = Strided(args.seq_lens);
+  places.bad_offsets = BadIndex::kPagedOffsets;
+  places.bad_length = BadIndex::kPagedLength;
+  places.bad_entry = BadIndex::kPagedPage;
+  return {.q = {args.q, args.q_rope ? *args.q_rope : args.q.narrow(2, 0, 0)},
+          .k = {k, args.rope_cache ? row_starts(*args.rope_cache, args.nz) : k.narrow(3, 0, 0)},
+          .v = row_starts(args.v_cache, args.nz),
+          .cu_seqlens_q = args.cu_seqlens_q,
+          .places = places,
+          .sequences = args.seq_lens.shape[0],
+          .options = options_of(args),
+          .out = args.out,
+          .lse = args.lse,
+          .gap = strip_gap(k, args.nz)};
+}
+
+template <typename Args>
+void run(const Args& args, const Launch& launch) {
   attend(call_of(args), launch, run_tile<false>);
 }
 
-std::size_t scratch_size(const VarlenAttentionArgs& args, const Launch& launch) {
+template <typename Args>
+std::size_t scratch_size(const Args& args, const Launch& launch) {
   return attention_workspace_size(call_of(args), launch);
 }
 
 }  // namespace
 
 constinit const Kernel<VarlenAttentionArgs> kVarlenAttention{run, scratch_size};
+constinit const Kernel<PagedAttentionArgs> kPagedAttention{run, scratch_size};
 
 }  // namespace latenta::cuda

@@ -27,6 +27,7 @@ PARTS = [
         "ops/quantised",
         "--ignore=ops/quantised/test_row_parts.py",
         "backends/test_interpreted.py",
+        "backends/test_trial.py",
         "layer/test_layer.py::test_one_batch_mixes_prefill_chunked_prefill_and_decode",
         "layer/test_sparse_layer.py::test_fp8_keys_choose_nearly_the_same_tokens",
         "layer/test_quantised_layer.py::test_fp8_bmm_enters_and_leaves_the_latent_space",
@@ -40,6 +41,16 @@ PARTS = [
         *(f"--ignore=ops/test_{x}.py" for x in ("mla_preprocess", "mrope", "packed_weights")),
     ],
 ]
+# As the kernels are shaped for Ascend, where each tile of keys lies in one page.
+FOR_ASCEND = [
+    *(
+        f"ops/test_{x}.py"
+        for x in ("paged_attention", "masks", "varlen_attention", "bmm_transpose")
+    ),
+    *(f"ops/test_{x}.py" for x in ("sinks_and_windows", "merge_states")),
+    "ops/quantised/test_nz.py",
+    "backends/cuda/test_bad_indices.py",
+]
 LARGE = "million or (same_bits_alone and not bf16-16) or (all_codes and fp)"
 
 
@@ -48,13 +59,13 @@ def test_the_common_tests_pass_in_the_interpreter(root, run):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--hypothesis-profile=quick"]
 
     def passed(paths):
-        where = root / "tests/python"
-        output = run(*command, "-k", f"not ({LARGE})", *paths, cwd=where, **INTERPRETED)
+        where, shaped = root / "tests/python", {"SHAPED_FOR_ASCEND": "1" * (paths is FOR_ASCEND)}
+        output = run(*command, "-k", f"not ({LARGE})", *paths, cwd=where, **INTERPRETED, **shaped)
         assert "runs within test_choice.py" not in output
         return int(re.search(r"(\d+) passed", output)[1])
 
     with ThreadPoolExecutor() as pool:
-        assert min(pool.map(passed, PARTS)) > 100
+        assert min(pool.map(passed, [*PARTS, FOR_ASCEND])) > 100
 
 
 @pytest.mark.build
@@ -97,6 +108,11 @@ def test_any_other_device_gets_every_operator_with_one_warning():
     with pytest.warns(UserWarning, match="no kernels for xpu") as seen:
         assert {choice.choose(op, "xpu").name for op in NATIVE} == {"PyTorch", "composed"}
     assert len(seen) == 1
+
+
+def test_an_npu_without_ascends_triton_gets_plain_pytorch():
+    with pytest.warns(UserWarning, match="no kernels for npu"):
+        assert choice.choose("mla_decode", "npu").name == "PyTorch"
 
 
 def test_rocm_is_not_cuda(monkeypatch):

@@ -3,12 +3,13 @@
 import pytest
 from triton.runtime import JITFunction
 
-from backends.compiling import CALLS, CHIPS, compiling
-from latenta.backends.triton import attention_kernels, cache, merge, options, products
+from backends.compiling import CHIPS, compiling
+from backends.launches import CALLS
+from latenta.backends.triton import attention_kernel, cache, merge, options, products
 
 KERNELS = {
     name
-    for module in (attention_kernels, cache, merge, products)
+    for module in (attention_kernel, cache, merge, products)
     for name, value in vars(module).items()
     if isinstance(value, JITFunction) and name.endswith("_kernel")
 }
@@ -38,7 +39,10 @@ def test_amd_multiplies_in_its_own_fp8(chip):
 
 
 def test_the_table_has_no_row_that_is_not_compiled():
-    assert set(options.ARCHITECTURES) - set(CHIPS) == {"interpreter"}
+    assert set(options.ARCHITECTURES) - set(CHIPS) == {
+        "interpreter",
+        "Ascend",
+    }  # See test_ascend.py
     assert options.options_for("gfx1201") == options.options_for("gfx90a") == options.SAFE
 
 

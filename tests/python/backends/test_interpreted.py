@@ -16,7 +16,11 @@ pytestmark = pytest.mark.skipif(not gpus.TRITON, reason="runs within test_choice
 
 @pytest.fixture(params=[*(x for x in ARCHITECTURES if x != "interpreter"), "unknown"])
 def chip(request, gpu, monkeypatch):
-    monkeypatch.setitem(ARCHITECTURES, "interpreter", ARCHITECTURES.get(request.param, SAFE))
+    monkeypatch.setitem(
+        ARCHITECTURES,
+        "interpreter",
+        ARCHITECTURES.get(request.param, SAFE)._replace(on_trial=False),
+    )
 
 
 def test_decode_in_the_tiles_of(chip):

@@ -16,6 +16,8 @@ PARTS = [
         "ops/test_attention_edges.py",
         "ops/test_bmm_transpose.py",
         "ops/test_errors.py",
+        "ops/test_masks.py",
+        "integrations/test_aiter.py",
         "integrations/test_deep_gemm.py",
         *(
             f"layer/test_compressed.py::test_{x}"
@@ -40,6 +42,7 @@ PARTS = [
             "mla_preprocess",
             "mrope",
             "norm_rope",
+            "paged_attention",
             "varlen_attention",
         )
     ]

@@ -16,6 +16,7 @@ OPERATORS: dict[str, Callable[..., None]] = {
     "compress": compress.compress,
     "mla_decode": attention.mla_decode,
     "varlen_attention": attention.varlen_attention,
+    "paged_attention": attention.paged_attention,
     "merge_states": attention.merge_states,
     "index_scores": sparse.index_scores,
     "topk_indices": sparse.topk_indices,

@@ -12,11 +12,15 @@ from torch import Tensor
 from latenta._core.library import by_name
 from latenta.backends.flags import fault, report
 from latenta.backends.operands import cache_of
-from latenta.backends.pytorch.cache import rows_at
+from latenta.backends.pytorch.cache import picked, rows_at
+from latenta.cache.nz import by_strip
 
 QUERIES, KEYS = 128, 1024  # In a block
 
-_PAGE = fault("mla_decode", "block_table had a page outside the cache, so its rows are NaN")
+_PAGE = {
+    op: fault(op, "block_table had a page outside the cache, so its rows are NaN")
+    for op in ("mla_decode", "paged_attention")
+}
 
 # Of a sequence's places from `begin` to `end`: keys and values [Hkv, places, width].
 Load = Callable[[int, int], tuple[Tensor, Tensor]]
@@ -41,7 +45,9 @@ def _store(given: dict[str, Any], rows: slice, out: Tensor, lse: Tensor) -> None
     given["out"][rows], given["lse"][rows] = out, lse
 
 
-def _attend(given: dict[str, Any], q: Tensor, tokens: range, length: int, load: Load) -> None:
+def _attend(
+    given: dict[str, Any], q: Tensor, tokens: range, length: int, load: Load, hide: Tensor | None
+) -> None:
     """One sequence, with a softmax that runs over the blocks of its keys."""
     for first in tokens[::QUERIES]:
         rows = slice(first, min(first + QUERIES, tokens.stop))
@@ -51,6 +57,8 @@ def _attend(given: dict[str, Any], q: Tensor, tokens: range, length: int, load: 
             ends = ends.minimum(given["visible"][rows])
         ends = ends.clamp(min=0)
         begins = (ends - (given["window"] or length)).clamp(min=0)
+        if given["first_visible"] is not None:
+            begins = begins.maximum(given["first_visible"][rows]).minimum(ends)
         queries = q[rows].float().transpose(0, 1) * given["scale"]
         top = queries.new_full((*queries.shape[:2], 1), -math.inf)
         weight, total = torch.zeros_like(top), top.new_zeros(*top.shape[:2], given["out"].shape[2])
@@ -59,6 +67,9 @@ def _attend(given: dict[str, Any], q: Tensor, tokens: range, length: int, load: 
             j = torch.arange(begin, begin + k.shape[2], device=q.device)
             scores = (queries.unflatten(0, (len(k), -1)) @ k.mT).flatten(0, 1)
             scores.masked_fill_((j < begins[:, None]) | (j >= ends[:, None]), -math.inf)
+            if hide is not None:
+                own = hide[rows.start - tokens.start : rows.stop - tokens.start]
+                scores.masked_fill_(own[:, begin : begin + len(j)] != 0, -math.inf)
             new_top = top.maximum(scores.amax(2, keepdim=True))
             base = new_top.masked_fill(new_top == -math.inf, 0)
             p, fade, top = (scores - base).exp(), (top - base).exp(), new_top
@@ -68,26 +79,77 @@ def _attend(given: dict[str, Any], q: Tensor, tokens: range, length: int, load: 
         _store(given, rows, out.transpose(0, 1), (top + weight.log())[..., 0].T)
 
 
-def mla_decode(*args: Any) -> None:
-    op, given = "mla_decode", by_name("mla_decode", args)
-    parts = ("cache_latent", "cache_rope", "cache_scale", "static_scale", "entry")
-    cache, table = cache_of(*(given[name] for name in parts)), given["block_table"]
-    q, lengths = torch.cat([given["q_latent"], given["q_rope"]], 2), given["seq_lens"].tolist()
-    tokens = _ranges(op, "cu_seqlens_q", given["cu_seqlens_q"], len(q))
-    room = table.shape[1] * cache.page_size
+def _attend_each(
+    op: str,
+    given: dict[str, Any],
+    q: Tensor,
+    tokens: Sequence[tuple[int, int]],
+    lengths: Sequence[int],
+    load: Callable[[int, int, int], tuple[Tensor, Tensor]],
+) -> None:
+    masks, sequences = given["hide"], [(range(*x), n) for x, n in zip(tokens, lengths, strict=True)]
+    if masks is not None:
+        fits = all(len(x) <= masks.shape[1] and n <= masks.shape[2] for x, n in sequences if x)
+        _require(op, fits, "hide must cover each sequence's queries and keys")
+    for b, (own, length) in enumerate(sequences if q.shape[1] else ()):
+        _attend(
+            given,
+            q,
+            own,
+            length,
+            partial(load, b),
+            None if masks is None else masks[b % len(masks)],
+        )
+
+
+def _attend_pages(
+    op: str, given: dict[str, Any], q: Tensor, pages: Tensor, rows_of: Callable[..., Any]
+) -> None:
+    """`rows_of(found, page, row)` gives keys and values [places, Hkv, width]."""
+    table, lengths, (count, size) = (
+        given["block_table"],
+        given["seq_lens"].tolist(),
+        pages.shape[:2],
+    )
+    tokens, room = _ranges(op, "cu_seqlens_q", given["cu_seqlens_q"], len(q)), table.shape[1] * size
     _require(op, all(0 <= x <= room for x in lengths), f"seq_lens must be from 0 to {room}")
 
-    def load(pages: Tensor, begin: int, end: int) -> tuple[Tensor, Tensor]:
+    def load(b: int, begin: int, end: int) -> tuple[Tensor, Tensor]:
         j = torch.arange(begin, end, device=q.device)
-        page = pages[j // cache.page_size]
-        found = (page >= 0) & (page < cache.pages)
-        latent, rope = rows_at(cache, found, page, j % cache.page_size)
-        latent.masked_fill_(report(_PAGE, ~found)[:, None], math.nan)
-        return torch.cat([latent, rope], 1)[None], latent[None]
+        page = table[b, j // size]
+        found = (page >= 0) & (page < count)
+        k, v = (x.transpose(0, 1) for x in rows_of(found, page, j % size))
+        return k.masked_fill(report(_PAGE[op], ~found)[:, None], math.nan), v
 
-    for pages, own, length in zip(table, tokens, lengths, strict=True):
-        if q.shape[1]:
-            _attend(given, q, range(*own), length, partial(load, pages))
+    _attend_each(op, given, q, tokens, lengths, load)
+
+
+def mla_decode(*args: Any) -> None:
+    given = by_name("mla_decode", args)
+    parts = ("cache_latent", "cache_rope", "cache_scale", "static_scale", "entry")
+    cache, q = cache_of(*(given[name] for name in parts)), given["q_latent"]
+    if given["q_scale"] is not None:
+        q = q * given["q_scale"][..., None]
+
+    def rows_of(*places: Tensor) -> tuple[Tensor, Tensor]:
+        latent, rope = rows_at(cache, *places)
+        return torch.cat([latent, rope], 1)[:, None], latent[:, None]
+
+    _attend_pages("mla_decode", given, torch.cat([q, given["q_rope"]], 2), cache.latent, rows_of)
+
+
+def paged_attention(*args: Any) -> None:
+    given = by_name("paged_attention", args)
+    q = torch.cat([x for x in (given["q"], given["q_rope"]) if x is not None], 2)
+    caches = [given[x] for x in ("k_cache", "v_cache", "rope_cache") if given[x] is not None]
+
+    def rows_of(*places: Tensor) -> tuple[Tensor, Tensor]:
+        k, v, *rope = (
+            picked(by_strip(x) if given["nz"] else x, *places).flatten(2) for x in caches
+        )
+        return torch.cat([k, *(x.expand(-1, k.shape[1], -1) for x in rope)], 2), v
+
+    _attend_pages("paged_attention", given, q, caches[0], rows_of)
 
 
 def varlen_attention(*args: Any) -> None:
@@ -110,9 +172,7 @@ def varlen_attention(*args: Any) -> None:
         k, v, *rope = (x[b, :, spans[b][0] + begin : spans[b][0] + end] for x in keys)
         return torch.cat([k, *(x.expand(len(k), -1, -1) for x in rope)], 2), v
 
-    for b, (own, (begin, end)) in enumerate(zip(tokens, spans, strict=True)):
-        if q.shape[1]:
-            _attend(given, q, range(*own), end - begin, partial(load, b))
+    _attend_each(op, given, q, tokens, [end - begin for begin, end in spans], load)
 
 
 def merge_states(

@@ -44,11 +44,12 @@ def rows_at(cache: LatentCache, valid: Tensor, page: Tensor, row: Tensor) -> tup
     """The latent in float32, and the rope."""
     if cache.parts:
         return _parts_at(cache, valid, page, row)
-    latent = picked(cache.latent, valid, page, row).float()
+    latent, rope = (picked(x, valid, page, row).flatten(valid.dim()) for x in cache.rows())
+    latent = latent.float()
     if cache.scale is not None:
         scales = picked(cache.scale, valid, page, row)
         latent *= scales.repeat_interleave(cache.latent_dim // cache.groups, -1)
-    return latent, picked(cache.rope, valid, page, row)
+    return latent, rope
 
 
 def sequences_of(offsets: Tensor | None, tokens: int, like: Tensor) -> Tensor:
@@ -83,7 +84,12 @@ def slots_of(
 
 
 def write_rows(
-    latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor, bad_slot: int
+    latent: Tensor,
+    rope: Tensor,
+    cache: LatentCache,
+    slots: Tensor,
+    bad_slot: int,
+    through_float16: bool = False,
 ) -> None:
     slots, capacity = slots.long(), cache.pages * cache.page_size
     valid = (slots >= 0) & ~report(bad_slot, slots >= capacity)
@@ -105,7 +111,10 @@ def write_rows(
 
     def store(part: Tensor, rows: Tensor) -> None:
         bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[part.itemsize]
-        target, rows = part.view(bits), rows.to(part.dtype).view(bits)
+        target, rows = (
+            part.view(bits),
+            rows.to(part.dtype).view(bits).reshape(len(rows), *part.shape[2:]),
+        )
         target[place] = rows.where(valid.any(), target[place])
 
     latent = latent[tokens]
@@ -113,13 +122,14 @@ def write_rows(
         groups = latent.float().unflatten(1, (cache.groups, cache.latent_dim // cache.groups))
         if cache.static_scale:
             scales = cache.scale[place][..., None]
-            codes = narrow(groups / scales.masked_fill(scales == 0, torch.inf), cache.latent.dtype)
+            ratios = groups / scales.masked_fill(scales == 0, torch.inf)
+            codes = narrow(ratios, cache.latent.dtype, through_float16)
         else:
-            codes, scales = quantize(groups, cache.latent.dtype, (2,))
+            codes, scales = quantize(groups, cache.latent.dtype, (2,), through_float16)
             store(cache.scale, scales[..., 0])
         latent = codes.flatten(1)
-    store(cache.latent, latent)
-    store(cache.rope, rope[tokens])
+    for part, rows in zip(cache.rows(), (latent, rope[tokens]), strict=True):
+        store(part, rows)
 
 
 def write_cache(

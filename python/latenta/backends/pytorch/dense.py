@@ -52,9 +52,18 @@ def bmm_transpose(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> Non
     out.copy_(sums if bias is None else sums + bias)
 
 
-def bmm_transpose_fp8(a: Tensor, b: Tensor, b_scale: Tensor, group_size: int, out: Tensor) -> None:
+def bmm_transpose_fp8(
+    a: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    group_size: int,
+    out: Tensor,
+    bias: Tensor | None,
+    round_to_bias: bool,
+) -> None:
     rounded = projections.rounded_in_groups(a, b.dtype, group_size, torch.float32)
-    out.copy_((rounded.transpose(0, 1) @ b.float()).transpose(0, 1) * b_scale[:, None])
+    sums = (rounded.transpose(0, 1) @ b.float()).transpose(0, 1) * b_scale[:, None]
+    out.copy_(projections.with_bias(sums, bias, round_to_bias))
 
 
 def _angles(cos_sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,7 +112,8 @@ def mla_preprocess(
 ) -> None:
     q_down, q_norm, q_up, kv_down, kv_norm = flat[:2], flat[2:5], flat[5:7], flat[7:9], flat[9:12]
     kv_up, pairing, latent_scale, cos_sin, positions, latents, ropes, slots = flat[12:20]
-    query_scale, absorb, q, q_rope, q_inner, *cache_scales, scales = flat[20:]
+    query_scale, absorb, q, q_rope, q_inner, *cache_scales = flat[20:28]
+    scales, q_factors, _, ascend_rounding = flat[28:]
     to_queries = projection_of(q_up[0], q_up[1], scales, 1)
     nope = shape_of(to_queries)[0] // heads - q_rope.shape[2]
     weights = MLAWeights(
@@ -128,9 +138,12 @@ def mla_preprocess(
         positions.masked_fill_(outside & (slots < 0), -1)
     cache = cache_of(latents, ropes, *cache_scales)
     # An 8-bit cache takes the latent unrounded.
-    rows = projections.keys_of(hidden.float(), weights, cos_sin, positions)
-    write(*rows, cache, slots, _WRITE_SLOT)
-    queries = projections.queries_of(hidden, weights, cos_sin, positions, absorb, query_scale)
+    wide, ascend = hidden.float(), hidden.dtype if ascend_rounding else None
+    rows = projections.keys_of(wide, weights, cos_sin, positions, ascend)
+    write(*rows, cache, slots, _WRITE_SLOT, ascend_rounding)
+    inputs = wide if ascend_rounding else hidden, weights, cos_sin, positions
+    queries = projections.queries_of(*inputs, absorb, query_scale, ascend)
+    queries = projections.coded(queries, hidden.dtype, q_factors, ascend_rounding)
     for target, values in zip((q, q_rope, q_inner), queries, strict=True):
         if target is not None:
             target.copy_(values)

@@ -1,4 +1,4 @@
-"""mla_decode and varlen_attention: how their work is cut, from shapes alone."""
+"""The dense attention operators: how their work is cut, from shapes alone."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 
 from latenta._core.library import by_name
-from latenta.backends.flags import fault, flag_of
+from latenta.backends.flags import fault, flag_of, report
 from latenta.backends.operands import cache_of
-from latenta.backends.triton.attention_kernels import attention_kernel, join_kernel
-from latenta.backends.triton.launch import block, count, launch, options_of, processors_of, strided
+from latenta.backends.triton.attention_kernel import attention_kernel
+from latenta.backends.triton.launch import block, count, launch, options_of, processors_of
+from latenta.backends.triton.merge import merge_stack
+from latenta.backends.triton.options import Options, Tile
+from latenta.cache.nz import by_strip
 
 SHORTEST_SPLIT = 256  # Keys
 MOST_ROPE = 64  # Channels that are held at once
+MOST_KEYS = 1 << 30
 
 
 def _faults(op: str, lengths: str) -> int:
@@ -22,52 +26,69 @@ def _faults(op: str, lengths: str) -> int:
         "cu_seqlens_k did not rise from 0 to the number of keys, so all rows are NaN",
         f"{lengths} reached outside the keys, so a sequence's rows are NaN",
         "block_table had a page outside the cache, so rows that read it are NaN",
+        "hide did not cover a sequence's queries and keys, so its rows are NaN",
     ]
     return min([fault(op, text) for text in texts])
 
 
 _DECODE_FAULTS = _faults("mla_decode", "seq_lens")
+_PAGED_FAULTS = _faults("paged_attention", "seq_lens")
 _VARLEN_FAULTS = _faults("varlen_attention", "k_lens or k_starts")
 
 
 class Keys(NamedTuple):
-    k: Tensor  # [page, head, row, channel], like the next two
+    k: Tensor  # [page, row, head, channel], like the next two
     rope: Tensor | None
     v: Tensor
-    room: int  # The most keys that a sequence can have
     lengths: Tensor | None = None
     starts: Tensor | None = None
     offsets: Tensor | None = None
     table: Tensor | None = None
     scales: Tensor | None = None
+    nz: bool = False
+
+    @property
+    def room(self) -> int:
+        """The most keys that a sequence can have."""
+        return min(self.k.shape[1] * (1 if self.table is None else self.table.shape[1]), MOST_KEYS)
+
+    def row_starts(self, x: Tensor | None) -> Tensor | None:
+        if x is None or x.shape[3] == 0:
+            return x
+        return (by_strip(x)[:, :, :, 0] if self.nz else x).expand(-1, -1, self.k.shape[2], -1)
 
 
 def mla_decode(*args: Any) -> None:
     given = by_name("mla_decode", args)
     parts = ("cache_latent", "cache_rope", "cache_scale", "static_scale", "entry")
     cache, table = cache_of(*(given[name] for name in parts)), given["block_table"]
-    latent, rope, room = (
-        cache.latent[:, None],
-        cache.rope[:, None],
-        table.shape[1] * cache.page_size,
+    latent, rope = cache.latent[:, :, None], cache.rope[:, :, None]
+    keys = Keys(
+        latent, rope, latent, given["seq_lens"], table=table, scales=cache.scale, nz=cache.nz
     )
-    keys = Keys(latent, rope, latent, room, given["seq_lens"], table=table, scales=cache.scale)
     _attend(_DECODE_FAULTS, given["q_latent"], given["q_rope"], keys, given)
+
+
+def paged_attention(*args: Any) -> None:
+    given = by_name("paged_attention", args)
+    caches = given["k_cache"], given["rope_cache"], given["v_cache"]
+    keys = Keys(*caches, given["seq_lens"], table=given["block_table"], nz=given["nz"])
+    _attend(_PAGED_FAULTS, given["q"], given["q_rope"], keys, given)
 
 
 def varlen_attention(*args: Any) -> None:
     q, k, v, offsets, key_offsets, lengths, starts, q_rope, k_rope = args[:9]
 
     def by_page(x: Tensor) -> Tensor:
-        return x if key_offsets is None else x.transpose(0, 1).expand(len(offsets), -1, -1, -1)
+        return x.transpose(1, 2) if key_offsets is None else x.expand(len(offsets), -1, -1, -1)
 
     k, v = by_page(k), by_page(v)
     width, whole = q.shape[2], block(q.shape[2] + 1, 1 << 30) // 2
     if k_rope is not None:
-        k_rope = by_page(k_rope).expand(-1, k.shape[1], -1, -1)
+        k_rope = by_page(k_rope)
     elif 0 < width - whole <= min(MOST_ROPE, whole // 2):  # 192 is 128 + 64, and not 256 - 64.
         (q, q_rope), (k, k_rope) = (x.split([whole, width - whole], -1) for x in (q, k))
-    keys = Keys(k, k_rope, v, k.shape[2], lengths, starts, key_offsets)
+    keys = Keys(k, k_rope, v, lengths, starts, key_offsets)
     _attend(_VARLEN_FAULTS, q, q_rope, keys, by_name("varlen_attention", args))
 
 
@@ -79,34 +100,60 @@ def _factors(scale: float, dtype: torch.dtype) -> tuple[float, float]:
     return first, scale / first
 
 
+def _rows(options: Options, tile: Tile, group: int, queries: int | None) -> tuple[str, int, int]:
+    """The kernel's `order`, `per_token` and `height`, for so many queries in a typical sequence.
+    Under batch invariance that is None."""
+    if options.gathers:
+        return "both", group, tile.rows if queries is None else block(group * queries, tile.rows)
+    if group < (8 if queries is None else queries):
+        return "one head", 1, block(queries or tile.rows, tile.rows)
+    height = block(group, tile.rows)
+    return "one token", count(group, height) * height, height
+
+
+def _dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
 def _attend(
     first_fault: int, q: Tensor, q_rope: Tensor | None, keys: Keys, given: dict[str, Any]
 ) -> None:
     """`given` has the operator's arguments, by name."""
     out, lse, offsets, window = (given[name] for name in ("out", "lse", "cu_seqlens_q", "window"))
-    batch_invariant, sink = given["batch_invariant"], given["sink"]
+    batch_invariant, sink, hide = given["batch_invariant"], given["sink"], given["hide"]
     (tokens, heads, width), value_width = q.shape, out.shape[2]
+    sequences = tokens if offsets is None else len(offsets) - 1
     if tokens * heads == 0:
         return
-    options, key_heads = options_of(q), keys.k.shape[1]
-    group, rope_width = heads // key_heads, 0 if q_rope is None else q_rope.shape[2]
+    if sequences == 0:  # There is no length to read.
+        report(first_fault, out.new_ones((), dtype=torch.bool))
+        for result in (out, lse):
+            result.fill_(math.nan)
+        return
+    options, group = options_of(q), heads // keys.k.shape[2]
+    rope_width = 0 if q_rope is None else q_rope.shape[2]
     if keys.k.itemsize != 2:
         tile = options.exact
     else:
         tile = options.narrow if max(width, value_width) <= options.narrow.width else options.wide
-    sequences = tokens if offsets is None else len(offsets) - 1
-    typical_rows = group * count(tokens, max(sequences, 1))
-    height = tile.rows if batch_invariant else block(typical_rows, tile.rows)
+    is_wide = tile is options.wide
+    if (keys.nz or hide is not None) and not options.gathers:  # Either takes more of its buffer.
+        tile = tile._replace(columns=tile.columns // 2)
+    order, per_token, height = _rows(
+        options, tile, group, None if batch_invariant else count(tokens, sequences)
+    )
     if offsets is None:
-        tiles = tokens * count(group, height)
+        tiles = tokens * count(per_token, height)
     else:
-        tiles = tokens * group // height + max(sequences, 1)
-    step, value_step = block(width, tile.width), block(value_width, tile.width)
+        tiles = tokens * per_token // height + sequences
+    least = 32 if keys.nz else 16  # A strip
+    step, value_step = block(width, tile.width, least), block(value_width, tile.width, least)
     value_parts = max(count(value_width, value_step), 1)
     values_are_keys = keys.v is keys.k and value_parts == 1
-    if (tile is options.wide and not values_are_keys) or rope_width > MOST_ROPE:
+    if (is_wide and not values_are_keys) or rope_width > MOST_ROPE:
         tile = tile._replace(stages=1)  # More operands than the table leaves room for
-    programs = tiles * key_heads * value_parts
+    programs = tiles * (heads if order == "one head" else keys.k.shape[2]) * value_parts
+    window = window and min(window, MOST_KEYS)
     reach = min(keys.room, window or keys.room)
     splits = min(2 * processors_of(q.device) // programs, reach // SHORTEST_SPLIT)
     splits = 1 if batch_invariant else max(splits, 1)
@@ -115,29 +162,33 @@ def _attend(
     if splits > 1:
         means = out.new_empty(splits, *out.shape, dtype=torch.float32)
         tops, sums = (lse.new_empty(splits, *lse.shape) for _ in range(2))
-    query_factor, score_factor = _factors(given["scale"], q.dtype)
+    page_size = 0 if keys.table is None else keys.k.shape[1]
+    query_factor, score_factor = _factors(given["scale"], (q if q_rope is None else q_rope).dtype)
     launch(
         attention_kernel,
         q,
         programs * splits,
         tile,
-        q=strided(q),
-        q_rope=strided(q_rope if rope_width else None),
-        k=strided(keys.k),
-        k_rope=strided(keys.rope),
-        v=strided(keys.v),
-        scales=strided(keys.scales),
-        query_offsets=strided(offsets),
-        key_offsets=strided(keys.offsets),
-        lengths=strided(keys.lengths),
-        starts=strided(keys.starts),
-        table=strided(keys.table),
-        visible=strided(given["visible"]),
-        sink=strided(sink if splits == 1 else None),
-        window=window,
-        out=(means, means.stride(0) if splits > 1 else 0, *means.stride()[1:]),
-        lse=(tops, tops.stride(0) if splits > 1 else 0, *tops.stride()[1:]),
+        q=q,
+        q_rope=q_rope if rope_width else None,
+        q_scale=given.get("q_scale"),
+        k=keys.row_starts(keys.k),
+        k_rope=keys.row_starts(keys.rope),
+        v=keys.row_starts(keys.v),
+        scales=keys.scales,
+        table=keys.table,
+        hide=None if hide is None else hide.view(torch.int8).expand(sequences, -1, -1),
+        out=means,
+        lse=tops,
         sums=sums,
+        query_offsets=_dense(offsets),
+        key_offsets=_dense(keys.offsets),
+        lengths=_dense(keys.lengths),
+        starts=_dense(keys.starts),
+        visible=_dense(given["visible"]),
+        first_visible=_dense(given["first_visible"]),
+        sink=_dense(sink if splits == 1 else None),
+        window=window,
         flag=flag_of(q),
         first_fault=first_fault,
         query_factor=query_factor,
@@ -148,39 +199,28 @@ def _attend(
         splits=splits,
         room=keys.room,
         pages=len(keys.k),
-        page_size=0 if keys.table is None else keys.k.shape[2],
+        hide_queries=None if hide is None else hide.shape[1],
+        hide_keys=None if hide is None else hide.shape[2],
+        page_size=page_size,
+        nz_rows=page_size * keys.nz,
         group=group,
+        order=order,
+        per_token=per_token,
         width=width,
         rope_width=rope_width,
         value_width=value_width,
-        per_scale=1 if keys.scales is None else max(width // keys.scales.shape[2], 1),
+        per_scale=0 if keys.scales is None else max(width // keys.scales.shape[2], 1),
         causal=given["causal"],
-        rounded=given["round_probabilities"],
+        starts_late=window is not None or given["first_visible"] is not None,
+        terms=2 if keys.k.itemsize == 2 and not given["round_probabilities"] else 1,
         values_are_keys=values_are_keys,
         height=height,
-        across=tile.columns,
+        across=tile.columns if options.gathers or not page_size else block(page_size, tile.columns),
         step=step,
         rope_step=block(rope_width, MOST_ROPE),
         value_step=value_step,
         value_parts=value_parts,
+        gathers=options.gathers,
     )
     if splits > 1:
-        join_step = block(value_width, 512)
-        launch(
-            join_kernel,
-            q,
-            count(tokens * heads, 1024 // join_step),
-            None,
-            means=means,
-            tops=tops,
-            sums=sums,
-            out=strided(out),
-            lse=strided(lse),
-            sink=strided(sink),
-            rows=tokens * heads,
-            splits=splits,
-            heads=heads,
-            width=value_width,
-            height=1024 // join_step,
-            step=join_step,
-        )
+        merge_stack(means, tops, sums, out, lse, sink)

@@ -1,4 +1,4 @@
-"""Hands tensors to a kernel, with the options of their GPU."""
+"""Hands tensors to a kernel, with the options of their chip."""
 
 from contextlib import nullcontext
 from functools import cache
@@ -9,9 +9,11 @@ import torch
 import triton
 from torch import Tensor
 
+from latenta.backends.triton import trial
 from latenta.backends.triton.options import Options, Tile, options_for
+from latenta.backends.triton.tiles import lanes
 
-INTERPRETED: bool = triton.knobs.runtime.interpret
+INTERPRETED = not isinstance(lanes, triton.JITFunction)
 
 # The interpreter keeps a running kernel in global variables.
 _one_at_a_time = Lock() if INTERPRETED else nullcontext()
@@ -19,6 +21,9 @@ _one_at_a_time = Lock() if INTERPRETED else nullcontext()
 
 @cache
 def architecture_of(device: torch.device) -> str:
+    if device.type == "npu":
+        with _current(device):
+            return str(triton.runtime.driver.active.get_current_target().arch)
     if device.type != "cuda":
         return "interpreter"
     gpu = torch.cuda.get_device_properties(device)
@@ -31,18 +36,18 @@ def options_of(tensor: Tensor) -> Options:
 
 
 @cache
-def processors_of(device: torch.device) -> int:
+def processors_of(device: torch.device, multiplies: bool = True) -> int:
+    """Ascend has cores of two kinds, and one kind alone multiplies matrices."""
+    if device.type == "npu":
+        cores = triton.runtime.driver.active.utils.get_device_properties(device.index)
+        return int(cores["num_aicore" if multiplies else "num_vectorcore"])
     if device.type != "cuda":
         return 2  # Enough to split a long sequence.
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
-def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    """As kernels take it: `x[0]` is the pointer, and `x[1 + axis]` a stride."""
-    if tensor is None:
-        return None
-    codes = tensor.dtype == torch.float8_e4m3fn  # Not every GPU has this type.
-    return (tensor.view(torch.uint8) if codes else tensor, *tensor.stride())
+def _current(device: torch.device) -> Any:
+    return nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
 
 
 def block(size: int, most: int, least: int = 16) -> int:
@@ -54,11 +59,35 @@ def count(size: int, step: int) -> int:
     return -(-size // step)
 
 
+@cache
+def _strides_of(kernel: Any) -> list[tuple[str, str, int]]:
+    """Parameter `x_1` is the stride of axis 1 of the tensor `x`."""
+    parts = (name.rpartition("_") for name in kernel.arg_names)
+    return [(f"{x}_{axis}", x, int(axis)) for x, _, axis in parts if axis.isdigit()]
+
+
+def _is_large(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.untyped_storage().nbytes() >= x.itemsize << 31
+
+
 def launch(kernel: Any, like: Tensor, programs: int, tile: Tile | None, **arguments: Any) -> None:
+    """Fills in strides, `programs`, `looped` and `wide`. A kernel with a `tile` multiplies."""
     if programs == 0:
         return
-    if tile is not None:
-        arguments |= {"num_warps": tile.warps, "num_stages": tile.stages}
-        arguments |= options_of(like).compiler
-    with torch.cuda.device(like.get_device()), _one_at_a_time:
-        kernel[programs,](enable_fp_fusion=True, **arguments)
+    options, grid = options_of(like), programs
+    for name, x, axis in _strides_of(kernel):
+        arguments[name] = None if arguments[x] is None else arguments[x].stride(axis)
+    for name, x in arguments.items():
+        if isinstance(x, Tensor) and x.itemsize == 1 and x.is_floating_point():
+            arguments[name] = x.view(torch.uint8)  # Not every chip has these types.
+    arguments |= {"programs": programs, "looped": not options.gathers}
+    if "wide" in kernel.arg_names:
+        arguments["wide"] = options.gathers or any(map(_is_large, arguments.values()))
+    if options.on_trial:
+        trial.admit(kernel, like.device, arguments)
+    if not options.gathers:
+        grid = min(programs, processors_of(like.device, tile is not None))
+    elif tile is not None:
+        arguments |= {"num_warps": tile.warps, "num_stages": tile.stages, **dict(options.compiler)}
+    with _current(like.device), _one_at_a_time:
+        kernel[grid,](**arguments)

@@ -1,4 +1,4 @@
-"""Everything that a launch takes from the GPU's architecture."""
+"""Everything that a launch takes from the chip's architecture."""
 
 from typing import Literal, NamedTuple
 
@@ -16,10 +16,15 @@ class Options(NamedTuple):
     wide: Tile  # With wider ones
     exact: Tile = Tile(16, 16, 128)  # In float32, and from an 8-bit cache
     product: Tile = Tile(64, 64, 64)
+    merge: int = 2048  # Values in a tile of a merge
     # The operands of fp8 products. NVIDIA's fp8 tensor cores keep too few bits of a sum for
     # latenta's accuracy, and float16 holds every code exactly.
     fp8: Literal["e4m3fn", "e4m3fnuz", "float16"] = "float16"
     compiler: tuple[tuple[str, int], ...] = ()  # Options that only this architecture takes
+    # Whether it runs any grid, address and mask well. If not, the grid is its cores, a tile's rows
+    # lie at one stride, its keys in one page, and its offsets in 32 bits.
+    gathers: bool = True
+    on_trial: bool = False  # See trial.py
 
 
 # gfx950 takes no kpack but 1.
@@ -49,12 +54,22 @@ ARCHITECTURES = {
         Tile(32, 64, 512, 8, 2),
         product=Tile(64, 64, 64, stages=3),
     ),
+    # Within 192 KiB of unified buffer, on the 910B, the A3 and the 950.
+    "Ascend": Options(
+        Tile(64, 64, 128),
+        Tile(16, 64, 512),
+        Tile(16, 32, 128),
+        Tile(32, 64, 64),
+        gathers=False,
+        on_trial=True,
+    ),
     # It pays by the step, whatever its size.
     "interpreter": Options(
         Tile(128, 512, 128),
         Tile(128, 512, 256),
         Tile(128, 512, 256),
         Tile(128, 128, 256),
+        1 << 16,
         "e4m3fnuz",
     ),
 }
@@ -63,4 +78,4 @@ SAFE = Options(Tile(32, 32, 128), Tile(16, 16, 256))
 
 
 def options_for(architecture: str) -> Options:
-    return ARCHITECTURES.get(architecture, SAFE)
+    return ARCHITECTURES.get("Ascend" if architecture.startswith("Ascend") else architecture, SAFE)

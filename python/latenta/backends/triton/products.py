@@ -1,101 +1,136 @@
-"""bmm_transpose and its fp8 form: a program for each tile of a head's output."""
+"""bmm_transpose and its 8-bit form: a program for each tile of a head's output."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from latenta.backends.triton.launch import block, count, launch, options_of, strided
-from latenta.backends.triton.values import fp8_operand, largest, span, to_fp8
+from latenta.backends.triton.launch import block, count, launch, options_of
+from latenta.backends.triton.tiles import first_of, lanes, load_rows, program_at, store_rows, turns
+from latenta.backends.triton.values import largest, operand_of, to_fp8, to_int8
+from latenta.weights.quantization import LARGEST
+
+_CODES = {torch.float8_e4m3fn: "e4m3fn", torch.float8_e4m3fnuz: "e4m3fnuz", torch.int8: "int8"}
 
 
-@triton.jit
-def _rows(at: tl.tensor, inside: tl.tensor, k: tl.tensor, end: tl.tensor) -> tl.tensor:
-    return tl.load(at[:, None] + k[None, :], inside[:, None] & (k < end)[None, :], 0)
-
-
-@triton.jit
-def _columns(
-    at: tl.tensor, stride: tl.tensor, inside: tl.tensor, k: tl.tensor, end: tl.tensor
-) -> tl.tensor:
-    return tl.load(at[None, :] + k[:, None] * stride, inside[None, :] & (k < end)[:, None], 0)
-
-
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "programs"])
 def product_kernel(
-    a: tl.tuple,
-    b: tl.tuple,
-    bias: tl.tuple,
-    b_scale: tl.tuple,
-    out: tl.tuple,
+    a: tl.tensor,
+    a_0: tl.tensor,
+    a_1: tl.tensor,
+    b: tl.tensor,
+    b_0: tl.tensor,
+    b_1: tl.tensor,
+    b_2: tl.tensor,
+    bias: tl.tensor,
+    bias_0: tl.tensor,
+    b_scale: tl.tensor,
+    b_scale_0: tl.tensor,
+    out: tl.tensor,
+    out_0: tl.tensor,
+    out_1: tl.tensor,
     tokens: tl.tensor,
+    programs: tl.tensor,
     outputs: tl.constexpr,
     depth: tl.constexpr,
     group: tl.constexpr,
-    fp8: tl.constexpr,
+    stored: tl.constexpr,
+    form: tl.constexpr,
+    largest_code: tl.constexpr,
+    round_to_bias: tl.constexpr,
     height: tl.constexpr,
     across: tl.constexpr,
     step: tl.constexpr,
+    looped: tl.constexpr,
+    wide: tl.constexpr,
 ) -> None:
-    program, columns = tl.program_id(0).to(tl.int64), tl.cdiv(outputs, across)
-    tiles = columns * tl.cdiv(tokens, height)
-    head = program // tiles
-    token = span(program % tiles // columns * height, height)
-    n = span(program % columns * across, across)
-    has_token, has_n = token < tokens, n < outputs
-    rows, weights = a[0] + token * a[1] + head * a[2], b[0] + head * b[1] + n * b[3]
+    """8-bit weights are `stored` in one type, and multiplied in another `form`."""
+    token, n, k = lanes(height, wide), lanes(across, wide), lanes(step, wide)
+    for turn in range(turns(programs, looped)):
+        program, columns = program_at(turn), tl.cdiv(outputs, across)
+        tiles = columns * tl.cdiv(tokens, height)
+        head = program // tiles
+        first_token, column = program % tiles // columns * height, program % columns * across
+        has_token, has_n = (
+            first_of(height, tokens - first_token),
+            first_of(across, outputs - column),
+        )
+        rows = a + (first_token * a_0 + head * a_1) + token * a_0
 
-    # Matrix units may round towards zero, so only a group's sum stays in them.
-    total = tl.zeros([height, across], tl.float32)
-    for begin in range(0, depth, group):
-        end = tl.minimum(begin + group, depth)
-        part = tl.zeros([height, across], tl.float32)
-        if b_scale is not None:
-            top = tl.full([height], 1e-10, tl.float32).to(tl.int32, bitcast=True)
+        # Matrix units may round towards zero, so only a group's sum stays in them.
+        total = tl.zeros([height, across], tl.float32)
+        for begin in range(0, depth, group):
+            end = tl.minimum(begin + group, depth)
+            part = tl.zeros([height, across], tl.float32)
+            if b_scale is not None:
+                top = tl.full([height], 1e-10, tl.float32).to(tl.int32, bitcast=True)
+                for first in range(0, group, step):
+                    top = largest(
+                        load_rows(rows, has_token, begin + first, end, step).to(tl.float32), top
+                    )
+                scale = tl.div_rn(top.to(tl.float32, bitcast=True), largest_code)[:, None]
             for first in range(0, group, step):
-                x = _rows(rows, has_token, span(begin + first, step), end)
-                top = largest(x.to(tl.float32), top)
-            scale = tl.div_rn(top.to(tl.float32, bitcast=True), 448.0)[:, None]
-        for first in range(0, group, step):
-            k = span(begin + first, step)
-            left, right = _rows(rows, has_token, k, end), _columns(weights, b[2], has_n, k, end)
-            if b_scale is None:
-                part = tl.dot(left, right, part, input_precision="ieee")
-            else:
-                codes = to_fp8(tl.div_rn(left.to(tl.float32), tl.broadcast_to(scale, left.shape)))
-                part = tl.dot(fp8_operand(codes, fp8), fp8_operand(right, fp8), part)
-        if b_scale is not None:
-            part *= scale * (4.0 if fp8 == "e4m3fnuz" else 1.0)
-        total += part
+                left = load_rows(rows, has_token, begin + first, end, step)
+                corner = b + (head * b_0 + tl.cast(begin + first, tl.int64) * b_1 + column * b_2)
+                wanted = first_of(step, end - begin - first)[:, None] & has_n[None, :]
+                right = tl.load(corner + (k[:, None] * b_1 + n[None, :] * b_2), wanted, 0)
+                if b_scale is None:
+                    part = tl.dot(left, right, part, input_precision="ieee")
+                else:
+                    ratio = tl.div_rn(left.to(tl.float32), tl.broadcast_to(scale, left.shape))
+                    codes = (
+                        to_int8(ratio) if stored == "int8" else to_fp8(ratio, stored == "e4m3fnuz")
+                    )
+                    part = tl.dot(
+                        operand_of(codes, stored, form), operand_of(right, stored, form), part
+                    )
+            if b_scale is not None:
+                part *= scale * (1.0 if form == "float16" else 1.0 if form == stored else 4.0)
+            total += part
 
-    if b_scale is not None:
-        total *= tl.load(b_scale[0] + head * b_scale[1])
-    if bias is not None:
-        total += tl.load(bias[0] + head * bias[1] + n, has_n, 0).to(tl.float32)[None, :]
-    at = out[0] + token[:, None] * out[1] + head * out[2] + n[None, :]
-    tl.store(at, total, has_token[:, None] & has_n[None, :])
+        if b_scale is not None:
+            total *= tl.load(b_scale + head * b_scale_0)
+        if bias is not None:
+            more = tl.load(bias + (head * bias_0 + column) + n, has_n, 0)[None, :]
+            if round_to_bias:
+                total = total.to(more.dtype).to(tl.float32) + more.to(tl.float32)
+                total = total.to(more.dtype).to(tl.float32)
+            else:
+                total += more.to(tl.float32)
+        at = out + (first_token * out_0 + head * out_1) + token * out_0
+        store_rows(at, has_token, column, outputs, total)
 
 
 def _multiply(
-    a: Tensor, b: Tensor, bias: Tensor | None, b_scale: Tensor | None, group: int, out: Tensor
+    a: Tensor,
+    b: Tensor,
+    b_scale: Tensor | None,
+    group: int,
+    out: Tensor,
+    bias: Tensor | None,
+    round_to_bias: bool = False,
 ) -> None:
     (tokens, heads, depth), outputs, options = a.shape, b.shape[2], options_of(a)
-    tile, group = options.product, max(min(group, depth), 1)
+    tile, group, stored = options.product, max(min(group, depth), 1), _CODES.get(b.dtype, "")
     height, across = block(tokens, tile.rows), block(outputs, tile.columns)
     launch(
         product_kernel,
         a,
         heads * count(tokens, height) * count(outputs, across),
         tile,
-        a=strided(a),
-        b=strided(b),
-        bias=strided(bias),
-        b_scale=strided(None if b_scale is None else b_scale.expand(heads)),
-        out=strided(out),
+        a=a,
+        b=b,
+        bias=bias,
+        b_scale=None if b_scale is None else b_scale.expand(heads),
+        out=out,
         tokens=tokens,
         outputs=outputs,
         depth=depth,
         group=group,
-        fp8=options.fp8,
+        stored=stored,
+        form=options.fp8 if stored in ("e4m3fn", options.fp8) else "float16",
+        largest_code=LARGEST.get(b.dtype, 0.0),
+        round_to_bias=round_to_bias,
         height=height,
         across=across,
         step=block(group, tile.width * 2 // a.itemsize, 32),
@@ -103,8 +138,7 @@ def _multiply(
 
 
 def bmm_transpose(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    _multiply(a, b, bias, None, 1024, out)
+    _multiply(a, b, None, 1024, out, bias)
 
 
-def bmm_transpose_fp8(a: Tensor, b: Tensor, b_scale: Tensor, group_size: int, out: Tensor) -> None:
-    _multiply(a, b, None, b_scale, group_size, out)
+bmm_transpose_fp8 = _multiply

@@ -11,6 +11,7 @@ from latenta._core.arguments import allow, require, require_count
 from latenta._core.types import AttentionState
 from latenta.cache.paged import LatentCache
 from latenta.cache.segment import Segment
+from latenta.integrations.arguments import shape_of
 from latenta.ops.attention import mla_decode, varlen_attention
 from latenta.ops.sparse import sparse_mla
 
@@ -69,7 +70,7 @@ def flash_mla_with_kvcache(
             in vLLM 0.32. By default each token's scales follow its codes. Nothing else tells which.
     """
     op = "flash_mla_with_kvcache"
-    batch, queries, heads, width = _shape(op, "q", q, "B, Q, H, D")
+    batch, queries, heads, width = shape_of(op, "q", q, "B, Q, H, D")
     require(op, bool, causal=causal, is_fp8_kvcache=is_fp8_kvcache, planar=planar)
     if isinstance(out, bool):
         out, enable_batch_invariant = None, out or enable_batch_invariant
@@ -98,9 +99,9 @@ def flash_mla_with_kvcache(
     for prefix, pages, name, slots, counts in scopes:
         caches = _caches(op, f"{prefix}k_cache", pages, rows, head_dim_v, is_fp8_kvcache, planar)
         if indices is not None:
-            _shape(op, name, slots, "B, Q, k", batch, queries)
+            shape_of(op, name, slots, "B, Q, k", batch, queries)
         if counts is not None:
-            _shape(op, f"{prefix}topk_length", counts, "B", batch)
+            shape_of(op, f"{prefix}topk_length", counts, "B", batch)
             counts = counts[:, None].expand(batch, queries).flatten()
         slots = None if slots is None else slots.flatten(0, 1)
         by_scope.append([Segment(cache, slots, counts) for cache in caches])
@@ -146,13 +147,13 @@ def flash_mla_sparse_fwd(
         topk_length: [T], how many of its indices each token reads.
     """
     op = "flash_mla_sparse_fwd"
-    tokens, heads, width = _shape(op, "q", q, "T, H, D")
-    length, key_heads, _ = _shape(op, "kv", kv, "S, Hk, D")
-    _shape(op, "indices", indices, "T, Hk, k", tokens, key_heads)
+    tokens, heads, width = shape_of(op, "q", q, "T, H, D")
+    length, key_heads, _ = shape_of(op, "kv", kv, "S, Hk, D")
+    shape_of(op, "indices", indices, "T, Hk, k", tokens, key_heads)
     _check_value_width(op, "d_v", d_v, width)
     _check_sink(op, attn_sink, heads)
     if topk_length is not None:
-        _shape(op, "topk_length", topk_length, "T", tokens)
+        shape_of(op, "topk_length", topk_length, "T", tokens)
     caches = _caches(op, "kv", kv[:, None], q, d_v, False)
     out = _result(op, out, q, (tokens, heads, d_v))
     largest, lse = _new_lse(q, tokens, heads), _new_lse(q, tokens, heads)
@@ -195,7 +196,7 @@ def flash_attn_varlen_func(
     The offsets alone give the lengths, and every call is deterministic.
     """
     op = "flash_attn_varlen_func"
-    tokens, heads, width = _shape(op, "q", q, "T, H, D")
+    tokens, heads, width = shape_of(op, "q", q, "T, H, D")
     require(op, Tensor, cu_seqlens_qo=cu_seqlens_qo, cu_seqlens_kv=cu_seqlens_kv)
     if dropout_p != 0:
         raise ValueError(f"{op}: dropout_p must be 0, got {dropout_p}")
@@ -251,17 +252,6 @@ def flash_attn_varlen_kvpacked_func(
     )
 
 
-def _shape(op: str, name: str, tensor: Any, axes: str, *first: int) -> tuple[int, ...]:
-    """Of a tensor that must have these axes, the first ones of given sizes."""
-    require(op, Tensor, **{name: tensor})
-    names = axes.split(", ")
-    if tensor.dim() != len(names) or tensor.shape[: len(first)] != first:
-        known = [f"{axis}={size}" for axis, size in zip(names, first, strict=False)]
-        expected = ", ".join([*known, *names[len(first) :]])
-        raise ValueError(f"{op}: {name} must have shape [{expected}], got {list(tensor.shape)}")
-    return tuple(tensor.shape)
-
-
 def _check_value_width(op: str, name: str, value_width: int, width: int) -> None:
     require_count(op, 0, **{name: value_width})
     if value_width > width:
@@ -270,7 +260,7 @@ def _check_value_width(op: str, name: str, value_width: int, width: int) -> None
 
 def _check_sink(op: str, sink: Tensor | None, heads: int) -> None:
     if sink is not None:
-        _shape(op, "attn_sink", sink, "H", heads)
+        shape_of(op, "attn_sink", sink, "H", heads)
         if sink.dtype != torch.float32:
             raise TypeError(f"{op}: attn_sink must be float32, got {sink.dtype}")
 
@@ -285,7 +275,7 @@ def _caches(
     planar: bool = False,
 ) -> list[LatentCache]:
     """Views, one for each key head."""
-    *_, key_heads, size = _shape(op, name, pages, "pages, page_size, Hk, D")
+    *_, key_heads, size = shape_of(op, name, pages, "pages, page_size, Hk, D")
     heads, width = q.shape[1:]
     if key_heads == 0 or heads % key_heads:
         raise ValueError(f"{op}: {name} must have heads that divide q's {heads}, got {key_heads}")
@@ -315,7 +305,7 @@ def _groups(heads: int, key_heads: int) -> Iterator[slice]:
 
 def _unpacked(op: str, name: str, packed: Tensor, width: int, keys: int) -> list[Tensor]:
     """Into so many parts of `width`, and the value."""
-    total = _shape(op, name, packed, "T, H, D")[2]
+    total = shape_of(op, name, packed, "T, H, D")[2]
     require_count(op, 0, head_dim_qk=width)
     if keys * width > total:
         raise ValueError(f"{op}: head_dim_qk must be at most {total // keys}, got {width}")

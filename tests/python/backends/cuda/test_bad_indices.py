@@ -111,6 +111,39 @@ def test_padded_keys_that_reach_outside(start, length):
     assert_reported("varlen_attention: k_lens or k_starts")
 
 
+@pytest.mark.parametrize(
+    ("name", "place", "value", "tokens"),
+    [
+        ("block_table", (1, 1), 2**30, [2]),
+        ("block_table", (0, 0), -1, [0, 1]),
+        ("seq_lens", 1, 9, [2]),
+    ],
+)
+def test_bad_indices_of_paged_heads(dtype, name, place, value, tokens):
+    random = Random(dtype)
+    inputs = {"block_table": torch.arange(4).view(2, 2), "seq_lens": torch.tensor([7, 5])}
+    tensors = random.normal(3, 4, 16), *random.normal(2, 4, 4, 2, 16)
+
+    def run():
+        return latenta.paged_attention(*tensors, cu_seqlens_q=offsets([2, 1]), scale=0.3, **inputs)
+
+    good = run()
+    inputs[name][place] = value
+    assert_only_these_are_nan(run(), good, tokens)
+    assert_reported(f"paged_attention: {name}")
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 7), (2, 2, 6)])
+@pytest.mark.parametrize("op", ["mla_decode", "varlen_attention", "paged_attention"])
+def test_a_mask_that_is_too_small(op, shape):
+    good, small = (
+        getattr(latenta, op)(**valid_call(op), hide=torch.zeros(x, dtype=torch.bool))
+        for x in ((1, 2, 7), shape)
+    )
+    assert_only_these_are_nan(small, good, [0, 1])
+    assert_reported(".*attention: hide|mla_decode: hide")
+
+
 @pytest.mark.parametrize("slot", [16, *FAR])
 @pytest.mark.parametrize("op", ["write_cache", "mla_preprocess"])
 def test_a_write_past_the_cache_is_dropped(op, slot):

@@ -1,0 +1,85 @@
+"""The layouts of torch_npu's attention, as views with latenta's axes."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from latenta.cache.nz import pages_of_strips
+from latenta.integrations.arguments import shape_of
+
+OP = "npu_fused_infer_attention_score"
+
+# The inputs' layout, and after "_" the output's. Here N is heads, S tokens, and H is N * D.
+LAYOUTS = {
+    name: (name.split("_")[0], name.split("_")[-1])
+    for name in (
+        *("BSH", "BSND", "BNSD", "NSD", "TND", "NTD", "BNSD_BSND", "BSH_BNSD", "BSND_BNSD"),
+        *("BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND_NTD", "NTD_TND"),
+    )
+}
+_AXES = {x: ", ".join(x) for pair in LAYOUTS.values() for x in pair}
+
+
+class Sizes(NamedTuple):
+    B: int  # 1 in a packed layout
+    S: int
+    N: int
+    D: int
+
+    def of(self, layout: str) -> list[int]:
+        sizes = {
+            "B": self.B,
+            "S": self.S,
+            "T": self.S,
+            "N": self.N,
+            "D": self.D,
+            "H": self.N * self.D,
+        }
+        return [sizes[axis] for axis in layout]
+
+
+def as_bsnd(name: str, x: Tensor, layout: str, heads: int) -> Tensor:
+    shape = shape_of(OP, name, x, _AXES[layout])
+    if layout == "BSH":
+        if shape[2] % heads:
+            raise ValueError(
+                f"{OP}: {name} must have {heads} heads of one width, got {list(shape)}"
+            )
+        return x.unflatten(2, (heads, shape[2] // heads))
+    if (found := shape[layout.index("N")]) != heads:
+        raise ValueError(
+            f"{OP}: {name} must have the {heads} heads that num_heads and num_key_value_heads give "
+            f"it in {layout}, got {found} in {list(shape)}"
+        )
+    if layout == "BSND":
+        return x
+    if layout == "BNSD":
+        return x.transpose(1, 2)
+    if layout == "NBSD":
+        return x.permute(1, 2, 0, 3)
+    return (x if layout == "TND" else x.transpose(0, 1))[None]
+
+
+def as_pages(name: str, x: Tensor, heads: int, page_size: int) -> Tensor:
+    """[pages, P, heads, D]; in the NZ layout if `x` has five axes."""
+    pages, axes = None, x.dim() if isinstance(x, Tensor) else 0
+    if axes == 5:
+        pages = pages_of_strips(OP, name, x)
+    elif axes == 4:
+        pages = x.transpose(1, 2)
+    elif axes == 3 and x.shape[2] % heads == 0:
+        pages = x.unflatten(2, (heads, x.shape[2] // heads))
+    if pages is None or pages.shape[1:3] != (page_size, heads):
+        raise ValueError(
+            f"{OP}: {name} must have shape [pages, P, N * D], [pages, N, P, D] or [pages, N, strips, "
+            f"P, 32 bytes], with block_size P={page_size} and num_key_value_heads N={heads}, got "
+            f"{list(x.shape) if axes else type(x).__name__}"
+        )
+    return pages
+
+
+def value_width(value: Tensor, layout: str, heads: int, is_paged: bool) -> int:
+    if is_paged and value.dim() == 5:
+        return value.shape[2] * value.shape[4]
+    has_all_heads = value.dim() == 3 if is_paged else layout == "BSH"
+    return value.shape[-1] // heads if has_all_heads else value.shape[-1]

@@ -1,0 +1,40 @@
+"""vllm-ascend's product for each head."""
+
+import torch
+from torch import Tensor
+
+from latenta.integrations.arguments import require_choice, require_dtype, shape_of
+from latenta.integrations.ascend.weights import once
+from latenta.ops.bmm import bmm_transpose
+
+_QUANT_MODES = None, "per_channel_symm", "per_channel_asymm", "per_token_symm"
+
+
+def batch_matmul_transpose(
+    tensor_a: Tensor,
+    tensor_b: Tensor,
+    tensor_c: Tensor,
+    format_mode: str | None = None,
+    quant_mode: str | None = None,
+) -> None:
+    """Writes `tensor_c` [T, H, N] from `tensor_a` [T, H, K] and `tensor_b`.
+
+    Args:
+        format_mode: "ND" for a `tensor_b` of [H, K, N], or "NZ" for [H, N / 16, K, 16].
+        quant_mode: Checked, and without effect, as on Ascend.
+    """
+    op = "batch_matmul_transpose"
+    require_choice(op, "format_mode", format_mode, (None, "ND", "NZ"))
+    require_choice(op, "quant_mode", quant_mode, _QUANT_MODES)
+    tokens, heads, depth = shape_of(op, "tensor_a", tensor_a, "T, H, K")
+    outputs = shape_of(op, "tensor_c", tensor_c, "T, H, N", tokens, heads)[2]
+    if format_mode == "NZ":
+        shape_of(op, "tensor_b", tensor_b, "H, N/16, K, 16", heads, -(-outputs // 16), depth, 16)
+        tensor_b = once(_plain, tensor_b)[..., :outputs]
+    shape_of(op, "tensor_b", tensor_b, "H, K, N", heads, depth, outputs)
+    require_dtype(op, tensor_a.dtype, tensor_b=tensor_b)
+    bmm_transpose(tensor_a, tensor_b, out=tensor_c)
+
+
+def _plain(strips: Tensor) -> Tensor:
+    return strips.transpose(1, 2).clone(memory_format=torch.contiguous_format).flatten(2)
