@@ -18,12 +18,13 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-/// Visits up to 8 evenly spaced places along each axis from `axis` on.
+/// Visits up to 8 evenly spaced places along each axis from `axis` on; 3, if there are more than
+/// two.
 template <typename Visit>
 void sample(const TensorView& view, int axis, const std::byte* first, const Visit& visit) {
   if (axis == view.rank) return visit(first);
   const Index count = view.shape.at(axis);
-  for (Index i = 0; i < count; i += count / 8 + 1)
+  for (Index i = 0; i < count; i += count / (view.rank > 2 ? 3 : 8) + 1)
     sample(view, axis + 1, first + i * view.strides.at(axis) * size_of(view.dtype), visit);
 }
 

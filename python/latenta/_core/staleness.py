@@ -23,7 +23,9 @@ def fingerprint(tensor: Tensor) -> Hashable:
     """
     if not tensor.is_cpu:
         return version_of(tensor)
-    return version_of(tensor), extension.sample_of(tensor.detach())
+    return version_of(tensor), extension.sample_of(
+        tensor.detach() if tensor.requires_grad else tensor
+    )
 
 
 class _Recipe:

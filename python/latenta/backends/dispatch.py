@@ -17,6 +17,9 @@ from latenta.backends.interface import kind_of
 
 _PLAIN = Tensor, torch.nn.Parameter
 
+# What `register` has returned. Each takes its schema's arguments, and checks no Python type.
+ENTRIES: dict[str, Callable[..., None]] = {}
+
 
 def register(name: str, composed: Callable[..., None] | None = None) -> Callable[..., None]:
     """Defines an operator by the binding's schema, and returns a function that calls it.
@@ -70,4 +73,5 @@ def register(name: str, composed: Callable[..., None] | None = None) -> Callable
 
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"latenta::{name}", fake, lib=library)
+    ENTRIES[name] = entry
     return entry

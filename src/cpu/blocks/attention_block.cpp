@@ -177,7 +177,7 @@ void AttentionBlock::score_in_place(const KeyRows& stored, Index keys, Prefetche
 }
 
 bool AttentionBlock::scores_stored_rows(int span) const {
-  return shape_.key_widths[span] > 0 && (span > 0 || !shape_.quantised) && shape_.gap == 0 &&
+  return shape_.key_widths[span] > 0 && (span > 0 || !shape_.quantised) &&
          multiplies_in_place(shape_.score_format, shape_.dtype, shape_.key_widths[span]);
 }
 
@@ -190,6 +190,7 @@ void AttentionBlock::score_stored_rows(const KeyRows& stored, int span, Index wo
                      .depth = words_for(shape_.score_format, shape_.key_widths[span]),
                      .a = nullptr,
                      .a_rows = stored.key[span].data(),
+                     .a_gap = shape_.gap,
                      .b = panel.queries + word * panel.pitch,
                      .b_pitch = panel.pitch,
                      .c = panel.scores,
@@ -330,7 +331,8 @@ void AttentionBlock::accumulate(const KeyRows& stored, Index keys, const State& 
                             .shares_b = panel_count_ > 1,
                             .terms = shape_.probability_terms};
       if (i + 1 == panel_count_) {
-        load_and_multiply(room_.plain(values, ahead), product, ahead);
+        load_and_multiply(loads_strips(values, product) ? values : room_.plain(values, ahead),
+                          product, ahead);
       } else {
         multiply(product, ahead);
       }

@@ -43,6 +43,23 @@ struct InPlace {
   Index offset = 0;
 };
 
+template <int kRows>
+struct InPlaceByStrip : InPlace<kRows> {
+  InPlaceByStrip(const Product& product, Index row)
+      : InPlace<kRows>(product, row), gap(product.a_gap) {}
+
+  void advance() {
+    this->offset += 4;
+    if (this->offset % kStrip != 0) return;
+    this->offset += gap;
+#pragma GCC unroll 4
+    for (Index m = 0; m < kRows; m += 2)
+      __builtin_prefetch(this->rows[m] + this->offset + kStrip + gap);
+  }
+
+  Index gap;
+};
+
 /// The tallest register tile for each width in vectors: its sums, one row of B and one value of A
 /// fill the registers. Two multiply-add ports of latency 4 to 6 need 8 to 12 independent sums.
 constexpr std::array<int, 5> kTallest =
@@ -51,7 +68,7 @@ constexpr std::array<int, 5> kTallest =
 /// Rows that lie in place each take a register for their address.
 template <template <int> typename A>
 constexpr int tallest_for(int vectors) {
-  return std::min(kTallest[vectors], std::is_same_v<A<1>, InPlace<1>> ? 8 : 16);
+  return std::min(kTallest[vectors], std::is_base_of_v<InPlace<1>, A<1>> ? 8 : 16);
 }
 
 /// Stands in for a reader when B is laid out already.
@@ -65,6 +82,11 @@ constexpr bool kLoads = !std::is_same_v<Reader, LaidOut<Reader::kFormat>>;
 
 template <typename Reader>
 constexpr bool kReadsValues = requires { requires Reader::kSize > 1; };
+
+template <typename Reader>
+constexpr bool kReadsStrips = false;
+template <typename Reader>
+constexpr bool kReadsStrips<InStrips<Reader>> = true;
 
 /// With a reader, it takes B from stored rows; and lays it out for later tiles, if kKeepsB.
 template <typename Reader, template <int> typename A, int kRows, int kVectors, bool kKeepsB = true>
@@ -111,9 +133,16 @@ template <typename Reader, template <int> typename A, int kRows, int kVectors, b
     const Index first = source->first + column;
     const std::byte* const* scales = source->scales.rows;
     const Index place = kScales ? source->first_scale() : 0;
+    const Index next = kStrip + source->gap;
+    const Index start = across_strips(first * Reader::kSize, source->gap);
     walk(std::integral_constant<Index, 1>(), ahead.pace_for(kWork, kRequests),
          [&]() __attribute__((always_inline)) {
-           auto b_row = Reader::template across<kVectors>(rows, first);
+           std::array<Vec, kVectors> b_row{};
+           if constexpr (kReadsStrips<Reader>) {
+             b_row = Reader::template across<kVectors>(rows, start, next);
+           } else {
+             b_row = Reader::template across<kVectors>(rows, first);
+           }
            rows += values_per_word(kFormat);
            if constexpr (kScales) {
              const Vec scale = splat(read<float>(*scales++ + place) * Reader::kUnit);
@@ -223,6 +252,8 @@ void multiply(const Product& product, Prefetcher& ahead) {
   } else if (product.format == Format::kIntegers) {
     multiply_strips<LaidOut<Format::kIntegers>, RowMajor>(product, nullptr, ahead);
   } else if constexpr (kBFloat16Format != Format::kFloat) {
+    if (product.a_gap > 0)
+      return multiply_strips<LaidOut<kBFloat16Format>, InPlaceByStrip>(product, nullptr, ahead);
     if (product.a_rows != nullptr)
       return multiply_strips<LaidOut<kBFloat16Format>, InPlace>(product, nullptr, ahead);
     multiply_with<LaidOut<kBFloat16Format>>(product, nullptr, ahead);
@@ -230,6 +261,12 @@ void multiply(const Product& product, Prefetcher& ahead) {
 }
 
 void load_and_multiply(const Source& rows, const Product& product, Prefetcher& ahead) {
+  if (rows.gap > 0) {
+    return with_reader(product.format, rows.dtype, [&]<typename Reader>() {
+      if constexpr (Reader::kSize == 2 && !on_matrix_unit(Reader::kFormat))
+        multiply_strips<InStrips<Reader>, WordMajor>(product, &rows, ahead);
+    });
+  }
   const bool whole = rows.width == kPanel &&
                      rows.count == product.depth * values_per_word(product.format) &&
                      !on_matrix_unit(product.format) && rows.dtype != DType::kFloat8E4M3Fnuz;

@@ -33,6 +33,7 @@ struct Product {
   Index a_step = 0;
   Index a_pitch = kRowPitch;                 ///< Only a matrix unit takes another
   const std::byte* const* a_rows = nullptr;  ///< If set, the rows of A; see `multiplies_in_place`
+  Index a_gap = 0;                           ///< Of those, in the NZ layout
   float* b;
   Index b_pitch;
   float* c;
@@ -84,6 +85,12 @@ inline bool multiplies_in_place(Format format, DType dtype, Index width) {
 }
 
 void multiply(const Product& product, Prefetcher& ahead);
+
+/// Whether `load_and_multiply` takes these rows as they lie in the NZ layout.
+inline bool loads_strips(const Source& rows, const Product& product) {
+  return size_of(rows.dtype) == 2 && rows.width == kPanel && product.a_step > 0 &&
+         rows.count == product.depth * values_per_word(product.format);
+}
 
 /// `load_panel(format, rows, product.b)`, then `multiply`. Where it can, the first register tile
 /// lays the panel out as it goes, which hides the loading behind its arithmetic.

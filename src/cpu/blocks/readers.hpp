@@ -5,7 +5,9 @@
 #pragma once
 
 #include <array>
+#include <utility>
 
+#include "core/nz.hpp"
 #include "cpu/blocks/format.hpp"
 #include "cpu/simd/codes.hpp"
 
@@ -132,6 +134,43 @@ struct ScaledReader {
       words[v + 1] = high;
     }
     return words;
+  }
+};
+
+/// Makes the same rows of a panel as Reader, from 16-bit rows in the NZ layout.
+template <typename Reader>
+struct InStrips : Reader {
+  /// `first` is in bytes, and `next` from one strip to the next.
+  template <int kVectors>
+  static std::array<Vec, kVectors> across(const std::byte* const* rows, Index first, Index next) {
+    constexpr Index kRows = values_per_word(Reader::kFormat);
+    constexpr Index kBytes = Index{kVectors} * kLanes * Reader::kSize;
+    // These copies stay in registers.
+    std::array<std::array<Run, kBytes / sizeof(Run)>, kRows> plain;
+    std::array<const std::byte*, kRows> starts{};
+#pragma GCC unroll 2
+    for (Index row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (Index at = 0; at < kBytes; at += Index{sizeof(Run)})
+        plain[row][at / sizeof(Run)] =
+            run_at(rows[row] + first + at / kStrip * next + at % kStrip, next);
+      starts[row] = reinterpret_cast<const std::byte*>(plain[row].data());
+    }
+    return Reader::template across<kVectors>(starts.data(), 0);
+  }
+
+ private:
+  /// What Reader loads at once.
+  using Run = std::conditional_t<Reader::kFormat == Format::kFloat, Shorts, Pairs>;
+
+  static Run run_at(const std::byte* source, Index next) {
+    if constexpr (sizeof(Run) <= kStrip) {
+      return load<Run>(source);
+    } else {
+      return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+        return __builtin_shufflevector(load<Shorts>(source), load<Shorts>(source + next), kLane...);
+      }(std::make_integer_sequence<int, 2 * kLanes>());
+    }
   }
 };
 

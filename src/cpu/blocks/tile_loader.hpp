@@ -30,7 +30,7 @@ struct Source {
   Index first;
   Index width;
   RowScales scales{};  ///< Of 8-bit values that become floats
-  Index gap = 0;       ///< Of rows in the NZ layout. Only `dots` reads those; see strips.hpp.
+  Index gap = 0;       ///< Of rows in the NZ layout. The loaders here take none; see strips.hpp.
 
   [[nodiscard]] bool is_scaled() const { return scales.rows != nullptr; }
 

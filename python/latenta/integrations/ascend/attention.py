@@ -6,15 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from latenta._core.arguments import require, require_count, require_value_dtype
-from latenta._core.types import AttentionState
-from latenta.cache.paged import LatentCache
+from latenta.backends.dispatch import ENTRIES
 from latenta.integrations.arguments import refuse_given, require_choice, require_dtype, shape_of
 from latenta.integrations.ascend import masks
-from latenta.integrations.ascend.layouts import LAYOUTS, OP, Sizes, as_bsnd, as_pages, value_width
-from latenta.integrations.ascend.masks import Lengths
-from latenta.ops.attention import merge_states, mla_decode, paged_attention, varlen_attention
+from latenta.integrations.ascend.attention_plan import Plan, plan_for
+from latenta.integrations.ascend.layouts import LAYOUTS, OP, Sizes, as_bsnd, value_width
+from latenta.integrations.ascend.plans import by_signature
 
 
 def npu_fused_infer_attention_score(
@@ -101,54 +100,63 @@ def npu_fused_infer_attention_score(
         actual_shared_prefix_len=actual_shared_prefix_len,
         key_rope_antiquant_scale=key_rope_antiquant_scale,
     )
-    require_choice(OP, "input_layout", input_layout, LAYOUTS)
-    require_count(OP, 1, num_heads=num_heads)
-    require_count(OP, 0, num_key_value_heads=num_key_value_heads)
-    layout, out_layout = LAYOUTS[input_layout]
-    key_heads, is_packed = num_key_value_heads or num_heads, "T" in layout
-    if (query_rope is None) != (key_rope is None):
-        raise ValueError(f"{OP}: query_rope and key_rope must come together, got only one")
-    q = as_bsnd("query", query, layout, num_heads)
-    require_value_dtype(OP, "query", q.dtype)
-    require(OP, Tensor, key=key, value=value)
-    require_dtype(OP, q.dtype, key=key, value=value)
-    batch, rows = q.shape[:2]
-    if is_packed:
-        queries = masks.from_sums("actual_seq_lengths", actual_seq_lengths, rows)
-    elif actual_seq_lengths is None or (rows == 1 and query_rope is None):
-        queries = [rows] * batch
-    else:
-        queries = masks.for_each("actual_seq_lengths", actual_seq_lengths, batch, rows)
-    used = sum(queries) if is_packed else batch * rows
-
-    keys = _Keys(key, value, key_rope, layout, key_heads, block_table, block_size)
-    key_lengths = keys.lengths(actual_seq_lengths_kv, len(queries), is_packed)
-    lengths = Lengths(queries if is_packed else [rows] * batch, queries, key_lengths)
-    if rows == 1 and query_rope is None and not is_packed and sparse_mode in range(5):
-        # Ascend decodes these with another kernel, which knows only a full mask.
-        atten_mask = atten_mask if sparse_mode <= 1 else None
-        sparse_mode = 0 if atten_mask is None else 1
-    options = masks.options_for(sparse_mode, atten_mask, pre_tokens, next_tokens, lengths, q.device)
-
-    sizes = Sizes(batch, rows, num_heads, keys.v.shape[3])
-    results = _results(query, sizes, out_layout, softmax_lse_flag, out)
-    state = as_bsnd("out[0]", results[0], out_layout, num_heads)
-    flat = state.flatten(0, 1)  # A copy, if the layout keeps a sequence's rows apart
-    lse = q.new_empty(batch * rows, num_heads, dtype=torch.float32)
-    inputs = [q.flatten(0, 1), None, flat, lse]
-    if query_rope is not None:
-        inputs[1] = as_bsnd("query_rope", query_rope, layout, num_heads).flatten(0, 1)
-    if used < batch * rows:
-        flat[used:], lse[used:] = 0, math.inf
-        inputs = [x if x is None else x[:used] for x in inputs]
-    options |= {"scale": scale, "round_probabilities": round_probabilities}
-    keys.attend(*inputs[:2], lengths, is_packed, options | {"out": inputs[2], "lse": inputs[3]})  # type: ignore[arg-type, call-arg]
-    if min(batch, rows) > 1 and state.stride(0) != rows * state.stride(1):
-        state.copy_(flat.view(state.shape))
-    if softmax_lse_flag:
-        found = lse[..., None] if is_packed else lse.view(batch, rows, num_heads, 1).transpose(1, 2)
-        results[1].copy_(found).nan_to_num_(math.nan, math.inf, math.inf)
+    if out is not None and (not isinstance(out, list | tuple) or len(out) != 2):
+        raise TypeError(f"{OP}: out must be a list of two tensors, got {type(out).__name__}")
+    tensors = [query, query_rope, key, value, key_rope, block_table, atten_mask, out and out[0]]
+    plan = plan_for(
+        *tensors,
+        query_rope is not None and _is_same(key, value),
+        _listed(actual_seq_lengths),
+        _listed(actual_seq_lengths_kv),
+        num_heads,
+        num_key_value_heads,
+        scale,
+        pre_tokens,
+        next_tokens,
+        input_layout,
+        sparse_mode,
+        block_size,
+        round_probabilities,
+    )
+    if plan.has_compressed_mask and atten_mask is not None:
+        masks.check_values(sparse_mode, atten_mask)
+    results = _results(query, plan.out_shape, plan.sizes, input_layout, softmax_lse_flag, out)
+    tensors[-1] = results[0]
+    _run(plan, tensors, results[1] if softmax_lse_flag else None)
     return results
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    can_tell = isinstance(a, Tensor) and isinstance(b, Tensor) and not torch.compiler.is_compiling()
+    return a is b or (can_tell and a.is_set_to(b))
+
+
+def _listed(lengths: Any) -> Any:
+    """An array of any library would do on Ascend too."""
+    return lengths.tolist() if hasattr(lengths, "tolist") else lengths
+
+
+def _run(plan: Plan, tensors: list[Any], lse_out: Tensor | None) -> None:
+    arguments, (batch, rows, heads, _) = plan.arguments.copy(), plan.sizes
+    for place, (source, shape, strides, joins) in plan.views:
+        view = tensors[source].as_strided(shape, strides)
+        arguments[place] = view = view.flatten(0, 1) if joins else view
+    lse = arguments[plan.lse_place] = view.new_empty(plan.rows, heads, dtype=torch.float32)
+    ENTRIES[plan.op](*arguments)
+    if joins or plan.rows < batch * rows:  # Those of the output, which is the last view
+        whole = tensors[source].as_strided(plan.out.shape, plan.out.strides)
+        if joins:
+            whole.copy_(view.view(whole.shape))
+        else:
+            whole[0, plan.rows :] = 0
+            lse = pad(lse, (0, 0, 0, rows - plan.rows), value=math.inf)
+    if lse_out is not None:
+        lse = (
+            lse[..., None]
+            if lse_out.dim() == 3
+            else lse.view(batch, rows, heads, 1).transpose(1, 2)
+        )
+        lse_out.copy_(lse).nan_to_num_(math.nan, math.inf, math.inf)
 
 
 npu_fused_infer_attention_score.out = npu_fused_infer_attention_score  # type: ignore[attr-defined]
@@ -162,17 +170,19 @@ def _npu_fused_infer_attention_score_get_max_workspace(
 
 
 def _results(
-    query: Tensor, sizes: Sizes, layout: str, has_lse: bool, given: Sequence[Tensor] | None
+    query: Tensor,
+    shape: list[int],
+    sizes: Sizes,
+    layout: str,
+    has_lse: bool,
+    given: Sequence[Tensor] | None,
 ) -> tuple[Tensor, Tensor]:
-    shape = sizes.of(layout)
-    lse_shape = [*sizes.of("TN" if "T" in layout else "BNS"), 1] if has_lse else [0]
+    axes = "TN" if "T" in layout else "BNS"
+    lse_shape = [*sizes.of(axes), 1] if has_lse else [0]
     if given is None:
         return query.new_empty(shape), query.new_empty(lse_shape, dtype=torch.float32)
-    if not isinstance(given, list | tuple) or len(given) != 2:
-        raise TypeError(f"{OP}: out must be a list of two tensors, got {type(given).__name__}")
-    shape_of(OP, "out[0]", given[0], ", ".join(layout), *shape)
     if has_lse:
-        shape_of(OP, "out[1]", given[1], "T, N, 1" if "T" in layout else "B, N, S, 1", *lse_shape)
+        shape_of(OP, "out[1]", given[1], ", ".join(f"{axes}1"), *lse_shape)
         require_dtype(OP, torch.float32, **{"out[1]": given[1]})
     return given[0], given[1]
 
@@ -186,84 +196,9 @@ def unwritten_results(
     key_heads = given.get("num_key_value_heads") or heads
     width = value_width(value, layout, key_heads, given.get("block_table") is not None)
     sizes = Sizes(*as_bsnd("query", query, layout, heads).shape[:3], width)
-    return _results(query, sizes, out_layout, given.get("softmax_lse_flag", False), None)
-
-
-class _Keys:
-    """Keys, values and rope as [B or pages, rows, N, D], and the operator that reads them."""
-
-    def __init__(
-        self,
-        key: Tensor,
-        value: Tensor,
-        rope: Tensor | None,
-        layout: str,
-        heads: int,
-        table: Tensor | None,
-        page_size: int,
-    ) -> None:
-        def view(name: str, x: Tensor) -> Tensor:
-            if table is None:
-                return as_bsnd(name, x, layout, heads)
-            if (x.dim() == 5) != (key.dim() == 5):
-                raise ValueError(f"{OP}: {name} must be in the NZ layout exactly when key is")
-            return as_pages(name, x, heads, page_size)
-
-        self.given, self.table, self.k = (key, value, rope), table, view("key", key)
-        self.v = self.k if value is key else view("value", value)
-        self.rope = None if rope is None else view("key_rope", rope)
-
-    def lengths(self, given: Sequence[int] | None, count: int, is_packed: bool) -> list[int]:
-        name, room = "actual_seq_lengths_kv", self.k.shape[1]
-        if self.table is not None:
-            tables, columns = shape_of(OP, "block_table", self.table, "B, pages")
-            if tables < count:
-                raise ValueError(f"{OP}: block_table must have {count} rows, got {tables}")
-            self.table = self.table if tables == count else self.table[:count]
-            return masks.for_each(name, given, count, columns * room)
-        if not is_packed:
-            return [room] * count if given is None else masks.for_each(name, given, count, room)
-        if len(lengths := masks.from_sums(name, given, room)) != count:
-            raise ValueError(f"{OP}: {name} must have {count} entries, got {len(lengths)}")
-        return lengths
-
-    def attend(
-        self,
-        q: Tensor,
-        q_rope: Tensor | None,
-        lengths: Lengths,
-        is_packed: bool,
-        options: dict[str, Any],
-    ) -> AttentionState:
-        k, v, rope, device = self.k, self.v, self.rope, q.device
-        if self.table is None:
-            offsets, keys = masks.offsets_of(lengths.rows, device), sum(lengths.keys)
-            k, v, rope = (
-                x if x is None else x[0, :keys] if is_packed else x.transpose(1, 2)  # type: ignore[assignment]
-                for x in (k, v, rope)
-            )
-            options |= {"q_rope": q_rope, "k_rope": rope}
-            if is_packed:
-                return varlen_attention(
-                    q, k, v, offsets, masks.offsets_of(lengths.keys, device), **options
-                )
-            counts = torch.tensor(lengths.keys, dtype=torch.int64, device=device)
-            return varlen_attention(q, k, v, offsets, None, k_lens=counts, **options)
-
-        pages = self.table, torch.tensor(lengths.keys, dtype=torch.int64, device=device)
-        if any(count != 1 for count in lengths.rows):
-            options["cu_seqlens_q"] = masks.offsets_of(lengths.rows, device)
-        nz = self.given[0].dim() == 5
-        if q_rope is not None and rope is not None and k.shape[2] == 1 and _is_same(k, v):
-            cache = LatentCache(k[:, :, 0], rope[:, :, 0], nz=nz)
-            return mla_decode(q, q_rope, cache, *pages, **options)
-        if nz:
-            k, v, rope = self.given
-        return paged_attention(q, k, v, *pages, q_rope=q_rope, rope_cache=rope, **options)
-
-
-def _is_same(a: Tensor, b: Tensor) -> bool:
-    return a is b or (not torch.compiler.is_compiling() and a.is_set_to(b))
+    return _results(
+        query, sizes.of(out_layout), sizes, layout, given.get("softmax_lse_flag", False), None
+    )
 
 
 def npu_attention_update(
@@ -275,16 +210,26 @@ def npu_attention_update(
         lse, local_out: float32 [rows], and [rows, D], for each state.
         update_type: 1 to get the merged LSE too, or 0 to get None.
     """
-    op = "npu_attention_update"
-    require_choice(op, "update_type", update_type, (0, 1))
     if not len(lse) == len(local_out) > 0:
         raise ValueError(
-            f"{op}: lse and local_out must hold the same number of states, and at least one, got "
-            f"{len(lse)} and {len(local_out)}"
+            "npu_attention_update: lse and local_out must hold the same number of states, and at "
+            f"least one, got {len(lse)} and {len(local_out)}"
         )
-    shape = shape_of(op, "local_out[0]", local_out[0], "rows, D")
-    for i, (own, out) in enumerate(zip(lse, local_out, strict=True)):
-        shape_of(op, f"lse[{i}]", own, "rows", shape[0])
-        shape_of(op, f"local_out[{i}]", out, "rows, D", *shape)
-    merged = merge_states([x[None] for x in local_out], [x[None] for x in lse])
-    return merged.out[0], merged.lse[0] if update_type else None
+    shape = _shape_of_states(*local_out, *lse, update_type)
+    outs, lses = [x.view(shape) for x in local_out], [x.view(shape[:2]) for x in lse]
+    out, merged = local_out[0].new_empty(local_out[0].shape), lse[0].new_empty(lse[0].shape)
+    ENTRIES["merge_states"](outs, lses, out.view(shape), merged.view(shape[:2]))
+    return out, merged if update_type else None
+
+
+@by_signature
+def _shape_of_states(*given: Any) -> tuple[int, int, int]:
+    """As tokens, heads and width. It is given the outputs, the LSEs and the type."""
+    op, count = "npu_attention_update", len(given) // 2
+    require_choice(op, "update_type", given[-1], (0, 1))
+    rows, width = shape_of(op, "local_out[0]", given[0], "rows, D")
+    for i in range(count):
+        shape_of(op, f"local_out[{i}]", given[i], "rows, D", rows, width)
+        shape_of(op, f"lse[{i}]", given[count + i], "rows", rows)
+    heads = math.gcd(int(rows), 128)  # Rows that go together cost less.
+    return rows // heads, heads, width

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import require
-from latenta.integrations.arguments import require_choice
 from latenta.integrations.ascend.layouts import OP
 from latenta.integrations.ascend.weights import once
 
@@ -23,13 +21,12 @@ class Lengths(NamedTuple):
     keys: list[int]
 
 
-def listed(name: str, given: Sequence[int] | Tensor | None) -> list[int]:
+def listed(name: str, given: Sequence[int] | None) -> list[int]:
     if given is None:
         raise ValueError(f"{OP}: {name} must be given with a packed layout or a block_table")
-    values = given.tolist() if isinstance(given, Tensor) else given
-    if not isinstance(values, list | tuple) or not all(isinstance(x, int) for x in values):
+    if not isinstance(given, list | tuple) or not all(isinstance(x, int) for x in given):
         raise TypeError(f"{OP}: {name} must be a list of ints, got {given!r:.80}")
-    return list(values)
+    return list(given)
 
 
 def from_sums(name: str, given: Sequence[int] | None, total: int) -> list[int]:
@@ -61,8 +58,6 @@ def options_for(
     mode: int, mask: Tensor | None, before: int, after: int, lengths: Lengths, device: torch.device
 ) -> dict[str, Any]:
     """`causal`, and what else of `window`, `visible`, `first_visible` and `hide` the mode needs."""
-    require_choice(OP, "sparse_mode", mode, range(5))
-    require(OP, int, pre_tokens=before, next_tokens=after)
     queries, keys = max(lengths.queries, default=0), max(lengths.keys, default=0)
     far, options = queries + keys, {"causal": False}
     if mode == 0 and mask is None:
@@ -121,7 +116,11 @@ def _full(mask: Tensor | None, lengths: Lengths, queries: int, keys: int) -> Ten
             f"{OP}: atten_mask must have one mask, or one for each of {count} sequences, of at "
             f"least {rows} queries and {keys} keys, got shape {list(given.shape)}"
         )
-    return mask if mask.stride(2) == 1 else mask.contiguous()
+    if mask.stride(2) != 1 and mask.shape[2] > 1:
+        raise ValueError(
+            f"{OP}: atten_mask must be dense along its keys, got strides {given.stride()}"
+        )
+    return mask
 
 
 def _is_triangle(mask: Tensor) -> bool:
@@ -129,14 +128,20 @@ def _is_triangle(mask: Tensor) -> bool:
     return torch.equal(hidden, torch.ones_like(hidden).triu_(1))
 
 
+def _refuse_compressed(mode: int, found: str) -> None:
+    raise ValueError(
+        f"{OP}: atten_mask must be triu(ones({COMPRESSED}, {COMPRESSED}), 1) in sparse_mode "
+        f"{mode}, got {found}"
+    )
+
+
 def _check_compressed(mode: int, mask: Tensor | None) -> None:
-    """Its values are read only where that waits for no device."""
     mask = _check_type(str(mode), mask)
-    fits = mask.shape[-2:] == (COMPRESSED, COMPRESSED) and mask.numel() == COMPRESSED**2
-    if not fits or (
-        mask.is_cpu and not torch.compiler.is_compiling() and not once(_is_triangle, mask)
-    ):
-        raise ValueError(
-            f"{OP}: atten_mask must be triu(ones({COMPRESSED}, {COMPRESSED}), 1) in sparse_mode "
-            f"{mode}, got {'other values' if fits else f'shape {list(mask.shape)}'}"
-        )
+    if mask.shape[-2:] != (COMPRESSED, COMPRESSED) or mask.numel() != COMPRESSED**2:
+        _refuse_compressed(mode, f"shape {list(mask.shape)}")
+
+
+def check_values(mode: int, mask: Tensor) -> None:
+    """Those of a compressed mask: once, and only where that waits for no device."""
+    if mask.is_cpu and not torch.compiler.is_compiling() and not once(_is_triangle, mask):
+        _refuse_compressed(mode, "other values")

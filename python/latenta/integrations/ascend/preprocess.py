@@ -1,22 +1,17 @@
 """vllm-ascend's fused MLA preprocessing."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from latenta._core.arguments import require
 from latenta._core.errors import UnsupportedError
+from latenta.backends.dispatch import ENTRIES
 from latenta.cache.nz import STRIP, check_strips
-from latenta.cache.paged import LatentCache
 from latenta.integrations.arguments import require_choice, require_dtype, shape_of
-from latenta.integrations.ascend.weights import matrices_in
-from latenta.ops import preprocess
-from latenta.weights.mla import MLAWeights, RMSNorm
-from latenta.weights.projections import (
-    AnyProjection,
-    Int8Projection,
-    Projection,
-    StaticInt8Projection,
-)
+from latenta.integrations.ascend.plans import by_signature
+from latenta.integrations.ascend.weights import check_nz, once, unpacked
 
 OP = "mla_preprocess"
 CACHE_MODES = None, "krope_ctkv", "kvcache", "nzcache", "int8_nzcache"
@@ -75,124 +70,205 @@ def mla_preprocess(
         q_out0, q_out1: [T, H, C] and [T, H, R]. With "kvcache", `q_out0` may take both.
         inner_out: [T, Q], the normalised query; written only with `enable_inner_out`.
     """
-    if quant_mode == "per_token_quant_asymm":
-        raise UnsupportedError(f"{OP}: quant_mode {quant_mode!r} has no arithmetic on Ascend")
-    require_choice(OP, "cache_mode", cache_mode, CACHE_MODES)
-    require_choice(OP, "quant_mode", quant_mode, QUANT_MODES)
-    tokens, hidden = shape_of(OP, "hiddenState", hiddenState, "T, D")
-    heads, nope, latent = shape_of(OP, "wuk", wuk, "H, N, C")
-    (rank,) = shape_of(OP, "gamma1", gamma1, "Q")
-    shape_of(OP, "gamma2", gamma2, "C", latent)
-    shape_of(OP, "slotmapping", slotmapping, "T", tokens)
-    dtype, has_codes = hiddenState.dtype, cache_mode == "int8_nzcache"
-    cache = _cache(cache_mode, kv_cache_out0, kv_cache_out1, ctkv_scale, latent, dtype)
-    rope = cache.rope_dim
-
-    require(OP, Tensor, wdqkv=wdqkv, wuq=wuq, q_out0=q_out0)
-    require_dtype(OP, dtype if quant_mode == "no_quant" else torch.int8, wdqkv=wdqkv, wuq=wuq)
-    require_dtype(OP, dtype, wuk=wuk)
-    kv_down, q_down = _projections(
-        "0",
-        matrices_in(OP, "wdqkv", wdqkv, hidden, latent + rope, rank),
-        [latent + rope, rank],
+    plan = _plan(
+        hiddenState,
+        wdqkv,
+        gamma1,
+        wuq,
+        gamma2,
+        wuk,
+        kv_cache_out0,
+        kv_cache_out1,
+        cache_mode,
         quant_mode,
-        descale0,
-        quant_scale0,
-        quant_offset0,
-        bias0,
     )
-    rows = heads * (nope + rope)
-    matrices = matrices_in(OP, "wuq", wuq, rank, rows)
-    (q_up,) = _projections(
-        "1", matrices, [rows], quant_mode, descale1, quant_scale1, quant_offset1, bias1
+    _check_tokens(
+        hiddenState,
+        slotmapping,
+        cos,
+        sin,
+        q_out0,
+        q_out1,
+        inner_out if enable_inner_out else None,
+        plan,
     )
+    keys, rank, rows = plan.latent + plan.rope, plan.rank, plan.query_rows
+    kv_down, q_down = once(unpacked, wdqkv, plan.hidden, keys, rank)
+    (q_up,) = once(unpacked, wuq, rank, rows)
+    scales = None
     if quant_mode == "no_quant":
         beta1 = None
-    elif beta1 is not None:
-        shape_of(OP, "beta1", beta1, "Q", rank)
-    weights = MLAWeights(
-        heads=heads,
-        scale=1.0,
-        q_down=q_down,
-        q_norm=RMSNorm(gamma1, beta1, EPS),
-        q_up=q_up,
-        kv_down=kv_down,
-        kv_norm=RMSNorm(gamma2, None, EPS),
-        kv_up=Projection(wuk.flatten(0, 1)),
-        out=Projection(wuk.new_empty(hidden, 0)),
-        pairing="none" if cos is None else "halves",
-    )
+    else:
+        is_static = quant_mode == "per_tensor_quant_asymm"
+        first = _scales("0", keys + rank, is_static, descale0, quant_scale0, quant_offset0, bias0)
+        scales = [
+            *_of_rows(first, slice(keys, None)),
+            *_scales("1", rows, is_static, descale1, quant_scale1, quant_offset1, bias1),
+            *_of_rows(first, slice(keys)),
+            *[None] * 4,
+        ]
+        if beta1 is not None:
+            shape_of(OP, "beta1", beta1, "Q", rank)
 
-    q, q_rope = q_out0, q_out1
-    if cache_mode == "kvcache" and q.shape[-1:] == (latent + rope,):
-        q, q_rope = q_out0[..., :latent], q_out0[..., latent:]
-    shape_of(OP, "q_out0", q, "T, H, C", tokens, heads, latent)
-    shape_of(OP, "q_out1", q_rope, "T, H, R", tokens, heads, rope)
-    require_dtype(OP, cache.latent.dtype, q_out0=q)
-    require_dtype(OP, dtype, q_out1=q_rope)
-    if enable_inner_out:
-        shape_of(OP, "inner_out", inner_out, "T, Q", tokens, rank)
-        require_dtype(OP, dtype, inner_out=inner_out)
-    preprocess.mla_preprocess(
-        hiddenState,
-        weights,
-        _angles(cos, sin, tokens, rope),
-        torch.arange(tokens, device=hiddenState.device),
-        cache,
-        slotmapping,
-        q=q,
-        q_rope=q_rope,
-        q_inner=inner_out if enable_inner_out else None,
-        q_factors=_numbers("q_nope_scale", q_nope_scale, heads).float() if has_codes else None,
-        per_channel=True,
-        ascend_rounding=True,
+    latents = kv_cache_out0.as_strided(*plan.latents)
+    if plan.has_one_cache:
+        latents, ropes = latents[..., : plan.latent], latents[..., plan.latent :]
+    else:
+        ropes = kv_cache_out1.as_strided(*plan.ropes)
+    q, q_rope, static_scale, factors = q_out0, q_out1, None, None
+    if plan.has_one_cache and q.shape[2] == keys:
+        q, q_rope = q_out0[..., : plan.latent], q_out0[..., plan.latent :]
+    if cache_mode == "int8_nzcache":
+        static_scale = _numbers("ctkv_scale", ctkv_scale, 1).float().expand(*latents.shape[:2], 1)
+        factors = _numbers("q_nope_scale", q_nope_scale, plan.heads).float()
+    tokens = hiddenState.shape[0]
+    angles = None if cos is None or sin is None else torch.cat([cos, sin], 1)
+    ENTRIES[OP](
+        *(hiddenState, plan.heads, q_down, None, gamma1, beta1, EPS, q_up, None),
+        *(kv_down, None, gamma2, None, EPS, wuk.flatten(0, 1)),
+        *(
+            "none" if angles is None else "halves",
+            1.0,
+            angles,
+            torch.arange(tokens, device=q.device),
+        ),
+        *(latents, ropes, slotmapping, None, True, q, q_rope),
+        inner_out if enable_inner_out else hiddenState.new_empty(tokens, rank),
+        *(None, static_scale, [STRIP] if plan.nz else None, scales, factors),
+        *(True, True),  # Angles for each channel, and Ascend's roundings
     )
     return q_out0, kv_cache_out0, q_out1, kv_cache_out1, inner_out
 
 
-def _numbers(name: str, tensor: Tensor | None, count: int) -> Tensor:
+class _Plan(NamedTuple):
+    hidden: int
+    rank: int
+    heads: int
+    latent: int
+    rope: int
+    query_rows: int
+    latents: tuple[Any, Any]  # A shape and strides, as [pages, P, width]
+    ropes: tuple[Any, Any]
+    stored: torch.dtype  # Of the latent, and of the query that meets it
+    has_one_cache: bool
+    nz: bool
+
+
+@by_signature
+def _plan(
+    x: Tensor,
+    wdqkv: Tensor,
+    gamma1: Tensor,
+    wuq: Tensor,
+    gamma2: Tensor,
+    wuk: Tensor,
+    first: Tensor,
+    second: Tensor,
+    cache_mode: str | None,
+    quant_mode: str | None,
+) -> _Plan:
+    """Checks the weights and the caches."""
+    if quant_mode == "per_token_quant_asymm":
+        raise UnsupportedError(f"{OP}: quant_mode {quant_mode!r} has no arithmetic on Ascend")
+    require_choice(OP, "cache_mode", cache_mode, CACHE_MODES)
+    require_choice(OP, "quant_mode", quant_mode, QUANT_MODES)
+    hidden = shape_of(OP, "hiddenState", x, "T, D")[1]
+    heads, nope, latent = shape_of(OP, "wuk", wuk, "H, N, C")
+    (rank,) = shape_of(OP, "gamma1", gamma1, "Q")
+    shape_of(OP, "gamma2", gamma2, "C", latent)
+
+    nz, is_one = cache_mode in ("nzcache", "int8_nzcache"), cache_mode == "kvcache"
+    stored = torch.int8 if cache_mode == "int8_nzcache" else x.dtype
+    latents = _pages("kv_cache_out0", first, stored, nz)
+    ropes = latents[..., latent:] if is_one else _pages("kv_cache_out1", second, x.dtype, nz)
+    shape_of(
+        OP,
+        "kv_cache_out0",
+        latents[..., :latent] if is_one else latents,
+        "pages, P, C",
+        None,
+        None,
+        latent,
+    )
+    rope = shape_of(OP, "kv_cache_out1", ropes, "pages, P, R", *latents.shape[:2])[2]
+
+    require(OP, Tensor, wdqkv=wdqkv, wuq=wuq)
+    require_dtype(OP, x.dtype if quant_mode == "no_quant" else torch.int8, wdqkv=wdqkv, wuq=wuq)
+    require_dtype(OP, x.dtype, wuk=wuk)
+    check_nz(OP, "wdqkv", wdqkv, latent + rope + rank, hidden)
+    check_nz(OP, "wuq", wuq, rows := heads * (nope + rope), rank)
+    caches = (latents.shape, latents.stride()), (ropes.shape, ropes.stride())
+    return _Plan(hidden, rank, heads, latent, rope, rows, *caches, stored, is_one, nz)
+
+
+@by_signature
+def _check_tokens(
+    x: Tensor,
+    slots: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    q: Tensor,
+    q_rope: Tensor,
+    inner: Tensor | None,
+    plan: _Plan,
+) -> None:
+    """Checks what has a row for each token."""
+    tokens = len(x)
+    shape_of(OP, "slotmapping", slots, "T", tokens)
+    if (cos is None) != (sin is None):
+        raise ValueError(f"{OP}: cos and sin must come together, got only one")
+    for name, angles in (("cos", cos), ("sin", sin)):
+        if angles is not None:
+            shape_of(OP, name, angles, "T, R", tokens, plan.rope)
+    width = shape_of(OP, "q_out0", q, "T, H, C", tokens, plan.heads)[2]
+    require_dtype(OP, plan.stored, q_out0=q)
+    if not (plan.has_one_cache and width == plan.latent + plan.rope):
+        shape_of(OP, "q_out0", q, "T, H, C", tokens, plan.heads, plan.latent)
+        shape_of(OP, "q_out1", q_rope, "T, H, R", tokens, plan.heads, plan.rope)
+        require_dtype(OP, x.dtype, q_out1=q_rope)
+    if inner is not None:
+        shape_of(OP, "inner_out", inner, "T, Q", tokens, plan.rank)
+        require_dtype(OP, x.dtype, inner_out=inner)
+
+
+def _numbers(
+    name: str, tensor: Tensor | None, count: int, dtype: torch.dtype | None = None
+) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{OP}: {name} must be a Tensor in this mode, got {type(tensor).__name__}")
     if tensor.numel() != count:
         raise ValueError(f"{OP}: {name} must have {count} values, got shape {list(tensor.shape)}")
-    return tensor.reshape(count)
+    if dtype == torch.float32 and tensor.dtype == torch.int64:  # The low half of each
+        return tensor.contiguous().view(count).view(dtype)[::2]
+    if dtype is not None and tensor.dtype != dtype:
+        raise TypeError(f"{OP}: {name} must be {dtype}, got {tensor.dtype}")
+    return tensor if tensor.dim() == 1 else tensor.reshape(count)
 
 
-def _angles(cos: Tensor | None, sin: Tensor | None, tokens: int, rope: int) -> Tensor | None:
-    if cos is None and sin is None:
-        return None
-    if cos is None or sin is None:
-        raise ValueError(f"{OP}: cos and sin must come together, got only one")
-    shape_of(OP, "cos", cos, "T, R", tokens, rope)
-    shape_of(OP, "sin", sin, "T, R", tokens, rope)
-    return torch.cat([cos, sin], 1)
-
-
-def _projections(
+def _scales(
     digit: str,
-    matrices: list[Tensor],
-    rows: list[int],
-    mode: str | None,
+    rows: int,
+    is_static: bool,
     descale: Tensor | None,
     scale: Tensor | None,
     offset: Tensor | None,
     bias: Tensor | None,
-) -> list[AnyProjection]:
-    """Those of one NZ weight, whose tensors' names end in `digit`."""
-    if mode == "no_quant":
-        return [Projection(matrix) for matrix in matrices]
-    descale = _numbers(f"descale{digit}", descale, sum(rows))
-    if descale.dtype == torch.int64:  # The low half of each
-        descale = descale.contiguous().view(torch.float32)[::2]
-    require_dtype(OP, torch.float32, **{f"descale{digit}": descale})
-    if mode != "per_tensor_quant_asymm":
-        return [Int8Projection(*pair) for pair in zip(matrices, descale.split(rows), strict=True)]
-    scale = _numbers(f"quant_scale{digit}", scale, 1).float()
-    offset = _numbers(f"quant_offset{digit}", offset, 1).float()
-    bias = _numbers(f"bias{digit}", bias, sum(rows))
-    require_dtype(OP, torch.int32, **{f"bias{digit}": bias})
-    parts = zip(matrices, descale.split(rows), bias.split(rows), strict=True)
-    return [StaticInt8Projection(matrix, own, scale, offset, sums) for matrix, own, sums in parts]
+) -> list[Tensor | None]:
+    """Of one NZ weight, as `scales_of` lists them. Their names end in `digit`."""
+    descale = _numbers(f"descale{digit}", descale, rows, torch.float32)
+    if not is_static:
+        return [descale, None, None, None]
+    return [
+        descale,
+        _numbers(f"quant_scale{digit}", scale, 1).float(),
+        _numbers(f"quant_offset{digit}", offset, 1).float(),
+        _numbers(f"bias{digit}", bias, rows, torch.int32),
+    ]
+
+
+def _of_rows(scales: list[Any], rows: slice) -> list[Tensor | None]:
+    descale, scale, offset, bias = scales
+    return [descale[rows], scale, offset, None if bias is None else bias[rows]]
 
 
 def _pages(name: str, cache: Tensor, dtype: torch.dtype, nz: bool) -> Tensor:
@@ -216,23 +292,3 @@ def _pages(name: str, cache: Tensor, dtype: torch.dtype, nz: bool) -> Tensor:
     if nz:
         check_strips(OP, name, cache)
     return cache
-
-
-def _cache(
-    mode: str | None,
-    first: Tensor,
-    second: Tensor,
-    scale: Tensor | None,
-    latent: int,
-    dtype: torch.dtype,
-) -> LatentCache:
-    nz, has_codes = mode in ("nzcache", "int8_nzcache"), mode == "int8_nzcache"
-    latents = _pages("kv_cache_out0", first, torch.int8 if has_codes else dtype, nz)
-    if mode == "kvcache":
-        latents, ropes = latents[..., :latent], latents[..., latent:]
-    else:
-        ropes = _pages("kv_cache_out1", second, dtype, nz)
-    shape_of(OP, "kv_cache_out0", latents, "pages, P, C", None, None, latent)
-    shape_of(OP, "kv_cache_out1", ropes, "pages, P, R", *latents.shape[:2])
-    scale = _numbers("ctkv_scale", scale, 1).float() if has_codes else None
-    return LatentCache(latents, ropes, scale, static_scale=has_codes, nz=nz)

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from latenta._core.arguments import require_count
+from latenta.backends.dispatch import ENTRIES
 from latenta.integrations.arguments import require_choice, require_dtype, shape_of
-from latenta.ops.rope import mrope
+from latenta.integrations.ascend.plans import by_signature
+
+_DENSE = torch.contiguous_format
 
 
 def npu_mrope(
@@ -31,6 +34,26 @@ def npu_mrope(
         rotary_mode: "half" turns channels i and i + R / 2, and "interleave" 2i and 2i + 1.
         cache_mode: "default" for sections in chunks; "interleave" for three that take turns.
     """
+    q_shape, k_shape, options = _plan(
+        query, key, positions, cos_sin_cache, head_size, mrope_section, rotary_mode, cache_mode
+    )
+    query, key = query.clone(memory_format=_DENSE), key.clone(memory_format=_DENSE)
+    ENTRIES["mrope"](query.view(q_shape), key.view(k_shape), positions, cos_sin_cache, *options)
+    return query, key
+
+
+@by_signature
+def _plan(
+    query: Tensor,
+    key: Tensor,
+    positions: Tensor,
+    table: Tensor,
+    head_size: int,
+    sections: Sequence[int] | None,
+    rotary_mode: str | None,
+    cache_mode: str | None,
+) -> tuple[Any, ...]:
+    """The shapes of the heads, and the operator's arguments after `cos_sin`."""
     op = "npu_mrope"
     require_choice(op, "rotary_mode", rotary_mode, (None, "half", "interleave"))
     require_choice(op, "cache_mode", cache_mode, (None, "default", "interleave"))
@@ -38,32 +61,26 @@ def npu_mrope(
     tokens = shape_of(op, "query", query, "T, heads * head_size")[0]
     shape_of(op, "key", key, "T, heads * head_size", tokens)
     require_dtype(op, query.dtype, key=key)
-    width = shape_of(op, "cos_sin_cache", cos_sin_cache, "positions, R")[1]
+    width = shape_of(op, "cos_sin_cache", table, "positions, R")[1]
     if query.shape[1] % head_size or key.shape[1] % head_size or width > head_size:
         raise ValueError(
             f"{op}: head_size must divide query's {query.shape[1]} and key's {key.shape[1]} "
             f"channels, and be at least R={width}, got {head_size}"
         )
-    order = _order(op, positions, mrope_section, width // 2, cache_mode == "interleave")
-    query, key = (x.clone(memory_format=torch.contiguous_format) for x in (query, key))
-    mrope(
-        query.view(tokens, query.shape[1] // head_size, head_size),
-        key.view(tokens, key.shape[1] // head_size, head_size),
-        positions,
-        cos_sin_cache,
-        pairing="adjacent" if rotary_mode == "interleave" else "halves",
-        **order,
+    counts, take_turns, *axes = _order(
+        op, positions, sections, width // 2, cache_mode == "interleave"
     )
-    return query, key
+    shapes = ((tokens, x.shape[1] // head_size, head_size) for x in (query, key))
+    return *shapes, (counts, take_turns, rotary_mode == "interleave", *axes)
 
 
 def _order(
     op: str, positions: Tensor, sections: Sequence[int] | None, pairs: int, take_turns: bool
-) -> dict[str, Any]:
-    """`mrope`'s keywords for the row that each frequency follows."""
+) -> tuple[Any, ...]:
+    """`mrope`'s sections and whether they take turns; then its axes, if those do not say it."""
     if sections is None or not any(sections):
         shape_of(op, "positions", positions, "T")
-        return {}
+        return None, False
     count = len(sections)
     if count not in ((3,) if take_turns else (3, 4)) or min(sections) < 0 or sum(sections) != pairs:
         raise ValueError(
@@ -72,9 +89,9 @@ def _order(
         )
     shape_of(op, "positions", positions, "sections, T", count)
     if count == 3 and (not take_turns or sections[1] == sections[2]):
-        return {"sections": sections, "interleave_sections": take_turns}
+        return tuple(sections), take_turns
     if take_turns:  # The second section bounds the third too.
         rows = [i % 3 if i < 3 * sections[1] else 0 for i in range(pairs)]
     else:
         rows = [row for row, size in enumerate(sections) for _ in range(size)]
-    return {"axes": torch.tensor(rows, device=positions.device)}
+    return None, False, torch.tensor(rows, device=positions.device)

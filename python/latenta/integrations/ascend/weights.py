@@ -1,8 +1,7 @@
 """Weights in the NZ layout. Each is unpacked once, and the copy lives as long as its memory."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,22 +16,22 @@ from latenta.weights.prepared import prepared_matrix
 Made = TypeVar("Made")
 ROWS = 16  # A matrix is padded to a multiple of so many
 
-# By storage, since `.data` is a new tensor at each call.
-_made: WeakKeyDictionary[Any, dict[Hashable, tuple[Hashable, Any]]] = WeakKeyDictionary()
+_MADE = "_latenta_made"  # An attribute of the storage, since `.data` is a new tensor each time
 
 
 def once(make: Callable[..., Made], source: Tensor, *numbers: Hashable) -> Made:
     """`make(source, *numbers)`, made again if `source` has changed. It must be no view of that."""
     if torch.compiler.is_compiling():
         return make(source, *numbers)
-    own = _made.setdefault(source.untyped_storage(), {})
+    own: dict[Hashable, tuple[Hashable, Made]] = vars(source.untyped_storage()).setdefault(
+        _MADE, {}
+    )
     key = make, source.storage_offset(), source.shape, source.stride(), source.dtype, numbers
     state = fingerprint(source)
     if (found := own.get(key)) is None or found[0] != state:
         with torch.inference_mode(False), torch.no_grad():
             found = own[key] = state, make(source, *numbers)
-    made: Made = found[1]
-    return made
+    return found[1]
 
 
 def forget(weight: Tensor) -> None:
@@ -42,7 +41,7 @@ def forget(weight: Tensor) -> None:
     unless that rewrote the whole weight on a CPU.
     """
     require("forget", Tensor, weight=weight)
-    _made.pop(weight.untyped_storage(), None)
+    vars(weight.untyped_storage()).pop(_MADE, None)
 
 
 def to_nz(matrix: Tensor) -> Tensor:
@@ -53,20 +52,18 @@ def to_nz(matrix: Tensor) -> Tensor:
     return padded.unflatten(1, (-1, run)).transpose(0, 1)[None].contiguous()
 
 
-def matrices_in(op: str, name: str, nz: Tensor, inputs: int, *outputs: int) -> list[Tensor]:
-    """Those that lie one above the other in an NZ weight, each as the kernels read it best."""
-    require(op, Tensor, **{name: nz})
+def check_nz(op: str, name: str, nz: Tensor, outputs: int, inputs: int) -> None:
     run = STRIP // nz.itemsize
-    shape = 1, -(-inputs // run), -(-sum(outputs) // ROWS) * ROWS, run
+    shape = 1, -(-inputs // run), -(-outputs // ROWS) * ROWS, run
     if nz.shape not in (shape, shape[1:]):
         raise ValueError(
-            f"{op}: {name} must have shape {list(shape)}, the NZ layout of [{sum(outputs)}, "
+            f"{op}: {name} must have shape {list(shape)}, the NZ layout of [{outputs}, "
             f"{inputs}] in {nz.dtype}, got {list(nz.shape)}"
         )
-    return once(_unpacked, nz, inputs, outputs)
 
 
-def _unpacked(nz: Tensor, inputs: int, outputs: tuple[int, ...]) -> list[Tensor]:
+def unpacked(nz: Tensor, inputs: int, *outputs: int) -> list[Tensor]:
+    """The matrices that lie one above the other in an NZ weight, each as kernels read it best."""
     whole = nz.reshape(nz.shape[-3:]).transpose(0, 1).flatten(1)[: sum(outputs), :inputs]
     matrices = whole.split(list(outputs))
     return list(matrices if torch.compiler.is_compiling() else map(prepared_matrix, matrices))
