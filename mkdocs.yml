@@ -18,6 +18,7 @@ nav:
       - deepseek-v4.md
       - context-parallel.md
       - flash-mla.md
+      - ascend.md
   - Hardware: [backends.md, cuda.md, triton.md, benchmarks.md]
   - Reference: [api.md, wheels.md, environment.md, compatibility.md, architecture.md]
 

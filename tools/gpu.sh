@@ -44,7 +44,8 @@ triton() {
   export LATENTA_BACKEND=triton
   doctor
   ls tests/python/ops/test_{attention_edges,bmm_transpose,cache,merge_states,mla_decode}.py \
-    tests/python/ops/test_{sinks_and_windows,varlen_attention}.py tests/python/ops/quantised/test_*.py \
+    tests/python/ops/test_{masks,paged_attention,sinks_and_windows,varlen_attention}.py \
+    tests/python/ops/quantised/test_*.py \
     tests/python/backends/cuda/test_bad_indices.py | for_each_file "${pytest[@]}"
 }
 
@@ -53,7 +54,8 @@ sanitize() {
   local tool=(compute-sanitizer --tool "$stage" --error-exitcode 1 --kernel-name kns=latenta)
   [[ $device == cuda ]] || tool=()
   ls tests/python/backends/cuda/test_{tensor_cores,bad_indices}.py \
-    tests/python/ops/test_{cache,compress,merge_states,mrope,norm_rope,sinks_and_windows}.py \
+    tests/python/ops/test_{cache,compress,masks,merge_states,mrope,norm_rope}.py \
+    tests/python/ops/test_{paged_attention,sinks_and_windows}.py \
     tests/python/ops/{quantised,sparse}/test_*.py tests/python/layer/test_{layer,sparse_layer}.py |
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 for_each_file "${tool[@]}" "${pytest[@]}" -k "$chosen"
 }

@@ -110,6 +110,67 @@ TEST_P(Attention, VarlenMatchesPlainLoops) {
   }
 }
 
+TEST_P(Attention, PagedMatchesPlainLoops) {
+  for (const Shape& shape : kShapes) {
+    const Sequence s = sequence(shape);
+    std::vector<Index> pages(shape.keys);
+    std::iota(pages.begin(), pages.end(), 0);
+    run(paged_attention, {.q = s.q.view(),
+                          .k_cache = s.latent.view().split(1, 1),
+                          .v_cache = s.latent.view().split(1, 1),
+                          .block_table = indices(pages).split(0, 1),
+                          .seq_lens = indices({shape.keys}),
+                          .cu_seqlens_q = indices({0, shape.queries}),
+                          .q_rope = s.q_rope.view(),
+                          .rope_cache = s.rope.view().split(1, 1),
+                          .scale = kScale,
+                          .out = s.out.view(),
+                          .lse = s.lse.view()});
+    s.expect_result(shape, epsilon());
+  }
+}
+
+TEST_P(Attention, ACacheInStripsUnderAMaskMatchesPlainLoops) {
+  constexpr Index kPage = 24;
+  for (const Shape& shape : {Shape{1, 2, 67, 48, 16}, {1, 16, 130, 64, 32}, {37, 3, 72, 32, 16}}) {
+    const Sequence s = sequence(shape);
+    const Index count = ceil_div(shape.keys, kPage);
+    const Tensor latents(dtype(), {count, kPage, shape.latent});
+    const Tensor ropes(dtype(), {count, kPage, shape.rope});
+    const LatentCache cache{.latent = latents.view(), .rope = ropes.view(), .nz = true};
+    std::vector<Index> places(shape.keys);
+    std::iota(places.begin(), places.end(), 0);
+    const auto rows = [&](const Tensor& tensor, Index width) {
+      return TensorView::dense(tensor.view().data, dtype(), {shape.keys, width});
+    };
+    write_cache({rows(s.latent, shape.latent), rows(s.rope, shape.rope), cache, indices(places)});
+    const Index strip = 32 / size_of(dtype());
+    ASSERT_EQ(
+        std::memcmp(cache.latent.at(0) + (kPage + 3) * 32, s.latent.view().at(3, 0, strip), 32), 0);
+
+    // It hides what `causal` would.
+    std::vector<std::uint8_t> hide(shape.queries * shape.keys);
+    for (Index i = 0; i < std::ssize(hide); ++i)
+      hide[i] = i % shape.keys > i / shape.keys + shape.keys - shape.queries ? 1 : 0;
+    for (const bool rounded : {false, true}) {
+      run(mla_decode,
+          {.q_latent = s.q.view(),
+           .q_rope = s.q_rope.view(),
+           .cache = cache,
+           .block_table = indices(places).narrow(0, 0, count).split(0, 1),
+           .seq_lens = indices({shape.keys}),
+           .cu_seqlens_q = indices({0, shape.queries}),
+           .scale = kScale,
+           .causal = false,
+           .round_probabilities = rounded,
+           .out = s.out.view(),
+           .lse = s.lse.view(),
+           .hide = TensorView::dense(hide.data(), DType::kUInt8, {1, shape.queries, shape.keys})});
+      s.expect_result(shape, epsilon());
+    }
+  }
+}
+
 TEST_P(Attention, MergeAveragesStatesOfEqualWeight) {
   for (const Index width : {1, 37}) {
     const std::array outs{random({3, 19, width}), random({3, 19, width})};

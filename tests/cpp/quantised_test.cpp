@@ -77,6 +77,36 @@ TEST_P(Quantised, ProjectionsAreExactInEveryForm) {
   }
 }
 
+TEST_P(Quantised, ProductsOfCodesAreExactInEveryType) {
+  constexpr Index kDepth = 147;
+  constexpr Index kOutputs = 37;
+  const float one = 1;
+  // The bytes of e4m3 stand for half as much in e4m3fnuz.
+  for (const auto& [stored, factor] :
+       {std::pair{DType::kFloat8E4M3, 1.0}, {DType::kFloat8E4M3Fnuz, 0.5}, {DType::kInt8, 1.0}}) {
+    for (const Index tokens : {1, 33}) {
+      // Values of -1, 0 and 1 are rounded to themselves.
+      std::vector<float> a(tokens * kDepth);
+      for (Index i = 0; i < std::ssize(a); ++i) a[i] = static_cast<float>(i * i % 5 % 3 - 1);
+      const Tensor b = codes(stored, {kOutputs, kDepth});
+      const Tensor bias = random({1, kOutputs});
+      const Tensor out(DType::kFloat32, {tokens, 1, kOutputs});
+      run(bmm_transpose_fp8,
+          {.a = TensorView::dense(a.data(), DType::kFloat32, {tokens, 1, kDepth}),
+           .b = b.view().split(0, 1).transpose(1, 2),
+           .b_scale = TensorView::dense(&one, DType::kFloat32, {1}),
+           .out = out.view(),
+           .bias = bias.view()});
+      for (Index n = 0; n < kOutputs; ++n) {
+        double sum = value_at(bias.view(), 0, n);
+        for (Index k = 0; k < kDepth; ++k)
+          sum += a[(tokens - 1) * kDepth + k] * code_at(b.view(), n, k) * factor;
+        ASSERT_NEAR(value_at(out.view(), tokens - 1, 0, n), sum, 1e-4) << name_of(stored) << n;
+      }
+    }
+  }
+}
+
 /// A cache of entries with one key a page. Its slots are also its block table.
 struct OneKeyPages {
   OneKeyPages(Index keys, const EntryLayout& layout)

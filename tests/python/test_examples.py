@@ -38,10 +38,8 @@ def test_continuous_batching(variant, tmp_path, kernels, capsys, monkeypatch):
     [
         "README.md",
         "docs/tutorial.md",
-        *(
-            f"docs/{x}.md"
-            for x in ("operators", "layer", "quantisation", "sparse", "deepseek-v4", "flash-mla")
-        ),
+        *(f"docs/{x}.md" for x in ("operators", "layer", "quantisation", "sparse", "deepseek-v4")),
+        *(f"docs/{x}.md" for x in ("flash-mla", "ascend")),
     ],
 )
 def test_the_python_in_the_docs_runs(page, kernels):
@@ -52,7 +50,9 @@ def test_the_python_in_the_docs_runs(page, kernels):
 
 
 def test_the_reference_has_each_public_name_and_variable():
-    listed = set(re.findall(r"::: latenta\.(\w+)", (ROOT / "docs/api.md").read_text()))
+    listed = set(
+        re.findall(r"::: latenta\.(?!integrations)(\w+)", (ROOT / "docs/api.md").read_text())
+    )
     assert listed == set(latenta.__all__) - {"reference"}
     files = [*(ROOT / "python").rglob("*.py"), *(ROOT / "src").rglob("*.cpp")]
     read = r'(?:environment\(|environ\.get\(|(?:SWITCH|ROUNDING) = )"(LATENTA_\w+)"'

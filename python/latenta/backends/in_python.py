@@ -19,7 +19,9 @@ from latenta.cache.parts import has_parts
 @cache
 def triton_backend() -> ModuleType:
     if find_spec("triton") is None:
-        raise ImportError("latenta's Triton back end needs the package triton, 3.6 or later")
+        raise ImportError(
+            "latenta's Triton back end needs the package triton, 3.6 or later, or triton-ascend"
+        )
     return import_module("latenta.backends.triton")
 
 
@@ -77,8 +79,8 @@ class Triton(PyTorch):
         super().check(op, args, tensors)
         if not (tensors[0].device.type in ("cuda", "npu") or triton_backend().launch.INTERPRETED):
             raise ValueError(
-                f"{op}: the tensors must be on a GPU or an NPU, since LATENTA_BACKEND asks for Triton and "
-                f"TRITON_INTERPRET is not 1, got {tensors[0].device}"
+                f"{op}: the tensors must be on a GPU or an NPU, since LATENTA_BACKEND asks for "
+                f"Triton and TRITON_INTERPRET is not 1, got {tensors[0].device}"
             )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,11 +25,11 @@ def grouped(batch: int, length: int, rounded: bool) -> Race:
     copies = [each.unbind() for each in copies_of(both, both.nbytes, Tensor.clone)]
 
     def ours(each: tuple[Tensor, ...]) -> Tensor:
-        options = {"scale": scale, "round_probabilities": rounded}
-        return latenta.paged_attention(q, each[0], each[1], table, lengths, **options).out  # type: ignore[arg-type]
+        inputs = q, each[0], each[1], table, lengths
+        return latenta.paged_attention(*inputs, scale=scale, round_probabilities=rounded).out
 
     def matmuls(rows: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return (rows @ k.mT * scale).float().softmax(-1).to(v.dtype) @ v
+        return torch.matmul((rows @ k.mT * scale).float().softmax(-1).to(v.dtype), v)
 
     def peer(form: Callable[..., Tensor], dtype: torch.dtype, each: tuple[Tensor, ...]) -> Tensor:
         """One sequence at a time, with the heads of a group as rows."""
@@ -40,10 +41,11 @@ def grouped(batch: int, length: int, rounded: bool) -> Race:
             outs.append(form(rows, k, v))
         return torch.cat(outs)
 
+    forms: dict[str, Any] = {"SDPA": scaled_dot_product_attention, "matmuls": matmuls}
     others = {
         f"{name} {label}": rotating(partial(peer, form, dtype), copies)
         for name, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16}.items()
-        for label, form in {"SDPA": scaled_dot_product_attention, "matmuls": matmuls}.items()
+        for label, form in forms.items()
     }
     shown: tuple[str, ...] = ("bf16 SDPA", "bf16 matmuls")
     if (vllm := peers.paged_decoder(q, both[0], both[1], table, lengths, scale)) is not None:
@@ -68,7 +70,7 @@ def from_nz(heads: int, length: int, quant: str | None, rounded: bool) -> Race:
             latenta.write_cache(rows[0], rows[1], cache, torch.arange(length))
             return cache
 
-        call = partial(latenta.mla_decode, *q, scale=SCALE, round_probabilities=rounded)
+        call = partial(latenta.mla_decode, q[0], q[1], scale=SCALE, round_probabilities=rounded)
         return rotating(
             lambda cache: call(cache, *places).out, copies_of(filled(None), size, filled)
         )

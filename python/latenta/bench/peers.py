@@ -158,7 +158,7 @@ def decoders(
 def paged_decoder(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, scale: float
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]] | None:
-    """vLLM's own kernel, which comes with SGLang's: the pages in its layout, and its call on such."""
+    """vLLM's own kernel, which comes with SGLang's: pages in its layout, and its call on them."""
     if (ops := _sglang()) is None:
         return None
     (pages, page_size, key_heads, width), (count, heads, _) = k.shape, q.shape

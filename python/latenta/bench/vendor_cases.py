@@ -28,7 +28,7 @@ def preprocess() -> Race:
     cache = latenta.LatentCache.allocate(1, PAGE, nz=True)
     q, q_rope = random.normal(TOKENS, 16, 512), random.normal(TOKENS, 16, 64)
     first = [torch.cat(x) for x in zip(weights.kv_down[:2], weights.q_down[:2], strict=True)]
-    given = [hidden, ascend.to_nz(first[0]), first[1], weights.q_norm.weight, None]
+    given: list[Any] = [hidden, ascend.to_nz(first[0]), first[1], weights.q_norm.weight, None]
     given += [ascend.to_nz(weights.q_up.weight), weights.q_up.scale, weights.kv_norm.weight]
     given += [*(x.repeat(1, 2) for x in table.chunk(2, 1)), plain.w_uk.contiguous()]
     given += [cache.latent, cache.rope, places, *[None] * 8, "nzcache", None, False]

@@ -23,17 +23,16 @@ def by_strip(pages: Tensor) -> Tensor:
 
 
 def pages_of_strips(op: str, name: str, strips: Tensor) -> Tensor:
-    """[pages, heads, strips, page_size, values], as the same memory [pages, page_size, heads, D]."""
+    """[pages, heads, strips, page_size, values], declared as [pages, page_size, heads, D]."""
     if strips.dim() != 5:
         raise ValueError(
             f"{op}: {name} must have 5 axes in the NZ layout, got {list(strips.shape)}"
         )
     pages, heads, count, rows, run = strips.shape
-    outer, of_head, *inner = strips.stride()
-    is_dense = inner == [rows * run, run, 1] or strips[:1, :1].is_contiguous()
+    is_dense = strips.stride()[2:] == (rows * run, run, 1) or strips[:1, :1].is_contiguous()
     if run * strips.itemsize != STRIP or not is_dense:
         raise ValueError(
-            f"{op}: {name} must end in dense axes [strips, page_size, {STRIP // strips.itemsize}] in "
-            f"the NZ layout, got shape {list(strips.shape)} and strides {strips.stride()}"
+            f"{op}: {name} must end in dense axes [strips, page_size, {STRIP // strips.itemsize}] "
+            f"in the NZ layout, got shape {list(strips.shape)} and strides {strips.stride()}"
         )
-    return strips.as_strided((pages, rows, heads, count * run), (outer, count * run, of_head, 1))
+    return strips.view(pages, heads, rows, count * run).transpose(1, 2)

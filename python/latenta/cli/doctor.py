@@ -36,6 +36,10 @@ def run(options: argparse.Namespace) -> int:
     try:
         if any(choice.choose("varlen_attention", kind) is choice.TRITON for kind in kinds):
             devices = _describe_triton(console, devices)
+        elif choice.TRITON.takes_device("npu"):
+            console.print("Ascend: not checked here. No chip has run the Triton kernels, so each")
+            console.print("  is compared with plain PyTorch at its first call.")
+            _describe_choice(console, "npu", "npu")
         else:
             console.print("Triton: not in use; LATENTA_BACKEND=triton selects it")
     except ImportError as error:
@@ -45,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
     if not devices:
         raise CommandError(f"LATENTA_BACKEND is {choice.forced}, which cannot run here")
     for device in devices:
-        _describe_choice(console, device)
+        _describe_choice(console, device, kind_of(torch.device(device)))
     failed = [f"{name} on {device}" for device in devices for name in _check(console, device)]
     if failed:
         raise CommandError(f"wrong results from {', '.join(failed)}")
@@ -137,10 +141,10 @@ def _describe_triton(console: Console, native_devices: list[str]) -> list[str]:
     return devices
 
 
-def _describe_choice(console: Console, device: str) -> None:
+def _describe_choice(console: Console, device: str, kind: str) -> None:
     by_backend: dict[str, list[str]] = {}
     for op in NATIVE:
-        by_backend.setdefault(choice.choose(op, kind_of(torch.device(device))).name, []).append(op)
+        by_backend.setdefault(choice.choose(op, kind).name, []).append(op)
     for name, operators in by_backend.items():
         which = "all operators" if len(by_backend) == 1 else ", ".join(sorted(operators))
         console.print(f"On {device}, {name}: {which}")

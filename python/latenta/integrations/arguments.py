@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from itertools import zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +11,11 @@ from latenta._core.arguments import require
 from latenta._core.errors import UnsupportedError
 
 
-def shape_of(op: str, name: str, tensor: Tensor, axes: str, *sizes: int | None) -> torch.Size:
+def shape_of(op: str, name: str, tensor: Any, axes: str, *sizes: int | None) -> torch.Size:
     """`axes` are letters with commas between them; `sizes` are those of the first, or None."""
     if not isinstance(tensor, Tensor):
         require(op, Tensor, **{name: tensor})
-    shape = tensor.shape
+    shape: torch.Size = tensor.shape
     fits = len(shape) == axes.count(",") + 1
     for size, found in zip(sizes, shape, strict=False):
         fits = fits and (size is None or size == found)

@@ -54,7 +54,7 @@ def bmm_transpose_fp8(
         b: [H, K, N]: float8_e4m3fn, float8_e4m3fnuz or int8; dense along K or along N.
         b_scale: float32: one value, or [H].
         bias: [H, N].
-        round_to_bias: As AITER's kernel does, rounds to the bias's dtype before and after adding it.
+        round_to_bias: Rounds to the bias's dtype before and after adding it, as AITER does.
         out: A tensor [T, H, N] to write the result to.
         out_dtype: By default a's.
     """

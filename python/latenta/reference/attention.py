@@ -71,8 +71,8 @@ def _attend_each(
     states = []
     for b, (begin, end) in enumerate(pairwise(offsets)):
         last, first = (None if x is None else x[begin:end] for x in (visible, first_visible))
-        mask = causal, last, window, first, None if hide is None else hide[b % len(hide)]
-        states.append(attend(q[begin:end], *keys_of(b), scale, *mask))
+        (k, v), hidden = keys_of(b), None if hide is None else hide[b % len(hide)]
+        states.append(attend(q[begin:end], k, v, scale, causal, last, window, first, hidden))
     return pack(states, q, width)
 
 

@@ -1,5 +1,5 @@
-"""`python -m backends.for_ascend CHIP [CALL...]` prints a line of JSON for each kernel that the calls
-launch: what Ascend's compiler made of it. `make ascend-compiler` installs what it needs."""
+"""`python -m backends.for_ascend CHIP [CALL...]` prints a line of JSON for each kernel that the
+calls launch: what Ascend's compiler made of it. `make ascend-compiler` installs what it needs."""
 
 import json
 import sys

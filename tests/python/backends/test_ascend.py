@@ -65,4 +65,7 @@ def test_an_npu_gets_these_kernels(in_ascend_triton):
     script += (
         "print(*(choose(op, 'npu').name for op in ('mla_decode', 'paged_attention', 'mrope')))"
     )
-    assert "Triton Triton PyTorch" in in_ascend_triton("-c", script)
+    script += "\nfrom latenta.cli import doctor; doctor.CHECKS = {}; doctor.run(None)"
+    output = in_ascend_triton("-c", script)
+    assert "Triton Triton PyTorch" in output
+    assert "On npu, Triton: bmm_transpose" in output

@@ -39,10 +39,8 @@ def test_amd_multiplies_in_its_own_fp8(chip):
 
 
 def test_the_table_has_no_row_that_is_not_compiled():
-    assert set(options.ARCHITECTURES) - set(CHIPS) == {
-        "interpreter",
-        "Ascend",
-    }  # See test_ascend.py
+    # test_ascend.py compiles the last.
+    assert set(options.ARCHITECTURES) - set(CHIPS) == {"interpreter", "Ascend"}
     assert options.options_for("gfx1201") == options.options_for("gfx90a") == options.SAFE
 
 

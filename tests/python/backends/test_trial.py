@@ -1,4 +1,4 @@
-"""On Ascend a kernel is used only once it has agreed. test_choice.py runs this in the interpreter."""
+"""On Ascend a kernel is used only once it has agreed. test_choice.py runs this, interpreted."""
 
 from collections import Counter
 

@@ -21,8 +21,9 @@ def test_the_signatures_are_aiters():
         return " ".join(x.name + f"={x.default}" * (x.default is not x.empty) for x in parameters)
 
     assert text(attention) == (
-        "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k dropout_p=0.0 softmax_scale=None "
-        "causal=False window_size=(-1, -1) bias=None alibi_slopes=None deterministic=False "
+        "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k dropout_p=0.0 "
+        "softmax_scale=None causal=False window_size=(-1, -1) bias=None alibi_slopes=None "
+        "deterministic=False "
         "return_lse=False return_attn_probs=False block_table=None out=None sink=None config=None "
         "round_probabilities=True"
     )

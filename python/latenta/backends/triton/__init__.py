@@ -50,7 +50,7 @@ def _write_rows(
     def written(write: Callable[..., None]) -> list[Tensor]:
         """Two pages with every other slot written, so that a stray write shows."""
         pages = {name: getattr(target, name) for name in ("latent", "rope", "scale")}
-        fresh = {
+        fresh: dict[str, Any] = {
             name: x if x is None else torch.zeros_like(x[:2], memory_format=torch.contiguous_format)
             for name, x in pages.items()
         }
@@ -84,7 +84,6 @@ _KERNELS: dict[str, Callable[..., None]] = {
 OPERATORS: dict[str, Callable[..., None]] = {
     **{op: _guarded(op, kernel) for op, kernel in _KERNELS.items()},
     "write_cache": _write_cache,
-    "mla_preprocess": partial(
-        pytorch.dense.mla_preprocess, write=_write_rows
-    ),  # PyTorch multiplies.
+    # PyTorch multiplies.
+    "mla_preprocess": partial(pytorch.dense.mla_preprocess, write=_write_rows),
 }

@@ -3,14 +3,11 @@
 A piece of a row is a tile [strips, run]: one run in a plain cache, and runs of 32 bytes in NZ.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from latenta.backends.flags import flag_of
-from latenta.backends.operands import cache_of
 from latenta.backends.pytorch import cache as plain
 from latenta.backends.triton.launch import block, launch
 from latenta.backends.triton.tiles import first_of, program_at, turns

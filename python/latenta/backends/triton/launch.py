@@ -90,4 +90,4 @@ def launch(kernel: Any, like: Tensor, programs: int, tile: Tile | None, **argume
     elif tile is not None:
         arguments |= {"num_warps": tile.warps, "num_stages": tile.stages, **dict(options.compiler)}
     with _current(like.device), _one_at_a_time:
-        kernel[grid,](**arguments)
+        kernel[grid,](enable_fp_fusion=True, **arguments)

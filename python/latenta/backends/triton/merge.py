@@ -84,7 +84,7 @@ def merge_kernel(
     looped: tl.constexpr,
     wide: tl.constexpr,
 ) -> None:
-    """Rows have two axes, and a tile runs along the second. An LSE of the stack is top + ln(sum)."""
+    """Rows have two axes, and a tile runs along the second. The stack's LSE is top + ln(sum)."""
     lane = lanes(height, wide)
     for turn in range(turns(programs, looped)):
         program = program_at(turn)
@@ -198,5 +198,5 @@ def merge_states(
     if len(outs) == 1:
         merge_stack(outs[0][None], lses[0][None], None, out, lse, sink)
         return
-    rest = (_stack(outs[2:]), _stack(lses[2:])) if len(outs) > 2 else (None, None)
-    merge_stack(*rest, None, out, lse, sink, (outs[0], lses[0], outs[1], lses[1]))
+    others, tops = (_stack(x[2:]) if len(x) > 2 else None for x in (outs, lses))
+    merge_stack(others, tops, None, out, lse, sink, (outs[0], lses[0], outs[1], lses[1]))

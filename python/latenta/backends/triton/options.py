@@ -59,7 +59,7 @@ ARCHITECTURES = {
         Tile(64, 64, 128),
         Tile(16, 64, 512),
         Tile(16, 32, 128),
-        Tile(32, 64, 64),
+        Tile(32, 64, 32),
         gathers=False,
         on_trial=True,
     ),

@@ -1,8 +1,8 @@
 """Device functions that address tiles, in the forms that every chip's compiler keeps.
 
 Ascend's drops any mask that is not a range, `arange + scalar < scalar` or several joined by `&`: it
-then reads and rewrites the whole tile. It copies a tile row by row unless its addresses are a scalar
-plus strides. So what is loaded, divided or conditional goes into scalars, and is clamped there.
+then reads and rewrites the whole tile. It copies a tile row by row unless its addresses are a
+scalar plus strides. So what is loaded, divided or conditional goes into scalars, clamped there.
 """
 
 import triton
@@ -50,7 +50,7 @@ def load_rows(
     step: tl.constexpr,
     nz_rows: tl.constexpr = 0,
 ) -> tl.tensor:
-    """Channels from `first` on of the rows at `at`, then zeros. `nz_rows` is the size of NZ pages."""
+    """Channels from `first` on of the rows at `at`, then zeros. An NZ page has `nz_rows`."""
     if nz_rows == 0:
         wanted = inside[:, None] & first_of(step, width - first)[None, :]
         rows = tl.load((at + first)[:, None] + tl.arange(0, step)[None, :], wanted, 0)

@@ -43,7 +43,7 @@ def admit(kernel: Any, device: torch.device, arguments: dict[str, Any]) -> None:
     kinds = (
         x if name in constants else getattr(x, "dtype", type(x)) for name, x in arguments.items()
     )
-    key = kernel.fn.__name__, device, *kinds
+    key: Any = kernel.fn.__name__, device, *kinds
     verdict, launched = verdicts.get(key), _launched.get()
     if verdict is None and launched is not None:
         launched.append(key)

@@ -103,9 +103,7 @@ def npu_fused_infer_attention_score(
     if out is not None and (not isinstance(out, list | tuple) or len(out) != 2):
         raise TypeError(f"{OP}: out must be a list of two tensors, got {type(out).__name__}")
     tensors = [query, query_rope, key, value, key_rope, block_table, atten_mask, out and out[0]]
-    plan = plan_for(
-        *tensors,
-        query_rope is not None and _is_same(key, value),
+    options = (
         _listed(actual_seq_lengths),
         _listed(actual_seq_lengths_kv),
         num_heads,
@@ -118,17 +116,50 @@ def npu_fused_infer_attention_score(
         block_size,
         round_probabilities,
     )
-    if plan.has_compressed_mask and atten_mask is not None:
-        masks.check_values(sparse_mode, atten_mask)
-    results = _results(query, plan.out_shape, plan.sizes, input_layout, softmax_lse_flag, out)
+    if torch.compiler.is_compiling():
+        named = {"num_heads": num_heads, "num_key_value_heads": num_key_value_heads}
+        results = out or unwritten_results(
+            query,
+            key,
+            value,
+            input_layout=input_layout,
+            block_table=block_table,
+            softmax_lse_flag=softmax_lse_flag,
+            **named,
+        )
+        _untraced(tensors[:-1], results[0], results[1] if softmax_lse_flag else None, *options)
+        return results[0], results[1]
+    return _attend(tensors, options, softmax_lse_flag, out)
+
+
+def _attend(
+    tensors: list[Any], options: Sequence[Any], has_lse: bool, out: Sequence[Any] | None
+) -> tuple[Tensor, Tensor]:
+    """The first two are the fields of `Given`."""
+    query, query_rope, key, value, _, _, mask, _ = tensors
+    plan = plan_for(*tensors, query_rope is not None and _is_same(key, value), *options)
+    if plan.compressed_mode is not None:
+        masks.check_values(plan.compressed_mode, mask)
+    results = _results(query, plan.out_shape, plan.sizes, plan.layout, has_lse, out)
     tensors[-1] = results[0]
-    _run(plan, tensors, results[1] if softmax_lse_flag else None)
+    _run(plan, tensors, results[1] if has_lse else None)
     return results
 
 
+# A plan holds strides, which a compiler may change, so it is made when the graph runs.
+@torch.library.custom_op(
+    "latenta_ascend::attend",
+    mutates_args=("out", "lse"),
+    schema="(Tensor?[] inputs, Tensor(a!) out, Tensor(b!)? lse, SymInt[]? lengths, "
+    "SymInt[]? lengths_kv, int heads, int key_heads, float scale, int before, int after, "
+    "str layout, int sparse_mode, int page_size, bool rounded) -> ()",
+)
+def _untraced(inputs: list[Tensor | None], out: Tensor, lse: Tensor | None, *options: Any) -> None:
+    _attend([*inputs, out], options, lse is not None, (out, lse))
+
+
 def _is_same(a: Tensor, b: Tensor) -> bool:
-    can_tell = isinstance(a, Tensor) and isinstance(b, Tensor) and not torch.compiler.is_compiling()
-    return a is b or (can_tell and a.is_set_to(b))
+    return a is b or (isinstance(a, Tensor) and isinstance(b, Tensor) and a.is_set_to(b))
 
 
 def _listed(lengths: Any) -> Any:
@@ -195,7 +226,8 @@ def unwritten_results(
     heads = given.get("num_heads", 1)
     key_heads = given.get("num_key_value_heads") or heads
     width = value_width(value, layout, key_heads, given.get("block_table") is not None)
-    sizes = Sizes(*as_bsnd("query", query, layout, heads).shape[:3], width)
+    batch, rows = as_bsnd("query", query, layout, heads).shape[:2]
+    sizes = Sizes(batch, rows, heads, width)
     return _results(
         query, sizes.of(out_layout), sizes, layout, given.get("softmax_lse_flag", False), None
     )

@@ -65,7 +65,8 @@ class Plan(NamedTuple):
     out_shape: list[int]
     out: View  # As [B, S, N, D]
     rows: int  # That belong to a sequence
-    has_compressed_mask: bool
+    layout: str  # Of the inputs
+    compressed_mode: int | None  # The sparse mode, if it has such a mask
 
 
 def _view(source: str, x: Tensor | None, joins: bool = False) -> View | None:
@@ -86,7 +87,7 @@ def plan_for(*arguments: Any) -> Plan:
     q = as_bsnd("query", given.query, layout, given.num_heads)
     k, v, rope = _keys(given, layout)
     lengths = _lengths(given, layout, q.shape[:2], k)
-    count, sizes = sum(lengths.rows), Sizes(*q.shape[:3], v.shape[3])  # type: ignore[call-arg]
+    count, sizes = sum(lengths.rows), Sizes._make((*q.shape[:3], v.shape[3]))
     mode, mask = given.sparse_mode, given.atten_mask
     if sizes.S == 1 and rope is None and "T" not in layout:
         # Ascend decodes these with another kernel, which knows only a full mask.
@@ -122,7 +123,8 @@ def plan_for(*arguments: Any) -> Plan:
         shape,
         whole,
         count,
-        mode >= 2 and mask is not None,
+        layout,
+        mode if mode >= 2 and mask is not None else None,
     )
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from latenta.cache.nz import pages_of_strips
@@ -45,7 +46,7 @@ def as_bsnd(name: str, x: Tensor, layout: str, heads: int) -> Tensor:
             raise ValueError(
                 f"{OP}: {name} must have {heads} heads of one width, got {list(shape)}"
             )
-        return x.unflatten(2, (heads, shape[2] // heads))
+        return torch.unflatten(x, 2, (heads, shape[2] // heads))
     if (found := shape[layout.index("N")]) != heads:
         raise ValueError(
             f"{OP}: {name} must have the {heads} heads that num_heads and num_key_value_heads give "
@@ -71,9 +72,9 @@ def as_pages(name: str, x: Tensor, heads: int, page_size: int) -> Tensor:
         pages = x.unflatten(2, (heads, x.shape[2] // heads))
     if pages is None or pages.shape[1:3] != (page_size, heads):
         raise ValueError(
-            f"{OP}: {name} must have shape [pages, P, N * D], [pages, N, P, D] or [pages, N, strips, "
-            f"P, 32 bytes], with block_size P={page_size} and num_key_value_heads N={heads}, got "
-            f"{list(x.shape) if axes else type(x).__name__}"
+            f"{OP}: {name} must have shape [pages, P, N * D], [pages, N, P, D] or [pages, N, "
+            f"strips, P, 32 bytes], with block_size P={page_size} and num_key_value_heads "
+            f"N={heads}, got {list(x.shape) if axes else type(x).__name__}"
         )
     return pages
 

@@ -143,5 +143,5 @@ def _check_compressed(mode: int, mask: Tensor | None) -> None:
 
 def check_values(mode: int, mask: Tensor) -> None:
     """Those of a compressed mask: once, and only where that waits for no device."""
-    if mask.is_cpu and not torch.compiler.is_compiling() and not once(_is_triangle, mask):
+    if mask.is_cpu and not once(_is_triangle, mask):
         _refuse_compressed(mode, "other values")

@@ -110,11 +110,11 @@ def mla_preprocess(
         if beta1 is not None:
             shape_of(OP, "beta1", beta1, "Q", rank)
 
-    latents = kv_cache_out0.as_strided(*plan.latents)
+    latents = kv_cache_out0.view(plan.latents)
     if plan.has_one_cache:
         latents, ropes = latents[..., : plan.latent], latents[..., plan.latent :]
     else:
-        ropes = kv_cache_out1.as_strided(*plan.ropes)
+        ropes = kv_cache_out1.view(plan.ropes)
     q, q_rope, static_scale, factors = q_out0, q_out1, None, None
     if plan.has_one_cache and q.shape[2] == keys:
         q, q_rope = q_out0[..., : plan.latent], q_out0[..., plan.latent :]
@@ -147,8 +147,8 @@ class _Plan(NamedTuple):
     latent: int
     rope: int
     query_rows: int
-    latents: tuple[Any, Any]  # A shape and strides, as [pages, P, width]
-    ropes: tuple[Any, Any]
+    latents: torch.Size  # As [pages, P, width]
+    ropes: torch.Size
     stored: torch.dtype  # Of the latent, and of the query that meets it
     has_one_cache: bool
     nz: bool
@@ -197,7 +197,7 @@ def _plan(
     require_dtype(OP, x.dtype, wuk=wuk)
     check_nz(OP, "wdqkv", wdqkv, latent + rope + rank, hidden)
     check_nz(OP, "wuq", wuq, rows := heads * (nope + rope), rank)
-    caches = (latents.shape, latents.stride()), (ropes.shape, ropes.stride())
+    caches = latents.shape, ropes.shape
     return _Plan(hidden, rank, heads, latent, rope, rows, *caches, stored, is_one, nz)
 
 

@@ -24,7 +24,7 @@ _RESULTS = "q_out0", "kv_cache_out0", "q_out1", "kv_cache_out1", "inner_out"
 def register() -> list[str]:
     """Defines each call in `torch.ops._C_ascend` or `torch.ops.npu`, unless it is there already.
 
-    Import torch_npu and vllm-ascend first, if they are installed. Returns the names that it defined.
+    Import torch_npu and vllm-ascend first, if they are installed. Returns the names defined.
     """
     added = []
     for name, define in _DEFINITIONS.items():

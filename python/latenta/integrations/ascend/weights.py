@@ -49,7 +49,7 @@ def to_nz(matrix: Tensor) -> Tensor:
     outputs, inputs = shape_of("to_nz", "matrix", matrix, "outputs, inputs")
     run = STRIP // matrix.itemsize
     padded = pad(matrix, (0, -inputs % run, 0, -outputs % ROWS))
-    return padded.unflatten(1, (-1, run)).transpose(0, 1)[None].contiguous()
+    return torch.unflatten(padded, 1, (-1, run)).transpose(0, 1)[None].contiguous()
 
 
 def check_nz(op: str, name: str, nz: Tensor, outputs: int, inputs: int) -> None:

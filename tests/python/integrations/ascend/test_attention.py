@@ -258,10 +258,10 @@ def test_no_cache_is_copied(form):
 
 
 UNSERVED = (
-    "pse_shift dequant_scale1 quant_scale1 dequant_scale2 quant_scale2 quant_offset2 antiquant_scale "
-    "antiquant_offset key_antiquant_scale key_antiquant_offset value_antiquant_scale "
-    "value_antiquant_offset query_padding_size kv_padding_size key_shared_prefix value_shared_prefix "
-    "actual_shared_prefix_len key_rope_antiquant_scale"
+    "pse_shift dequant_scale1 quant_scale1 dequant_scale2 quant_scale2 quant_offset2 "
+    "antiquant_scale antiquant_offset key_antiquant_scale key_antiquant_offset "
+    "value_antiquant_scale value_antiquant_offset query_padding_size kv_padding_size "
+    "key_shared_prefix value_shared_prefix actual_shared_prefix_len key_rope_antiquant_scale"
 )
 
 

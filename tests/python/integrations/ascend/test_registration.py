@@ -55,14 +55,21 @@ def step(custom, npu, given, w_uv):
     return *turned, latent
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
-def test_the_operators_are_the_functions(kernels, backend):
+OPERATORS, FUNCTIONS = (torch.ops._C_ascend, torch.ops.npu), (ascend, ascend)
+
+
+@pytest.mark.parametrize(
+    ("spaces", "backend"),
+    [(OPERATORS, None), (OPERATORS, "aot_eager"), (FUNCTIONS, "aot_eager")],
+    ids=["operators", "compiled operators", "compiled functions"],
+)
+def test_the_operators_are_the_functions(kernels, spaces, backend):
     def results(function, *spaces):
         given, _ = preprocess_call(Random(), "per_tensor_quant_asymm", "nzcache")
         return *function(*spaces, given, Random().normal(H, 2, C, 16)), given["kv_cache_out0"]
 
     function = step if backend is None else torch.compile(step, fullgraph=True, backend=backend)
-    got = results(function, torch.ops._C_ascend, torch.ops.npu)
+    got = results(function, *spaces)
     assert set(kernels) == {
         "mla_preprocess",
         "mla_decode",
@@ -70,7 +77,20 @@ def test_the_operators_are_the_functions(kernels, backend):
         "bmm_transpose",
         "mrope",
     }
-    assert_same_bits(got, results(step, ascend, ascend))
+    assert_same_bits(got, results(step, *FUNCTIONS))
+
+
+def test_inductor_keeps_the_places_of_views():
+    def attend(x, caches):
+        q, k, v = (x * 2).split([4, 1, 1], 1)
+        lengths = {"actual_seq_lengths": [4, 9], "actual_seq_lengths_kv": [4, 9]}
+        options = {"num_heads": 4, "num_key_value_heads": 1, "input_layout": "TND_NTD"}
+        out, _ = ascend.npu_fused_infer_attention_score(q, k, v, **options, **lengths)
+        pages = torch.tensor([[1, 0]]), torch.tensor([20])
+        return out + 1, latenta.paged_attention(q[3:4], *(caches * 2), *pages, scale=0.2).out
+
+    inputs = Random().normal(10, 6, 16), Random().normal(2, 2, 1, 1, 16, 16)
+    assert_same_bits(torch.compile(attend, fullgraph=True)(*inputs), attend(*inputs))
 
 
 def test_the_schemas_have_the_makers_names_and_order():
@@ -79,9 +99,9 @@ def test_the_schemas_have_the_makers_names_and_order():
 
     assert names(torch.ops._C_ascend.mla_preprocess) == (
         "hiddenState wdqkv descale0 gamma1 beta1 wuq descale1 gamma2 cos sin wuk kv_cache "
-        "kv_cache_rope slotmapping quant_scale0 quant_offset0 bias0 quant_scale1 quant_offset1 bias1 "
-        "ctkv_scale q_nope_scale cache_mode quant_mode enable_inner_out q_out0 kv_cache_out0 q_out1 "
-        "kv_cache_out1 inner_out"
+        "kv_cache_rope slotmapping quant_scale0 quant_offset0 bias0 quant_scale1 quant_offset1 "
+        "bias1 ctkv_scale q_nope_scale cache_mode quant_mode enable_inner_out q_out0 "
+        "kv_cache_out0 q_out1 kv_cache_out1 inner_out"
     )
     assert (
         names(torch.ops._C_ascend.batch_matmul_transpose)
