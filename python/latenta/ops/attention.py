@@ -221,7 +221,7 @@ def paged_attention(
     allow(op, Tensor, cu_seqlens_q=cu_seqlens_q, q_rope=q_rope, rope_cache=rope_cache)
     allow(op, Tensor, visible=visible, sink=sink, first_visible=first_visible, hide=hide)
     allow(op, int, window=window)
-    if nz := k_cache.dim() == 5:
+    if nz := k_cache.dim() == v_cache.dim() == 5:
         k_cache = pages_of_strips(op, "k_cache", k_cache)
         v_cache = pages_of_strips(op, "v_cache", v_cache)
         if rope_cache is not None:

@@ -122,9 +122,9 @@ def test_it_reads_what_mrope_caches():
         ({"v_cache": torch.zeros(2, 4, 1, 16)}, "v_cache must have shape"),
         ({"q": torch.zeros(1, 3, 16)}, "k_cache must have a number of heads that divides q's 3"),
         ({"q_rope": torch.zeros(1, 4, 8)}, "q_rope and rope_cache must come together"),
-        ({"k_cache": torch.zeros(2, 2, 2, 4, 8)}, "v_cache must have 5 axes"),
+        ({"k_cache": torch.zeros(2, 2, 2, 4, 8)}, "k_cache must have shape"),
         (
-            {"k_cache": torch.zeros(2, 2, 1, 4, 16)},
+            dict.fromkeys(("k_cache", "v_cache"), torch.zeros(2, 2, 1, 4, 16)),
             r"k_cache must end in dense axes \[strips, page_size, 8\]",
         ),
         (
