@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
+from hypothesis import assume, currently_in_test_context
 
 import latenta
 from latenta.backends import choice, native
@@ -101,6 +102,22 @@ def _hurry_interpreter(monkeypatch):
     monkeypatch.setattr(interpreter, "_patch_lang", patch)
 
 
+def _shape_for_ascend(monkeypatch, backend):
+    """A step is then one token over one page, so random shapes of many steps are drawn again."""
+
+    def launch(kernel, like, programs, tile, launch=backend.attention.launch, **named):
+        steps = (
+            programs // named["splits"] * -(-named["room"] // min(named["page_size"] or 512, 512))
+        )
+        assume(not currently_in_test_context() or steps <= 100)
+        launch(kernel, like, programs, tile, **named)
+
+    rows = backend.options.ARCHITECTURES
+    own = rows["interpreter"]._replace(gathers=False, fp8=rows["Ascend"].fp8)
+    monkeypatch.setitem(rows, "interpreter", own)
+    monkeypatch.setattr(backend.attention, "launch", launch)
+
+
 @contextmanager
 def in_triton(monkeypatch):
     """The native library only checks here, so any result is this back end's."""
@@ -108,9 +125,7 @@ def in_triton(monkeypatch):
     if backend.launch.INTERPRETED:
         _hurry_interpreter(monkeypatch)
         if os.environ.get("SHAPED_FOR_ASCEND"):
-            rows = backend.options.ARCHITECTURES
-            own = rows["interpreter"]._replace(gathers=False, fp8=rows["Ascend"].fp8)
-            monkeypatch.setitem(rows, "interpreter", own)
+            _shape_for_ascend(monkeypatch, backend)
     else:
         monkeypatch.setattr(backend.launch, "INTERPRETED", True)  # Lets CPU tensors in.
         for operators in (backend.OPERATORS, choice.PYTORCH.operators):

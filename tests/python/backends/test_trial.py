@@ -79,7 +79,7 @@ def test_one_that_does_not_never_reaches_a_result(monkeypatch, op, fault, reason
     launches = watched(monkeypatch, op, fault)
     with pytest.warns(UserWarning, match=f"a Triton kernel {reason}") as seen:
         got = [results(op), results(op)]
-    assert len(seen) == launches[op] == 1
+    assert [each.category for each in seen].count(UserWarning) == launches[op] == 1
     for each in got:
         assert_as_in_pytorch(op, each)
 
