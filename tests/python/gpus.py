@@ -109,7 +109,8 @@ def _shape_for_ascend(monkeypatch, backend):
         steps = (
             programs // named["splits"] * -(-named["room"] // min(named["page_size"] or 512, 512))
         )
-        assume(not currently_in_test_context() or steps <= 100)
+        if currently_in_test_context():
+            assume(steps <= 100)
         launch(kernel, like, programs, tile, **named)
 
     rows = backend.options.ARCHITECTURES

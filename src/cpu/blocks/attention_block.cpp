@@ -224,9 +224,11 @@ void AttentionBlock::score(const KeyRows& stored, Index keys, Prefetcher& ahead)
         factors[key] = source.factor_of(key, place);
       const Index together =
           !kHasMatrixUnit && kRegisters == 32 && shape_.rows == kLanes ? 16 : kRowGroup;  // A tile
+      const bool as_they_lie = source.gap == 0 || loads_rows_of_strips(format, source);
       for (Index key = 0; key < keys; key += together) {
         const Index count = std::min(together, keys - key);
-        load_rows(format, room_.plain(source.with_rows(key, count), ahead), operand_, kRowPitch,
+        const Source some = source.with_rows(key, count);
+        load_rows(format, as_they_lie ? some : room_.plain(some, ahead), operand_, kRowPitch,
                   ahead);
         for (const Panel& panel : panels()) {
           if (key >= panel.keys) continue;
@@ -331,8 +333,9 @@ void AttentionBlock::accumulate(const KeyRows& stored, Index keys, const State& 
                             .shares_b = panel_count_ > 1,
                             .terms = shape_.probability_terms};
       if (i + 1 == panel_count_) {
-        load_and_multiply(loads_strips(values, product) ? values : room_.plain(values, ahead),
-                          product, ahead);
+        load_and_multiply(
+            loads_panel_of_strips(values, product) ? values : room_.plain(values, ahead), product,
+            ahead);
       } else {
         multiply(product, ahead);
       }

@@ -57,10 +57,13 @@ template <typename Reader, int kHeld, int kGroups>
         if (part.gap > 0) {
           const Index next = kStrip + part.gap;
           const Index strips = ceil_div(part.width * Reader::kSize, kStrip);
-          for (Index at = 0; at < strips * next; at += next) {
+          const Index end = strips * next;
+          for (Index at = 0; at < end; at += next) {
             ahead.steps<(kDotRows + 1) / 2>(stride);
+            // Past the last strip lies a page that is not needed. The next rows' first strips are.
+            const Index soon = at + 2 * next - (at + 2 * next < end ? 0 : end - kDotRows * kStrip);
 #pragma GCC unroll 3
-            for (Index m = 0; m < kDotRows; m += 2) __builtin_prefetch(rows[m] + at + 2 * next);
+            for (Index m = 0; m < kDotRows; m += 2) __builtin_prefetch(rows[m] + soon);
 #pragma GCC unroll 1
             for (Index i = at; i < at + kStrip; i += kStepBytes)
               step([&](Index m) { return rows[m] + i; });

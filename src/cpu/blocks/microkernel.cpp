@@ -261,12 +261,12 @@ void multiply(const Product& product, Prefetcher& ahead) {
 }
 
 void load_and_multiply(const Source& rows, const Product& product, Prefetcher& ahead) {
-  if (rows.gap > 0) {
-    return with_reader(product.format, rows.dtype, [&]<typename Reader>() {
-      if constexpr (Reader::kSize == 2 && !on_matrix_unit(Reader::kFormat))
-        multiply_strips<InStrips<Reader>, WordMajor>(product, &rows, ahead);
-    });
-  }
+  const auto read_with = [&]<typename Reader>() {
+    if constexpr (Reader::kSize <= 2) {
+      if (rows.gap > 0) return multiply_strips<InStrips<Reader>, WordMajor>(product, &rows, ahead);
+    }
+    multiply_with<Reader>(product, &rows, ahead);
+  };
   const bool whole = rows.width == kPanel &&
                      rows.count == product.depth * values_per_word(product.format) &&
                      !on_matrix_unit(product.format) && rows.dtype != DType::kFloat8E4M3Fnuz;
@@ -274,18 +274,17 @@ void load_and_multiply(const Source& rows, const Product& product, Prefetcher& a
   if (!kHasMatrixUnit && whole && product.format == Format::kBFloat16Pair &&
       size_of(rows.dtype) == 1) {
     return with_byte_dtype(rows.dtype, [&]<DType kType>() {
-      if constexpr (!kHasMatrixUnit) multiply_with<CodeReader<kType>>(product, &rows, ahead);
+      if constexpr (!kHasMatrixUnit) read_with.template operator()<CodeReader<kType>>();
     });
   }
 #endif
   if (whole && rows.is_scaled() && rows.has_one_scale()) {
-    with_byte_dtype(rows.dtype, [&]<DType kType>() {
-      multiply_with<ScaledReader<kType>>(product, &rows, ahead);
-    });
+    with_byte_dtype(rows.dtype,
+                    [&]<DType kType>() { read_with.template operator()<ScaledReader<kType>>(); });
   } else if (whole && size_of(rows.dtype) > 1) {
     with_reader(product.format, rows.dtype, [&]<typename Reader>() {
       if constexpr (Reader::kSize > 1 && !on_matrix_unit(Reader::kFormat))
-        multiply_with<Reader>(product, &rows, ahead);
+        read_with.template operator()<Reader>();
     });
   } else {
     load_panel(product.format, rows, product.b, ahead);

@@ -87,8 +87,11 @@ inline bool multiplies_in_place(Format format, DType dtype, Index width) {
 void multiply(const Product& product, Prefetcher& ahead);
 
 /// Whether `load_and_multiply` takes these rows as they lie in the NZ layout.
-inline bool loads_strips(const Source& rows, const Product& product) {
-  return size_of(rows.dtype) == 2 && rows.width == kPanel && product.a_step > 0 &&
+inline bool loads_panel_of_strips(const Source& rows, const Product& product) {
+  const bool has_reader = size_of(rows.dtype) == 1
+                              ? product.format != Format::kFloat || rows.has_one_scale()
+                              : size_of(rows.dtype) == 2;
+  return has_reader && rows.width == kPanel && product.a_step > 0 &&
          rows.count == product.depth * values_per_word(product.format);
 }
 

@@ -137,7 +137,20 @@ struct ScaledReader {
   }
 };
 
-/// Makes the same rows of a panel as Reader, from 16-bit rows in the NZ layout.
+/// From one strip of a row in the NZ layout, or from that and the one `next` bytes on.
+template <typename Run>
+Run load_strips(const std::byte* source, Index next) {
+  if constexpr (sizeof(Run) <= kStrip) {
+    return load<Run>(source);
+  } else {
+    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      return std::bit_cast<Run>(
+          __builtin_shufflevector(load<Shorts>(source), load<Shorts>(source + next), kLane...));
+    }(std::make_integer_sequence<int, 2 * kLanes>());
+  }
+}
+
+/// Makes the same rows of a panel as Reader, from rows in the NZ layout.
 template <typename Reader>
 struct InStrips : Reader {
   /// `first` is in bytes, and `next` from one strip to the next.
@@ -145,6 +158,15 @@ struct InStrips : Reader {
   static std::array<Vec, kVectors> across(const std::byte* const* rows, Index first, Index next) {
     constexpr Index kRows = values_per_word(Reader::kFormat);
     constexpr Index kBytes = Index{kVectors} * kLanes * Reader::kSize;
+    if constexpr (std::is_same_v<Reader, PairReader> && sizeof(Vec) == 2 * kStrip) {
+      if (rows[1] == rows[0] + kStrip) [[likely]] {  // A vector then has a strip of both.
+        std::array<Vec, kVectors> words{};
+#pragma GCC unroll 4
+        for (Index v = 0; v < kVectors; ++v)
+          words[v] = zip_halves(load<Pairs>(rows[0] + first + v * next));
+        return words;
+      }
+    }
     // These copies stay in registers.
     std::array<std::array<Run, kBytes / sizeof(Run)>, kRows> plain;
     std::array<const std::byte*, kRows> starts{};
@@ -153,7 +175,7 @@ struct InStrips : Reader {
 #pragma GCC unroll 4
       for (Index at = 0; at < kBytes; at += Index{sizeof(Run)})
         plain[row][at / sizeof(Run)] =
-            run_at(rows[row] + first + at / kStrip * next + at % kStrip, next);
+            load_strips<Run>(rows[row] + first + at / kStrip * next + at % kStrip, next);
       starts[row] = reinterpret_cast<const std::byte*>(plain[row].data());
     }
     return Reader::template across<kVectors>(starts.data(), 0);
@@ -163,14 +185,11 @@ struct InStrips : Reader {
   /// What Reader loads at once.
   using Run = std::conditional_t<Reader::kFormat == Format::kFloat, Shorts, Pairs>;
 
-  static Run run_at(const std::byte* source, Index next) {
-    if constexpr (sizeof(Run) <= kStrip) {
-      return load<Run>(source);
-    } else {
-      return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-        return __builtin_shufflevector(load<Shorts>(source), load<Shorts>(source + next), kLane...);
-      }(std::make_integer_sequence<int, 2 * kLanes>());
-    }
+  static Vec zip_halves(Pairs both) {
+    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      return std::bit_cast<Vec>(
+          __builtin_shufflevector(both, both, (kLane / 2 + kLane % 2 * kLanes)...));
+    }(std::make_integer_sequence<int, 2 * kLanes>());
   }
 };
 

@@ -153,6 +153,26 @@ void copy_code_rows(Source source, float* tile, Index pitch, Prefetcher& shared)
   shared = ahead;
 }
 
+/// The same from whole runs in the NZ layout.
+template <DType kType>
+void copy_code_strips(const Source source, float* tile, Index pitch, Prefetcher& shared) {
+  Prefetcher ahead = shared;
+  const Index stride = ahead.stride_for(work_to_load(source.width));
+  const Index start = across_strips(source.first, source.gap);
+  const Index next = kStrip + source.gap;
+  for (Index row = 0; row < source.count; ++row, tile += pitch) {
+    const std::byte* from = source.rows[row] + start;
+#pragma GCC unroll 2
+    for (Index i = 0; i < source.width; i += kCodeRun, from += kCodeRun / kStrip * next) {
+      const auto [first, second] = widen_codes<kType>(load_strips<Vec>(from, next));
+      store(tile + i / 2, first);
+      store(tile + i / 2 + kLanes, second);
+    }
+    ahead.step(stride);
+  }
+  shared = ahead;
+}
+
 /// Codes go through the transposition in fours, before they are widened: that halves the shuffles.
 template <DType kType>
 void transpose_codes(const Source source, float* tile, Index pitch, Prefetcher& shared) {
@@ -236,10 +256,20 @@ void transpose_scaled(const Source& source, float* tile, Index pitch, Prefetcher
 
 }  // namespace
 
+bool loads_rows_of_strips([[maybe_unused]] Format format, [[maybe_unused]] const Source& source) {
+#ifdef LATENTA_BFLOAT16_DOT
+  return kCodeRun >= kStrip && format == Format::kBFloat16Pair && size_of(source.dtype) == 1 &&
+         widens_codes_quickly() && source.first % kStrip == 0 && source.width % kCodeRun == 0;
+#else
+  return false;
+#endif
+}
+
 void load_rows(Format format, const Source& source, float* tile, Index pitch, Prefetcher& ahead) {
 #ifdef LATENTA_BFLOAT16_DOT
   if (format == Format::kBFloat16Pair && size_of(source.dtype) == 1) {
     return with_byte_dtype(source.dtype, [&]<DType kType>() {
+      if (source.gap > 0) return copy_code_strips<kType>(source, tile, pitch, ahead);
       if (!widens_codes_quickly()) return copy_rows<CodeReader<kType>>(source, tile, pitch, ahead);
       (source.width == kDepth ? copy_code_rows<kType, kDepth>
                               : copy_code_rows<kType, 0>)(source, tile, pitch, ahead);

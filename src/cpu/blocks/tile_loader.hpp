@@ -30,7 +30,7 @@ struct Source {
   Index first;
   Index width;
   RowScales scales{};  ///< Of 8-bit values that become floats
-  Index gap = 0;       ///< Of rows in the NZ layout. The loaders here take none; see strips.hpp.
+  Index gap = 0;       ///< Of rows in the NZ layout. Most loaders take none; see strips.hpp.
 
   [[nodiscard]] bool is_scaled() const { return scales.rows != nullptr; }
 
@@ -59,6 +59,9 @@ struct Source {
 /// Rows that are summed along their length, each padded to whole vectors: tile[row * pitch + word].
 /// As pairs of bfloat16, here and below, 8-bit rows are still to be multiplied by `factor_of`.
 void load_rows(Format format, const Source& source, float* tile, Index pitch, Prefetcher& ahead);
+
+/// Whether `load_rows` takes these as they lie in the NZ layout.
+bool loads_rows_of_strips(Format format, const Source& source);
 
 /// The same, transposed: tile[word * pitch + row]. Scaled rows have at most kDepth values.
 void load_columns(Format format, const Source& source, float* tile, Index pitch, Prefetcher& ahead);

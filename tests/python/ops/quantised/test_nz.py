@@ -105,13 +105,15 @@ def test_decode_of_any_shape(backend, seed, dtype, form, sequences, page_size, h
     assert_state_accurate(got, reference.mla_decode(*q, plain, *pages, **options))
 
 
-@pytest.mark.parametrize("quant", [None, "int8"])
-@pytest.mark.parametrize("heads", [16, 7])
-def test_the_lossy_paths_give_a_plain_caches_results(backend, quant, heads):
+@pytest.mark.parametrize(
+    ("quant", "integers"), [(None, False), ("fp8", False), ("int8", False), ("int8", True)]
+)
+@pytest.mark.parametrize(("heads", "page_size"), [(16, 128), (7, 75)])
+def test_the_lossy_paths_give_a_plain_caches_results(backend, quant, integers, heads, page_size):
     random = Random()
-    cache, table = random.paged([301], 128)
+    cache, table = random.paged([301], page_size)
     cache = stored(cache, quant and (quant, 4, "entries"), random)
-    options = {"scale": 0.05, "round_probabilities": True, "integer_products": quant is not None}
+    options = {"scale": 0.05, "round_probabilities": True, "integer_products": integers}
     q, pages = random.normal(1, heads, 576).split(512, 2), (table, torch.tensor([301]))
     nz, plain = (latenta.mla_decode(*q, x, *pages, **options) for x in (as_nz(cache), cache))
     assert (nz.out - plain.out).abs().max() <= plain.out.abs().max() / 64
