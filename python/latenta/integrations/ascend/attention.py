@@ -248,9 +248,9 @@ def npu_attention_update(
             f"least one, got {len(lse)} and {len(local_out)}"
         )
     shape = _shape_of_states(*local_out, *lse, update_type)
-    outs, lses = [x.view(shape) for x in local_out], [x.view(shape[:2]) for x in lse]
+    outs, lses = [x.view(*shape) for x in local_out], [x.view(*shape[:2]) for x in lse]
     out, merged = local_out[0].new_empty(local_out[0].shape), lse[0].new_empty(lse[0].shape)
-    ENTRIES["merge_states"](outs, lses, out.view(shape), merged.view(shape[:2]))
+    ENTRIES["merge_states"](outs, lses, out.view(*shape), merged.view(*shape[:2]))
     return out, merged if update_type else None
 
 

@@ -38,7 +38,7 @@ def npu_mrope(
         query, key, positions, cos_sin_cache, head_size, mrope_section, rotary_mode, cache_mode
     )
     query, key = query.clone(memory_format=_DENSE), key.clone(memory_format=_DENSE)
-    ENTRIES["mrope"](query.view(q_shape), key.view(k_shape), positions, cos_sin_cache, *options)
+    ENTRIES["mrope"](query.view(*q_shape), key.view(*k_shape), positions, cos_sin_cache, *options)
     return query, key
 
 
