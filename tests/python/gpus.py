@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -82,7 +83,8 @@ def mirrored(monkeypatch):
 
 
 def _hurry_interpreter(monkeypatch):
-    """It would patch the whole language again for each call of a device function."""
+    """It would patch the whole language again for each call of a device function, and spend a third
+    of its time on checks for overflow whose results it drops."""
     from triton.runtime import interpreter
 
     patched = set()
@@ -100,6 +102,8 @@ def _hurry_interpreter(monkeypatch):
 
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
     monkeypatch.setattr(interpreter, "_patch_lang", patch)
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
 def _shape_for_ascend(monkeypatch, backend):

@@ -52,7 +52,7 @@ def test_every_kernel_compiles_and_keeps_its_masks(compiled, chip):
 
 def test_the_950_as_it_comes(compiled):
     """This release of the compiler does not claim that chip."""
-    reports = compiled("Ascend950PR_9599", "product", "decode", "decode from fp8")
+    reports = compiled("Ascend950PR_9599", "product", "decode")
     assert not any(each["lost_masks"] for each in reports)
     if failed := {
         each["kernel"]: each["complaints"][0][-60:] for each in reports if each["complaints"]

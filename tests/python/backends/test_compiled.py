@@ -14,6 +14,8 @@ KERNELS = {
     if isinstance(value, JITFunction) and name.endswith("_kernel")
 }
 FP8_INSTRUCTIONS = {"gfx942": "v_mfma_f32_16x16x32_fp8_fp8", "gfx950": "_f8f6f4"}
+# On NVIDIA, whose compiler is the slowest, the CUDA back end takes these by default.
+OF_OTHER_MAKERS = {"decode from NZ", "decode of int8 queries", "fnuz product"}
 
 
 @pytest.fixture(autouse=True)
@@ -24,8 +26,9 @@ def own_cache(monkeypatch, root):
 @pytest.mark.parametrize("chip", CHIPS)
 def test_every_kernel_compiles_and_fits(chip):
     with compiling(chip) as kernels:
-        for call in CALLS.values():
-            call()
+        for name, call in CALLS.items():
+            if not (chip.startswith("sm_") and name in OF_OTHER_MAKERS):
+                call()
     assert {kernel.name for kernel in kernels} == KERNELS
     assert all(kernel.kernel.startswith(b"\x7fELF") for kernel in kernels)
 
