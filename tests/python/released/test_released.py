@@ -1,4 +1,4 @@
-"""What version 0.1.0 offered still works, and what it stored still opens. See record.py."""
+"""What each release offered still works, and what it stored still opens. See record.py."""
 
 import json
 import pickle
@@ -13,19 +13,29 @@ from released import record
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
-RELEASED = json.loads((record.HERE / "0.1.0.json").read_text())
+RELEASES = {x: json.loads((record.HERE / f"{x}.json").read_text()) for x in ("0.1.0", "0.2.0")}
+FIRST = RELEASES["0.1.0"]
 
 
-def stored(kind):
-    return torch.load(record.HERE / f"0.1.0-{kind}.pt", weights_only=False)
+def each(part):
+    return [(release, name) for release, known in RELEASES.items() for name in known.get(part, ())]
 
 
-@pytest.mark.parametrize("path", RELEASED["names"])
+def stored(release, kind):
+    return torch.load(record.HERE / f"{release}-{kind}.pt", weights_only=False)
+
+
+def stored_by(first, later):
+    """The names that every release stored, and those that all but the first did."""
+    return [("0.1.0", name) for name in first] + [("0.2.0", name) for name in (*first, *later)]
+
+
+@pytest.mark.parametrize("path", FIRST["names"])
 def test_each_import_path_has_its_names(path):
     scope = {}
     exec(f"import {path}; module = {path}", scope)
     assert scope["module"] is import_module(path)
-    for name in set(RELEASED["names"][path]) - {"scale_schema"}:  # It built text for `register`.
+    for name in set(FIRST["names"][path]) - {"scale_schema"}:  # It built text for `register`.
         exec(f"from {path} import {name}", scope)
 
 
@@ -37,18 +47,18 @@ def assert_extends(now, before):
     assert not [x for x in set(now) - set(before) if x.endswith(" required")]
 
 
-@pytest.mark.parametrize("name", RELEASED["signatures"])
-def test_each_signature_only_gained_defaults(name):
+@pytest.mark.parametrize(("release", "name"), each("signatures"))
+def test_each_signature_only_gained_defaults(release, name):
     path, _, attribute = name.partition(":")
     now = record.signatures_of(getattr(import_module(path), attribute))
-    for member, before in RELEASED["signatures"][name].items():
+    for member, before in RELEASES[release]["signatures"][name].items():
         assert (now[member] is None) == (before is None)
         if attribute == "enable":  # It rounds as transformers does, with the same calls.
             before = [x.replace("False", "True") if "round_prob" in x else x for x in before]
         assert_extends(now[member] or [], before or [])
 
 
-@pytest.mark.parametrize("text", RELEASED["schemas"], ids=lambda text: text.partition("(")[0])
+@pytest.mark.parametrize("text", FIRST["schemas"], ids=lambda text: text.partition("(")[0])
 def test_each_schema_only_gained_trailing_defaults(text):
     before = torch._C.parse_schema(text)
     now = getattr(torch.ops.latenta, before.name.partition("::")[2]).default._schema
@@ -57,16 +67,26 @@ def test_each_schema_only_gained_trailing_defaults(text):
     assert all(x.has_default_value() for x in now.arguments[len(before.arguments) :])
 
 
-def test_each_flag_remains():
+@pytest.mark.parametrize("release", RELEASES)
+def test_each_flag_remains(release):
     now = record.flags()
-    for command, flags in RELEASED["flags"].items():
+    for command, flags in RELEASES[release]["flags"].items():
         for flag, choices in flags.items():
             assert set(choices) <= set(now[command][flag])
 
 
-@pytest.mark.parametrize("name", ["plain", "fp8", "int8", "static", "sparse"])
-def test_a_stored_layer_goes_on_where_it_stopped(name, kernels):
-    state, batch, expected = stored("layers")[name]
+@pytest.mark.parametrize(("release", "page"), each("snippets"))
+def test_the_python_of_its_manual_runs(release, page, kernels):
+    exec(RELEASES[release]["snippets"][page], {})
+    assert kernels
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    stored_by(["plain", "fp8", "int8", "static", "sparse"], ["prepared", "checkpoint"]),
+)
+def test_a_stored_layer_goes_on_where_it_stopped(release, name, kernels):
+    state, batch, expected = stored(release, "layers")[name]
     layer, cache, keys, _ = deepcopy(state)
     assert pickle.dumps(state[3])
     torch.testing.assert_close(record.step(*state, seed=1)[0], expected, atol=1e-4, rtol=0)
@@ -75,11 +95,25 @@ def test_a_stored_layer_goes_on_where_it_stopped(name, kernels):
     assert kernels["mla_preprocess"] == 2
 
 
-@pytest.mark.parametrize("name", ["youtu", "deepseek_v32"])
-def test_a_stored_enabled_model_goes_on_and_can_be_disabled(name, kernels):
-    model, cache, expected = stored("models")[name]
+@pytest.mark.parametrize("name", ["sparse", "heavy"])
+def test_a_stored_compressed_layer_goes_on_where_it_stopped(name, kernels):
+    state, batch, expected = stored("0.2.0", "compressed")[name]
+    layer, caches, _ = deepcopy(state)
+    out = record.compressed_step(*state, seed=1)[0]
+    torch.testing.assert_close(out, expected, atol=1e-4, rtol=0)
+    assert layer(torch.ones(23, 16), latenta.rope_table(128, 4), caches, batch).isfinite().all()
+    assert kernels["sparse_mla"] == 2
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    stored_by(["youtu", "deepseek_v32"], ["by name", "deepseek_v4", "qwen2_vl"]),
+)
+def test_a_stored_enabled_model_goes_on_and_can_be_disabled(release, name, kernels):
+    model, cache, expected = stored(release, "models")[name]
     logits = model(torch.tensor([[5]]), past_key_values=deepcopy(cache)).logits
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
-    assert kernels["mla_preprocess"] == 1
+    own = {"deepseek_v4": "sparse_mla", "qwen2_vl": "mrope"}.get(name, "mla_preprocess")
+    assert kernels[own] == 1
     latenta.disable(model)(torch.tensor([[5]]), past_key_values=cache)
-    assert kernels["mla_preprocess"] == 1
+    assert kernels[own] == 1
