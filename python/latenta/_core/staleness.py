@@ -1,6 +1,7 @@
 """Keeps copies in step with the tensors that they were made from."""
 
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,35 +12,43 @@ from latenta._core.library import extension
 _RECIPE = "_latenta_recipe"
 
 
-def version_of(tensor: Tensor) -> Hashable:
-    """Changes when a tensor is replaced, or written in a way that PyTorch counts."""
-    return tensor.data_ptr(), None if tensor.is_inference() else tensor._version
-
-
 def fingerprint(tensor: Tensor) -> Hashable:
-    """PyTorch counts no write through `.data` or to an inference tensor, so this adds a sample.
+    """Usually changes when a tensor does. It is only for copies that the caller asked for.
 
-    On a GPU it does not, as reading values would wait for the device.
+    PyTorch counts no write through `.data` or to an inference tensor, so on a CPU this includes a
+    sample of the values. On a GPU it does not, as reading them would wait for the device.
     """
-    if not tensor.is_cpu:
-        return version_of(tensor)
-    return version_of(tensor), extension.sample_of(
-        tensor.detach() if tensor.requires_grad else tensor
-    )
+    if is_derived(tensor):
+        return tuple(map(fingerprint, getattr(tensor, _RECIPE).sources))
+    version = None if tensor.is_inference() else tensor._version
+    sample = extension.sample_of(tensor.detach()) if tensor.is_cpu else None
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, version, sample
 
 
 class _Recipe:
+    """How a small tensor is computed from others."""
+
     def __init__(self, make: Callable[..., Tensor], sources: tuple[Tensor, ...]) -> None:
         self.make, self.sources = make, sources
-        self.made_from = self.state()
+        self.made = make(*sources).clone()
 
-    def state(self) -> list[Hashable]:
-        return [fingerprint(source) for source in self.sources]
+    def apply(self, tensor: Tensor) -> None:
+        """A value whose source has not changed stays, so a write to `tensor` itself counts too."""
+        made = self.make(*self.sources)
+        tensor.copy_(tensor.where(made == self.made, made))
+        self.made.copy_(made)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "made" not in state:  # Versions up to 0.2.0 did not store it.
+            self.made = self.make(*self.sources).clone()
 
 
 def derived(make: Callable[..., Tensor], *sources: Tensor) -> Tensor:
-    """`make(*sources)`, which `refresh` keeps true unless it is a view anyway."""
+    """`make(*sources)`, such as a scale in float32. Unless it is a view, `refresh` recomputes it."""
     result = make(*sources)
+    if torch.compiler.is_compiling():  # A graph computes it at each run.
+        return result
     if all(result.data_ptr() != source.data_ptr() for source in sources):
         result = result.contiguous()
         setattr(result, _RECIPE, _Recipe(make, sources))
@@ -51,12 +60,9 @@ def is_derived(tensor: Any) -> bool:
 
 
 def refresh(*tensors: Any) -> None:
-    """Makes each derived tensor again, in place, if its sources have changed."""
-    if torch.compiler.is_compiling():
-        return
-    for tensor in filter(is_derived, tensors):
-        recipe: _Recipe = getattr(tensor, _RECIPE)
-        if (state := recipe.state()) != recipe.made_from:
-            with torch.inference_mode():  # The one mode in which any tensor may be written
-                tensor.copy_(recipe.make(*recipe.sources))
-            recipe.made_from = state
+    """Computes each derived tensor again, in place. Graphs record that like any other step."""
+    for tensor in tensors:
+        if is_derived(tensor):
+            # Inference mode is the only one in which any tensor may be written.
+            with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode():
+                getattr(tensor, _RECIPE).apply(tensor)

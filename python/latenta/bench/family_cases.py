@@ -82,7 +82,7 @@ class Step:
         return deepcopy(self.module).to(dtype), cache
 
     def last_token(self, dtype: torch.dtype, copies: list[tuple[Any, Any]]) -> Call:
-        from latenta.integrations.transformers.compressed_caches import restorer_of
+        from latenta.integrations.transformers.rewinding import restorer_of
 
         arguments = self.arguments(LENGTH, dtype)
 

@@ -13,18 +13,18 @@ from latenta._core.autocast import under_autocast, without_autocast
 from latenta._core.errors import UnsupportedError
 from latenta._core.gradients import fail_in_backward
 from latenta._core.provided import PROVIDED
-from latenta._core.staleness import fingerprint, refresh
+from latenta._core.staleness import fingerprint
 from latenta.cache.paged import LatentCache, as_key_cache
 from latenta.layer.batch import Batch, SpreadBatch
 from latenta.layer.indexer import Keys, PooledKeys
 from latenta.layer.options import CONTEXT_CHUNK, Options
+from latenta.layer.shell import Shell
 from latenta.layer.stages import run_layer
 from latenta.weights.fp8_heads import Fp8Heads
 from latenta.weights.mla import MLAWeights
-from latenta.weights.prepared import PreparedWeights
 
 
-class MLAAttention(torch.nn.Module):
+class MLAAttention(Shell[MLAWeights]):
     """From hidden states [T, D] to attention's projected output [T, D], caching the new tokens.
 
     A batch may mix prefill, chunked prefill and decode. Memory grows with the new tokens only:
@@ -36,7 +36,6 @@ class MLAAttention(torch.nn.Module):
     Under autocast it computes in the cache's dtype, and answers in that of `hidden`.
     """
 
-    prepared: PreparedWeights[MLAWeights] | None = None
     _fp8_heads_from: object = None  # The state of `kv_up` of which they are copies
 
     def __init__(
@@ -62,7 +61,7 @@ class MLAAttention(torch.nn.Module):
         )
         require("MLAAttention", bool, **self.options.switches, fp8_bmm=fp8_bmm, prepare=prepare)
         if prepare:
-            self.prepared = PreparedWeights(weights)
+            self._prepare()
         if fp8_bmm:
             self._copy_fp8_heads()
 
@@ -88,8 +87,7 @@ class MLAAttention(torch.nn.Module):
     def _run(
         self, hidden: Tensor, cos_sin: Tensor | None, cache: LatentCache, batch: Any, key_cache: Any
     ) -> Tensor:
-        # A graph cannot notice a changed weight, so it reads the originals.
-        weights = self.weights if torch.compiler.is_compiling() else self._current_weights()
+        weights = self._current_weights()
         if not isinstance(batch, SpreadBatch):
             self._check(hidden, cos_sin, cache, batch, (0, 1))
             own, keys = self._keys(key_cache, cache), None
@@ -143,19 +141,16 @@ class MLAAttention(torch.nn.Module):
         return cache, PooledKeys(keys, torch.zeros(pages, page_size, 2 * indexer.width, **like))
 
     def _current_weights(self) -> MLAWeights:
-        source = self.weights.source
-        if source is not None and (renewed := source.renewed(self.weights)) is not None:
-            self.weights = renewed
-        if self.options.fp8_heads is not None and self._state_of_kv_up() != self._fp8_heads_from:
+        weights = super()._current_weights()
+        may_be_stale = self.options.fp8_heads is not None and not torch.compiler.is_compiling()
+        if may_be_stale and self._state_of_kv_up() != self._fp8_heads_from:
             self._copy_fp8_heads()
-        if self.prepared is None:
-            return self.weights
-        if not self.prepared.is_of(self.weights):
-            self.prepared = PreparedWeights(self.weights)
-        return self.prepared.current()
+        return weights
+
+    def _keeps_copies(self) -> bool:
+        return super()._keeps_copies() or self.options.fp8_heads is not None
 
     def _state_of_kv_up(self) -> object:
-        refresh(*self.weights.kv_up)
         return [fingerprint(x) for x in self.weights.kv_up if x is not None]
 
     def _copy_fp8_heads(self) -> None:
@@ -221,30 +216,8 @@ class MLAAttention(torch.nn.Module):
         cost = "" if self.prepared is None else f", prepared={self.prepared.nbytes / 2**20:.1f} MiB"
         return f"{self.weights!r}{cost}"
 
-    def __getstate__(self) -> dict[str, Any]:
-        """The prepared copy is made again: torch.save refuses its views in several dtypes."""
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        if self.prepared is not None:
-            is_released = self.prepared.original is None
-            weights = self.weights.map(Tensor.clone) if is_released else self.weights
-            state |= {"weights": weights, "prepared": "released" if is_released else "following"}
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if (how := state.get("prepared")) is not None:
-            self.prepared = PreparedWeights(self.weights)
-            if how == "released":
-                self.weights = self.prepared.release()
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MLAAttention:
-        # The weights are views that another owner saves, not parameters; `.to()` still moves them.
-        source, self.weights = self.weights.source, self.weights.map(fn)
-        object.__setattr__(self.weights, "source", source and source.copied())
+        super()._apply(fn, recurse)
         if self.options.fp8_heads is not None:
             self._copy_fp8_heads()
-        if (before := self.prepared) is not None:
-            self.prepared = PreparedWeights(self.weights)
-            if before.original is None:
-                self.weights = self.prepared.release()
         return self

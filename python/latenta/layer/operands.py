@@ -49,15 +49,14 @@ def flatten(parts: Iterable[tuple[str, Any]], names: Sequence[str] = PARTS) -> O
             if isinstance(tensor, Tensor):
                 tensors.append(tensor)
                 roles.append(len(MEMBERS) * names.index(name) + MEMBERS.index(member))
-    derived = () if torch.compiler.is_compiling() else tuple(filter(is_derived, tensors))
-    return Operands(tensors, tuple(roles), derived)
+    return Operands(tensors, tuple(roles), tuple(x for x in tensors if is_derived(x)))
 
 
 _known: WeakKeyDictionary[MLAWeights, Operands] = WeakKeyDictionary()
 
 
 def operands_of(weights: MLAWeights) -> Operands:
-    """Weights are frozen, so this is worked out once for each."""
+    """Weights are frozen, and this lists their own tensors, so it is worked out once for each."""
     if torch.compiler.is_compiling():
         return _operands_of(weights)
     return _known.get(weights) or _known.setdefault(weights, _operands_of(weights))

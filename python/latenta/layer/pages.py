@@ -78,14 +78,15 @@ class Pages(ABC, Generic[Step]):
         require_count(op, 0, length=length)
         if length > self.length(sequence):
             raise ValueError(f"{op}: length must be at most {self.length(sequence)}, got {length}")
+        self._lengths[sequence] = length
         while len(pages) > self.pages_for(length):
             self._free.append(pages.pop())
-        self._lengths[sequence] = length
 
     def free(self, sequence: Hashable) -> None:
         """Ends a sequence, and takes its pages back."""
-        self._free.extend(reversed(self._pages_of("PageAllocator.free", sequence)))
-        del self._pages[sequence], self._lengths[sequence]
+        pages = self._pages_of("PageAllocator.free", sequence)
+        del self._lengths[sequence], self._pages[sequence]
+        self._free.extend(reversed(pages))  # Last, so that no page ever has two owners
 
     def _pages_of(self, op: str, sequence: Hashable) -> list[int]:
         if sequence not in self._pages:

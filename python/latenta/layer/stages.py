@@ -106,7 +106,15 @@ def run_layer(
     state = (None, None) if keys is None else (keys.state, keys.state_table)
     if operands.more or state[0] is not None:
         layer += *state, *operands.more
-    _mla_layer(hidden, out, cos_sin, batch.positions, scale, *operands.numbers, *layer)
+    arguments = hidden, out, cos_sin, batch.positions, scale, *operands.numbers, *layer
+    if keys is None or torch.compiler.is_compiling():
+        _mla_layer(*arguments)
+        return out
+    try:
+        _mla_layer(*arguments)
+    except BaseException:
+        batch.selections.pop(weights.top_k or 0, None)  # No later layer may take half a choice.
+        raise
     return out
 
 

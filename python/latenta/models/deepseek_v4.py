@@ -1,8 +1,10 @@
 """Reads transformers' DeepSeek-V4 attention module."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn.modules import module as all_modules
 
 from latenta._core.errors import UnsupportedError
 from latenta._core.provided import provide
@@ -13,6 +15,7 @@ from latenta.models.modules import interference
 from latenta.models.releases import require_release
 from latenta.models.settings import check_blocks
 from latenta.weights.compressed import CompressedWeights, CompressorWeights, EntryIndexerWeights
+from latenta.weights.following import Source
 from latenta.weights.projections import AnyProjection
 
 HOME = "transformers.models.deepseek_v4.modeling_deepseek_v4"
@@ -24,8 +27,10 @@ def is_v4_attention(module: object) -> bool:
     return (type(module).__module__, type(module).__name__) == (HOME, "DeepseekV4Attention")
 
 
-def plain_tensors(op: str, attention: Any) -> dict[str, Tensor]:
+def _plain_tensors(op: str, attention: Any) -> dict[str, Tensor]:
     """All parameters by name. Each module is read in place of being called, so it must be plain."""
+    if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
+        raise UnsupportedError(f"{op}: a global module hook is not supported in DeepSeek-V4")
     tensors = {}
     for name, module in attention.named_modules():
         kind = type(module)
@@ -41,6 +46,12 @@ def plain_tensors(op: str, attention: Any) -> dict[str, Tensor]:
 
 
 @provide
+def compressed_weights_of_module(attention: Any) -> CompressedWeights:
+    read = partial(compressed_weights_of, "CompressedWeights.from_module")
+    weights: CompressedWeights = Source(attention, read).attach(read(attention))
+    return weights
+
+
 def compressed_weights_of(op: str, attention: Any) -> CompressedWeights:
     if not is_v4_attention(attention):
         raise UnsupportedError(
@@ -48,7 +59,7 @@ def compressed_weights_of(op: str, attention: Any) -> CompressedWeights:
             "DeepseekV4Attention"
         )
     require_release(op, OLDEST, "DeepSeek-V4")
-    left = plain_tensors(op, attention)
+    left = _plain_tensors(op, attention)
 
     def matrix(name: str) -> AnyProjection:
         check_blocks(op, attention.get_submodule(name).__dict__.get("block_size"))
@@ -70,6 +81,8 @@ def compressed_weights_of(op: str, attention: Any) -> CompressedWeights:
             "compressor": compressor("compressor", bool(own.overlap_groups)),
         }
     if own is not None and (indexer := own.indexer) is not None:
+        if indexer.compress_rate != own.compress_rate:
+            raise UnsupportedError(f"{op}: an indexer with another compress_rate is not supported")
         if indexer.scorer.softmax_scale * indexer.scorer.weights_scaling <= 0:
             raise UnsupportedError(f"{op}: an indexer whose scale is not positive is not supported")
         name = "compressor.indexer"

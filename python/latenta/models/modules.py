@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Hashable
-from copy import deepcopy
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -14,11 +11,11 @@ from torch import Tensor, nn
 
 from latenta._core.errors import UnsupportedError
 from latenta._core.provided import provide
-from latenta._core.staleness import fingerprint
 from latenta.models.checkpoints import assemble, indexer_names_of, names_of, pooling_names_of
 from latenta.models.families import Traits
 from latenta.models.settings import check_blocks
 from latenta.models.traits import traits_of
+from latenta.weights.following import Source
 from latenta.weights.mla import MLAWeights
 
 _FP8_LINEAR = "transformers.integrations.finegrained_fp8", "FP8Linear"
@@ -126,6 +123,11 @@ def is_causal(attention: Any) -> bool:
 
 @provide
 def weights_of_module(attention: Any) -> MLAWeights:
+    weights: MLAWeights = Source(attention, _read_weights).attach(_read_weights(attention))
+    return weights
+
+
+def _read_weights(attention: Any) -> MLAWeights:
     op = "MLAWeights.from_module"
     tensors, obstacles, traits = read_module(op, attention)
     if not is_causal(attention):
@@ -135,56 +137,4 @@ def weights_of_module(attention: Any) -> MLAWeights:
             f"{op}: {name} {found}, which is not supported: these weights are read in place of "
             "calling the module. latenta.enable calls it"
         )
-    weights = assemble(op, tensors, traits)
-    object.__setattr__(weights, "source", Source(attention, is_copied=False))
-    return weights
-
-
-class Source:
-    """The module of which some weights are views or converted copies. It is not kept alive."""
-
-    def __init__(self, attention: Any, is_copied: bool) -> None:
-        self._attention, self._is_copied = weakref.ref(attention), is_copied
-        self._seen = None if is_copied else self._state()
-
-    def _state(self) -> list[Hashable] | None:
-        if (attention := self._attention()) is None:
-            return None
-        # A view follows any write by itself, so only a copy needs its values looked at.
-        stamp: Callable[[Tensor], Hashable] = fingerprint if self._is_copied else Tensor.data_ptr
-        children = [attention, *attention._modules.values()]
-        if (indexer := attention._modules.get("indexer")) is not None:
-            children += indexer._modules.values()
-        return [
-            stamp(x)
-            for child in children
-            if child is not None
-            for x in child._parameters.values()
-            if x is not None
-        ]
-
-    def copied(self) -> Source | None:
-        """For converted copies, which are made again from the module at their first use."""
-        return None if (attention := self._attention()) is None else Source(attention, True)
-
-    def renewed(self, old: MLAWeights) -> MLAWeights | None:
-        """If the module's tensors have changed: those, in the dtype and on the device of `old`."""
-        if (state := self._state()) is None or state == self._seen:
-            return None
-        new, device = weights_of_module(self._attention()), old.q_up.weight.device
-        if new.q_up.weight.is_meta:
-            return None
-        if (new.dtype, new.q_up.weight.device) != (old.dtype, device):
-            new = new.map(lambda x: x.to(device, old.dtype if x.is_floating_point() else None))
-            source = Source(self._attention(), is_copied=True)
-            source._seen = source._state()
-            object.__setattr__(new, "source", source)
-        return new
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Source | None:
-        """The module's copy lives on only if whatever holds the module is copied too."""
-        attention = self._attention()
-        return None if attention is None else Source(deepcopy(attention, memo), is_copied=True)
+    return assemble(op, tensors, traits)

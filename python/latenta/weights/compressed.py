@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from latenta._core.arguments import allow, require, require_count, require_number
 from latenta._core.provided import PROVIDED
+from latenta._core.staleness import refresh
 from latenta._core.types import HeadNorm
 from latenta.weights import quantization
+from latenta.weights.following import Source
 from latenta.weights.projections import (
     AnyProjection,
     Int8Projection,
@@ -78,6 +80,7 @@ class CompressedWeights:
     groups: int
     out_down: AnyProjection  # [G * O, H * D / G]. Its input is never quantised.
     out_up: AnyProjection  # [X, G * O]
+    source: Source | None = field(default=None, init=False)  # Set by `from_module`
 
     def __post_init__(self) -> None:
         op = "CompressedWeights"
@@ -110,10 +113,17 @@ class CompressedWeights:
 
     @classmethod
     def from_module(cls, attention: torch.nn.Module) -> CompressedWeights:
-        """Views of the parameters of transformers' `DeepseekV4Attention`; fp8 stays fp8."""
-        op = "CompressedWeights.from_module"
-        weights: CompressedWeights = PROVIDED["compressed_weights_of"](op, attention)
+        """Views of the parameters of transformers' `DeepseekV4Attention`; fp8 stays fp8.
+
+        A `CompressedAttention` made from them reads the module again at each call.
+        """
+        weights: CompressedWeights = PROVIDED["compressed_weights_of_module"](attention)
         return weights
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the plain projections. Without any, it is bfloat16, and any activations will do."""
+        return self.kv.weight.dtype if isinstance(self.kv, Projection) else torch.bfloat16
 
     @property
     def hidden_dim(self) -> int:
@@ -132,7 +142,10 @@ class CompressedWeights:
 
     def parts(self) -> dict[str, Any]:
         """Each projection, norm and other tensor, by a name such as "indexer.compressor.gates"."""
-        return dict(_parts("", {x.name: getattr(self, x.name) for x in fields(self)}))
+        return dict(_parts("", self._members()))
+
+    def _members(self) -> dict[str, Any]:
+        return {x.name: getattr(self, x.name) for x in fields(self) if x.init}
 
     def matrices(self) -> dict[str, AnyProjection]:
         return {name: x for name, x in self.parts().items() if isinstance(x, AnyProjection)}
@@ -148,9 +161,7 @@ class CompressedWeights:
                 return parts.get(name, old)
             return type(old)(*(rebuilt(f"{name}.{x}", y) for x, y in old._asdict().items()))
 
-        return replace(
-            self, **{x.name: rebuilt(x.name, getattr(self, x.name)) for x in fields(self)}
-        )
+        return replace(self, **{name: rebuilt(name, x) for name, x in self._members().items()})
 
     def map(self, convert: Callable[[Tensor], Tensor]) -> CompressedWeights:
         """The same layer with every tensor converted; codes, scales and sink keep their dtypes."""
@@ -160,6 +171,7 @@ class CompressedWeights:
                 return part if part.weight is None else part._replace(weight=convert(part.weight))
             return convert(part) if isinstance(part, Tensor) else mapped(part, convert)
 
+        refresh(self.sink)
         parts = {name: one(part) for name, part in self.parts().items()}
         if parts["sink"].dtype != self.sink.dtype:
             parts["sink"] = self.sink.to(parts["sink"].device)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol, get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -14,8 +14,10 @@ from torch import Tensor
 from latenta._core.arguments import allow, require, require_count
 from latenta._core.errors import UnsupportedError
 from latenta._core.provided import PROVIDED
+from latenta._core.staleness import refresh
 from latenta._core.types import Pairing
 from latenta.weights import quantization
+from latenta.weights.following import Source
 from latenta.weights.indexer import HeadScaling, IndexerWeights, check_vectors, converted
 from latenta.weights.parts import PACKED, check_part
 from latenta.weights.parts import RMSNorm as RMSNorm  # Pickles name it here.
@@ -27,15 +29,6 @@ from latenta.weights.projections import (
     mapped,
     shape_of,
 )
-
-
-class Source(Protocol):
-    """What weights were read from, and may have changed since."""
-
-    def copied(self) -> Source | None: ...
-
-    def renewed(self, old: MLAWeights) -> MLAWeights | None: ...
-
 
 _PROJECTIONS = ("q_up", "q_down", "kv_down", "kv_up", "out", "gate")
 FORMS = ("fp8", "int8", "int8_static")
@@ -204,7 +197,7 @@ class MLAWeights:
     def from_module(cls, attention: torch.nn.Module) -> MLAWeights:
         """Views of a transformers attention module's parameters, with its family's conventions.
 
-        An `MLAAttention` made from them follows the module when it is converted or loaded again.
+        An `MLAAttention` made from them reads the module again at each call.
         """
         weights: MLAWeights = PROVIDED["weights_of_module"](attention)
         return weights
@@ -305,6 +298,7 @@ class MLAWeights:
             if (part := getattr(self, name)) is not None:
                 parts[name] = (converted if isinstance(part, RMSNorm) else mapped)(part, convert)
         if self.sink is not None:
+            refresh(self.sink)
             sink = convert(self.sink)
             parts["sink"] = sink if sink.dtype == self.sink.dtype else self.sink.to(sink.device)
         return replace(self, indexer=self.indexer and self.indexer.map(convert), **parts)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from latenta._core.arguments import require
 from latenta._core.library import extension
-from latenta._core.staleness import fingerprint, refresh
+from latenta._core.staleness import fingerprint
 from latenta.weights.compressed import CompressedWeights
 from latenta.weights.mla import MLAWeights
 from latenta.weights.projections import matrix_of
@@ -94,6 +94,26 @@ class PreparedWeights(Generic[Weights]):
     def is_of(self, weights: Weights) -> bool:
         return weights is (self.original or self._weights)
 
+    def follow(self, original: Weights) -> Weights:
+        """`current()` of another original, such as a new reading of the same module.
+
+        If that has the same matrices, their copies are kept, and all else is taken from it.
+        """
+        if self.is_of(original):
+            return self.current()
+        if self.original is None or _state(original) != self._made_from:
+            self._copy(original)
+        else:
+            parts: dict[str, Any] = self._weights.matrices()
+            for name, part in original.matrices().items():
+                if type(part) is type(parts[name]):
+                    parts[name] = part._replace(weight=parts[name].weight)
+                else:  # The copy has been quantised, so its scale is its own.
+                    parts[name] = parts[name]._replace(bias=part.bias)
+            self._weights = original.with_parts(parts)
+        self.original = original
+        return self._weights
+
     def release(self) -> Weights:
         """Lets go of the original, whose changes are then no longer followed."""
         weights, self.original = self.current(), None
@@ -122,6 +142,4 @@ def _matrices(weights: Weights) -> dict[str, Tensor]:
 
 
 def _state(weights: Weights) -> list[Hashable]:
-    matrices = _matrices(weights).values()
-    refresh(*matrices)
-    return [fingerprint(matrix) for matrix in matrices]
+    return [(name, fingerprint(matrix)) for name, matrix in _matrices(weights).items()]

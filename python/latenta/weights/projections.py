@@ -112,6 +112,7 @@ def scales_of(projection: AnyProjection | None) -> list[Tensor | None]:
 
 def mapped(projection: AnyProjection, convert: Callable[[Tensor], Tensor]) -> AnyProjection:
     """Codes and scales follow `convert` to another device, but not to another dtype."""
+    refresh(*projection)
     projection = projection._replace(weight=matrix_of(projection))
 
     def one(field: str, tensor: Tensor) -> Tensor:

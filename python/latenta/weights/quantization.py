@@ -1,9 +1,10 @@
-"""Turns plain weights into their 8-bit forms, and back. None of it runs in a model's steps."""
+"""Turns plain weights into their 8-bit forms, and back."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from latenta._core.provided import PROVIDED
 from latenta._core.staleness import refresh
 from latenta.weights.projections import (
     WEIGHT_BLOCK,
@@ -73,8 +74,15 @@ def to_static_int8(plain: Projection, inputs: Tensor) -> StaticInt8Projection:
 
 
 def folded_zero_point(weight: Tensor, zero_point: Tensor) -> Tensor:
-    """The `int_bias` that takes the inputs' zero point out of the sums again."""
-    return -zero_point.int().reshape(1) * weight.sum(1, dtype=torch.int32)
+    """The `int_bias` that takes the inputs' zero point out of the sums again.
+
+    A layer may need it at each call, so the rows are summed by a product with ones: PyTorch's sum
+    would first widen the whole weight.
+    """
+    ones = weight.new_ones(max(1, *weight.shape), dtype=torch.float32)
+    summing = StaticInt8Projection(weight, ones[: len(weight)], ones[:1])
+    sums: Tensor = PROVIDED["project"](ones[None, : weight.shape[1]], summing)[0]
+    return -zero_point.int().reshape(1) * sums.int()
 
 
 def with_static_input(

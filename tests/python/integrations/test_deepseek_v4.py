@@ -175,3 +175,19 @@ def test_what_it_cannot_do_is_refused_by_name():
     with pytest.raises(UnsupportedError, match="q_b_proj has a hook"):
         ours(TOKENS)
     assert torch.equal(latenta.disable(ours)(TOKENS).logits, stock(TOKENS).logits)
+
+
+def test_the_name_at_load_time_gives_what_enable_gives(tmp_path, kernels):
+    stock, ours = pair()
+    stock.save_pretrained(tmp_path)
+    named = type(stock).from_pretrained(tmp_path, attn_implementation="latenta")
+    assert torch.equal(named(TOKENS, MASKS["left"]).logits, ours(TOKENS, MASKS["left"]).logits)
+    options = {"max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(named.generate(TOKENS[:1], **options), stock.generate(TOKENS[:1], **options))
+    kernels.clear()
+    named.set_attn_implementation("eager")
+    assert_same(named(TOKENS).logits, stock(TOKENS).logits)
+    assert not kernels
+    stock.set_attn_implementation("latenta")
+    with pytest.raises(UnsupportedError, match=r"call latenta\.enable"):
+        stock(TOKENS)

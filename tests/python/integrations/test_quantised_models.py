@@ -10,7 +10,7 @@ from transformers.integrations.finegrained_fp8 import FP8Linear
 
 import latenta
 from latenta import Projection, UnsupportedError
-from latenta.integrations.transformers.swap import MEMORIES
+from latenta.integrations.transformers.copies import PREPARED
 from latenta.weights.quantization import dequantize, to_fp8, to_int8
 from models import assert_logits_close, attention_layers, build, cache_of, padded, tokens
 
@@ -176,7 +176,7 @@ def test_weight_quant_runs_on_8_bits_and_leaves_the_model_as_it_is(quant, kernel
     assert_rounded(ours(ids, position_ids=torch.arange(12)[None], use_cache=False).logits)
     assert_rounded(torch.compile(ours, backend="eager")(ids, use_cache=False).logits)
     assert kernels["mla_preprocess"] >= 8
-    weights = MEMORIES[attention_layers(ours)[0]].prepared.current()
+    weights = PREPARED[attention_layers(ours)[0]].current()
     assert {x.weight.itemsize for x in (weights.q_up, weights.kv_up, weights.out)} == {1}
     assert torch.equal(latenta.disable(ours)(ids).logits, unrounded)
 

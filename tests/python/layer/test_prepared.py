@@ -7,7 +7,7 @@ import torch
 
 import latenta
 from latenta import MLAAttention, MLAWeights, PageAllocator
-from latenta.integrations.transformers.swap import MEMORIES
+from latenta.integrations.transformers.copies import PREPARED
 from latenta.models.synthetic import LayerShape, Random
 from models import assert_logits_close, attention_layers, build, tokens
 from support import assert_accurate, assert_same_bits
@@ -93,8 +93,8 @@ def test_an_enabled_model_prepares_follows_and_lets_go(variant, kernels):
     model, other, ids = build(variant), build(variant, seed=1), tokens(2, 30)
     expected = model(ids).logits
     assert_logits_close(latenta.enable(model, prepare=True)(ids).logits, expected)
-    assert all(MEMORIES[layer].prepared.nbytes > 0 for layer in attention_layers(model))
+    assert all(PREPARED[layer].nbytes > 0 for layer in attention_layers(model))
     model.load_state_dict(other.state_dict())
     assert_logits_close(model(ids).logits, other(ids).logits)
     assert kernels["mla_preprocess"] == 2 * len(attention_layers(model))
-    assert not any(layer in MEMORIES for layer in attention_layers(latenta.disable(model)))
+    assert not any(layer in PREPARED for layer in attention_layers(latenta.disable(model)))

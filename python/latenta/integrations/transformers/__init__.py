@@ -1,7 +1,7 @@
 """Swaps the attention of a transformers model for latenta's, in place.
 
-Only the attention modules' `forward` changes. Modules, parameters and the configuration stay as
-they are, so the model saves, loads and converts as before.
+The attention modules get another `forward`, and the model's own is guarded. Modules, parameters and
+the configuration stay as they are, so the model saves, loads and converts as before.
 """
 
 from collections.abc import Callable
@@ -17,14 +17,15 @@ from latenta.backends.interface import kind_of
 from latenta.backends.runtime import cuda_architectures
 from latenta.cache.entries import stored_dtype
 from latenta.integrations.transformers import batching
+from latenta.integrations.transformers.copies import PREPARED
 from latenta.integrations.transformers.registration import register_with_transformers
 from latenta.integrations.transformers.swap import (
-    MEMORIES,
     Swap,
     can_swap,
     is_ours,
     swap_in,
     swap_out,
+    unwrap,
 )
 from latenta.integrations.transformers.version import require_transformers
 from latenta.layer.options import Options
@@ -95,7 +96,9 @@ def enable(
             f"enable: {asked[0]} is not supported, as {type(model).__name__} has no MLA layer"
         )
     require_transformers("enable")
-    from latenta.integrations.transformers import decoder, deepseek_v4, forward
+    from transformers import PreTrainedModel
+
+    from latenta.integrations.transformers import decoder, deepseek_v4, forward, guard
 
     for layer in mla:
         forward.check_supported(layer, options)
@@ -117,6 +120,9 @@ def enable(
     for module in model.modules() if v4 else ():
         if type(module).__name__ == "DeepseekV4Model":
             deepseek_v4.attach(module)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            guard.attach(module)
     return model
 
 
@@ -125,8 +131,9 @@ def disable(model: Model) -> Model:
     require("disable", nn.Module, model=model)
     for module in model.modules():
         swap_out(module)
-        MEMORIES.pop(module, None)
+        PREPARED.pop(module, None)
         batching.detach(module)
+        unwrap(module)
         _unhook(module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs)
         flags = module._forward_hooks_with_kwargs, module._forward_hooks_always_called
         _unhook(module._forward_hooks, *flags)

@@ -27,3 +27,9 @@ def cache_in(arguments: dict[str, Any]) -> Any:
     """transformers renamed this argument."""
     past = arguments.get("cache")
     return arguments.get("past_key_values") if past is None else past
+
+
+def rounds_by_default(module: Any) -> bool:
+    """transformers' own attention rounds probabilities to 16 bits; a configuration may opt out."""
+    config = getattr(module, "__dict__", {}).get("config")
+    return config is None or bool(config.__dict__.get("round_probabilities", True))

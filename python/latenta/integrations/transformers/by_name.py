@@ -1,4 +1,4 @@
-"""Gives an MLA model under `attn_implementation="latenta"` what `enable` would.
+"""Gives an MLA or DeepSeek-V4 model under `attn_implementation="latenta"` what `enable` would.
 
 transformers hands an attention function expanded keys, which is too late. It has no hook for a
 whole layer, so this uses PyTorch's hook on modules as they are put together.
@@ -12,13 +12,8 @@ import torch
 from latenta.integrations.transformers import batching
 from latenta.integrations.transformers.swap import NAME, Swap, can_swap, swap_in, was_swapped
 from latenta.layer.options import Options
+from latenta.models.deepseek_v4 import is_v4_attention
 from latenta.models.families import is_known
-
-
-def rounds_by_default(module: Any) -> bool:
-    """transformers' own attention rounds probabilities to 16 bits; a configuration may opt out."""
-    config = getattr(module, "__dict__", {}).get("config")
-    return config is None or bool(config.__dict__.get("round_probabilities", True))
 
 
 def when_built(parent: Any, name: str, child: Any) -> None:
@@ -26,17 +21,25 @@ def when_built(parent: Any, name: str, child: Any) -> None:
     config = parent.__dict__.get("config")
     if getattr(config, "_attn_implementation", None) != NAME or child is None:
         return
-    if not (layers := [module for module in child.modules() if is_known(module)]):
-        return
-    from latenta.integrations.transformers import decoder, forward
+    from transformers import PreTrainedModel
 
-    batching.attach(parent)
-    if name == "layers" and not any(map(was_swapped, layers)) and all(map(can_swap, layers)):
+    from latenta.integrations.transformers import decoder, deepseek_v4, forward, guard
+
+    # An encoder keeps no cache.
+    has_cache = getattr(config, "is_decoder", True) or hasattr(parent, "generate")
+    if has_cache and isinstance(parent, PreTrainedModel):
+        guard.attach(parent)
+    mla = [module for module in child.modules() if is_known(module)]
+    layers = mla or [module for module in child.modules() if is_v4_attention(module)]
+    if mla:
+        batching.attach(parent)
+    if name != "layers" or not layers or any(map(was_swapped, layers)):
+        return
+    if all(map(can_swap, layers)):
+        function = forward.forward_or_stock if mla else deepseek_v4.forward_by_name
         for layer in layers:
-            options = Options(round_probabilities=rounds_by_default(layer))
-            swap_in(layer, Swap(forward.forward_or_stock, options, by_name=True))
-        if not decoder.is_attached(parent):
-            decoder.attach(parent)
+            swap_in(layer, Swap(function, Options(), by_name=True))
+        (decoder if mla else deepseek_v4).attach(parent)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

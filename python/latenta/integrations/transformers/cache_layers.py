@@ -73,7 +73,6 @@ class GrowingLayer(DynamicLayer):
         length = self.get_seq_length()
         total = length + hidden.shape[1]
         converts = length > 0 and self.layout is None and layout is not None
-        plain = (self.keys, self.values) if converts else None
         if length == 0 or converts:
             self.layout, self._packed = layout, None
         if not self._can_grow(length, total):
@@ -88,8 +87,7 @@ class GrowingLayer(DynamicLayer):
                     target.copy_(source)
         assert self._packed is not None
         assert self._cache is not None
-        commit, undo = partial(self._show, total), partial(self._undo, length, plain)
-        return Rows(self._cache, self._packed.shape[2], length, True, commit, undo)
+        return Rows(self._cache, self._packed.shape[2], length, True, partial(self._show, total))
 
     @property
     def by_token(self) -> tuple[Tensor, ...]:
@@ -98,14 +96,11 @@ class GrowingLayer(DynamicLayer):
         assert self._cache is not None
         return self._packed.transpose(1, 2).tensor_split([self._cache.latent_dim], 3)
 
-    def _undo(self, length: int, plain: tuple[Tensor, Tensor] | None) -> None:
-        if length == 0:
-            self.reset()
-        elif plain is None:
-            self._show(length)
-        else:
-            self.layout = self._packed = self._cache = None
-            self.keys, self.values = plain
+    def drop_buffer(self) -> None:
+        """After an interruption in `open`, only `keys` and `values` can be trusted."""
+        self._packed = self._cache = None
+        if self.keys.dtype != torch.uint8:
+            self.layout = None
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         """Only the stock model calls this, and it needs plain values."""
@@ -196,11 +191,7 @@ class GrowingSparseLayer(GrowingLayer, indexer_keys.StockLayer):  # type: ignore
             rows.commit()
             indexer_keys.hold_keys(self, buffer[:, :total])
 
-        def undo() -> None:
-            indexer_keys.hold_keys(self, buffer[:, : rows.past])
-            rows.undo()
-
-        return rows._replace(commit=commit, undo=undo, key_cache=indexer_keys.key_cache_of(buffer))
+        return rows._replace(commit=commit, key_cache=indexer_keys.key_cache_of(buffer))
 
     def _allocate(
         self, like: Tensor, rows: tuple[int, int], total: int, latent: int, rope: int

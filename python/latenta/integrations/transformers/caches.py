@@ -21,7 +21,7 @@ from latenta.integrations.transformers.cache_layers import (
     GrowingSparseLayer,
     QuantisedStaticLayer,
 )
-from latenta.integrations.transformers.compressed_caches import Stream, restorer_of
+from latenta.integrations.transformers.compressed_caches import Stream
 from latenta.integrations.transformers.rows import Rows, RowShape, cache_of, passing_rows, rows_of
 
 
@@ -103,17 +103,13 @@ def shared_rows(source: Rows, past: Any, index: int, hidden: Tensor, shape: RowS
 
 
 def with_pooled_keys(rows: Rows, layer: Any, hidden: Tensor, counts: Tensor, form: Any) -> Rows:
-    stream, restore = Stream(layer, "indexer", hidden, counts, form), restorer_of(layer)
+    stream = Stream(layer, "indexer", hidden, counts, form)
 
     def commit() -> None:
         rows.commit()
         stream.commit()
 
-    def undo() -> None:
-        restore()
-        rows.undo()
-
-    return rows._replace(commit=commit, undo=undo, pooled=stream)
+    return rows._replace(commit=commit, pooled=stream)
 
 
 def _sliding_rows(layer: Any, hidden: Tensor, shape: RowShape) -> Rows:
@@ -126,7 +122,7 @@ def _sliding_rows(layer: Any, hidden: Tensor, shape: RowShape) -> Rows:
         part[:, :, :held] = kept[:, :, -held:]
     cache = cache_of(packed.view(-1, 1, packed.shape[3]), None, shape.latent)
     commit = partial(layer.update, *(part[:, :, held:] for part in parts))
-    return Rows(cache, held + new, held, True, commit, restorer_of(layer), forgotten=length - held)
+    return Rows(cache, held + new, held, True, commit, forgotten=length - held)
 
 
 Kinds = Mapping[int, tuple[bool, int | None]]  # By layer: whether it is sparse, and its window
@@ -175,22 +171,15 @@ def _check_contents(layer: Any, batch: int, shape: RowShape) -> None:
 def _static_rows(
     layers: list[Any], index: int, length: int, new: int, layout: EntryLayout | None
 ) -> Rows:
-    before = layer = layers[index]
+    layer = layers[index]
     if length + new > (capacity := layer.keys.shape[2]):
         raise ValueError(
             f"latenta: the StaticCache must have room for {length + new} tokens, got {capacity}"
         )
     if layout is not None and getattr(layer, "layout", None) is None:
         layer = layers[index] = QuantisedStaticLayer(layer, layout, length)
-    if length == 0:  # An empty layer is as good as another, so the plain one may be freed.
-        before = layer
-
-    def undo() -> None:
-        layers[index] = before
-        before.cumulative_length.fill_(length)
-
     rows = rows_of(layer.keys, layer.values, length, getattr(layer, "layout", None))
-    return rows._replace(commit=lambda: layer.cumulative_length.add_(new), undo=undo)
+    return rows._replace(commit=lambda: layer.cumulative_length.add_(new))
 
 
 # As pickles of version 0.1.0 name them

@@ -4,8 +4,6 @@ Their entries are used in place. The window and the compressors' tails are short
 copies of them with room for its new tokens. The cache stays what the stock model would hold.
 """
 
-from collections.abc import Callable
-from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -154,19 +152,6 @@ class OpenLayer:
         self.layer.update(new_rows, new_rows)
         for stream in self.streams.values():
             stream.commit()
-
-
-def restorer_of(layer: Any) -> Callable[[], None]:
-    """Takes back all that was not written in place."""
-    state = {name: copy(x) if isinstance(x, dict) else x for name, x in vars(layer).items()}
-    for name, records in state.get("compression_history", {}).items():
-        state["compression_history"][name] = [*records]
-
-    def restore() -> None:
-        vars(layer).clear()
-        vars(layer).update(state)
-
-    return restore
 
 
 def _checked(name: str, held: Tensor, like: Tensor) -> Tensor:

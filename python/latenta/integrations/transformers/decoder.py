@@ -1,13 +1,15 @@
-"""Hooks around a decoder, which give its layers one step to share and take a failed one back."""
+"""A hook before a decoder, which gives its layers one step to share."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.cache_utils import Cache
 
 from latenta._core.errors import UnsupportedError
-from latenta.integrations.transformers import paged
+from latenta.integrations.transformers import guard, paged, rewinding
 from latenta.integrations.transformers.arguments import by_name, cache_in
 from latenta.integrations.transformers.caches import Kinds, check_usable, why_unusable
 from latenta.integrations.transformers.masks import read_mask
@@ -23,13 +25,9 @@ def is_placeholder(mask: Any) -> bool:
     return isinstance(mask, Tensor) and mask.shape == (0, 0, 0, 0)
 
 
-def is_attached(decoder: nn.Module) -> bool:
-    return before_decoder in decoder._forward_pre_hooks.values()
-
-
-def attach(decoder: nn.Module) -> None:
-    decoder.register_forward_pre_hook(before_decoder, with_kwargs=True)
-    decoder.register_forward_hook(after_decoder, with_kwargs=True, always_call=True)
+def attach(decoder: nn.Module, hook: Callable[..., Any] | None = None) -> None:
+    if (hook := hook or before_decoder) not in decoder._forward_pre_hooks.values():
+        decoder.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def is_decoder(module: nn.Module) -> bool:
@@ -120,7 +118,9 @@ def before_decoder(
 
 
 def after_decoder(decoder: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-    """Without an output something has raised, and the layers before it must not stay ahead."""
-    if output is None and (step := kwargs.get(STEP)) is not None:
-        for undo in reversed(step.undos):
-            undo()
+    """Models that version 0.2.0 pickled have this hook, and get their guard at their first pass."""
+    if torch.compiler.is_compiling() or guard.is_attached(decoder):
+        return
+    guard.attach(decoder)
+    if output is None and isinstance(past := cache_in(kwargs), Cache):
+        rewinding.refuse(past)

@@ -1,6 +1,5 @@
 """What an enabled DeepSeek-V4 model runs in place of its attention."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -16,27 +15,19 @@ from latenta._core.errors import UnsupportedError
 from latenta._core.gradients import fail_in_backward
 from latenta._core.types import CompressedQueries
 from latenta.cache.paged import LatentCache
-from latenta.integrations.transformers.arguments import by_name, cache_in
-from latenta.integrations.transformers.compressed_caches import Columns, OpenLayer, restorer_of
-from latenta.integrations.transformers.decoder import STEP, after_decoder
-from latenta.integrations.transformers.remembered import remembered
+from latenta.integrations.transformers import decoder as hooks
+from latenta.integrations.transformers.arguments import by_name, cache_in, rounds_by_default
+from latenta.integrations.transformers.compressed_caches import Columns, OpenLayer
+from latenta.integrations.transformers.copies import as_asked
+from latenta.integrations.transformers.decoder import STEP
 from latenta.integrations.transformers.swap import swap_of
 from latenta.layer.compressed import stages
 from latenta.layer.compressed.step import CompressedBatch, CompressedCaches
 from latenta.layer.options import Options
-from latenta.models.deepseek_v4 import compressed_weights_of, plain_tensors
+from latenta.models.deepseek_v4 import compressed_weights_of
 from latenta.models.modules import is_causal
 from latenta.models.rope_tables import angle_table
 from latenta.weights.compressed import CompressedWeights
-
-
-class _Step:
-    """What the layers of one forward pass share."""
-
-    def __init__(self, columns: Columns) -> None:
-        self.columns = columns
-        self.undos: list[Callable[[], object]] = []
-        self.angles: dict[tuple[Any, ...], tuple[Tensor, Tensor | None]] = {}
 
 
 def _refuse(problem: str) -> UnsupportedError:
@@ -60,8 +51,7 @@ def _check_request(attention: Any, arguments: dict[str, Any]) -> None:
 
 
 def attach(decoder: nn.Module) -> None:
-    decoder.register_forward_pre_hook(before_decoder, with_kwargs=True)
-    decoder.register_forward_hook(after_decoder, with_kwargs=True, always_call=True)
+    hooks.attach(decoder, before_decoder)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -118,7 +108,7 @@ def before_decoder(
     if not all(enabled):
         raise _refuse("enabling only some layers")
     counts, new = _counts(decoder, arguments)
-    arguments[STEP] = _Step(Columns.of(counts, new, decoder.config.sliding_window))
+    arguments[STEP] = Columns.of(counts, new, decoder.config.sliding_window)
     compresses = any(kind != "sliding_attention" for kind in decoder.config.layer_types)
     arguments["attention_mask"] = {"compression": counts} if compresses else {}
     return (), arguments
@@ -127,17 +117,11 @@ def before_decoder(
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _forward(attention: Any, options: Options, arguments: dict[str, Any]) -> Tensor:
     _check_request(attention, arguments)
-    step: _Step | None = arguments.get(STEP)
-    if step is None:
+    columns: Columns | None = arguments.get(STEP)
+    if columns is None:
         raise _refuse("calling an attention module without its enabled model")
-    tensors = list(plain_tensors("latenta", attention).values())
-    numbers = (
-        attention.scaling,
-        getattr(getattr(attention.compressor, "indexer", None), "index_topk", 0),
-    )
-    weights = remembered(
-        attention, options, numbers, tensors, partial(compressed_weights_of, "latenta", attention)
-    )
+    _check_mask(arguments.get("attention_mask"), columns)
+    weights = as_asked(attention, options, compressed_weights_of("latenta", attention))
     hidden = arguments["hidden_states"]
     if under_autocast(hidden) and attention.kv_proj.weight.itemsize > 1:
         hidden = hidden.to(attention.kv_proj.weight.dtype)
@@ -147,11 +131,10 @@ def _forward(attention: Any, options: Options, arguments: dict[str, Any]) -> Ten
     else:
         layer = past.layers[attention.layer_idx]
     with torch.no_grad(), without_autocast(hidden):
-        columns = step.columns
         if columns.counts.device != hidden.device:
             columns = Columns.of(columns.counts.to(hidden.device), columns.new, weights.window)
         opened = OpenLayer(layer, weights, hidden, columns)
-        cos_sin, entry_positions = _angles(attention, arguments, step, columns)
+        cos_sin, entry_positions = _angles(attention, arguments, columns)
         batch = columns.batch
         if weights.rate:
             table = opened.streams["compressor"].state_table()
@@ -167,7 +150,6 @@ def _forward(attention: Any, options: Options, arguments: dict[str, Any]) -> Ten
             switches,
         )
         if past is not None:
-            step.undos.append(restorer_of(layer))
             opened.commit()
     return out.view(*hidden.shape[:2], -1).to(arguments["hidden_states"].dtype)
 
@@ -180,33 +162,52 @@ def attention_forward(
     return fail_in_backward(out, chain([arguments["hidden_states"]], attention.parameters())), None
 
 
+def forward_by_name(attention: Any, options: Options, /, *args: Any, **kwargs: Any) -> Any:
+    options = options._replace(round_probabilities=rounds_by_default(attention))
+    return attention_forward(attention, options, *args, **kwargs)
+
+
+def _check_mask(masks: Any, columns: Columns) -> None:
+    """A layer computes with the model's mask, as `before_decoder` passed it on."""
+    is_models = isinstance(masks, dict) and all(
+        name == "compression" and (x is columns.counts or x.cpu().equal(columns.counts.cpu()))
+        for name, x in masks.items()
+    )
+    if not is_models:
+        raise _refuse("giving one layer an attention_mask of its own")
+
+
 def _table(embeddings: tuple[Tensor, Tensor], rows: int) -> Tensor:
     return angle_table(embeddings, repeated=True).expand(rows, -1, -1).flatten(0, 1)
 
 
 def _angles(
-    attention: Any, arguments: dict[str, Any], step: _Step, columns: Columns
+    attention: Any, arguments: dict[str, Any], columns: Columns
 ) -> tuple[Tensor, Tensor | None]:
     """A row for each token, then for each group that may close; and each real token's group."""
     compressor, counts = attention.compressor, columns.counts
-    rate = 0 if compressor is None else compressor.compress_rate
-    if (key := (attention.rope_layer_type, rate, counts.device)) not in step.angles:
-        embeddings = arguments["position_embeddings"][attention.rope_layer_type]
-        table, rows = _table(embeddings, len(counts)), None
-        if compressor is not None:
-            arange, before = (
-                partial(torch.arange, device=counts.device),
-                columns.groups_before(rate),
-            )
-            groups = -(-columns.new // rate)
-            own = compressor.rotary_emb(embeddings[0], (before + arange(groups)) * rate, "compress")
-            first = len(table) + arange(len(counts))[:, None] * groups - before
-            rows = (first + counts[:, -columns.new - 1 : -1] // rate).flatten()[
-                columns.batch.positions
-            ]
-            table = torch.cat([table, _table(own, len(counts))])
-        step.angles[key] = table, rows
-    return step.angles[key]
+    embeddings = arguments["position_embeddings"][attention.rope_layer_type]
+    table = _table(embeddings, len(counts))
+    if compressor is None:
+        return table, None
+    rate, arange = compressor.compress_rate, partial(torch.arange, device=counts.device)
+    before, groups = columns.groups_before(rate), -(-columns.new // rate)
+    starts = (before + arange(groups)) * rate
+    own = compressor.rotary_emb(embeddings[0], starts, "compress")
+    if compressor.indexer is not None:
+        _check_indexer_angles(compressor.indexer, starts, own)
+        _check_indexer_angles(compressor.indexer, arguments["position_ids"], embeddings)
+    first = len(table) + arange(len(counts))[:, None] * groups - before
+    rows = (first + counts[:, -columns.new - 1 : -1] // rate).flatten()[columns.batch.positions]
+    return torch.cat([table, _table(own, len(counts))]), rows
+
+
+def _check_indexer_angles(indexer: Any, positions: Tensor, used: tuple[Tensor, Tensor]) -> None:
+    """The stock indexer has a rotary module of its own, and a layer here has one table."""
+    own = torch.stack(indexer.rotary_emb(used[0], positions, "compress"))
+    rounding = max(2 * torch.finfo(own.dtype).eps, 1e-5)
+    if (own - torch.stack(used)).abs().gt(rounding).any():
+        raise _refuse("an indexer whose rotary_emb gives other angles than its layer has")
 
 
 def _run(

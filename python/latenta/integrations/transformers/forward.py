@@ -13,12 +13,13 @@ from latenta._core.autocast import under_autocast, without_autocast
 from latenta._core.errors import UnsupportedError
 from latenta._core.gradients import fail_in_backward
 from latenta.integrations.transformers import indexer_keys, paged, traced
-from latenta.integrations.transformers.arguments import by_name, cache_in
+from latenta.integrations.transformers.arguments import by_name, cache_in, rounds_by_default
 from latenta.integrations.transformers.caches import (
     open_rows,
     shared_rows,
     with_pooled_keys,
 )
+from latenta.integrations.transformers.copies import as_asked
 from latenta.integrations.transformers.decoder import STEP, is_placeholder
 from latenta.integrations.transformers.decoder import before_decoder as before_decoder  # In pickles
 from latenta.integrations.transformers.masks import read_mask
@@ -32,7 +33,6 @@ from latenta.integrations.transformers.parts import (
     projected,
 )
 from latenta.integrations.transformers.passes import Layer, assembled, run_passes
-from latenta.integrations.transformers.remembered import remembered
 from latenta.integrations.transformers.requests import check_request
 from latenta.integrations.transformers.rows import Rows, RowShape
 from latenta.integrations.transformers.step import Plan, Step, Tokens, plan_padded
@@ -75,6 +75,7 @@ def attention_forward(
 
 def forward_or_stock(attention: Any, options: Options, /, *args: Any, **kwargs: Any) -> Any:
     """Under `attn_implementation="latenta"`, the stock layer takes what the whole layer cannot."""
+    options = options._replace(round_probabilities=rounds_by_default(attention))
     if is_placeholder(by_name(attention, args, kwargs).get("attention_mask")):
         return attention_forward(attention, options, *args, **kwargs)
     return _try_forward(attention, options, args, kwargs)
@@ -191,21 +192,13 @@ class _Call:
             )
             layer = layer._replace(expand=partial(call, self.attention, self.parts, KV_UP))
         if self.parts.is_fused:
-            known = self.options, layer.traits, list(layer.tensors.values())
-            layer = layer._replace(
-                weights=remembered(self.attention, *known, partial(assembled, layer))
-            )
+            layer = layer._replace(weights=as_asked(self.attention, self.options, assembled(layer)))
         self.step.ran_eagerly = True
         with without_autocast(self.hidden):
             rows = self._open()
-            self.step.undos.append(rows.undo)
-            try:
-                tokens = self.hidden.flatten(0, 1)
-                tokens = tokens if tokens.stride(1) == 1 else tokens.contiguous()
-                out = run_passes(layer, tokens, rows, self._plan(rows))
-            except BaseException:
-                self.step.undos.pop()()
-                raise
+            tokens = self.hidden.flatten(0, 1)
+            tokens = tokens if tokens.stride(1) == 1 else tokens.contiguous()
+            out = run_passes(layer, tokens, rows, self._plan(rows))
             rows.commit()
         return out
 
@@ -242,16 +235,22 @@ class _Call:
         return pad(real.to(device).cumsum(1), (1, 0))
 
     def _plan(self, rows: Rows) -> Plan:
-        key = rows.capacity, rows.past, self.hidden.device, self.shape.window, self.shape.is_sparse
+        (batch, new), traits, cos_sin = self.hidden.shape[:2], self.traits, self._cos_sin()
 
         def make() -> Plan:
             if paged.is_paged(self.past):
-                step = self.attention.layer_idx, self.arguments, self._cos_sin(), self.traits
+                step = self.attention.layer_idx, self.arguments, cos_sin, traits
                 return paged.plan_pages(self.past, *step)
-            batch, new = self.hidden.shape[:2]
-            return plan_padded(rows, batch, new, self._tokens(), self.traits)
+            return plan_padded(rows, batch, new, self._tokens(), traits)
 
-        return self.step.plan(key, self._mask()[0], make)
+        # A hook may give each layer other arguments, or change them in place.
+        mask, is_decoders = self._mask()
+        reads_positions = traits.position_scaling is not None or not rows.kept
+        positions = self.arguments.get("position_ids") if reads_positions else None
+        key = rows.capacity, rows.past, batch, new, self.hidden.device, is_decoders
+        settings = traits.window, traits.position_scaling, self.shape.is_sparse
+        plan = self.step.plan((key, settings), [None if is_decoders else mask, positions], make)
+        return plan._replace(cos_sin=cos_sin.expand(batch, new, -1).flatten(0, 1))
 
 
 _outside_graph = torch.compiler.disable(

@@ -4,17 +4,21 @@ It takes the masks that transformers builds for SDPA, and gives them the same me
 """
 
 import sys
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from latenta._core.errors import UnsupportedError
 from latenta._core.gradients import fail_in_backward
 from latenta.integrations.transformers import by_name
+from latenta.integrations.transformers.arguments import rounds_by_default
 from latenta.integrations.transformers.key_ranges import KeyRanges, read_ranges
+from latenta.integrations.transformers.snapshots import Snapshot
 from latenta.integrations.transformers.version import require_transformers
+from latenta.models.deepseek_v4 import is_v4_attention
 from latenta.models.families import is_mla
 from latenta.ops.attention import padded_attention, varlen_attention
 
@@ -29,9 +33,8 @@ _REFUSED = {
     "read_index": "a paged cache",
 }
 
-# On the masks that `build_mask` made: all layers get the same one, so it is read only once.
-_RANGES = "_latenta_ranges"
-_SHARED = "_latenta_shared"  # On others: the last layer that read it, and those ranges
+# All layers of a step get the same mask, and comparing it costs less than reading it again.
+_ranges: Any = WeakIdKeyDictionary()
 
 
 @cache
@@ -58,9 +61,6 @@ def build_mask(*args: Any, **options: Any) -> Tensor | None:
     if not _relies_on_is_causal(config_type):
         options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     mask: Tensor | None = sdpa_mask(*args, **options)
-    if mask is not None:
-        mask = mask.contiguous()  # Or `generate` would make an unmarked copy
-        setattr(mask, _RANGES, {})
     return mask
 
 
@@ -90,9 +90,14 @@ def attention(
     """From [B, H, Q, D] queries and [B, Hkv, K, D] keys and values to [B, Q, H, D]."""
     if is_mla(module):
         by_name.when_run(module)
+    elif is_v4_attention(module):
+        raise UnsupportedError(
+            'latenta: DeepSeek-V4 takes attn_implementation="latenta" only as it is loaded; '
+            "call latenta.enable(model)"
+        )
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if "round_probabilities" not in options:
-        options["round_probabilities"] = by_name.rounds_by_default(module)
+        options["round_probabilities"] = rounds_by_default(module)
     arguments = (query, key, value, attention_mask, dropout, scaling, bool(causal), options)
     # A decode step of a small model is so short that even unused wrappers would show.
     attend = _attend_outside_graph if torch.compiler.is_compiling() else _attend
@@ -107,17 +112,8 @@ def in_place_of_sdpa(
     module: Any, inputs: tuple[Tensor, Tensor, Tensor, Any], options: dict[str, Any]
 ) -> tuple[Tensor, None]:
     """SDPA knows a window and packed sequences by its mask alone."""
-    query, key, value, mask = inputs
-    if isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[2] > 1:
-        # All layers get the same mask, but it may be a caller's, who changes it between steps.
-        view = vars(mask).get(_SHARED)
-        if view is None or view[0] >= module.layer_idx:
-            view = -1, {}
-        vars(mask)[_SHARED] = module.layer_idx, view[1]
-        mask = mask.view_as(mask)
-        setattr(mask, _RANGES, view[1])
     options |= {"sliding_window": None, "cu_seq_lens_q": None}
-    return attention(module, query, key, value, mask, **options)
+    return attention(module, *inputs, **options)
 
 
 def _attend(
@@ -148,10 +144,7 @@ def _attend(
     window, rounds = options.get("sliding_window"), options["round_probabilities"]
     window = window if window is not None and keys > window else None
     if mask is not None:
-        known, shape = getattr(mask, _RANGES, {}), (batch, queries, keys)
-        if shape not in known:
-            known[shape] = read_ranges(mask, *shape)
-        out = _masked(q, k, v, scale, sink, rounds, known[shape])
+        out = _masked(q, k, v, scale, sink, rounds, _ranges_of(mask, (batch, queries, keys)))
     elif window is not None and not causal:
         raise UnsupportedError(
             f"latenta: a sliding window of {window} over {keys} keys needs its mask"
@@ -172,12 +165,11 @@ def _attend(
             round_probabilities=rounds,
         ).out
     else:
-        lengths = _recent_even_lengths if device == "cpu" and type(q) is Tensor else _even_lengths
         out = padded_attention(
             q,
             k,
             v,
-            *lengths(batch, queries, keys, causal, q.device),
+            *_even_lengths(batch, queries, keys, causal, q.device),
             None,
             scale,
             causal,
@@ -205,9 +197,14 @@ def _even_lengths(
     )
 
 
-# All layers of a step ask for the same. Only real CPU tensors are kept: a GPU's belong to one
-# stream or graph, and a tracer's to one trace.
-_recent_even_lengths = lru_cache(maxsize=4)(_even_lengths)
+def _ranges_of(mask: Tensor, shape: tuple[int, int, int]) -> KeyRanges:
+    known: tuple[Any, Snapshot, KeyRanges] | None = (
+        _ranges.get(mask) if isinstance(mask, Tensor) else None
+    )
+    if known is None or known[0] != shape or not known[1].matches(mask):
+        ranges = read_ranges(mask, *shape)
+        known = _ranges[mask] = shape, Snapshot(mask), ranges
+    return known[2]
 
 
 def _masked(

@@ -42,7 +42,6 @@ class Rows(NamedTuple):
     past: int  # Columns in use before the step
     kept: bool  # Whether the cache outlives the step
     commit: Callable[[], object] = lambda: None  # Makes the step's tokens part of the cache
-    undo: Callable[[], object] = lambda: None  # Leaves the cache as it was before the step
     key_cache: LatentCache | None = None  # Of an indexer, with as many slots
     forgotten: int = 0  # Columns before the first, which a sliding layer no longer has
     pooled: Stream | None = None  # In the place of `key_cache`

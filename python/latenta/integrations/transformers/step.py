@@ -12,6 +12,7 @@ from latenta._core.errors import UnsupportedError
 from latenta.integrations.transformers import indexer_keys
 from latenta.integrations.transformers.masks import Layout, read_mask
 from latenta.integrations.transformers.rows import Rows
+from latenta.integrations.transformers.snapshots import Snapshot
 from latenta.layer.batch import Batch
 from latenta.models.families import Traits
 from latenta.weights.mla import query_scale_of
@@ -34,14 +35,14 @@ class Step:
         self.top_k: int | None = None  # Of the last indexer that ran
         self.latents: dict[int, Rows] = {}  # By R, those that later layers share
         self.ran_eagerly = False  # Whether a layer has, outside any graph
-        self.undos: list[Callable[[], object]] = []
-        self._plans: dict[Hashable, tuple[Plan, Any]] = {}
+        self._plans: dict[Hashable, tuple[Plan, list[Snapshot]]] = {}
 
-    def plan(self, key: Hashable, source: Any, make: Callable[[], Plan]) -> Plan:
-        """`source` is the tensor that `make` reads. It is kept, so that its id stays its own."""
-        if (key, id(source)) not in self._plans:
-            self._plans[key, id(source)] = make(), source
-        return self._plans[key, id(source)][0]
+    def plan(self, key: Hashable, sources: list[Any], make: Callable[[], Plan]) -> Plan:
+        """`sources` are those of a layer's arguments that `make` reads, but for the angles."""
+        known = self._plans.get(key)
+        if known is None or not all(map(Snapshot.matches, known[1], sources)):
+            known = self._plans[key] = make(), [Snapshot(source) for source in sources]
+        return known[0]
 
 
 class Tokens(NamedTuple):

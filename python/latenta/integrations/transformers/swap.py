@@ -1,19 +1,16 @@
-"""Puts a function of latenta's in the place of a module's `forward`, and takes it out again."""
+"""Puts a function of latenta's in the place of a module's method, and takes it out again."""
 
 import weakref
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from latenta.layer.options import Options
 from latenta.models.modules import is_own_forward, is_wrapped_by_accelerate
 
 NAME = "latenta"  # As an `attn_implementation`
 _STATE = "_latenta"
-
-# What is kept for each swapped module. Not on the module, or its copies would take it along.
-MEMORIES: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class Swap(NamedTuple):
@@ -54,7 +51,7 @@ def is_ours(function: Any) -> bool:
     return str(getattr(function, "__globals__", {}).get("__package__")) == __package__
 
 
-def _slot(module: Any) -> str:
+def slot_of(module: Any) -> str:
     """Inside accelerate's wrapper, which brings inputs and offloaded weights to the device."""
     return "_old_forward" if is_wrapped_by_accelerate(module) else "forward"
 
@@ -74,7 +71,7 @@ def was_swapped(module: Any) -> bool:
 
 
 def _is_replaceable(module: Any) -> bool:
-    forward = module.__dict__.get(_slot(module))
+    forward = module.__dict__.get(slot_of(module))
     return forward is None or is_ours(forward) or is_own_forward(module, forward)
 
 
@@ -85,12 +82,12 @@ def can_swap(module: Any) -> bool:
 
 def swap_in(module: Any, swap: Swap) -> None:
     if _is_replaceable(module):
-        module.__dict__[_slot(module)] = WeakMethod(_dispatch, module)
+        module.__dict__[slot_of(module)] = WeakMethod(_dispatch, module)
     module.__dict__[_STATE] = swap
 
 
 def swap_out(module: Any) -> None:
-    state, slot = module.__dict__, _slot(module)
+    state, slot = module.__dict__, slot_of(module)
     if not is_ours(state.get(slot)):
         if was_swapped(module):  # A wrapper holds `_dispatch`, so `swap_in` will work again.
             state[_STATE] = None
@@ -100,3 +97,44 @@ def swap_out(module: Any) -> None:
         del state[slot]
     else:
         state[slot] = MethodType(type(module).forward, module)
+
+
+class Wrapper:
+    """Stands in for a method of the module that holds it, around any stranger's wrapper."""
+
+    __slots__ = ("inner", "module")
+    method: ClassVar[str]
+
+    def __init__(self, module: Any, inner: Callable[..., Any] | None) -> None:
+        self.module: Callable[[], Any] = weakref.ref(module)  # A strong one would be a cycle.
+        self.inner = inner
+
+    @classmethod
+    def attach(cls, module: Any) -> None:
+        slot = slot_of(module) if cls.method == "forward" else cls.method
+        if not isinstance(inner := vars(module).get(slot), cls):
+            vars(module)[slot] = cls(module, None if is_own_forward(module, inner) else inner)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """transformers reads the parameters of `forward`."""
+        module = self.module()
+        return self.inner or MethodType(getattr(type(module), self.method), module)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__code__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.module(), self.inner)
+
+
+def unwrap(module: Any) -> None:
+    """Takes each `Wrapper` off a module."""
+    state = vars(module)
+    for slot in [slot for slot, value in state.items() if isinstance(value, Wrapper)]:
+        if slot == state[slot].method and state[slot].inner is None:
+            del state[slot]
+        else:
+            state[slot] = state[slot].__wrapped__

@@ -85,21 +85,16 @@ class Fused:
 
     def __init__(self, layer: Any) -> None:
         self.layer = layer
-        self._weights: tuple[list[int], MLAWeights] | None = None
         for projection in _projections(layer):
             projection._cpu_skip_gemm_dispatch = True  # Or vLLM packs the weight, and drops it.
 
     def __call__(
         self, hidden: Tensor, cache: LatentCache, batch: Batch, heads: HeadWeights, absorb: bool
     ) -> Queries:
-        # vLLM may move weights, to load them again or to offload them.
-        places = [x.weight.data_ptr() for x in _projections(self.layer)]
-        if self._weights is None or self._weights[0] != places:
-            self._weights = places, self._read_weights(heads)
         rope = self.layer.rotary_emb
         return mla_preprocess(
             hidden,
-            self._weights[1],
+            self._read_weights(heads),
             None if rope is None else rope.cos_sin_cache,
             batch.positions,
             cache,
@@ -109,16 +104,18 @@ class Fused:
         )
 
     def _read_weights(self, heads: HeadWeights) -> MLAWeights:
+        """vLLM may move weights between steps, to load them again or to offload them."""
         layer, rank = self.layer, self.layer.q_lora_rank
         down, up = _projections(layer)
 
         def rows(linear: Any, part: slice) -> Projection:
             return Projection(
-                linear.weight[part], None if linear.bias is None else linear.bias[part]
+                linear.weight.detach()[part],
+                None if linear.bias is None else linear.bias.detach()[part],
             )
 
         def norm(module: Any) -> RMSNorm:
-            return RMSNorm(module.weight, None, module.variance_epsilon)
+            return RMSNorm(module.weight.detach(), None, module.variance_epsilon)
 
         pairing: Pairing = "none"
         if layer.rotary_emb is not None:
@@ -135,7 +132,7 @@ class Fused:
             # That projection stays vLLM's, which also sums it over ranks.
             out=Projection(up.weight.new_empty(0, heads.heads * heads.value_dim)),
             pairing=pairing,
-        ).map(Tensor.detach)
+        )
 
 
 class IndexerModules:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,15 +14,17 @@ from latenta._core.gradients import fail_in_backward
 from latenta.cache.entries import QUANTS
 from latenta.cache.paged import LatentCache
 from latenta.cache.parts import FORMATS
+from latenta.cache.rings import with_backup
+from latenta.layer.compressed.order import start_progress
 from latenta.layer.compressed.pages import CompressedAllocator
 from latenta.layer.compressed.stages import carried_rows, run_layer
 from latenta.layer.compressed.step import CompressedBatch, CompressedCaches
+from latenta.layer.shell import Shell
 from latenta.weights.compressed import CompressedWeights, CompressorWeights
-from latenta.weights.prepared import PreparedWeights
-from latenta.weights.projections import Projection, shape_of
+from latenta.weights.projections import shape_of
 
 
-class CompressedAttention(torch.nn.Module):
+class CompressedAttention(Shell[CompressedWeights]):
     """From hidden states [T, X] to attention's projected output [T, X], caching the new tokens.
 
     A batch may mix prefill, chunked prefill and decode. The keywords are those of `MLAAttention`.
@@ -43,17 +44,14 @@ class CompressedAttention(torch.nn.Module):
         require(op, bool, round_probabilities=round_probabilities, batch_invariant=batch_invariant)
         require(op, bool, prepare=prepare)
         self.weights, self.switches = weights, (round_probabilities, batch_invariant)
-        self.prepared = PreparedWeights(weights) if prepare else None
+        if prepare:
+            self._prepare()
 
     def forward(
         self, hidden: Tensor, cos_sin: Tensor, caches: CompressedCaches, batch: CompressedBatch
     ) -> Tensor:
         """`cos_sin` [P, R] turns the queries, the window, the entries and the output alike."""
-        given, weights = hidden, self.weights
-        if self.prepared is not None and not torch.compiler.is_compiling():
-            if not self.prepared.is_of(weights):
-                self.prepared = PreparedWeights(weights)
-            weights = self.prepared.current()
+        given, weights = hidden, self._current_weights()
         with torch.no_grad():
             is_usual = isinstance(hidden, Tensor) and isinstance(caches, CompressedCaches)
             if is_usual and under_autocast(hidden):
@@ -92,9 +90,7 @@ class CompressedAttention(torch.nn.Module):
             raise ValueError(
                 f"{op}: allocator must have pages that {weights.rate} divides, got {size}"
             )
-        dtype = dtype or (
-            weights.kv.weight.dtype if isinstance(weights.kv, Projection) else torch.bfloat16
-        )
+        dtype = dtype or weights.dtype
         require_value_dtype(op, "dtype", dtype)
         rows = partial(_rows, op, dtype, weights.sink.device)
 
@@ -112,7 +108,7 @@ class CompressedAttention(torch.nn.Module):
             if each is None or not (carried := carried_rows(each, weights.rate)):
                 return None
             shape = allocator.sequences, carried + draft, 2 * shape_of(each.values)[0]
-            return weights.sink.new_zeros(shape, dtype=torch.float32)
+            return with_backup(weights.sink.new_zeros(shape, dtype=torch.float32))
 
         entries = keys = None
         if weights.rate:
@@ -123,23 +119,12 @@ class CompressedAttention(torch.nn.Module):
             keys = own_or_shared("keys", is_own, weights.index_dim, key_format)
         window = rows(allocator.window_pages, window_size, weights.head_dim, format)
         states = state(weights.compressor), state(indexer and indexer.compressor)
-        return CompressedCaches(window, entries, keys, *states)
+        caches = CompressedCaches(window, entries, keys, *states)
+        start_progress(caches, allocator._identity, allocator.sequences, allocator._batches - 1)
+        return caches
 
     def extra_repr(self) -> str:
         return repr(self.weights)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """The prepared copy is made again: torch.save refuses its views in several dtypes."""
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return state | {"prepared": self.prepared is not None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self.prepared = PreparedWeights(self.weights) if state["prepared"] else None
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> CompressedAttention:
-        self.weights = self.weights.map(fn)
-        return self
 
 
 def _rows(

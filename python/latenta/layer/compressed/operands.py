@@ -32,7 +32,7 @@ def arguments_of(weights: CompressedWeights) -> tuple[Any, ...]:
         operands = _operands_of(weights)
     else:
         operands = _known.get(weights) or _known.setdefault(weights, _operands_of(weights))
-        refresh(*operands.derived)
+    refresh(*operands.derived)
     return operands.tensors, operands.roles, *operands.numbers
 
 

@@ -1,5 +1,7 @@
 """A small allocator, enough to drive `CompressedAttention`."""
 
+import secrets
+from collections import deque
 from collections.abc import Hashable, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -8,7 +10,7 @@ import torch
 from torch import Tensor
 
 from latenta._core.arguments import require, require_count
-from latenta.layer.compressed.step import CompressedBatch, Geometry
+from latenta.layer.compressed.step import CompressedBatch, Geometry, Origin
 from latenta.layer.pages import OutOfPagesError, Pages
 
 _WINDOW_PAGE = 64
@@ -25,6 +27,7 @@ class _Recent(NamedTuple):
     state: int
     pages: dict[int, int]  # Of the window, by their number in the sequence
     longest: int  # That it has ever been
+    begun: deque[tuple[int, int]] | None = None  # As in `Origin`
 
 
 class CompressedAllocator:
@@ -61,6 +64,11 @@ class CompressedAllocator:
         self.window_pages = step_tokens // size + 1 + sequences * ((window + draft) // size + 3)
         self._entries = _EntryPages(pages, page_size, device=device)
         self._recent: dict[Hashable, _Recent] = {}
+        self._identity, self._batches = secrets.randbits(62), 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Version 0.2.0 did not count its batches."""
+        vars(self).update({"_identity": secrets.randbits(62), "_batches": 0} | state)
 
     @property
     def free_pages(self) -> int:
@@ -72,9 +80,10 @@ class CompressedAllocator:
     def extend(self, new_tokens: Mapping[Any, int]) -> CompressedBatch:
         """Makes room for each sequence's new tokens, and returns their batch, in that order.
 
-        All layers must have run the batch before it.
+        Each layer runs the batches in order, and may run its last one again. It refuses an older
+        one, and one that follows a step which it did not finish.
         """
-        op, size = "CompressedAllocator.extend", self.geometry.window_page_size
+        op, (_, size, _, draft) = "CompressedAllocator.extend", self.geometry
         require(op, Mapping, new_tokens=new_tokens)
         require_count(op, 0, **{f"new_tokens[{key!r}]": n for key, n in new_tokens.items()})
         recent = {key: self._slid(key, own) for key, own in self._recent.items()}
@@ -91,9 +100,8 @@ class CompressedAllocator:
                 raise OutOfPagesError(
                     f"{op}: new_tokens is more than the allocator's {limit} allows"
                 )
-            recent[key] = own._replace(longest=max(own.longest, length))
-        entry_table = self._entries.extend(new_tokens)
-        self._recent = recent
+            begun = deque(maxlen=draft + 2) if own.begun is None else own.begun
+            recent[key] = own._replace(longest=max(own.longest, length), begun=begun)
 
         rows = [recent[key] for key in new_tokens]
         columns = max([len(own.pages) + 1 for own in rows], default=1)
@@ -105,14 +113,29 @@ class CompressedAllocator:
         def tensor(numbers: list[Any]) -> Tensor:
             return torch.tensor(numbers, dtype=torch.int64, device=self.device)
 
+        number, seq_lens = self._batches, tensor(lengths)
+        self._batches += 1
+        sequences: Any = [
+            (x.state, self.length(key), x.begun) for key, x in zip(new_tokens, rows, strict=True)
+        ]
+        long = [(b, self._identity, number) for b, n in enumerate(new_tokens.values()) if n > draft]
+        described: dict[str, Any] = {
+            "cu_seqlens_q": tensor([0, *accumulate(new_tokens.values())]),
+            "window_table": tensor(table).view(len(rows), columns),
+            "state_table": tensor([own.state for own in rows])[:, None],
+            "long_steps": tensor(long) if long else None,
+            "origin": Origin(
+                self._identity, number, self.sequences, tuple(sequences), seq_lens, lengths
+            ),
+        }
+        # Only now, so that a failure to build the batch changes nothing.
+        entry_table, self._recent = self._entries.extend(new_tokens), recent
         return CompressedBatch(
-            seq_lens=tensor(lengths),
-            cu_seqlens_q=tensor([0, *accumulate(new_tokens.values())]),
+            seq_lens=seq_lens,
             longest=max(lengths, default=0),
-            window_table=tensor(table).view(len(rows), columns),
             entry_table=entry_table,
-            state_table=tensor([own.state for own in rows])[:, None],
             geometry=self.geometry,
+            **described,
         )
 
     def _slid(self, sequence: Hashable, own: _Recent) -> _Recent:

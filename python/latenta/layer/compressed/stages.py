@@ -1,5 +1,6 @@
 """A compressed layer's step, and each of its three stages, as one call of an operator."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from latenta.backends.dispatch import register
 from latenta.cache.paged import LatentCache
 from latenta.layer.compressed import composed
 from latenta.layer.compressed.operands import arguments_of
+from latenta.layer.compressed.order import in_order, require_latest, restore_states
 from latenta.layer.compressed.step import CompressedBatch, CompressedCaches, Geometry
 from latenta.weights.compressed import CompressedWeights, CompressorWeights
 from latenta.weights.projections import shape_of
@@ -98,6 +100,28 @@ def _step(
     return [*arguments, selection, blocks]
 
 
+def _write(
+    op: str,
+    weights: CompressedWeights,
+    caches: CompressedCaches,
+    batch: CompressedBatch,
+    run: Callable[[], None],
+) -> None:
+    """`run` writes the batch's tokens to the caches."""
+    if torch.compiler.is_compiling():
+        restore_states(caches, batch)
+        return run()
+    chosen = dict(batch.chosen)
+    try:
+        with in_order(op, weights, caches, batch):
+            return run()
+    except BaseException:
+        # A later layer must not take a choice that was never made, nor an earlier one.
+        for key in [key for key, x in batch.chosen.items() if x is not chosen.get(key)]:
+            del batch.chosen[key]
+        raise
+
+
 def run_layer(
     hidden: Tensor,
     weights: CompressedWeights,
@@ -110,7 +134,14 @@ def run_layer(
     require(op, Tensor, hidden=hidden, cos_sin=cos_sin)
     _check(op, weights, caches, batch)
     out = hidden.new_empty(*hidden.shape[:1], shape_of(weights.out_up)[0])
-    _layer(hidden, out, *_step(op, weights, cos_sin, caches, batch, len(out)), *switches)
+    step = weights, cos_sin, caches, batch
+    _write(
+        op,
+        weights,
+        caches,
+        batch,
+        lambda: _layer(hidden, out, *_step(op, *step, len(out)), *switches),
+    )
     return out
 
 
@@ -134,8 +165,13 @@ def compressed_prepare(
             hidden.new_empty(heads, dtype=torch.float32),
         )
         queries = CompressedQueries(queries.q, *index)
-    _prepare(
-        hidden, *queries, *_step(op, weights, cos_sin, caches, batch, len(queries.q)), False, False
+    step, count = (weights, cos_sin, caches, batch), len(queries.q)
+    _write(
+        op,
+        weights,
+        caches,
+        batch,
+        lambda: _prepare(hidden, *queries, *_step(op, *step, count), False, False),
     )
     return queries
 
@@ -156,6 +192,7 @@ def compressed_attend(
     require(op, Tensor, cos_sin=cos_sin, **{"queries.q": queries.q})
     require(op, bool, round_probabilities=round_probabilities, batch_invariant=batch_invariant)
     _check(op, weights, caches, batch)
+    require_latest(op, caches, batch)
     out = queries.q.new_empty(queries.q.shape)
     step = _step(op, weights, cos_sin, caches, batch, len(out))
     _attend(*queries, out, *step, round_probabilities, batch_invariant)

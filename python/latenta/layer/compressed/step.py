@@ -1,5 +1,6 @@
 """What a compressed layer keeps, and what one step adds to it."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,6 +26,24 @@ class Geometry(NamedTuple):
     window_page_size: int
     window: int
     draft: int
+
+
+class Origin(NamedTuple):
+    """Where a batch stands among those of its allocator."""
+
+    allocator: int  # A random number that stands for it
+    number: int
+    places: int  # The most sequences that it holds at once
+    # Each sequence's place and earlier tokens; and the number and the earlier tokens of its last
+    # batches that some layer has begun, a list which they all share.
+    sequences: tuple[tuple[int, int, deque[tuple[int, int]]], ...]
+    seq_lens: Tensor
+    lengths: list[int]
+
+    def describes(self, batch: "CompressedBatch") -> bool:
+        """Not if the caller has filled the batch with another step."""
+        own = self.seq_lens
+        return batch.seq_lens is own and (not own.is_cpu or own.tolist() == self.lengths)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -58,3 +77,7 @@ class CompressedBatch:
     geometry: Geometry | None = None
     # What indexers have chosen, for later layers
     chosen: dict[tuple[Any, ...], Tensor] = field(default_factory=dict, repr=False)
+    # An allocator's own: [M, 3], the rows of the batch with more new tokens than a state has spare
+    # rows, each with the allocator's identity and the batch's number.
+    long_steps: Tensor | None = field(default=None, repr=False)
+    origin: Origin | None = field(default=None, repr=False)

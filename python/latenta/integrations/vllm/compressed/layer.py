@@ -115,9 +115,9 @@ class Replacement(AttentionLayerBase):
             )
 
     def process_weights_after_loading(self, act_dtype: torch.dtype | None = None) -> None:
-        weights, on_cpu = weights_of(self, self._model_config, self._dtype), self.attn_sink.is_cpu
-        rounds = rounds_probabilities(on_cpu)
-        self.attention = CompressedAttention(weights, round_probabilities=rounds, prepare=on_cpu)
+        weights = weights_of(self, self._model_config, self._dtype)
+        rounds = rounds_probabilities(self.attn_sink.is_cpu)
+        self.attention = CompressedAttention(weights, round_probabilities=rounds)
         self._caches: tuple[Tensor, CompressedCaches] | None = None
 
     def forward(

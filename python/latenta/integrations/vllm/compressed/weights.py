@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from latenta._core.errors import UnsupportedError
+from latenta._core.staleness import derived
 from latenta._core.types import HeadNorm
 from latenta.integrations.vllm.compressed.pages import OP
 from latenta.weights.compressed import (
@@ -33,6 +34,10 @@ def take_linear(linear: Any, dtype: torch.dtype) -> None:
     linear.quant_method = None
 
 
+def _floats(scale: Tensor) -> Tensor:
+    return (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
+
+
 def _parts(linear: Any, dtype: torch.dtype) -> list[AnyProjection]:
     """One for each projection that vLLM has merged into it."""
     weight: Tensor = linear.weight.detach()
@@ -40,13 +45,12 @@ def _parts(linear: Any, dtype: torch.dtype) -> list[AnyProjection]:
     if weight.dtype != dtype:
         scale = getattr(linear, "weight_scale_inv", None)
         scale = (linear.weight_scale if scale is None else scale).detach()
-        scale = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
         high, wide = linear.weight_block_size
         if high == wide == WEIGHT_BLOCK:
             scales = scale.split([-(-count // high) for count in rows])
-            return [*map(Fp8Projection, weight.split(rows), scales)]
+            return [*map(Fp8Projection, weight.split(rows), (derived(_floats, x) for x in scales))]
         # V4.1's scales are powers of two, so bfloat16 holds the products exactly.
-        scale = scale.repeat_interleave(high, 0).repeat_interleave(wide, 1)
+        scale = _floats(scale).repeat_interleave(high, 0).repeat_interleave(wide, 1)
         weight = (weight.float() * scale[: len(weight), : weight.shape[1]]).to(dtype)
     return [*map(Projection, weight.split(rows))]
 

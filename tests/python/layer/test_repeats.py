@@ -1,0 +1,157 @@
+"""A compressed layer's step that is repeated, interrupted or left out is right, or refused."""
+
+import pickle
+import random
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+import latenta
+from interruptions import interrupt, lines_of
+from latenta import CompressedAllocator, CompressedAttention
+from latenta.models.synthetic import CompressedShape, LayerShape, Random
+
+TINY = CompressedShape(48, 24, 4, 32, 8, 2, 16, window=6, index_heads=16, index_head=16)
+KINDS = {"sliding": (0, None), "heavy": (8, None), "sparse": (4, 3)}
+COS_SIN = latenta.rope_table(400, TINY.rope, theta=100)
+STEPS = [{"a": 50, "b": 3}, {"a": 100, "b": 2}, {"b": 31, "a": 1}, {"a": 9, "b": 9}]
+
+
+class Engine:
+    def __init__(self, kind="sparse", **formats):
+        self.layer = CompressedAttention(Random(torch.float32).compressed(TINY, *KINDS[kind]))
+        self.allocator = CompressedAllocator(40, 16, sequences=2, window=6, draft=5)
+        self.caches = self.layer.allocate_caches(self.allocator, **formats)
+
+    def run(self, batch, caches=None, layer=None):
+        hidden = Random(torch.float32, batch.longest).normal(int(batch.cu_seqlens_q[-1]), 48)
+        return (self.layer if layer is None else layer)(
+            hidden, COS_SIN, caches or self.caches, batch
+        )
+
+    def outputs(self, steps=STEPS):
+        return [self.run(self.allocator.extend(step)) for step in steps]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_batch_runs_twice(backend, kind, kernels):
+    engine = Engine(kind)
+    for step, expected in zip(STEPS, Engine(kind).outputs(), strict=True):
+        batch = engine.allocator.extend(step)
+        assert torch.equal(engine.run(batch), expected)
+        assert torch.equal(engine.run(batch), expected)
+    assert kernels["sparse_mla"]
+
+
+@pytest.mark.parametrize("first", ["other tokens", "its first stage", "a graph", "a pickle"])
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_a_batch_runs_again_after(first, format):
+    torch.compiler.reset()
+    engine, expected = Engine(format=format), Engine(format=format).outputs()
+    engine.outputs(STEPS[:1])
+    batch, ones = engine.allocator.extend(STEPS[1]), torch.ones(102, 48)
+    if first == "its first stage":
+        latenta.compressed_prepare(ones, engine.layer.weights, COS_SIN, engine.caches, batch)
+    elif first == "a graph" and format is None:
+        engine.run(batch, layer=torch.compile(engine.layer, fullgraph=True, backend="aot_eager"))
+    else:
+        engine.layer(ones, COS_SIN, engine.caches, batch)
+    if first == "a pickle":
+        engine.layer, engine.caches, engine.allocator, batch = pickle.loads(
+            pickle.dumps((engine.layer, engine.caches, engine.allocator, batch))
+        )
+    for out, right in zip(
+        [engine.run(batch), *engine.outputs(STEPS[2:])], expected[1:], strict=True
+    ):
+        assert torch.equal(out, right)
+
+
+def test_a_batch_runs_again_after_ctrl_c_anywhere():
+    engine, expected = Engine(), Engine().outputs()[1]
+    engine.outputs(STEPS[:1])
+    batch = engine.allocator.extend(STEPS[1])
+    lines = lines_of(partial(engine.run, batch, deepcopy(engine.caches)))
+    for line in random.Random(0).sample(range(lines - 1), 40):
+        caches = deepcopy(engine.caches)
+        with torch.no_grad():
+            interrupt(partial(engine.run, batch, caches), line)
+        assert torch.equal(engine.run(batch, caches), expected), f"after line {line}"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_older_batch_is_refused_unless_all_run_again(kind):
+    engine = Engine(kind)
+    batches = [engine.allocator.extend(step) for step in STEPS]
+    expected = [engine.run(batch) for batch in batches]
+    with pytest.raises(ValueError, match="batch must not be older"):
+        engine.run(batches[1])
+    queries = latenta.CompressedQueries(torch.ones(53, 4, 32))
+    with pytest.raises(ValueError, match="batch must not be older"):
+        latenta.compressed_attend(queries, engine.layer.weights, COS_SIN, engine.caches, batches[0])
+    assert torch.equal(engine.run(batches[0]), expected[0])
+    with pytest.raises(ValueError, match="did not finish their step"):
+        engine.run(batches[2])
+    assert all(
+        torch.equal(engine.run(x), y) for x, y in zip(batches[1:], expected[1:], strict=True)
+    )
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_layer_that_missed_a_step_refuses_the_next(failing):
+    engine = Engine()
+    later = engine.layer.allocate_caches(engine.allocator)
+    for number, step in enumerate(STEPS[: failing + 1]):
+        engine.run(batch := engine.allocator.extend(step))
+        if number < failing:
+            engine.run(batch, later)
+    with pytest.raises(ValueError, match="did not finish their step"):
+        engine.run(engine.allocator.extend({"a": 1}), later)
+    engine.allocator.free("a")
+    batch = engine.allocator.extend({"c": 20})
+    assert torch.equal(engine.run(batch, later), engine.run(batch))
+
+
+def test_a_failed_draft_is_taken_back_and_caches_may_be_filled_by_the_caller():
+    engine = Engine()
+    twin = engine.layer.allocate_caches(engine.allocator)
+    engine.outputs(STEPS[:1])
+    with pytest.raises(ValueError, match="hidden"):
+        engine.layer(torch.ones(4, 5), COS_SIN, engine.caches, engine.allocator.extend({"a": 4}))
+    engine.allocator.truncate("a", 50)
+    for own, other in zip(twin, engine.caches, strict=True):
+        getattr(own, "latent", own).copy_(getattr(other, "latent", other))
+    batch, expected = engine.allocator.extend(STEPS[1]), Engine().outputs()[1]
+    assert torch.equal(engine.run(batch), expected)
+    assert torch.equal(engine.run(batch, twin), expected)
+
+
+def test_a_batch_of_the_callers_own_is_refused_until_its_state_is_back():
+    engine, expected = Engine(), Engine().outputs()
+    batches = [replace(engine.allocator.extend(x), origin=None, long_steps=None) for x in STEPS]
+    engine.run(batches[0])
+    states = deepcopy(engine.caches[3:])
+    engine.run(batches[1])
+    with pytest.raises(ValueError, match="state must hold the tokens before position 50"):
+        engine.run(batches[1])
+    for state, saved in zip(engine.caches[3:], states, strict=True):
+        state.copy_(saved)
+    assert all(
+        torch.equal(engine.run(x), y) for x, y in zip(batches[1:], expected[1:], strict=True)
+    )
+
+
+def test_a_choice_that_failed_is_not_passed_to_later_layers():
+    draw, shape = Random(torch.float32), LayerShape(16, 8, 2, 16, 4, 4, 4)
+    weights = draw.sparse(draw.weights(shape), top_k=6, heads=8, width=8)
+    first, later = (latenta.MLAAttention(x) for x in (weights, replace(weights, indexer=None)))
+    (cache, keys), batch = (
+        first.allocate_caches(1, 32),
+        latenta.PageAllocator(1, 32).extend({0: 20}),
+    )
+    with pytest.raises(ValueError, match="positions"):
+        first(draw.normal(20, 16), latenta.rope_table(8, 4), cache, batch, keys)
+    with pytest.raises(ValueError, match="must first pass a layer whose indexer"):
+        later(draw.normal(20, 16), latenta.rope_table(32, 4), cache, batch)
