@@ -53,7 +53,7 @@ def test_the_import_hook_goes_once_it_has_served(run):
     pytest.importorskip("transformers")
     script = """import sys, latenta
 def hooks(): return [x for x in sys.meta_path if type(x).__module__.startswith("latenta.")]
-assert len(hooks()) == 1 and not {"transformers", "triton.language"} & set(sys.modules)
-import transformers.modeling_utils
+assert len(hooks()) == 3 and not {"transformers", "triton.language"} & set(sys.modules)
+import transformers.modeling_utils, transformers.models.auto.configuration_auto
 print("left:", hooks())"""
     assert "left: []" in run(sys.executable, "-c", script)

@@ -6,6 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from latenta.cli.common import CommandError
+from latenta.models.completeness import check_complete, check_report
+from latenta.models.pretrained import Checkpoint
+
+_OP = "latenta"
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
 class UnreachableError(CommandError):
@@ -13,58 +18,64 @@ class UnreachableError(CommandError):
 
 
 @contextmanager
-def loading(what: str, name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # Each library on the way has errors of its own.
-        kind = (
-            UnreachableError
-            if isinstance(error, OSError) and not os.path.exists(name)
-            else CommandError
-        )
-        reason = " ".join(str(error).split()) or type(error).__name__
-        raise kind(f"{what} {name} cannot be loaded: {reason}") from error
+    except (OSError, ValueError) as error:
+        is_remote = isinstance(error, OSError) and not os.path.exists(os.path.expanduser(name))
+        kind = UnreachableError if is_remote else CommandError
+        raise kind(str(error).removeprefix(f"{_OP}: ")) from error
+
+
+def open_checkpoint(name: str) -> Checkpoint:
+    """Reads its settings, and none of its weights."""
+    from transformers import GenerationConfig
+
+    with loading(name):
+        checkpoint = Checkpoint(_OP, name)
+        # transformers takes a file that it cannot parse for a missing one, and drops its settings.
+        with checkpoint.reading("generation_config.json"):
+            if checkpoint.file("generation_config.json") is not None:
+                GenerationConfig.from_pretrained(checkpoint.name)
+    return checkpoint
 
 
 def load_config(name: str) -> Any:
-    from transformers import AutoConfig
+    return open_checkpoint(name).config
 
-    with loading("the configuration of", name):
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+def check_weights(name: str) -> None:
+    """Refuses weights that transformers would load in part, without reading their values."""
+    with loading(name):
+        check_complete(open_checkpoint(name))
 
 
 def load_model(name: str, dtype: Any = "auto") -> Any:
-    """transformers would fill a missing weight with random values, and only warn."""
-    import transformers
-
-    config = load_config(name)
-    with loading("the model", name):
-        stated: Any = getattr(transformers, (config.architectures or [""])[0], None)
-        kind: Any = stated or transformers.AutoModelForCausalLM
-        model, report = kind.from_pretrained(
-            name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
-        )
-    for key, found, expected in sorted(report["mismatched_keys"]):
-        raise CommandError(
-            f"{name} does not fit its config.json: {key} has shape {list(found)}, "
-            f"not {list(expected)}"
-        )
-    for key in sorted(report["missing_keys"]):
-        raise CommandError(f"{name} has no weight {key}, which its config.json asks for")
-    if not model.can_generate():
-        raise CommandError(f"{name} is a {type(model).__name__}, which generates no text")
+    checkpoint = open_checkpoint(name)
+    with loading(name):
+        check_complete(checkpoint)
+        if not (kind := checkpoint.model_class).can_generate():
+            raise CommandError(f"{name} is a {kind.__name__}, which generates no text")
+        with checkpoint.reading("the weights"):
+            model, report = kind.from_pretrained(
+                checkpoint.name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+            )
+        check_report(checkpoint, report)  # A quantiser may ask for other tensors.
     return model
 
 
 def load_tokenizer(name: str) -> Any:
     """None if the checkpoint has none."""
     from transformers import AutoTokenizer
-    from transformers.utils.hub import cached_file
 
-    files = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
-    with loading("the tokenizer of", name):
-        if not any(
-            cached_file(name, x, _raise_exceptions_for_missing_entries=False) for x in files
-        ):
-            return None
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    checkpoint = open_checkpoint(name)
+    with loading(name), checkpoint.reading("the tokenizer"):
+        if any(map(checkpoint.file, _VOCABULARIES)):
+            return AutoTokenizer.from_pretrained(checkpoint.name, trust_remote_code=False)
+        # transformers would make a tokenizer without words, or guess how the text is split.
+        if checkpoint.file("tokenizer_config.json") is not None:
+            raise ValueError(
+                f"it has none of {', '.join(_VOCABULARIES)}, and latenta runs no checkpoint's "
+                "own code"
+            )
+    return None

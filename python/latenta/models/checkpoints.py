@@ -10,7 +10,7 @@ from latenta._core.errors import UnsupportedError
 from latenta._core.provided import provide
 from latenta._core.staleness import derived
 from latenta.models.checkpoint_forms import Stored, projection_of, refuse_foreign_forms
-from latenta.models.families import Traits
+from latenta.models.families import Traits, home_of
 from latenta.models.settings import Settings
 from latenta.models.traits import empty_module, traits_of
 from latenta.weights.indexer import HeadScaling, IndexerWeights, KeyPooling, LayerNorm
@@ -22,8 +22,8 @@ _QUERY_RANK = {"q_down": "q_a_proj", "q_norm": "q_a_layernorm", "q_up": "q_b_pro
 INDEXER = {"q": "indexer.wq_b", "k": "indexer.wk", "head_weights": "indexer.weights_proj"}
 
 # What changes nothing here: old checkpoints' angles, and scales for some engine's 8-bit cache.
-_IDLE = re.compile(
-    r"rotary_emb\.inv_freq"
+IDLE = re.compile(
+    r"(\w+\.)*rotary_emb\.inv_freq"
     r"|(\w+\.)*(q|k|v|kv|prob|kv_cache)_(scale|zero_point|offset)"
     r"|(\w+\.)*fa_[qkv]\.(scale|offset)"
 )
@@ -82,7 +82,8 @@ def _parts(op: str, left: dict[str, Tensor], traits: Traits, prefix: str) -> dic
             raise ValueError(f"{op}: tensors must have '{prefix}{name}', which is missing")
         return left.pop(name).detach()
 
-    features, parts = traits.features, modules(names_of("q_a_proj.weight" in left, traits))
+    has_query_rank = any(name.partition(".")[0] in _QUERY_RANK.values() for name in left)
+    features, parts = traits.features, modules(names_of(has_query_rank, traits))
     if features.sink is not None:
         parts["sink"] = derived(Tensor.float, tensor(features.sink))
     if traits.shared_widths is not None:
@@ -124,8 +125,7 @@ def weights_of_tensors(
         prefix += "."
     if layer is None and (numbers := re.findall(r"layers\.(\d+)\.", prefix)):
         layer = int(numbers[-1])
-    names = [name.removeprefix(prefix) for name in tensors if name.startswith(prefix)]
-    left = {name: tensors[prefix + name] for name in names if not _IDLE.fullmatch(name)}
+    left = _tensors_of_layer(op, tensors, prefix, settings)
     refuse_foreign_forms(op, left, prefix)
     settings.check_quantisation({tensor.dtype for tensor in left.values()})
     # Beyond V3.2's layer, transformers' own class says what a configuration means.
@@ -154,6 +154,35 @@ def weights_of_tensors(
     q_up, kv_down, kv_up = (parts[x].weight.shape for x in ("q_up", "kv_down", "kv_up"))
     traits = settings.scaled(traits, q_up[0] // traits.heads, kv_down[-1], q_up[-1], kv_up[-1])
     return _weights(parts, traits)
+
+
+def _tensors_of_layer(
+    op: str, tensors: Mapping[str, Tensor], prefix: str, settings: Settings
+) -> dict[str, Tensor]:
+    """Those under `prefix`, by their names in transformers' attention module."""
+    names = [name.removeprefix(prefix) for name in tensors if name.startswith(prefix)]
+    if not names:
+        raise ValueError(f"{op}: tensors has no name that starts with prefix, {prefix!r}")
+    renamings = [] if settings.family.is_plain else _renamings(settings.config.model_type)
+    found: dict[str, Tensor] = {}
+    for name in names:
+        key = f".self_attn.{name}"  # The patterns expect a module's name before its own.
+        for renaming in renamings:
+            key, _ = renaming.rename_source_key(key)
+        if (key := key.removeprefix(".self_attn.")) in found:
+            raise ValueError(f"{op}: tensors has '{prefix}{key}' under two names")
+        if not IDLE.fullmatch(key):
+            found[key] = tensors[prefix + name]
+    return found
+
+
+def _renamings(model_type: str) -> list[Any]:
+    """Some families' files have other names than their modules. transformers has the list."""
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    mappings = map(get_checkpoint_conversion_mapping, (home_of(model_type), model_type))
+    return [x for mapping in mappings for x in mapping or () if isinstance(x, WeightRenaming)]
 
 
 def _check_shapes(

@@ -1,44 +1,96 @@
 """One layer's weights from a checkpoint's files, without the rest of the model."""
 
-import re
-from pathlib import Path
+import os
+from typing import Any
 
-from latenta._core.arguments import require_count
+from torch import Tensor
+
+from latenta._core.arguments import VALUE_DTYPES, allow, require, require_count
+from latenta._core.errors import UnsupportedError
 from latenta._core.provided import provide
+from latenta.models.checkpoint_forms import refuse_foreign_forms
 from latenta.models.checkpoints import weights_of_tensors
+from latenta.models.families import family_named, is_known
+from latenta.models.kimi_k2 import register_kimi_k2
+from latenta.models.pretrained import Checkpoint
 from latenta.weights.mla import MLAWeights
 
-# The name of a layer's attention; longcat_flash has two in each of its blocks.
-_LAYER = re.compile(r"(.*layers\.\d+\.self_attn\.(?:\d+\.)?)kv_b_proj\..*")
+_OWN_DTYPE = ("indexer.weights_proj.weight", "_ape")
+
+register_kimi_k2()
 
 
 @provide
-def weights_of_files(checkpoint: str | Path, layer: int) -> MLAWeights:
-    from huggingface_hub import snapshot_download
-    from safetensors import safe_open
-    from transformers import PreTrainedConfig
-
+def weights_of_files(
+    name: str | os.PathLike[str],
+    layer: int,
+    revision: str | None,
+    subfolder: str,
+    variant: str | None,
+) -> MLAWeights:
     op = "MLAWeights.from_pretrained"
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"{op}: checkpoint must be a str or a Path, got {type(name).__name__}")
     require_count(op, 0, layer=layer)
-    folder = Path(checkpoint)
-    if not folder.is_dir():
-        folder = Path(
-            snapshot_download(str(checkpoint), allow_patterns=["*.json", "*.safetensors"])
-        )
-    config, _ = PreTrainedConfig.get_config_dict(folder)
-    files = [safe_open(path, "pt") for path in sorted(folder.glob("model*.safetensors"))]
-    homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (it is no dict)
-    prefixes = sorted(
-        {found[1] for name in homes if (found := _LAYER.fullmatch(name))},
-        key=lambda prefix: [int(x) for x in re.findall(r"\d+", prefix)],
-    )
-    if layer >= len(prefixes):
+    require(op, str, subfolder=subfolder)
+    allow(op, str, revision=revision, variant=variant)
+    checkpoint = Checkpoint(op, name, revision=revision, subfolder=subfolder, variant=variant)
+    family_named(op, checkpoint.config.get_text_config().model_type)
+    model = checkpoint.empty_model()
+    layers = [(f"{path}.", module) for path, module in model.named_modules() if is_known(module)]
+    if layer >= len(layers):
         raise ValueError(
-            f"{op}: layer must be below {len(prefixes)}, the number of MLA layers in the "
-            f"model*.safetensors of {checkpoint}, got {layer}"
+            f"{op}: layer must be below {len(layers)}, the number of MLA layers that config.json "
+            f"of {checkpoint.label} describes, got {layer}"
         )
-    prefix = prefixes[layer]
-    tensors = {
-        name: file.get_tensor(name) for name, file in homes.items() if name.startswith(prefix)
+    prefix, attention = layers[layer]
+    tensors = _tensors_under(prefix, checkpoint, model)
+    refuse_foreign_forms(op, tensors, "")
+    for key in (expected := attention.state_dict(prefix=prefix)):
+        if key not in tensors:
+            raise checkpoint.missing(key)
+    tensors |= _in_one_dtype({key: tensors[key] for key in expected})
+    return weights_of_tensors(op, tensors, checkpoint.config, prefix, attention.layer_idx)
+
+
+def _in_one_dtype(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The plain projections, widened if their dtypes differ. An indexer's head weights may."""
+    plain = {
+        key: x
+        for key, x in tensors.items()
+        if x.dim() == 2 and x.dtype in VALUE_DTYPES and not key.endswith(_OWN_DTYPE)
     }
-    return weights_of_tensors(op, tensors, config, prefix, None)
+    is_mixed = len({x.dtype for x in plain.values()}) > 1
+    return {key: x.float() for key, x in plain.items()} if is_mixed else {}
+
+
+def _tensors_under(prefix: str, checkpoint: Checkpoint, model: Any) -> dict[str, Tensor]:
+    """Copies of one module's tensors, under the names that transformers' loader gives them."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    mapping, base = get_model_conversion_mapping(model), f"{model.base_model_prefix}."
+    renamings = [x for x in mapping if isinstance(x, WeightRenaming)]
+    converters = [x for x in mapping if isinstance(x, WeightConverter)]
+    expected = model.state_dict()
+    sources: dict[str, str] = {}
+    for stored in checkpoint.tensors:
+        key, converter = rename_source_key(stored, renamings, converters)
+        if stored in expected and key not in expected:
+            key, converter = stored, None
+        # transformers adds or drops the base model's prefix, but only for tensors that it expects.
+        key = next((x for x in (base + key, key.removeprefix(base)) if x.startswith(prefix)), key)
+        if not key.startswith(prefix):
+            continue
+        if converter is not None:
+            raise UnsupportedError(
+                f"{checkpoint.op}: '{stored}' is not supported, as transformers rearranges its "
+                "values; load the model, and call MLAWeights.from_module"
+            )
+        if sources.setdefault(key, stored) != stored:
+            raise ValueError(
+                f"{checkpoint.op}: {checkpoint.label} holds {key} twice, as '{sources[key]}' and "
+                f"as '{stored}'"
+            )
+    # A mapped tensor would change, or crash the process, when its file is written again.
+    return {key: checkpoint.tensors[stored].clone() for key, stored in sources.items()}

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Collection, Mapping
 from copy import deepcopy
 from importlib.util import find_spec
+from os import PathLike
 from types import SimpleNamespace
 from typing import Any
 
@@ -34,6 +35,11 @@ def _as_mapping(config: Any) -> dict[str, Any]:
 
 
 def _text_settings(op: str, config: Any) -> dict[str, Any]:
+    if isinstance(config, str | PathLike):
+        raise TypeError(
+            f"{op}: config must be a transformers configuration or the contents of a config.json, "
+            f"got a {type(config).__name__}"
+        )
     whole = _as_mapping(config)
     text = {"model_type": whole.get("model_type")} | _as_mapping(whole.get("text_config") or whole)
     if text["model_type"] != "deepseek_v4":

@@ -226,9 +226,26 @@ class MLAWeights:
         return weights
 
     @classmethod
-    def from_pretrained(cls, checkpoint: str | Path, layer: int) -> MLAWeights:
-        """One layer of a safetensors checkpoint, in a folder or on the hub; fp8 stays fp8."""
-        weights: MLAWeights = PROVIDED["weights_of_files"](checkpoint, layer)
+    def from_pretrained(
+        cls,
+        checkpoint: str | Path,
+        layer: int,
+        *,
+        revision: str | None = None,
+        subfolder: str = "",
+        variant: str | None = None,
+    ) -> MLAWeights:
+        """The tensors that transformers would load into one layer, in their stored dtypes.
+
+        Args:
+            checkpoint: A folder, or a name on the hub.
+            layer: Its number among the MLA layers that config.json describes.
+            revision: A branch, tag or commit on the hub.
+            subfolder: The folder inside `checkpoint` that holds config.json.
+            variant: Selects the files with this infix, as "fp16" does model.fp16.safetensors.
+        """
+        load = PROVIDED["weights_of_files"]
+        weights: MLAWeights = load(checkpoint, layer, revision, subfolder, variant)
         return weights
 
     @property

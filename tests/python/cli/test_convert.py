@@ -1,14 +1,21 @@
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import latenta
-from latenta.cli import main
+from latenta.cli import convert as command
+from latenta.cli import main, sample
+from latenta.cli.common import open_console
 from latenta.models.conversion import convert
 from latenta.models.synthetic import Random
-from models import VOCABULARY, assert_logits_close, tokens
+from models import VOCABULARY, assert_logits_close, save_with_tokenizer, tokens
+from saved import add, configure, drop, edit_json, remove, tensors_in, truncate, write
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -94,6 +101,124 @@ def test_nothing_is_written_over_or_left_half_done(tmp_path, capsys):
     assert main(["convert", str(tmp_path / "source"), str(tmp_path / "out")]) == 1
     assert "has no exact form" in capsys.readouterr().err
     assert [x.name for x in tmp_path.iterdir()] == ["source"]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    return Path(save_with_tokenizer(source(), tmp_path / "source"))
+
+
+def run_convert(saved, out):
+    return main(["convert", str(saved), str(out), "--check-tokens=16"])
+
+
+def names_in(folder):
+    return sorted(entry.name for entry in folder.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("stored", "norm", "stated", "expected"),
+    [
+        (torch.float32, torch.float32, "bfloat16", torch.float32),
+        (torch.bfloat16, torch.float32, "bfloat16", torch.float32),
+        (torch.bfloat16, torch.bfloat16, "float16", torch.bfloat16),
+        (torch.bfloat16, torch.bfloat16, "float32", torch.float32),
+        (torch.float16, torch.bfloat16, None, torch.float32),
+    ],
+)
+def test_no_weight_is_rounded_whatever_the_config_says(stored, norm, stated, expected, tmp_path):
+    source(dtype=stored).save_pretrained(saved := tmp_path / "source")
+    extra = {"model.norm.weight": torch.linspace(0.5, 1.5, 48).to(norm)}
+    add(extra | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)})(saved)
+    configure(dtype=stated)(saved)
+    assert run_convert(saved, tmp_path / "out") == 0
+    converted = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert converted.dtype == expected
+    exact, ids = AutoModelForCausalLM.from_pretrained(saved, dtype=torch.float32), tokens(1, 20)
+    assert torch.equal(converted.model.norm.weight.float(), extra["model.norm.weight"].float())
+    assert_logits_close(converted.float()(ids).logits, exact(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (configure(num_hidden_layers=10**12), "config.json of"),
+        (configure(vocab_size=10**12), "does not fit its config.json"),
+        (configure(num_hidden_layers=3), "has no weight model.layers.2."),
+        (configure(num_hidden_layers=1), "holds model.layers.1."),
+        (add({"model.layers.0.self_attn.q_proj.bias": torch.ones(48)}), "q_proj.bias"),
+        (
+            add({"lm_head.weight": torch.ones(VOCABULARY, 48).char()}),
+            "lm_head.weight in torch.int8",
+        ),
+        (add({"model.norm.weight": torch.full([48], torch.nan)}), "not finite"),
+        (drop("lm_head.weight"), "has no weight lm_head.weight"),
+        (write("generation_config.json", '{"eos_token_id": 5,}'), "generation_config.json of"),
+        (write("adapter_config.json", "{}"), "PEFT adapter"),
+    ],
+)
+def test_a_source_that_would_lose_something_is_refused(spoil, message, saved, capsys):
+    spoil(saved)
+    assert run_convert(saved, saved.parent / "new" / "out") == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert names_in(saved.parent) == ["source"]
+
+
+def test_templates_and_generation_settings_carry_over(saved, tmp_path):
+    templates = {"default": "{{ messages[0].content }}", "tool_use": "w3"}
+    AutoTokenizer.from_pretrained(saved, chat_template=templates).save_pretrained(saved)
+    (saved / "chat_template.json").write_text('{"chat_template": "w4"}')
+    edit_json(saved / "generation_config.json", temperature=0.6, eos_token_id=[5, 6])
+    assert run_convert(saved, out := tmp_path / "out") == 0
+    assert names_in(out) == names_in(saved)
+    assert AutoTokenizer.from_pretrained(out).chat_template == templates
+    settings = AutoModelForCausalLM.from_pretrained(out).generation_config
+    assert (settings.temperature, settings.eos_token_id) == (0.6, [5, 6])
+
+
+@pytest.mark.parametrize("name", [".", "../link"])
+def test_an_empty_folder_stays_the_same_folder(name, saved, tmp_path, monkeypatch):
+    (out := tmp_path / "out").mkdir(mode=0o700)
+    (tmp_path / "link").symlink_to(out)
+    monkeypatch.chdir(out)
+    before = out.stat()
+    assert run_convert(saved, name) == 0
+    assert (out.stat().st_ino, out.stat().st_mode) == (before.st_ino, before.st_mode)
+    assert names_in(Path()) == names_in(tmp_path / "link") == names_in(saved)
+
+
+@pytest.mark.parametrize("name", ["empty", "new/out"])
+def test_nothing_is_left_after_sigterm(name, saved, tmp_path, monkeypatch):
+    def terminate(_):
+        assert list(tmp_path.rglob(".latenta-*/model/model.safetensors"))
+        assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    (tmp_path / "empty").mkdir()
+    monkeypatch.setattr(command, "_sizes", terminate)
+    with pytest.raises(SystemExit, match="143"):
+        run_convert(saved, tmp_path / name)
+    assert (names_in(tmp_path), names_in(tmp_path / "empty")) == (["empty", "source"], [])
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_the_demos_model_is_made_once_and_again_if_damaged(saved, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sample, "SOURCE", str(saved))
+    monkeypatch.setattr(sample, "NOPE_PAIRS", 1)
+    monkeypatch.setattr(sample, "model_folder", lambda: tmp_path / "cached")
+
+    def made(_=None):
+        with torch.no_grad():
+            return tensors_in(command.sample_model(open_console()))
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(made, range(2))
+    torch.testing.assert_close(first, second)
+    assert capsys.readouterr().out.count("Converting") == 1
+    for spoil in (remove("*"), remove("tokenizer*"), truncate):
+        spoil(tmp_path / "cached")
+        torch.testing.assert_close(made(), first)
+        assert "Converting" in capsys.readouterr().out
 
 
 def test_the_trained_model_generates_its_own_tokens_on_latenta(trained, kernels):

@@ -1,13 +1,25 @@
-import json
 import re
 
 import pytest
-from safetensors.torch import load_file, save_file
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from latenta.cli import main, sample
-from models import COMMON, build, save_with_tokenizer
+from latenta.cli.checkpoints import check_weights, load_model
+from latenta.cli.common import CommandError
+from models import (
+    COMMON,
+    SPARSE_VARIANTS,
+    VARIANTS,
+    WIDER_VARIANTS,
+    assert_logits_close,
+    build,
+    save_with_tokenizer,
+    tokens,
+)
+from saved import add, configure, drop, remove, rewrite, truncate, write
 
+LAYER = "model.layers.1.self_attn."
 SHORT = ["--prompt", "Hello there", "--new-tokens", "4"]
 
 
@@ -57,25 +69,6 @@ def test_both_take_the_same_tokens_and_the_8_bit_cache_shows(tmp_path, capsys):
     assert 1e-6 < divergence(out) < 0.05  # Texts that had parted would differ by about 1.
 
 
-def truncate(folder):
-    file = folder / "model.safetensors"
-    file.write_bytes(file.read_bytes()[:5000])
-
-
-def drop_a_weight(folder):
-    tensors = load_file(folder / "model.safetensors")
-    del tensors["model.layers.1.self_attn.kv_b_proj.weight"]
-    save_file({name: x.clone() for name, x in tensors.items()}, folder / "model.safetensors")
-
-
-def configure(**changes):
-    def change(folder):
-        file = folder / "config.json"
-        file.write_text(json.dumps(json.loads(file.read_text()) | changes))
-
-    return change
-
-
 def make_llama(folder):
     AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **COMMON)).save_pretrained(
         folder
@@ -85,14 +78,21 @@ def make_llama(folder):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (truncate, "cannot be loaded"),
-        (drop_a_weight, "has no weight model.layers.1.self_attn.kv_b_proj.weight"),
+        (truncate, "model.safetensors of"),
+        (drop(f"{LAYER}kv_b_proj.weight"), f"has no weight {LAYER}kv_b_proj.weight"),
+        (add({f"{LAYER}o_proj.bias": torch.ones(64)}), f"holds {LAYER}o_proj.bias"),
+        (add({f"{LAYER}q_norm.weight": torch.ones(24)}), f"holds {LAYER}q_norm.weight"),
         (configure(kv_lora_rank=48), "does not fit its config.json"),
+        (configure(vocab_size=10**12), "does not fit its config.json"),
+        (configure(num_hidden_layers=10**12), "num_hidden_layers must be at most"),
         (configure(hidden_size="wide"), "hidden_size"),
-        (lambda folder: (folder / "config.json").write_text("{"), "configuration of"),
-        (lambda folder: (folder / "config.json").unlink(), "configuration of"),
-        (lambda folder: (folder / "tokenizer.json").write_text(""), "the tokenizer of"),
-        (lambda folder: [x.unlink() for x in folder.glob("tokenizer*")], "has no tokenizer"),
+        (configure(model_type="own", auto_map={"AutoConfig": "own.Config"}), "'own' in config"),
+        (write("config.json", "{"), "config.json of"),
+        (remove("config.json"), "has no config.json"),
+        (write("generation_config.json", "{"), "generation_config.json of"),
+        (write("tokenizer.json", ""), "the tokenizer of"),
+        (remove("tokenizer.json"), "it has none of tokenizer.json"),
+        (remove("tokenizer*"), "has no tokenizer"),
         (make_llama, "has no MLA attention"),
     ],
 )
@@ -103,3 +103,56 @@ def test_a_broken_checkpoint_gets_a_short_error(spoil, message, tmp_path, capsys
     last = capsys.readouterr().err.splitlines()[-1]
     assert last.startswith("latenta demo: ")
     assert message in last
+
+
+def test_kimi_k2_runs_with_its_experts(tmp_path, capsys, kernels):
+    folder = save_with_tokenizer(model := build("deepseek_v3"), tmp_path)
+    configure(model_type="kimi_k2", auto_map={"AutoConfig": "own.Config"})(tmp_path)
+    torch.testing.assert_close(load_model(folder).state_dict(), model.state_dict())
+    assert main(["demo", "--model", folder, "--prompt", "w5 w6 w7", "--new-tokens", "3"]) == 0
+    assert "3 of 3 tokens" in capsys.readouterr().out
+    assert kernels["mla_decode"] > 0
+
+
+@pytest.mark.parametrize(
+    "variant", [x for x in VARIANTS | SPARSE_VARIANTS | WIDER_VARIANTS if " " not in x]
+)
+def test_the_commands_load_every_family_beside_an_mtp_layer(variant, tmp_path):
+    (model := build(variant)).save_pretrained(tmp_path)
+    add({"model.layers.9.self_attn.o_proj.weight": torch.ones(64, 48)})(tmp_path)
+    ids = tokens(1, 5)
+    assert_logits_close(load_model(str(tmp_path))(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        ("experts.3.down_proj", "does not fit its config.json: .*experts.down_proj"),
+        ("experts.3.up_proj", "does not fit its config.json: .*experts.gate_up_proj"),
+        ("o_proj.weight_scale_inv", "has no weight .*o_proj.weight_scale_inv"),
+    ],
+)
+def test_fp8_weights_are_checked_without_being_loaded(pattern, message, tmp_path):
+    def quantised(tensors):
+        names = [name for name in tensors if re.search("o_proj|experts", name)]
+        codes = {name: tensors[name].to(torch.float8_e4m3fn) for name in names}
+        return tensors | codes | {f"{name}_scale_inv": torch.ones(1, 1) for name in names}
+
+    build("deepseek_v3").save_pretrained(tmp_path)
+    rewrite(quantised)(tmp_path)
+    with pytest.raises(CommandError):  # transformers would take the codes for the weights.
+        check_weights(str(tmp_path))
+    configure(quantization_config={"quant_method": "fp8"})(tmp_path)
+    check_weights(str(tmp_path))
+    rewrite(lambda old: {name: x for name, x in old.items() if pattern not in name})(tmp_path)
+    with pytest.raises(CommandError, match=message):
+        check_weights(str(tmp_path))
+
+
+def test_packed_weights_cannot_hide_a_config_that_is_far_too_large(tmp_path):
+    build("youtu").save_pretrained(tmp_path)
+    configure(quantization_config={"quant_method": "gptq", "bits": 4})(tmp_path)
+    check_weights(str(tmp_path))
+    configure(vocab_size=12_000_000)(tmp_path)
+    with pytest.raises(CommandError, match=r"does not fit its config\.json"):
+        check_weights(str(tmp_path))

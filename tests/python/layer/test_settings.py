@@ -5,7 +5,7 @@ from copy import deepcopy
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 import latenta
 from latenta import MLAWeights, UnsupportedError
@@ -162,19 +162,3 @@ def test_the_rope_table_covers_the_context_and_follows_its_length():
     assert not torch.allclose(short, long[:640])
     with pytest.raises(UnsupportedError, match="'llama' is not supported"):
         latenta.rope_table_for(AutoConfig.for_model("llama"))
-
-
-@pytest.mark.parametrize("variant", ["deepseek_v3 yarn bias", "longcat_flash", "glm_moe_dsa"])
-def test_a_layer_loads_from_a_folder_of_shards(variant, tmp_path):
-    build(variant).save_pretrained(tmp_path, max_shard_size="50KB")
-    modules = attention_layers(AutoModelForCausalLM.from_pretrained(tmp_path))
-    for layer, module in enumerate(modules):
-        loaded, expected = (
-            MLAWeights.from_pretrained(tmp_path, layer),
-            MLAWeights.from_module(module),
-        )
-        assert numbers(loaded) == numbers(expected)
-        assert (loaded.indexer is None) == (expected.indexer is None)
-        assert torch.equal(loaded.kv_up.weight, expected.kv_up.weight)
-    with pytest.raises(ValueError, match=f"layer must be below {len(modules)}"):
-        MLAWeights.from_pretrained(tmp_path, len(modules))
