@@ -23,6 +23,10 @@ types has been run.
 |---|---|---|---|
 {mla}
 
+transformers lacks kimi_k2. After `import latenta`, its `from_pretrained` loads such a checkpoint
+as deepseek_v3, without `trust_remote_code`. The commands run no checkpoint's own code, so they need
+a tokenizer that transformers can read, such as a `tokenizer.json`.
+
 ## M-RoPE
 
 All run their vision towers on latenta too, as do {towers}.

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from latenta.cli.common import CommandError
 from latenta.models.completeness import check_complete, check_report
-from latenta.models.pretrained import Checkpoint
+from latenta.models.pretrained import Checkpoint, reason_of
 
 _OP = "latenta"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
@@ -62,6 +64,16 @@ def load_model(name: str, dtype: Any = "auto") -> Any:
             )
         check_report(checkpoint, report)  # A quantiser may ask for other tensors.
     return model
+
+
+def check_runs(name: str, model: Any) -> None:
+    """Some settings, such as a number of experts to choose, fail only in a forward pass."""
+    try:
+        model(torch.zeros(1, 2, dtype=torch.long, device=model.device))
+    except Exception as error:
+        raise CommandError(
+            f"transformers cannot run {name} as its config.json describes it: {reason_of(error)}"
+        ) from error
 
 
 def load_tokenizer(name: str) -> Any:

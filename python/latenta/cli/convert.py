@@ -141,7 +141,7 @@ def _load_source(checkpoint: Checkpoint, nope_pairs: int) -> Any:
     name, stated = checkpoint.name, checkpoint.config.dtype
     try:
         check_source(checkpoint.config, nope_pairs)
-    except ValueError as refusal:
+    except (TypeError, ValueError) as refusal:
         raise CommandError(str(refusal).removeprefix("convert: ")) from refusal
     with loading(name):
         unused = check_complete(checkpoint)
@@ -176,7 +176,7 @@ def _writing(out: Path) -> Iterator[None]:
 
 def _save_model(source: Any, nope_pairs: int, folder: Path) -> None:
     model = convert(source, nope_pairs)
-    # `save_pretrained` refuses settings that loading accepts, such as a temperature without sampling.
+    # `save_pretrained` refuses settings that load well, such as a temperature without sampling.
     settings, model.generation_config = model.generation_config, type(model.generation_config)()
     model.save_pretrained(folder)
     settings.to_json_file(folder / "generation_config.json")

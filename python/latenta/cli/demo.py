@@ -13,7 +13,7 @@ from torch import Tensor
 import latenta
 from latenta.bench.generation import Generation, generate
 from latenta.cli import sample
-from latenta.cli.checkpoints import UnreachableError, load_model, load_tokenizer
+from latenta.cli.checkpoints import UnreachableError, check_runs, load_model, load_tokenizer
 from latenta.cli.common import (
     CommandError,
     add_device,
@@ -24,6 +24,7 @@ from latenta.cli.common import (
     open_console,
 )
 from latenta.cli.convert import sample_model
+from latenta.models.pretrained import reason_of
 from latenta.models.synthetic import Random, v2_lite_model
 
 LAYERS = 3
@@ -55,6 +56,8 @@ def run(options: argparse.Namespace) -> int:
     model, tokenizer = _load(options, console)
     prompt = _prompt(options, model, tokenizer, console).to(options.device)
     model.to(options.device)
+    if options.model:
+        check_runs(options.model, model)
     cache = f", with a cache in {options.cache_quant}" if options.cache_quant else ""
     dtype = str(model.dtype).removeprefix("torch.")
     console.print(f"Prompt: {prompt.shape[1]} tokens. Generating greedily in {dtype}{cache}.")
@@ -78,7 +81,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> None:
-    for flag in ("prompt", "question"):
+    for flag in ("model", "prompt", "question"):
         if getattr(options, flag) == "":
             raise CommandError(f"--{flag} must not be empty")
     if options.question and (options.prompt or options.prompt_tokens):
@@ -142,7 +145,12 @@ def _question(options: argparse.Namespace, tokenizer: Any, context: int, console
     if tokenizer.chat_template is None:
         return tokenizer(f"{text}\n\nQuestion: {question}\nAnswer:", verbose=False).input_ids
     chat = [{"role": "user", "content": f"{text}\n\n{question}"}]
-    return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    try:
+        return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    except Exception as error:  # A template is a program, which may raise anything.
+        raise CommandError(
+            f"the chat template of {tokenizer.name_or_path} fails: {reason_of(error)}"
+        ) from error
 
 
 def _stream_answer(console: Console, model: Any, tokenizer: Any, prompt: Tensor) -> None:

@@ -15,8 +15,6 @@ from latenta._core.errors import UnsupportedError
 from latenta.models.checkpoints import IDLE
 from latenta.models.pretrained import Checkpoint
 
-_FP8_SCALES = ("_scale", "_scale_inv", ".scale")
-
 
 def check_complete(checkpoint: Checkpoint) -> set[str]:
     """Returns the names of the tensors outside the model's modules, such as an MTP layer's."""
@@ -28,7 +26,8 @@ def check_complete(checkpoint: Checkpoint) -> set[str]:
     with checkpoint.reading("quantization_config in config.json"):
         is_quantised = stated and AutoHfQuantizer.supports_quant_method(stated)
     model = checkpoint.empty_model()
-    if is_quantised and stated.get("quant_method") != "fp8":
+    is_packed = any(x.dtype in (torch.int8, torch.uint8) for x in tensors.values())
+    if stated and is_quantised and (is_packed or stated.get("quant_method") != "fp8"):
         # Only its quantiser knows its names and shapes, but a weight takes at least one bit.
         count, size = model.num_parameters(), sum(x.nbytes for x in tensors.values())
         if count > 8 * size:
@@ -66,7 +65,7 @@ def check_report(checkpoint: Checkpoint, report: Mapping[str, Any]) -> None:
 def _without_scales(checkpoint: Checkpoint, expected: Collection[str]) -> dict[str, Tensor]:
     """Apart from its scales, an fp8 checkpoint has the names and shapes of a plain one."""
     tensors = checkpoint.tensors
-    scales = {name for name in tensors if name.endswith(_FP8_SCALES) and name not in expected}
+    scales = {name for name in tensors if "scale" in name.rpartition(".")[2]} - set(expected)
     scaled = {name.rpartition(".")[0] for name in scales}
     codes = {name for name, x in tensors.items() if x.dtype == torch.float8_e4m3fn} - scales
     for name in sorted(codes):

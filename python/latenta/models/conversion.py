@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import require_count
+from latenta._core.arguments import allow, require_count
 from latenta._core.errors import UnsupportedError
 
 SOURCES = {
@@ -112,6 +112,12 @@ def check_source(config: Any, nope_pairs: int) -> None:
         raise UnsupportedError(f"{_OP}: architectures {architectures} is not supported")
     window, kind = getattr(config, "sliding_window", None), config.rope_parameters["rope_type"]
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    allow(_OP, int, sliding_window=window)
+    if config.num_attention_heads % max(config.num_key_value_heads, 1):
+        raise ValueError(
+            f"{_OP}: num_key_value_heads must divide num_attention_heads, "
+            f"{config.num_attention_heads}, got {config.num_key_value_heads}"
+        )
     refused = {
         "quantization_config": getattr(config, "quantization_config", None),
         "mlp_bias": getattr(config, "mlp_bias", False),

@@ -65,7 +65,7 @@ def _in_one_dtype(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _tensors_under(prefix: str, checkpoint: Checkpoint, model: Any) -> dict[str, Tensor]:
-    """Copies of one module's tensors, under the names that transformers' loader gives them."""
+    """One module's tensors, under the names that transformers' loader gives them."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
@@ -92,5 +92,5 @@ def _tensors_under(prefix: str, checkpoint: Checkpoint, model: Any) -> dict[str,
                 f"{checkpoint.op}: {checkpoint.label} holds {key} twice, as '{sources[key]}' and "
                 f"as '{stored}'"
             )
-    # A mapped tensor would change, or crash the process, when its file is written again.
-    return {key: checkpoint.tensors[stored].clone() for key, stored in sources.items()}
+    values = checkpoint.read(set(sources.values()))
+    return {key: values[stored] for key, stored in sources.items()}

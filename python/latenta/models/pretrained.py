@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import cached_property
@@ -35,6 +35,43 @@ def _layer_counts(settings: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
             yield from _layer_counts(value)
         elif isinstance(value, int) and _LAYER_COUNT.fullmatch(key):
             yield key, value
+
+
+def _headers(path: str) -> dict[str, Tensor]:
+    from safetensors import safe_open
+    from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
+
+    if not path.endswith(".safetensors"):
+        return {key: x for key, x in load_state_dict(path, "meta").items() if torch.is_tensor(x)}
+    tensors = {}
+    with safe_open(path, "pt") as file:
+        for key in file.keys():  # noqa: SIM118 (it is no dict)
+            header = file.get_slice(key)
+            # That table lacks e8m0 scales, so `load_state_dict` would fail on such a file.
+            dtype = str_to_torch_dtype.get(header.get_dtype()) or file.get_tensor(key).dtype
+            tensors[key] = torch.empty(header.get_shape(), dtype=dtype, device="meta")
+    return tensors
+
+
+def _values(path: str, keys: Collection[str]) -> dict[str, Tensor]:
+    from safetensors import safe_open
+    from transformers.modeling_utils import load_state_dict
+
+    if not path.endswith(".safetensors"):
+        return {key: x for key, x in load_state_dict(path).items() if key in keys}
+    with safe_open(path, "pt") as file:
+        return {key: file.get_tensor(key) for key in keys}
+
+
+def _check_values(config: Any) -> None:
+    """Of the settings that latenta reads, those that transformers leaves unchecked."""
+    if not isinstance(config.architectures or [], list):
+        raise ValueError(f"architectures must be a list, got {config.architectures!r}")
+    text = config.get_text_config()
+    if not hasattr(text, "model_type"):
+        raise ValueError(f"text_config must be that of a known model, got {text!r}")
+    if (length := getattr(text, "max_position_embeddings", None)) is not None and length < 1:
+        raise ValueError(f"max_position_embeddings must be at least 1, got {length}")
 
 
 class Checkpoint:
@@ -127,7 +164,9 @@ class Checkpoint:
                 "this release of transformers lacks it, and latenta runs no checkpoint's own code"
             )
         with self.reading("config.json"):
-            return AutoConfig.from_pretrained(self.name, trust_remote_code=False, **self._where)
+            config = AutoConfig.from_pretrained(self.name, trust_remote_code=False, **self._where)
+            _check_values(config)
+        return config
 
     @cached_property
     def model_class(self) -> Any:
@@ -159,8 +198,21 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        """All tensors under their stored names. They are mapped from the files, and not read."""
-        from transformers.modeling_utils import _get_resolved_checkpoint_files, load_state_dict
+        """The shape and dtype of each tensor, as one without values, under its stored name."""
+        return {key: x for tensors in self._shards.values() for key, x in tensors.items()}
+
+    def read(self, keys: Collection[str]) -> dict[str, Tensor]:
+        """Copies, as a mapped tensor would change when its file is written again."""
+        found: dict[str, Tensor] = {}
+        for path, tensors in self._shards.items():
+            if wanted := tensors.keys() & keys:
+                with self.reading(os.path.basename(path)):
+                    found |= {key: x.clone() for key, x in _values(path, wanted).items()}
+        return found
+
+    @cached_property
+    def _shards(self) -> dict[str, dict[str, Tensor]]:
+        from transformers.modeling_utils import _get_resolved_checkpoint_files
 
         with self.reading("the weights or their index"):
             paths, _ = _get_resolved_checkpoint_files(
@@ -173,7 +225,7 @@ class Checkpoint:
                 transformers_explicit_filename=getattr(self.config, "transformers_weights", None),
                 download_kwargs=self._where,
             )
-        tensors: dict[str, Tensor] = {}
+        shards = {}
         for path in paths or ():
             name = os.path.basename(path)
             if not os.path.isfile(path):
@@ -181,9 +233,8 @@ class Checkpoint:
                     f"{self.op}: {self.label} lacks the shard {name}, which its index names"
                 )
             with self.reading(name):
-                loaded = load_state_dict(path, disable_mmap=False)
-                tensors |= {key: x for key, x in loaded.items() if isinstance(x, Tensor)}
-        return tensors
+                shards[path] = _headers(path)
+        return shards
 
     def missing(self, key: str) -> ValueError:
         """The error for a weight that the model needs."""

@@ -144,6 +144,8 @@ def test_no_weight_is_rounded_whatever_the_config_says(stored, norm, stated, exp
     [
         (configure(num_hidden_layers=10**12), "config.json of"),
         (configure(vocab_size=10**12), "does not fit its config.json"),
+        (configure(max_position_embeddings=-1), "max_position_embeddings must be at least 1"),
+        (configure(num_key_value_heads=4), "num_key_value_heads must divide"),
         (configure(num_hidden_layers=3), "has no weight model.layers.2."),
         (configure(num_hidden_layers=1), "holds model.layers.1."),
         (add({"model.layers.0.self_attn.q_proj.bias": torch.ones(48)}), "q_proj.bias"),
@@ -169,7 +171,8 @@ def test_templates_and_generation_settings_carry_over(saved, tmp_path):
     AutoTokenizer.from_pretrained(saved, chat_template=templates).save_pretrained(saved)
     (saved / "chat_template.json").write_text('{"chat_template": "w4"}')
     edit_json(saved / "generation_config.json", temperature=0.6, eos_token_id=[5, 6])
-    assert run_convert(saved, out := tmp_path / "out") == 0
+    out = tmp_path / "out"
+    assert run_convert(saved, out) == 0
     assert names_in(out) == names_in(saved)
     assert AutoTokenizer.from_pretrained(out).chat_template == templates
     settings = AutoModelForCausalLM.from_pretrained(out).generation_config

@@ -90,6 +90,8 @@ def make_llama(folder):
         (write("config.json", "{"), "config.json of"),
         (remove("config.json"), "has no config.json"),
         (write("generation_config.json", "{"), "generation_config.json of"),
+        (configure(sliding_window="none"), "transformers cannot run"),
+        (write("chat_template.jinja", "{% if"), "the chat template of"),
         (write("tokenizer.json", ""), "the tokenizer of"),
         (remove("tokenizer.json"), "it has none of tokenizer.json"),
         (remove("tokenizer*"), "has no tokenizer"),

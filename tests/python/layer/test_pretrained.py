@@ -172,7 +172,8 @@ def test_projections_of_several_dtypes_are_not_rounded(model, folder):
 
 def test_a_base_models_fp8_weights_keep_their_scales(folder):
     codes, scale = torch.ones(64, 48).to(torch.float8_e4m3fn), torch.full((1, 1), 0.25)
-    add({f"{LAYER}o_proj.weight": codes, f"{LAYER}o_proj.weight_scale_inv": scale})(folder)
+    power = scale.to(torch.float8_e8m0fnu)
+    add({f"{LAYER}o_proj.weight": codes, f"{LAYER}o_proj.weight_scale_inv": power})(folder)
     rename(lambda name: name.removeprefix("model."))(folder)
     configure(quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})(folder)
     assert_same(MLAWeights.from_pretrained(folder, 1).out, Fp8Projection(codes, scale))
