@@ -60,7 +60,11 @@ def load_model(name: str, dtype: Any = "auto") -> Any:
             raise CommandError(f"{name} is a {kind.__name__}, which generates no text")
         with checkpoint.reading("the weights"):
             model, report = kind.from_pretrained(
-                checkpoint.name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+                checkpoint.name,
+                config=checkpoint.config,
+                dtype=dtype,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
             )
         check_report(checkpoint, report)  # A quantiser may ask for other tensors.
     return model

@@ -41,8 +41,6 @@ _CARRIED_OVER = (
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
 )
 
 
@@ -180,6 +178,8 @@ def _save_model(source: Any, nope_pairs: int, folder: Path) -> None:
     settings, model.generation_config = model.generation_config, type(model.generation_config)()
     model.save_pretrained(folder)
     settings.to_json_file(folder / "generation_config.json")
+    for file in folder.iterdir():  # safetensors makes its files private, whatever the umask.
+        shutil.copymode(folder / "config.json", file)
 
 
 def _save_tokenizer(checkpoint: Checkpoint, tokenizer: Any, folder: Path) -> None:

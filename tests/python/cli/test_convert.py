@@ -187,6 +187,7 @@ def test_an_empty_folder_stays_the_same_folder(name, saved, tmp_path, monkeypatc
     before = out.stat()
     assert run_convert(saved, name) == 0
     assert (out.stat().st_ino, out.stat().st_mode) == (before.st_ino, before.st_mode)
+    assert len({file.stat().st_mode for file in out.iterdir()}) == 1
     assert names_in(Path()) == names_in(tmp_path / "link") == names_in(saved)
 
 
