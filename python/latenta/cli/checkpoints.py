@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from latenta.cli.common import CommandError
 from latenta.models.completeness import check_complete, check_report
 from latenta.models.pretrained import Checkpoint, reason_of
@@ -70,13 +68,15 @@ def load_model(name: str, dtype: Any = "auto") -> Any:
     return model
 
 
-def check_runs(name: str, model: Any) -> None:
-    """Some settings, such as a number of experts to choose, fail only in a forward pass."""
+@contextmanager
+def first_run(name: str) -> Iterator[None]:
+    """Some settings, such as a number of experts to choose, fail only when the stock model runs."""
     try:
-        model(torch.zeros(1, 2, dtype=torch.long, device=model.device))
+        yield
     except Exception as error:
         raise CommandError(
-            f"transformers cannot run {name} as its config.json describes it: {reason_of(error)}"
+            f"transformers cannot run {name} with its config.json and generation_config.json: "
+            f"{reason_of(error)}"
         ) from error
 
 

@@ -18,6 +18,7 @@ from latenta._core.arguments import VALUE_DTYPES
 from latenta.cli import sample
 from latenta.cli.checkpoints import (
     check_weights,
+    first_run,
     load_model,
     load_tokenizer,
     loading,
@@ -105,7 +106,8 @@ def write_converted(console: Console, name: str, out: Path, nope_pairs: int, tok
             ids, _sample_tokens(name, source.config, load_tokenizer(str(folder)), tokens)
         ):
             raise CommandError(f"the tokenizer of {name} gives other tokens in a deepseek_v3 model")
-        before, expected = _sizes(source), source.float()(ids).logits[0]
+        with first_run(name):
+            before, expected = _sizes(source), source.float()(ids).logits[0]
         if not expected.isfinite().all():
             raise CommandError(f"{name} gives logits that are not finite, even before conversion")
         del source

@@ -13,7 +13,7 @@ from torch import Tensor
 import latenta
 from latenta.bench.generation import Generation, generate
 from latenta.cli import sample
-from latenta.cli.checkpoints import UnreachableError, check_runs, load_model, load_tokenizer
+from latenta.cli.checkpoints import UnreachableError, first_run, load_model, load_tokenizer
 from latenta.cli.common import (
     CommandError,
     add_device,
@@ -57,7 +57,8 @@ def run(options: argparse.Namespace) -> int:
     prompt = _prompt(options, model, tokenizer, console).to(options.device)
     model.to(options.device)
     if options.model:
-        check_runs(options.model, model)
+        with first_run(options.model):
+            _continue(model, prompt[:, :2], 1)
     cache = f", with a cache in {options.cache_quant}" if options.cache_quant else ""
     dtype = str(model.dtype).removeprefix("torch.")
     console.print(f"Prompt: {prompt.shape[1]} tokens. Generating greedily in {dtype}{cache}.")
@@ -105,6 +106,9 @@ def _load(options: argparse.Namespace, console: Console) -> tuple[Any, Any]:
         )
         return v2_lite_model(LAYERS, getattr(torch, dtype)), None
     model = load_model(name, dtype)
+    # Both runs must give one sequence of a fixed length. Fine-tuning often leaves the cache off.
+    settings = model.generation_config
+    settings.use_cache, settings.num_return_sequences, settings.stop_strings = True, 1, None
     if options.prompt_tokens:
         return model, None
     if (tokenizer := load_tokenizer(name)) is None:
@@ -157,15 +161,20 @@ def _stream_answer(console: Console, model: Any, tokenizer: Any, prompt: Tensor)
     from transformers import TextStreamer
 
     console.print("\nAnswer: ", end="")
+    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    _continue(model, prompt, ANSWER_TOKENS, streamer)
+    console.print()
+
+
+def _continue(model: Any, prompt: Tensor, count: int, streamer: Any = None) -> None:
     model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
-        max_new_tokens=ANSWER_TOKENS,
+        max_new_tokens=count,
         do_sample=False,
         num_beams=1,
-        streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        streamer=streamer,
     )
-    console.print()
 
 
 def _table(stock: Generation, ours: Generation) -> Table:

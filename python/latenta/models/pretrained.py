@@ -212,10 +212,17 @@ class Checkpoint:
 
     @cached_property
     def _shards(self) -> dict[str, dict[str, Tensor]]:
-        from transformers.modeling_utils import _get_resolved_checkpoint_files
+        from transformers import modeling_utils
 
+        # Releases that know this format take it before any other file in the folder.
+        find_distributed = getattr(modeling_utils, "get_distributed_checkpoint_dir", None)
+        if find_distributed and find_distributed(self.name, self._where["subfolder"], None, None):
+            raise UnsupportedError(
+                f"{self.op}: {self.label} holds a distributed checkpoint (shard-*.safetensors), "
+                "which is not supported; load it with transformers, and save it again"
+            )
         with self.reading("the weights or their index"):
-            paths, _ = _get_resolved_checkpoint_files(
+            paths, _ = modeling_utils._get_resolved_checkpoint_files(
                 self.name,
                 variant=self._variant,
                 gguf_file=None,

@@ -17,7 +17,7 @@ from models import (
     save_with_tokenizer,
     tokens,
 )
-from saved import add, configure, drop, remove, rewrite, truncate, write
+from saved import add, configure, drop, edit_json, remove, rewrite, truncate, write
 
 LAYER = "model.layers.1.self_attn."
 SHORT = ["--prompt", "Hello there", "--new-tokens", "4"]
@@ -105,6 +105,15 @@ def test_a_broken_checkpoint_gets_a_short_error(spoil, message, tmp_path, capsys
     last = capsys.readouterr().err.splitlines()[-1]
     assert last.startswith("latenta demo: ")
     assert message in last
+
+
+def test_a_checkpoints_generation_settings_leave_the_comparison_as_it_is(tmp_path, capsys, kernels):
+    folder = save_with_tokenizer(build("youtu"), tmp_path)
+    settings = {"do_sample": True, "num_return_sequences": 2, "stop_strings": ["w9"]}
+    edit_json(tmp_path / "generation_config.json", use_cache=False, **settings)
+    assert main(["demo", "--model", folder, "--prompt-tokens", "5", "--new-tokens", "3"]) == 0
+    assert "3 of 3 tokens" in capsys.readouterr().out
+    assert kernels["mla_decode"] > 0
 
 
 def test_kimi_k2_runs_with_its_experts(tmp_path, capsys, kernels):

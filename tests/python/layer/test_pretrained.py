@@ -9,7 +9,13 @@ from dataclasses import fields, is_dataclass
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, DeepseekV3Config, DeepseekV3ForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    DeepseekV3Config,
+    DeepseekV3ForCausalLM,
+    modeling_utils,
+)
 
 from latenta import Fp8Projection, MLAWeights
 from latenta.models.families import FAMILIES, home_of
@@ -219,6 +225,14 @@ def test_each_missing_shard_is_named(model, tmp_path):
     (tmp_path / INDEX).write_text("{}")
     with pytest.raises(ValueError, match=r"index .* 'weight_map' is missing"):
         MLAWeights.from_pretrained(tmp_path, 0)
+
+
+def test_a_distributed_checkpoint_is_not_passed_over(folder):
+    if not hasattr(modeling_utils, "get_distributed_checkpoint_dir"):
+        pytest.skip("this release of transformers passes over distributed checkpoints too")
+    save_file(tensors_in(folder), folder / "shard-00001-model-00001-of-00001.safetensors")
+    with pytest.raises(ValueError, match="holds a distributed checkpoint"):
+        MLAWeights.from_pretrained(folder, 0)
 
 
 def test_wrong_arguments_are_named(folder):
