@@ -18,7 +18,7 @@ from latenta.models.pretrained import Checkpoint
 
 def check_complete(checkpoint: Checkpoint) -> set[str]:
     """Returns the names of the tensors outside the model's modules, such as an MTP layer's."""
-    from transformers.quantizers import AutoHfQuantizer
+    from transformers.quantizers.auto import AutoHfQuantizer
 
     config, tensors = checkpoint.config, checkpoint.tensors
     stated = getattr(config, "quantization_config", None)
