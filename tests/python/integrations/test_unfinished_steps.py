@@ -172,7 +172,8 @@ def test_the_guard_keeps_the_signature_and_goes_with_disable():
     signature = inspect.signature(model.forward)
     assert inspect.signature(latenta.enable(model).forward) == signature
     assert not any(
-        {"forward", "generate"} & vars(x).keys() for x in latenta.disable(model).modules()
+        {"forward", "_prepare_model_inputs"} & vars(x).keys()
+        for x in latenta.disable(model).modules()
     )
 
 
@@ -196,3 +197,9 @@ def test_generate_is_interrupted_and_called_again(failing_pass):
     streamed = expected[:, : 25 + failing_pass]
     rest = model.generate(streamed, past_key_values=cache, max_length=30, do_sample=False)
     assert torch.equal(rest, expected)
+
+
+@pytest.mark.parametrize("name", ["dense", "plain"])
+def test_a_model_that_has_no_variable_generates(name):
+    out = MODELS[name]().generate(IDS, max_new_tokens=2, min_new_tokens=2)
+    assert out.shape == (2, 32)

@@ -1,5 +1,5 @@
 """Wraps a model's `forward`, so that a pass which does not finish leaves no half step in its cache,
-and its `generate`, so that a prompt is not added to a cache twice.
+and a step of its `generate`, so that a prompt is not added to a cache twice.
 
 Hooks would not do: PyTorch calls none after Ctrl-C, and adapters call `forward` directly.
 """
@@ -22,8 +22,9 @@ class Guard(Wrapper):
     method = "forward"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, forward = self.module(), self.inner
-        if forward is None:
+        if (module := self.module()) is None:
+            raise ReferenceError("latenta: the model is gone; keep it as long as its forward")
+        if (forward := self.inner) is None:
             forward, args = type(module).forward, (module, *args)
         # A graph changes its Python objects only after it has run to its end.
         if torch.compiler.is_compiling() or (step := rewinding.step_on(args, kwargs)) is None:
@@ -42,26 +43,29 @@ class Guard(Wrapper):
 skip_code(Guard.__call__.__code__)
 
 
-class GenerationGuard(Wrapper):
+class PromptGuard(Wrapper):
+    """The first step of `generate` that sees both the prompt and the cache."""
+
     __slots__ = ()
-    method = "generate"
+    method = "_prepare_model_inputs"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        past = cache_in(kwargs)
+        prompt, _, others = result = self.__wrapped__(*args, **kwargs)
+        past = cache_in(others)
         if isinstance(past, Cache) and not isinstance(past, EncoderDecoderCache):
-            _require_new_tokens(int(past.get_seq_length()), args, kwargs)
-        return self.__wrapped__(*args, **kwargs)
+            _require_new_tokens(int(past.get_seq_length()), prompt, others.get("attention_mask"))
+        return result
 
 
-def _require_new_tokens(cached: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """transformers cuts the cached tokens off a whole prompt, and does not look if any are left."""
-    prompts = *args[:1], *map(kwargs.get, ("inputs", "input_ids", "inputs_embeds"))
-    lengths = [x.shape[1] for x in prompts if isinstance(x, Tensor) and x.dim() > 1]
-    if isinstance(mask := kwargs.get("attention_mask"), Tensor):  # It covers cached tokens too.
-        lengths.append(mask.shape[-1])
-    if lengths and 0 < cached >= max(lengths):
+def _require_new_tokens(cached: int, prompt: Tensor, mask: Any) -> None:
+    """transformers cuts the cached tokens off a whole prompt, and does not look if any are left.
+
+    A mask that is longer than the prompt says that those tokens have been cut off already.
+    """
+    length = max(prompt.shape[1], mask.shape[-1] if isinstance(mask, Tensor) else 0)
+    if cached >= max(length, 1):
         raise ValueError(
-            f"latenta: the cache must hold fewer tokens than the prompt's {max(lengths)}, got "
+            f"latenta: the cache must hold fewer tokens than the prompt's {length}, got "
             f"{cached}; an earlier call of generate, finished or not, has added its own"
         )
 
@@ -74,5 +78,5 @@ def attach(module: nn.Module) -> None:
     """Only to a model that takes a cache."""
     if inspect.signature(type(module).forward).parameters.keys() & {"cache", "past_key_values"}:
         Guard.attach(module)
-        if hasattr(type(module), "generate"):
-            GenerationGuard.attach(module)
+        if hasattr(type(module), PromptGuard.method):
+            PromptGuard.attach(module)
