@@ -1,11 +1,14 @@
 """Serve a model with transformers' OpenAI-compatible server, on latenta."""
 
 import argparse
+import ipaddress
 import socket
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from latenta.cli.checkpoints import load_config
+from latenta.cli import sample
+from latenta.cli.checkpoints import load_config, load_model
 from latenta.cli.common import (
     CommandError,
     add_device,
@@ -27,13 +30,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", nargs="?", help="a folder or a hub name; by default the demo's")
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=at_least(1), default=8000, help="(default: 8000)")
+    add(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a further name that requests may give as their Host, such as a proxy's",
+    )
     add_device(parser)
     add_model_options(parser, "the checkpoint's")
     add(
         "--cache-tokens",
         type=at_least(PAGE_SIZE),
         default=65536,
-        help="room in the cache, for all requests together (default: 65536)",
+        help="the cache's capacity, for all requests together (default: 65536)",
     )
 
 
@@ -64,28 +74,31 @@ def run(options: argparse.Namespace) -> int:
     introduce_machine(console, options.device)
     try:  # The server would find out only after it has loaded the model.
         family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
-        socket.create_server((options.host, options.port), family=family).close()
+        with socket.create_server((options.host, options.port), family=family) as probe:
+            address = probe.getsockname()[0]
     except (OSError, OverflowError) as error:
         raise CommandError(f"--host {options.host} --port {options.port}: {error}") from error
     model = options.model or str(sample_model(console))
     config = load_config(model)
     _check_family(model, config)
     try:
-        from latenta.integrations.transformers.server import Server
+        from latenta.integrations.transformers.server import Loader, serve
     except ImportError as error:
         raise CommandError(f"serving needs transformers 5.27 or later: {error}") from error
+    hosts = None  # Others may know this machine by any name.
+    if options.allow_host or ipaddress.ip_address(address).is_loopback:
+        hosts = ["localhost", "127.0.0.1", "::1", address, options.host, *options.allow_host]
+    load = partial(load_model, model, options.dtype or "auto")
     try:
-        Server(
-            model,
-            options.cache_quant,
+        serve(
+            options.model or sample.SOURCE,
+            Loader(model, config, load, options.device, cache_quant=options.cache_quant),
             host=options.host,
             port=options.port,
-            device=options.device,
-            dtype=options.dtype or "auto",
-            cb_block_size=PAGE_SIZE,
-            cb_num_blocks=-(-options.cache_tokens // PAGE_SIZE),
-            cb_max_batch_tokens=min(options.cache_tokens, 2048),
+            hosts=hosts,
+            cache_tokens=options.cache_tokens,
+            page_size=PAGE_SIZE,
         )
-    except (RuntimeError, ValueError) as error:
+    except (ImportError, RuntimeError, ValueError) as error:
         raise CommandError(f"{model} cannot be served: {error}") from error
     return 0

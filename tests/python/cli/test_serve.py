@@ -1,67 +1,22 @@
 """`latenta serve`, as its users reach it: over HTTP on the loopback address."""
 
 import socket
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from openai import APIConnectionError, DefaultHttpxClient, OpenAI
 from transformers import AutoConfig, AutoTokenizer
 
 from latenta.cli import main
+from servers import served
 
 QUESTIONS = ["What is the capital of France?", "Count from one to ten.", "Name a planet."]
 NEW_TOKENS = 16
 
-# The model runs in a process of the server's, which imports this script again.
-SERVER = """
-import sys
-from latenta._core.library import argument_names
-from latenta.backends.native import NATIVE
-from latenta.cli import main
-
-native = NATIVE["mla_layer"]
-
-def noted(resources, *args):
-    native(resources, *args)
-    given = dict(zip(argument_names("mla_layer"), args))
-    if given.get("lengths") is None:  # A decode step
-        with open(sys.argv[1], "a") as file:
-            print(len(given["seq_lens"]), file=file)
-
-NATIVE["mla_layer"] = noted
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[2:]))
-"""
-
 
 @pytest.fixture
 def client(trained, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    (tmp_path / "server.py").write_text(SERVER)
-    options = [f"--port={port}", "--dtype=float32", "--cache-tokens=2048"]
-    command = [sys.executable, tmp_path / "server.py", tmp_path / "calls", "serve", trained[1]]
-    with (tmp_path / "log").open("w") as log:
-        server = subprocess.Popen([*command, *options], stdout=log, stderr=log)
-    direct = DefaultHttpxClient(trust_env=False)
-    client = OpenAI(
-        base_url=f"http://127.0.0.1:{port}", api_key="none", http_client=direct, max_retries=0
-    )
-    try:
-        for _ in range(600):
-            assert server.poll() is None, (tmp_path / "log").read_text()
-            try:
-                client.get("/health", cast_to=object)
-                break
-            except APIConnectionError:
-                time.sleep(0.5)
-        yield client.with_options(base_url=f"http://127.0.0.1:{port}/v1", timeout=300)
-    finally:
-        server.terminate()
-        server.wait(60)
+    with served(tmp_path, trained[1], "--dtype=float32", "--cache-tokens=2048") as client:
+        yield client
 
 
 def test_concurrent_and_streamed_chats_get_the_original_models_answers(trained, client, tmp_path):

@@ -1,0 +1,134 @@
+"""What runs in the model's process: transformers' runners, with a sampler for each request."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, LogitsProcessorList, logging
+from transformers.cli.serving import model_manager
+from transformers.cli.serving.utils import CBGenerateRunner, GenerateRunner
+from transformers.generation.continuous_batching.cb_logits_processors import (
+    ContinuousBatchingLogitsProcessorList,
+)
+
+import latenta
+from latenta.integrations.transformers.server.sampling import (
+    BatchSamplers,
+    Sampler,
+    Sampling,
+    check_checkpoint,
+)
+
+
+class Loader(model_manager.ModelLoader):
+    """The server sends it to a process of its own, which calls `load` and runs the model."""
+
+    def __init__(
+        self, checkpoint: str, config: Any, load: Callable[[], Any], device: str, **options: Any
+    ) -> None:
+        """`options` go to `latenta.enable`."""
+        super().__init__(device)
+        self.checkpoint, self.config, self.load, self.options = checkpoint, config, load, options
+        self.threads = torch.get_num_threads()
+
+    def load_config(self, model_id: str) -> Any:
+        return self.config, GenerationConfig()  # `Runner.describe` gives the checkpoint's.
+
+    def load_processor(self, model_id: str) -> Any:
+        return super().load_processor(self.checkpoint)
+
+    def _load_model(self, model_id: str, *args: Any, **kwargs: Any) -> Any:
+        torch.set_num_threads(self.threads)
+        model = self.load().to(self.device)
+        check_checkpoint(model.generation_config)
+        latenta.enable(model, **self.options)
+        kernels = latenta.active_isa() if model.device.type == "cpu" else model.device.type
+        logging.get_logger("transformers.cli").info(
+            f"Attention runs on latenta's {kernels} kernels"
+        )
+        # transformers has no setting for these classes. This process runs nothing else.
+        vars(model_manager).update(GenerateRunner=Runner, CBGenerateRunner=BatchRunner)
+        return model
+
+
+class Runner(GenerateRunner):
+    """Runs one request at a time."""
+
+    def __init__(self, model: Any, *args: Any) -> None:
+        # The samplers apply the checkpoint's settings, so the model must not apply them again.
+        self.defaults = model.generation_config
+        model.generation_config = GenerationConfig(do_sample=False, pad_token_id=-1)
+        super().__init__(model, *args)
+
+    def describe(self, request_id: int, stream: bool) -> None:
+        self.send_results([], [], [(request_id, self.defaults)])
+
+    def options_of(self, inputs: dict[str, Any], sampling: Sampling) -> tuple[Sampler, Any]:
+        prompt = torch.as_tensor(inputs["input_ids"]).reshape(1, -1)
+        limits = {
+            name: getattr(sampling.config, name) for name in ("max_new_tokens", "eos_token_id")
+        }
+        return Sampler(self.model, sampling, prompt), limits
+
+    def generate(
+        self, request_id: int, inputs: dict[str, Any], sampling: Any, stream: bool
+    ) -> None:
+        sampler, limits = self.options_of(inputs, sampling)
+        options = {"logits_processor": LogitsProcessorList([sampler]), **limits}
+        super().generate(request_id, inputs, options, stream)
+
+
+class BatchRunner(Runner, CBGenerateRunner):
+    """Runs requests with continuous batching, except those with a seed.
+
+    The rounding of a matrix product depends on its number of rows, and in 16 bits that is enough
+    to change a token. So a request with a seed runs alone, in steps between those of the batch.
+    """
+
+    def _start_continuous_batching(self, model: Any, *args: Any) -> Any:
+        def start(**options: Any) -> Any:
+            greedy = GenerationConfig(do_sample=False, eos_token_id=-1)
+            manager = model.init_continuous_batching(greedy, **options)
+            samplers = LogitsProcessorList([BatchSamplers()])
+            manager.logit_processor = ContinuousBatchingLogitsProcessorList(samplers)
+            manager.logit_processor.tensors_required = 1  # It counts only its own processors.
+            return manager
+
+        starter: Any = SimpleNamespace(init_continuous_batching=start)
+        return super()._start_continuous_batching(starter, *args)
+
+    def _build_continuous_batching_kwargs(self, generation_kwargs: Any) -> Any:
+        return generation_kwargs
+
+    def generate(
+        self, request_id: int, inputs: dict[str, Any], sampling: Any, stream: bool
+    ) -> None:
+        sampler, limits = self.options_of(inputs, sampling)
+        if sampling.seed is None:
+            options = {"sampler": sampler, **limits}
+            CBGenerateRunner.generate(self, request_id, inputs, options, stream)
+        else:
+            self.count_tokens(prompt=sampler.start)
+            self.submit(request_id, self._alone, (inputs["input_ids"], sampler, limits), stream)
+
+    def _alone(
+        self, model: Any, _: Any, prompt: list[int], sampler: Sampler, limits: Any, streamer: Any
+    ) -> None:
+        with ExitStack() as pause:
+
+            def let_the_batch_step(ids: Any, scores: Any) -> Any:
+                pause.close()
+                pause.enter_context(self.manager.pause())
+                return scores
+
+            pause.enter_context(self.manager.pause())
+            ids = torch.tensor([prompt], device=model.device)
+            model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                logits_processor=LogitsProcessorList([sampler, let_the_batch_step]),
+                streamer=streamer,
+                **limits,
+            )
