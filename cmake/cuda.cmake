@@ -1,5 +1,5 @@
 # Decides whether to build the CUDA back end, and for which GPUs. Sets LATENTA_HAS_CUDA.
-set(LATENTA_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if nvcc is found")
+set(LATENTA_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if possible")
 set(LATENTA_HAS_CUDA OFF)
 
 # The tests build these too, for the host.
@@ -30,46 +30,56 @@ set(LATENTA_CUDA_SOURCES
   kernels/varlen_attention.cu)
 list(TRANSFORM LATENTA_CUDA_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)
 
-if(LATENTA_CUDA STREQUAL "AUTO")
-  if(NOT CMAKE_CUDA_COMPILER)
-    unset(CMAKE_CUDA_COMPILER CACHE) # Look again: nvcc may have been installed since.
+# Returns what keeps the toolchain from building a small kernel, or nothing. CMake cannot recover
+# from a failed enable_language, so the trial runs in a process of its own.
+function(latenta_try_cuda problem)
+  set(folder ${PROJECT_BINARY_DIR}/CMakeFiles/cuda_trial)
+  file(REMOVE_RECURSE ${folder})
+  file(WRITE ${folder}/settings.cmake "")
+  foreach(name CMAKE_CUDA_ARCHITECTURES CMAKE_CUDA_COMPILER CMAKE_CUDA_FLAGS
+      CMAKE_CUDA_HOST_COMPILER CMAKE_CXX_COMPILER CMAKE_MAKE_PROGRAM CMAKE_PREFIX_PATH
+      CMAKE_TOOLCHAIN_FILE CUDAToolkit_ROOT)
+    if(${name})
+      file(APPEND ${folder}/settings.cmake "set(${name} [==[${${name}}]==] CACHE STRING \"\")\n")
+    endif()
+  endforeach()
+  execute_process(COMMAND ${CMAKE_COMMAND} -S ${PROJECT_SOURCE_DIR}/cmake/cuda_trial -B ${folder}
+    -G ${CMAKE_GENERATOR} -C ${folder}/settings.cmake -Wno-dev
+    RESULT_VARIABLE failed OUTPUT_QUIET ERROR_VARIABLE output)
+  if(NOT failed)
+    execute_process(COMMAND ${CMAKE_COMMAND} --build ${folder}
+      RESULT_VARIABLE failed OUTPUT_VARIABLE output ERROR_VARIABLE output)
   endif()
-  include(CheckLanguage)
-  check_language(CUDA)
-  if(NOT CMAKE_CUDA_COMPILER)
-    message(STATUS "latenta: no working nvcc was found, so this build is CPU-only")
-    return()
+  if(failed)
+    string(STRIP "${output}" output)
+    set(${problem} "its toolchain could not build CUDA:\n${output}" PARENT_SCOPE)
   endif()
-elseif(NOT LATENTA_CUDA)
-  message(STATUS "latenta: LATENTA_CUDA is off, so this build is CPU-only")
+endfunction()
+
+set(why_cpu_only "")
+string(TOUPPER "${LATENTA_CUDA}" wanted)
+if(NOT wanted)
+  set(why_cpu_only "LATENTA_CUDA was off")
+elseif(wanted STREQUAL "AUTO")
+  latenta_try_cuda(why_cpu_only)
+  find_program(LATENTA_NVCC nvcc HINTS ENV CUDA_PATH PATH_SUFFIXES bin)
+  if(why_cpu_only AND NOT LATENTA_NVCC AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    set(why_cpu_only "nvcc was not found")
+  endif()
+endif()
+
+if(SKBUILD) # pip hides a build's messages, so `latenta doctor` repeats this one.
+  file(WRITE ${PROJECT_BINARY_DIR}/why_cpu_only.txt "${why_cpu_only}")
+  install(FILES ${PROJECT_BINARY_DIR}/why_cpu_only.txt DESTINATION latenta)
+endif()
+if(why_cpu_only)
+  message(NOTICE "latenta: this build is CPU-only, as ${why_cpu_only}")
   return()
 endif()
 
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES OFF CACHE STRING "OFF: latenta chooses")
+if(NOT CMAKE_CUDA_COMPILER)
+  unset(CMAKE_CUDA_COMPILER CACHE) # nvcc may have been installed since an earlier search.
 endif()
-enable_language(CUDA)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8 OR CMAKE_VERSION VERSION_LESS 3.25.2)
-  message(FATAL_ERROR "latenta's CUDA back end needs nvcc 12.8 and CMake 3.25.2 or later, got "
-    "${CMAKE_CUDA_COMPILER_VERSION} and ${CMAKE_VERSION}. LATENTA_CUDA=OFF builds without it.")
-endif()
-find_package(CUDAToolkit REQUIRED)
+include(${CMAKE_CURRENT_LIST_DIR}/cuda_toolchain.cmake)
 set(LATENTA_HAS_CUDA ON)
-set(CMAKE_CUDA_STANDARD 20)
-set(CMAKE_CUDA_STANDARD_REQUIRED ON)
-set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
-
-set(LATENTA_NVCC_FLAGS --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
-if(LATENTA_WERROR)
-  list(APPEND LATENTA_NVCC_FLAGS --Werror=all-warnings -Xptxas=--warning-as-error)
-endif()
-if(CMAKE_CUDA_ARCHITECTURES)
-  list(JOIN CMAKE_CUDA_ARCHITECTURES " " LATENTA_CUDA_ARCHITECTURES)
-else()
-  # The kernels use nothing newer than Ampere, so one PTX serves all, and later GPUs compile it.
-  # Code for sm_80 also runs on sm_86 and sm_89.
-  set(LATENTA_CUDA_ARCHITECTURES "80 90 100 120")
-  list(APPEND LATENTA_NVCC_FLAGS
-    "--generate-code=arch=compute_80,code=[sm_80,sm_90,sm_100,sm_120,compute_80]")
-endif()
 message(STATUS "latenta: building CUDA kernels for ${LATENTA_CUDA_ARCHITECTURES}")

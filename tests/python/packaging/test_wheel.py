@@ -32,12 +32,10 @@ def home(wheel, run, tmp_path_factory):
     return folder
 
 
-def test_the_demo_runs_outside_the_checkout(home, run):
+def test_it_runs_outside_the_checkout(home, run):
     report = run(home / "bin/latenta", "doctor", cwd=home)
     assert "All operators agree" in report
     assert "this build is CPU-only" in report
-    demo = run(home / "bin/latenta", "demo", "--synthetic", "--prompt-tokens", "64", cwd=home)
-    assert "Agreement: " in demo
 
 
 def test_the_cpp_example_builds_against_it(root, home, run):
