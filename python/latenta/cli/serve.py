@@ -2,13 +2,14 @@
 
 import argparse
 import ipaddress
+import os
 import socket
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 from latenta.cli import sample
-from latenta.cli.checkpoints import load_config, load_model
+from latenta.cli.checkpoints import load_config, load_model, load_tokenizer
 from latenta.cli.common import (
     CommandError,
     add_device,
@@ -78,9 +79,11 @@ def run(options: argparse.Namespace) -> int:
             address = probe.getsockname()[0]
     except (OSError, OverflowError) as error:
         raise CommandError(f"--host {options.host} --port {options.port}: {error}") from error
-    model = options.model or str(sample_model(console))
+    model = os.path.expanduser(options.model or sample_model(console))
     config = load_config(model)
     _check_family(model, config)
+    if load_tokenizer(model) is None:
+        raise CommandError(f"{model} has no tokenizer")
     try:
         from latenta.integrations.transformers.server import Loader, serve
     except ImportError as error:

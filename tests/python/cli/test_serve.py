@@ -4,6 +4,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from openai import BadRequestError
 from transformers import AutoConfig, AutoTokenizer
 
 from latenta.cli import main
@@ -44,6 +45,13 @@ def test_concurrent_and_streamed_chats_get_the_original_models_answers(trained, 
         answers = list(pool.map(ask, chats * 2, [False] * 3 + [True] * 3))
     assert answers == [expected(chat) for chat in chats] * 2
     assert "Paris" in answers[0]
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    with pytest.raises(BadRequestError, match="tools: transformers cannot parse"):
+        client.chat.completions.create(model=folder, messages=chats[0], tools=tools)
+    asked = {"state": "Sky.", "questions": {"q": {"type": "noul", "instructions": "Is it blue?"}}}
+    assert 0 < client.post("systemone", cast_to=object, body=asked)["answers"]["q"]["noul"] < 1
+    with pytest.raises(BadRequestError, match="state: the prompt has"):
+        client.post("systemone", cast_to=object, body=asked | {"state": "Sky. " * 2048})
     assert max(map(int, (tmp_path / "calls").read_text().split())) > 1
     log = (tmp_path / "log").read_text()
     assert "Attention runs on latenta's" in log
@@ -58,6 +66,9 @@ def test_what_cannot_be_served_is_said_before_anything_loads(tmp_path, capsys):
         assert "Address already in use" in capsys.readouterr().err
     assert main(["serve", str(tmp_path), port]) == 1
     assert "`latenta convert` rewrites" in capsys.readouterr().err
+    AutoConfig.for_model("deepseek_v3").save_pretrained(tmp_path)
+    assert main(["serve", str(tmp_path), port]) == 1
+    assert "has no tokenizer" in capsys.readouterr().err
     AutoConfig.for_model("deepseek_v4").save_pretrained(tmp_path)
     assert main(["serve", str(tmp_path), port]) == 1
     assert "no continuous batching" in capsys.readouterr().err

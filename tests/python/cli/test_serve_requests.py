@@ -324,6 +324,15 @@ def test_each_part_of_a_conversation_reaches_the_prompt(client, stock):
     assert ask(client, tools=[TOOL], tool_choice="none")[0] == expected(stock)
 
 
+def test_a_reply_can_be_sent_back(client, stock):
+    options = {"model": NAME, "extra_body": {"max_output_tokens": NEW}}
+    output = client.responses.create(input=CHAT, **options).output
+    message = client.chat.completions.create(model=NAME, messages=CHAT, max_tokens=NEW).choices[0]
+    text = expected(stock, [1, 2, 3, *map(WORDS.index, expected(stock).split()), *IDS])
+    assert client.responses.create(input=[*CHAT, *output, *CHAT], **options).output_text == text
+    assert ask(client, messages=[*CHAT, message.message.model_dump(), *CHAT])[0] == text
+
+
 def test_neutral_values_are_taken(client, stock):
     neutral = {"n": 1, "logprobs": False, "response_format": {"type": "text"}, "store": False}
     neutral |= {"tool_choice": "auto", "tools": [], "stop": [], "user": "me", "audio": None}
@@ -345,7 +354,7 @@ def said(**fields):
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 REFUSED = {
     "chat/completions": [
-        {"n": 2},
+        *({"n": x} for x in (2, 0, True)),
         {"logprobs": True},
         {"top_logprobs": 2},
         {"response_format": {"type": "json_object"}},
@@ -423,6 +432,7 @@ def test_other_errors_have_openais_form_too(client):
         ("completions", rb'{"prompt": "w1", "\ud800": 1}', 400, ""),
         ("audio/transcriptions", b"{}", 400, "model"),
         ("systemone", b'{"state": "w1"}', 400, "questions"),
+        (str(client.base_url.join("/load_model")), b'{"model": "another"}', 400, "model"),
         ("embeddings", b"{}", 404, "/v1/embeddings"),
         ("models", b"{}", 405, "POST"),
     ]:

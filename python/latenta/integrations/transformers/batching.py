@@ -6,9 +6,11 @@ pages, so the scheduler is shown a configuration that says so.
 """
 
 from copy import copy
+from inspect import signature
 from typing import Any
 
 from latenta._core.errors import UnsupportedError
+from latenta.integrations.transformers import batch_settings
 from latenta.integrations.transformers.swap import NAME, WeakMethod, is_ours, swap_of
 from latenta.models.families import family_of_module, is_mla
 
@@ -33,6 +35,9 @@ class _Scheduled:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._model, name, value)
+
+    def _get_logits_processor(self, config: Any) -> Any:
+        return self._model._get_logits_processor(batch_settings.for_all_requests(config))
 
     def eval(self) -> "_Scheduled":
         self._model.eval()
@@ -67,16 +72,31 @@ def _start(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             "latenta: use_cuda_graph is not supported in continuous batching, "
             "as each step's lengths are read on the host"
         )
+    if manager.model is scheduled:  # It is not one that was kept from an earlier call.
+        batch_settings.apply_the_rest(model, manager)
     scheduled.config._attn_implementation_internal = NAME
     return manager
+
+
+def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    generate = type(model).generate_batch
+    for name in sorted(kwargs.keys() - {"max_new_tokens", *signature(generate).parameters}):
+        raise UnsupportedError(
+            f"latenta: transformers' generate_batch would ignore {name}; set it in a "
+            "GenerationConfig, and pass that as generation_config"
+        )
+    return generate(model, *args, **kwargs)
 
 
 def attach(model: Any) -> None:
     if hasattr(type(model), _START):
         vars(model)[_START] = WeakMethod(_start, model)
+        vars(model)["generate_batch"] = WeakMethod(_generate, model)
 
 
 def detach(model: Any) -> None:
+    if is_ours(vars(model).get("generate_batch")):
+        del vars(model)["generate_batch"]
     if is_ours(vars(model).get(_START)):
         del vars(model)[_START]
         model.destroy_cached_continuous_batching_manager()  # Its pages may have other widths.

@@ -11,8 +11,8 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI, HTTPException
 from transformers import ContinuousBatchingConfig
-from transformers.cli.serving import ModelManager, build_server
-from transformers.cli.serving.systemone import SystemOneHandler
+from transformers.cli.serving.model_manager import ModelManager
+from transformers.cli.serving.server import build_server
 from transformers.cli.serving.utils import (
     GenerationState,
     canonical_model_id,
@@ -34,6 +34,10 @@ class _OneModel(ModelManager):
         self.force_model = name
         self.engines[canonical_model_id(name)] = engine
 
+    def load_model_streaming(self, model: str) -> Any:
+        self.get_engine(model)  # This refuses another model before the stream starts.
+        return super().load_model_streaming(model)
+
 
 def _build_app(models: _OneModel, hosts: Collection[str] | None) -> FastAPI:
     state = models.generation_state
@@ -44,7 +48,7 @@ def _build_app(models: _OneModel, hosts: Collection[str] | None) -> FastAPI:
         handlers.Completions(models, state),
         handlers.Responses(models, state),
         transcription,
-        SystemOneHandler(models, state),
+        handlers.Decisions(models, state),
     )
 
     @app.get("/v1/models/{name:path}")

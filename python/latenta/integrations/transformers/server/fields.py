@@ -4,6 +4,7 @@ import json
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -15,6 +16,20 @@ from pydantic import (
 
 T = TypeVar("T")
 
+
+def _only(neutral: int) -> AfterValidator:
+    """`Literal` would take True for 1, and 0 for False."""
+
+    def check(value: int) -> int:
+        if value != neutral:
+            raise ValueError(f"only {json.dumps(neutral)} is supported")
+        return value
+
+    return AfterValidator(check)
+
+
+Off = Annotated[bool, _only(False)]
+One = Annotated[int, _only(1)]
 Text = Annotated[str, Field(min_length=0)]  # With a constraint, pydantic refuses lone surrogates.
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Positive = Annotated[int, Field(ge=1)]
@@ -135,7 +150,7 @@ class Item(Variant):
     """An element of `input` in the Responses API."""
 
     kinds = {
-        "message": ("role content", "id status"),
+        "message": ("role content", "id status annotations"),
         "reasoning": ("", "content summary id status"),
         "function_call": ("call_id name arguments", "id status"),
         "function_call_output": ("call_id output", "id status"),
@@ -147,6 +162,8 @@ class Item(Variant):
     name: Text = ""
     arguments: Arguments = {}
     output: Parts = []
+    # These describe an earlier reply that the client sends back.
+    annotations: list[Any] = []
     summary: list[Any] = []
     id: Text = ""
     status: Text = ""
@@ -156,7 +173,7 @@ class Function(Fields):
     name: Text
     description: Text = ""
     parameters: dict[str, Any] = {}
-    strict: Literal[False] = False
+    strict: Off = False
 
 
 class Tool(Fields):
@@ -166,7 +183,7 @@ class Tool(Fields):
 
 class StreamOptions(Fields):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: Off = False
 
 
 class Format(Fields):
@@ -193,8 +210,8 @@ class Settings(Fields):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     no_repeat_ngram_size: Count | None = None
     suppress_tokens: list[Count] | None = None
-    num_beams: Literal[1] = Field(1, exclude=True)
-    num_return_sequences: Literal[1] = Field(1, exclude=True)
+    num_beams: One = Field(1, exclude=True)
+    num_return_sequences: One = Field(1, exclude=True)
     # `GenerationConfig.to_json_string` writes these too. They change no answer.
     bos_token_id: int = Field(0, exclude=True)
     pad_token_id: int = Field(0, exclude=True)
@@ -228,7 +245,7 @@ class ChoiceRequest(Request):
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^[0-9]{1,18}$")], Annotated[float, Field(ge=-100, le=100)]
     ] = {}
-    n: Literal[1] = 1
+    n: One = 1
 
     def limits(self) -> list[int | None]:
         return [self.max_tokens]
@@ -241,8 +258,8 @@ class ConversationRequest(Request):
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
-    top_logprobs: Literal[0] = 0
-    store: Literal[False] = False
+    top_logprobs: Annotated[int, _only(0)] = 0
+    store: Off = False
     service_tier: Literal["auto", "default"] = "auto"
     # These label the request, and change no answer.
     metadata: dict[Text, Text] = {}
@@ -252,14 +269,14 @@ class ConversationRequest(Request):
 
 class CompletionRequest(ChoiceRequest):
     prompt: Text
-    best_of: Literal[1] = 1
-    echo: Literal[False] = False
+    best_of: One = 1
+    echo: Off = False
 
 
 class ChatRequest(ChoiceRequest, ConversationRequest):
     messages: Annotated[list[Message], Field(min_length=1)]
     max_completion_tokens: Positive | None = None
-    logprobs: Literal[False] = False
+    logprobs: Off = False
     response_format: Format | None = None
     modalities: list[Literal["text"]] = []
 
@@ -273,7 +290,7 @@ class ResponseRequest(ConversationRequest):
     max_output_tokens: Positive | None = None
     text: TextOptions | None = None
     truncation: Literal["disabled"] = "disabled"
-    background: Literal[False] = False
+    background: Off = False
     include: Annotated[list[str], Field(max_length=0)] = []
 
     @field_validator("input", mode="before")

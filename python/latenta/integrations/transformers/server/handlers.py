@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from transformers.cli.serving.chat_completion import ChatCompletionHandler
 from transformers.cli.serving.completion import CompletionHandler
 from transformers.cli.serving.response import ResponseHandler
+from transformers.cli.serving.systemone import SystemOneHandler
 from transformers.cli.serving.utils import (
     BaseHandler,
     EventStream,
@@ -23,7 +24,8 @@ from transformers.cli.serving.utils import (
 from latenta.integrations.transformers.server import fields, prompts
 from latenta.integrations.transformers.server.answers import Answer
 from latenta.integrations.transformers.server.errors import RefusalError, describe, refusal_of
-from latenta.integrations.transformers.server.settings import sampling_of
+from latenta.integrations.transformers.server.runners import longest_question
+from latenta.integrations.transformers.server.settings import check_length, sampling_of
 
 R = TypeVar("R", bound=fields.Request)
 
@@ -163,6 +165,16 @@ class Responses(_Checked, ResponseHandler):
                 yield _event(event)
         finally:
             answer.cancel()
+
+
+class Decisions(SystemOneHandler):
+    """transformers checks the fields of this route itself, but not the prompts' length."""
+
+    async def handle_request(self, body: dict[str, Any], request_id: str) -> Any:
+        asked = self._validate_request(body).model_dump(exclude={"model"})
+        engine: Any = self.model_manager.get_engine(body.get("model"))
+        check_length(engine, "state", await engine.submit(longest_question, asked))
+        return await super().handle_request(body, request_id)
 
 
 class NoTranscription:

@@ -74,7 +74,7 @@ def _turn_of(engine: Engine, message: Message, param: str) -> Turn:
         if reader and (engine.modality == Modality.LLM or not hasattr(engine.processor, reader)):
             raise RefusalError(param, f"this model does not take content of type {part.type!r}")
     turn = message.given() | {"role": "system" if message.role == "developer" else message.role}
-    parts = [x if x["type"] in _READERS else x | {"type": "text"} for x in turn.get("content", ())]
+    parts = [x.given() | ({} if x.type in _READERS else {"type": "text"}) for x in message.content]
     (converted,) = BaseHandler.get_processor_inputs_from_messages(
         [{"role": turn["role"], "content": parts}], engine.modality
     )
@@ -96,7 +96,7 @@ def _check_options(engine: Engine, request: ConversationRequest, param: str) -> 
         if "tool_calls" not in reply.get("fields", ()):
             raise RefusalError("tools", "transformers cannot parse this model's tool calls")
         if not request.parallel_tool_calls:
-            raise RefusalError("parallel_tool_calls", "only True is supported")
+            raise RefusalError("parallel_tool_calls", "only true is supported")
 
 
 def render(

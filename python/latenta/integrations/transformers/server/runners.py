@@ -8,18 +8,13 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, logging
 from transformers.cli.serving import model_manager
-from transformers.cli.serving.utils import CBGenerateRunner, GenerateRunner
-from transformers.generation.continuous_batching.cb_logits_processors import (
-    ContinuousBatchingLogitsProcessorList,
-)
+from transformers.cli.serving.utils import CBGenerateRunner, GenerateRunner, decision_pipeline
 
 import latenta
-from latenta.integrations.transformers.server.sampling import (
-    BatchSamplers,
-    Sampler,
-    Sampling,
-    check_checkpoint,
-)
+from latenta.integrations.transformers.batch_settings import check_search, per_request, prepend
+from latenta.integrations.transformers.server.sampling import Sampler, Sampling
+
+logger = logging.get_logger("transformers.cli")
 
 
 class Loader(model_manager.ModelLoader):
@@ -39,18 +34,17 @@ class Loader(model_manager.ModelLoader):
     def load_processor(self, model_id: str) -> Any:
         return super().load_processor(self.checkpoint)
 
-    def _load_model(self, model_id: str, *args: Any, **kwargs: Any) -> Any:
+    def load_model_and_processor(self, model_id: str, *args: Any, **kwargs: Any) -> Any:
         torch.set_num_threads(self.threads)
+        logger.info(f"Loading {self.checkpoint}")
         model = self.load().to(self.device)
-        check_checkpoint(model.generation_config)
+        check_search(model.generation_config, num_return_sequences=1)
         latenta.enable(model, **self.options)
         kernels = latenta.active_isa() if model.device.type == "cpu" else model.device.type
-        logging.get_logger("transformers.cli").info(
-            f"Attention runs on latenta's {kernels} kernels"
-        )
+        logger.info(f"Attention runs on latenta's {kernels} kernels")
         # transformers has no setting for these classes. This process runs nothing else.
         vars(model_manager).update(GenerateRunner=Runner, CBGenerateRunner=BatchRunner)
-        return model
+        return model, self.load_processor(model_id)
 
 
 class Runner(GenerateRunner):
@@ -59,7 +53,7 @@ class Runner(GenerateRunner):
     def __init__(self, model: Any, *args: Any) -> None:
         # The samplers apply the checkpoint's settings, so the model must not apply them again.
         self.defaults = model.generation_config
-        model.generation_config = GenerationConfig(do_sample=False, pad_token_id=-1)
+        model.generation_config = GenerationConfig(do_sample=False)
         super().__init__(model, *args)
 
     def describe(self, request_id: int, stream: bool) -> None:
@@ -80,6 +74,10 @@ class Runner(GenerateRunner):
         super().generate(request_id, inputs, options, stream)
 
 
+def _sample(state: Any, ids: Any, scores: Any) -> Any:
+    return state.logit_processor_kwargs["sampler"](ids, scores)
+
+
 class BatchRunner(Runner, CBGenerateRunner):
     """Runs requests with continuous batching, except those with a seed.
 
@@ -91,9 +89,7 @@ class BatchRunner(Runner, CBGenerateRunner):
         def start(**options: Any) -> Any:
             greedy = GenerationConfig(do_sample=False, eos_token_id=-1)
             manager = model.init_continuous_batching(greedy, **options)
-            samplers = LogitsProcessorList([BatchSamplers()])
-            manager.logit_processor = ContinuousBatchingLogitsProcessorList(samplers)
-            manager.logit_processor.tensors_required = 1  # It counts only its own processors.
+            prepend(manager, per_request(_sample, sampler=Sampler))
             return manager
 
         starter: Any = SimpleNamespace(init_continuous_batching=start)
@@ -132,3 +128,9 @@ class BatchRunner(Runner, CBGenerateRunner):
                 streamer=streamer,
                 **limits,
             )
+
+
+def longest_question(model: Any, processor: Any, request: dict[str, Any]) -> int:
+    """The number of tokens in the longest prompt that a request to /v1/systemone makes."""
+    prompts = decision_pipeline(model, processor, None).preprocess(request)["prompts"]
+    return int(max(inputs["input_ids"].shape[-1] for inputs, _ in prompts))

@@ -11,22 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor
-from transformers.generation.continuous_batching.cb_logits_processors import (
-    ContinuousBatchingLogitsProcessor,
-)
+
+from latenta.integrations.transformers.batch_settings import processors_of
 
 # Below this temperature, sampling is greedy; dividing by it could overflow.
 COLDEST = 1e-5
-
-# The settings that ask for another search than one token at a time, with their neutral values.
-_SEARCHES = {
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "guidance_scale": 1,
-    "penalty_alpha": 0,
-    "token_healing": False,
-    **dict.fromkeys(("dola_layers", "constraints", "force_words_ids", "max_time")),
-}
 
 
 @dataclass
@@ -40,23 +29,14 @@ class Sampling:
     logit_bias: dict[int, float] = field(default_factory=dict)
 
 
-def check_checkpoint(config: GenerationConfig) -> None:
-    for name, neutral in _SEARCHES.items():
-        if (value := getattr(config, name, None)) not in (None, neutral):
-            raise ValueError(f"{name}={value} in its generation config is not supported")
-
-
 class Sampler(LogitsProcessor):
     """Takes one sequence's logits, and returns scores whose largest is its next token."""
 
     def __init__(self, model: Any, sampling: Sampling, prompt: Tensor) -> None:
         config, device = sampling.config, model.device
         self.sampling, self.start = sampling, prompt.shape[1]
-        config.max_length = self.start + config.max_new_tokens
-        model._prepare_special_tokens(config, True, device)
-        self.processors = model._get_logits_processor(
-            config, self.start, prompt.to(device), device=device
-        )
+        prompt, end = prompt.to(device), self.start + config.max_new_tokens
+        self.processors = processors_of(model, config, prompt, max_length=end)
         self.generator = torch.Generator(device)
         if sampling.seed is None:
             self.generator.seed()
@@ -66,7 +46,7 @@ class Sampler(LogitsProcessor):
         self.bias = torch.tensor([*sampling.logit_bias.values()], device=device)
         # An error in a step would end the whole batch, so a bad setting must fail here.
         vocabulary = model.config.get_text_config().vocab_size
-        self._adjust(prompt.to(device), torch.zeros(1, vocabulary, device=device))
+        self._adjust(prompt, torch.zeros(1, vocabulary, device=device))
 
     def _adjust(self, ids: Any, scores: Any) -> Any:
         sampling = self.sampling
@@ -84,24 +64,3 @@ class Sampler(LogitsProcessor):
             return scores
         # The largest ratio of probability to exponential noise is a sample of the distribution.
         return scores.softmax(1) / torch.empty_like(scores).exponential_(generator=self.generator)
-
-
-class BatchSamplers(ContinuousBatchingLogitsProcessor):
-    """Applies each request's sampler to its row of a step."""
-
-    supported_kwargs = {"sampler": Sampler}  # noqa: RUF012 (the base class declares it)
-    ignored_kwargs = ()
-
-    def fill_defaults(self, int32_tensor: Tensor) -> None:
-        int32_tensor.zero_()
-
-    def prepare_tensor_args(self, requests_with_new_token: list[Any]) -> Tensor:
-        self.states = [request.state for request in requests_with_new_token]
-        return torch.zeros(len(self.states), dtype=torch.int32)
-
-    def __call__(self, scores: Tensor, tensor_arg: Tensor) -> Tensor:
-        for row, state in enumerate(self.states):
-            ids = torch.tensor([state.initial_tokens + state.generated_tokens])
-            sampler = state.logit_processor_kwargs["sampler"]
-            scores[row] = sampler(ids.to(scores.device), scores[row, None])[0]
-        return scores

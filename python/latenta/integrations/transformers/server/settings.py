@@ -29,8 +29,7 @@ def _check_tokens(param: str, tokens: Any, engine: Engine) -> None:
         raise RefusalError(param, "it leaves no token")
 
 
-def sampling_of(request: Request, engine: Engine, prompt_field: str, length: int) -> Sampling:
-    """`length` is the number of tokens in the prompt."""
+def check_length(engine: Engine, prompt_field: str, length: int) -> None:
     if length == 0:
         raise RefusalError(prompt_field, "the prompt has no tokens")
     if length >= engine.capacity:
@@ -40,6 +39,11 @@ def sampling_of(request: Request, engine: Engine, prompt_field: str, length: int
             "which is the smaller of --cache-tokens and the model's context length",
             "context_length_exceeded",
         )
+
+
+def sampling_of(request: Request, engine: Engine, prompt_field: str, length: int) -> Sampling:
+    """`length` is the number of tokens in the prompt."""
+    check_length(engine, prompt_field, length)
     given = request.generation_config.given() if request.generation_config else {}
     for name in ("eos_token_id", "suppress_tokens"):
         _check_tokens(f"generation_config.{name}", given.get(name, ()), engine)
