@@ -44,7 +44,7 @@ function(latenta_try_cuda problem)
     endif()
   endforeach()
   execute_process(COMMAND ${CMAKE_COMMAND} -S ${PROJECT_SOURCE_DIR}/cmake/cuda_trial -B ${folder}
-    -G ${CMAKE_GENERATOR} -C ${folder}/settings.cmake -Wno-dev
+    -G ${CMAKE_GENERATOR} -C ${folder}/settings.cmake
     RESULT_VARIABLE failed OUTPUT_QUIET ERROR_VARIABLE output)
   if(NOT failed)
     execute_process(COMMAND ${CMAKE_COMMAND} --build ${folder}

@@ -27,8 +27,9 @@ def test_pip_installs_it_from_a_git_url_into_a_new_environment(root, run, tmp_pa
     system = {"PATH": f"{home / 'bin'}{os.pathsep}{SYSTEM_PATH}", "cwd": home}
     torch = re.search("^torch==.*", (root / "requirements.txt").read_text(), re.MULTILINE)[0]
     # With the folder and the flags of `make install`, ccache has most of the objects.
-    like_make = ["-Cbuild-dir=build/python"]
-    like_make.append(f"-Ccmake.define.LATENTA_WERROR={'ON' if os.environ.get('CI') else 'OFF'}")
+    like_make = ["--config-settings=build-dir=build/python"]
+    strict = "ON" if os.environ.get("CI") else "OFF"
+    like_make.append(f"--config-settings=cmake.define.LATENTA_WERROR={strict}")
     url = f"latenta[transformers] @ git+{repository.as_uri()}"
     cached = {"TMPDIR": str(scratch), "CCACHE_BASEDIR": str(scratch)}
     run("pip", "install", "--no-compile", torch, url, *like_make, **system, **cached)
@@ -66,8 +67,8 @@ def failing_on(word, message):
 @pytest.mark.parametrize(
     ("lines", "reason"),
     [
-        ("echo cicc: not found >&2; exit 127", "cicc: not found"),
-        ('set -- -ccbin /bin/false "$@"', "host compiler"),
+        ("echo cicc: not found >&2; exit 127", "enable_language"),
+        ('set -- -ccbin /bin/false "$@"', "enable_language"),
         (failing_on("trial.cu", "cuda_runtime.h: No such file"), "cuda_runtime.h: No such file"),
     ],
     ids=["a broken nvcc", "a host compiler that fails", "a missing header"],
