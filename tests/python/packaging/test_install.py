@@ -30,7 +30,7 @@ def test_pip_installs_it_from_a_git_url_into_a_new_environment(root, run, tmp_pa
     like_make = ["--config-settings=build-dir=build/python"]
     strict = "ON" if os.environ.get("CI") else "OFF"
     like_make.append(f"--config-settings=cmake.define.LATENTA_WERROR={strict}")
-    url = f"latenta[transformers] @ git+{repository.as_uri()}"
+    url = f"latenta[transformers] @ git+file://localhost{repository}"  # Old pips need a host.
     cached = {"TMPDIR": str(scratch), "CCACHE_BASEDIR": str(scratch)}
     run("pip", "install", "--no-compile", torch, url, *like_make, **system, **cached)
 
