@@ -25,6 +25,8 @@ def noted(resources, *args):
             print(len(given["seq_lens"]), file=file)
         if os.path.exists("slow"):
             time.sleep(0.02)
+        if os.path.exists("broken"):
+            raise RuntimeError("a planted fault")
 
 NATIVE["mla_layer"] = noted
 if __name__ == "__main__":
@@ -35,7 +37,8 @@ if __name__ == "__main__":
 @contextmanager
 def served(folder, *arguments):
     """Gives a client. The server runs in `folder`, where it writes its `log`, and in `calls` the
-    number of sequences in each decode step of a layer. A file named `slow` there delays those."""
+    number of sequences in each decode step of a layer. A file named `slow` there delays those,
+    and one named `broken` makes them fail."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     (folder / "server.py").write_text(SCRIPT)

@@ -301,6 +301,15 @@ def test_tools_and_reasoning_are_parsed(client):
     assert reply.usage.prompt_tokens == len(IDS) + 1
 
 
+def test_a_response_holds_its_tool_call(client):
+    tools = [{"type": "function", **TOOL["function"]}]
+    only = {"suppress_tokens": [i for i in range(VOCABULARY) if i != CALL]}
+    more = {"max_output_tokens": 1, "generation_config": json.dumps(only)}
+    reply = client.responses.create(model=NAME, input=CHAT, tools=tools, extra_body=more)
+    (call,) = (x for x in reply.output if x.type == "function_call")
+    assert (call.name, call.arguments, reply.tools[0].name) == ("f", '{"x": 1}', "f")
+
+
 def test_each_part_of_a_conversation_reaches_the_prompt(client, stock):
     function = {"name": "f", "arguments": '{"word": "w30"}'}
     chat = [
@@ -440,6 +449,19 @@ def test_other_errors_have_openais_form_too(client):
             client.post(route, cast_to=object, content=content, options=as_json)
         assert caught.value.status_code == status
         assert word in caught.value.response.json()["error"]["message"]
+
+
+@with_choices
+@streamed_or_not
+def test_a_failure_of_the_model_reaches_the_client(client, stock, folder, route, stream):
+    (folder / "broken").touch()
+    try:
+        with pytest.raises(openai.APIError, match="a planted fault") as caught:
+            ask(client, route, stream, seed=1)
+    finally:
+        (folder / "broken").unlink()
+    assert caught.value.type == "server_error"
+    assert ask(client, route)[0] == expected(stock)
 
 
 def test_the_model_has_the_name_that_it_was_given(client):

@@ -62,7 +62,9 @@ async def _answer(request: Request, error: Exception) -> Response:
         return response
     if isinstance(error, ValueError):
         return reply(400, str(error))
-    return reply(503 if isinstance(error, EngineDeadError) else 500, str(error))
+    response = reply(503 if isinstance(error, EngineDeadError) else 500, str(error))
+    response.headers["Connection"] = "close"  # uvicorn closes it when it logs the error.
+    return response
 
 
 def install(app: FastAPI) -> None:
