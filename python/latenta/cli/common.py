@@ -8,6 +8,7 @@ import torch
 from rich.console import Console
 
 from latenta import cuda_architectures
+from latenta._core.build import why_cpu_only
 from latenta.bench.machine import describe
 
 
@@ -53,7 +54,7 @@ def add_model_options(parser: argparse.ArgumentParser, dtype: str) -> None:
 
 def why_no_gpu() -> str | None:
     if not cuda_architectures():
-        return "this build is CPU-only, as it was made without nvcc"
+        return f"this build is CPU-only, as {why_cpu_only()}"
     if not torch.cuda.is_available():
         return "PyTorch sees no GPU" if torch.version.cuda else "this PyTorch is built without CUDA"
     return None

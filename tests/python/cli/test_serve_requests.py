@@ -485,3 +485,18 @@ def test_other_sites_pages_are_refused(client):
     for headers in (*hosts, {"Origin": f"http://{own}"}):
         (model,) = client.models.list(extra_headers=headers)
         assert model.status == {"value": "loaded"}
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "image_url", "image_url": {"url": "/home/user/photo.png"}},
+        {"type": "video_url", "video_url": {"url": "file:///home/user/film.mp4"}},
+        {"type": "input_audio", "input_audio": {"data": "/home/user/voice.wav"}},
+    ],
+)
+def test_a_request_cannot_name_a_local_file(part):
+    from latenta.integrations.transformers.server.fields import Part
+
+    with pytest.raises(ValueError, match=rf"{part['type']}\.(url|format)"):
+        Part.model_validate(part)

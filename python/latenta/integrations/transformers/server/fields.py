@@ -73,13 +73,13 @@ class Variant(Fields):
 
 
 class Media(Fields):
-    url: Text
+    url: Annotated[str, Field(pattern="^(https?://|data:)")]  # transformers would open a path too.
     detail: Literal["auto"] = "auto"
 
 
 class Audio(Fields):
     data: Text
-    format: Text | None = None
+    format: Annotated[str, Field(min_length=1)]  # Without it, `data` would be taken for a path.
 
 
 class Part(Variant):
