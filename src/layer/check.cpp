@@ -19,8 +19,7 @@ LayerCheck::LayerCheck(const Check& check, const Layer& layer)
   check.finite("scale", weights.scale);
   check.that(layer.options.context_chunk >= 1, "context_chunk must be at least 1, got ",
              layer.options.context_chunk);
-  check.that(weights.top_k.value_or(1) >= 1, "top_k must be at least 1, got ",
-             weights.top_k.value_or(1));
+  check.count("top_k", weights.top_k.value_or(1), 1);
   check.that(!layer.options.integer_products || layer.cache.latent.dtype == DType::kInt8,
              "integer_products needs an int8 cache, got ", name_of(layer.cache.latent.dtype));
   check.exactly(DType::kFloat32, {"sink", weights.sink}, {{"H", heads}});

@@ -52,9 +52,10 @@ CompressedCheck::CompressedCheck(const Check& check, const CompressedLayer& laye
 }
 
 void CompressedCheck::weights() const {
-  check_.that(weights_.heads >= 1 && weights_.window >= 1 && weights_.rate >= 0 &&
-                  weights_.top_k.value_or(1) >= 1,
-              "heads, window and top_k must be at least 1, and rate at least 0");
+  check_.count("heads", weights_.heads, 1);
+  check_.count("window", weights_.window, 1);
+  check_.count("rate", weights_.rate, 0);
+  check_.count("top_k", weights_.top_k.value_or(1), 1);
   const Index hidden = weights_.kv.weight.shape[1];
   LATENTA_MATRIX(check_, "kv", weights_.kv, (Dim{"D", width_}), Dim{"X"});
   const Dim rank{"Q",
@@ -97,8 +98,9 @@ void CompressedCheck::indexer(const EntryIndexerWeights& weights) const {
     LATENTA_MATRIX(check_, "indexer.k", *weights.k, (Dim{"W", width}), (Dim{"D", width_}));
   }
   if (const auto& candidates = weights_.candidates) {
-    check_.that(std::min(candidates->block_size, candidates->blocks) >= 1 &&
-                    (candidates->blocks - 1) * candidates->block_size + 1 >= *weights_.top_k,
+    check_.count("candidates.block_size", candidates->block_size, 1);
+    check_.count("candidates.blocks", candidates->blocks, 1);
+    check_.that((candidates->blocks - 1) * candidates->block_size + 1 >= *weights_.top_k,
                 "candidates must always hold top_k entries, got ", candidates->blocks,
                 " blocks of ", candidates->block_size);
   }
@@ -109,7 +111,7 @@ void CompressedCheck::step() const {
   const Dim sequences{"B", step_.seq_lens.shape[0]};
   const Dim tokens{"T", tokens_};
   check_.indices({"cu_seqlens_q", step_.cu_seqlens_q}, {{"B+1", step_.seq_lens.shape[0] + 1}});
-  check_.that(step_.longest >= 0, "longest must not be negative, got ", step_.longest);
+  check_.count("longest", step_.longest, 0);
   check_.indices({"window_table", step_.window_table}, {sequences, {"columns"}});
   check_.indices({"entry_table", step_.entry_table}, {sequences, {"pages per sequence"}});
   check_.that(weights_.rate == 0 || step_.entry_table, "entry_table must be given with a rate");
@@ -189,7 +191,10 @@ void CompressedCheck::contents(std::initializer_list<Named> results,
                               &Own::entry_table, &Own::state_table, &Own::positions,
                               &Own::entry_positions, &Own::window_sizes, &Own::selection);
   check_lengths(check_, read.seq_lens, read.cu_seqlens_q, tokens_);
-  check_.lengths({"seq_lens", read.seq_lens}, read.longest);
+  for (Index b = 0; b < read.seq_lens.shape[0]; ++b) {
+    check_.that(index_at(read.seq_lens, b) <= read.longest, "seq_lens[", b, "] must be in [0, ",
+                read.longest, "], as longest says, got ", index_at(read.seq_lens, b));
+  }
   rows(read, pool);
   const auto compression = [&](const std::optional<CompressorWeights>& weights,
                                const std::optional<LatentCache>& cache,

@@ -132,7 +132,8 @@ void CompressedStages::attend(Range rows, const CompressedQueries& queries,
     return Segment{.cache = cache, .indices = list.out, .counts = list.counts};
   };
   const Segment window =
-      listed(std::clamp<Index>(step_.longest, 1, weights_.window), caches_.window,
+      listed(std::clamp<Index>(std::min(step_.longest, window_.room()), 1, weights_.window),
+             caches_.window,
              {.table = step_.window_table,
               .paging = window_,
               .first = LATENTA_MEMBER(places, first),
@@ -141,7 +142,7 @@ void CompressedStages::attend(Range rows, const CompressedQueries& queries,
   const bool has_entries = caches_.entries && step_.entry_table && step_.longest >= weights_.rate;
   if (has_entries) {
     const std::optional<TensorView> chosen = selection(rows, queries);
-    entries[0] = listed(chosen ? chosen->shape[1] : step_.longest / weights_.rate, *caches_.entries,
+    entries[0] = listed(chosen ? chosen->shape[1] : most_entries(), *caches_.entries,
                         {.table = *step_.entry_table,
                          .paging = {*step_.entry_table, caches_.entries->latent, false},
                          .chosen = chosen,
@@ -161,6 +162,12 @@ void CompressedStages::attend(Range rows, const CompressedQueries& queries,
                               .segments = std::span(entries).first(has_entries ? 1 : 0)});
 }
 
+Index CompressedStages::most_entries() const {
+  if (!step_.entry_table || !caches_.entries) return 1;
+  const Index held = Paging(*step_.entry_table, caches_.entries->latent, false).room();
+  return std::max<Index>(std::min(step_.longest / weights_.rate, held), 1);
+}
+
 /// None if all entries are seen.
 std::optional<TensorView> CompressedStages::selection(Range rows,
                                                       const CompressedQueries& queries) const {
@@ -170,7 +177,7 @@ std::optional<TensorView> CompressedStages::selection(Range rows,
                       : pipeline_.take(DType::kInt32, {rows.size(), weights_.top_k.value_or(0)});
   if (!queries.index_q || !queries.index_weights || !caches_.keys || !step_.entry_table) return out;
   const bool at_once = selects_at_once(pipeline_, rows.size()) && !weights_.candidates;
-  const Index most = std::max<Index>(kChunkScores / (step_.longest / weights_.rate), 1);
+  const Index most = std::max<Index>(kChunkScores / most_entries(), 1);
   in_stretches(rows.size(), at_once ? rows.size() : most, [&](Range some) {
     select({rows.begin + some.begin, rows.begin + some.end},
            {.q = rows_of(*queries.index_q, some),
@@ -193,8 +200,7 @@ void CompressedStages::select(Range rows, IndexScoresArgs scoring, const TensorV
   const bool at_once = selects_at_once(pipeline_, rows.size()) && !weights_.candidates;
   scoring.cu_seqlens_q = offsets;
   scoring.visible = visible;
-  scoring.out =
-      pipeline_.take(DType::kFloat32, {at_once ? 1 : rows.size(), step_.longest / weights_.rate});
+  scoring.out = pipeline_.take(DType::kFloat32, {at_once ? 1 : rows.size(), most_entries()});
   scoring.out.shape[0] = rows.size();
   if (at_once) return pipeline_.call(select_keys, {scoring, visible, out});
   pipeline_.call(index_scores, scoring);

@@ -37,6 +37,8 @@ class CompressedStages {
   [[nodiscard]] std::optional<TensorView> selection(Range rows,
                                                     const CompressedQueries& queries) const;
   void select(Range rows, IndexScoresArgs scoring, const TensorView& out) const;
+  /// The most entries of a sequence, by both `longest` and the width of the table; at least 1.
+  [[nodiscard]] Index most_entries() const;
   void narrow_to_candidates(Range rows, const TensorView& scores, const TensorView& visible) const;
 
   Pipeline& pipeline_;

@@ -1,7 +1,9 @@
 #include "latenta/bmm_transpose.hpp"
 
+#include "cpu/weight_strips.hpp"
 #include "ops/check.hpp"
 #include "ops/launch.hpp"
+#include "ops/projection_check.hpp"
 
 namespace latenta {
 namespace {
@@ -11,8 +13,10 @@ Check check_shapes(const BmmTransposeArgs& args) {
   const Named a{"a", args.a};
   check.values(a, {{"T"}, {"H"}, {"K"}});
   const Dim heads{"H", args.a.shape[1]};
-  check.matrix({"b", args.b}, {heads, {"K", args.a.shape[2]}, {"N"}}, a);
-  const Dim columns{"N", args.b.shape[2]};
+  check_strips(check, {"b", args.b}, 3);
+  const TensorView b = cpu::without_strips(args.b, 3);
+  check.matrix({"b", b}, {heads, {"K", args.a.shape[2]}, {"N"}}, a);
+  const Dim columns{"N", b.shape[2]};
   check.values({"bias", args.bias}, {heads, columns});
   check.values({"out", args.out}, {{"T", args.a.shape[0]}, heads, columns});
   return check;

@@ -75,7 +75,7 @@ void slots_of(const SlotsOfArgs& args, const Context& context) {
   check.indices({"block_table", args.block_table}, {{"B"}, {"pages per sequence"}});
   const Index tokens = args.positions.shape[0];
   const Index sequences = args.block_table.shape[0];
-  check.that(args.page_size > 0, "page_size must be at least 1, got ", args.page_size);
+  check.count("page_size", args.page_size, 1);
   check.indices({"cu_seqlens", args.cu_seqlens}, {{"B+1", sequences + 1}});
   check.that(args.cu_seqlens || tokens == sequences,
              "without cu_seqlens, positions must have one entry for each of block_table's ",

@@ -159,6 +159,11 @@ void Check::finite(std::string_view name, float value) const {
   that(std::isfinite(value), name, " must be finite in float32, got ", value);
 }
 
+void Check::count(std::string_view name, Index value, Index least) const {
+  that(value >= least, name, " must be at least ", least, ", got ", value);
+  that(value < Index{1} << 31, name, " must be below 2^31, got ", value);
+}
+
 void Check::codes(DType dtype, Named tensor, Shape shape) const {
   exactly(dtype, tensor, shape);
   rows(tensor, shape);

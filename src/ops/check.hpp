@@ -83,6 +83,8 @@ class Check {
   /// One dtype only, with any strides.
   void exactly(DType dtype, Named tensor, Shape shape) const;
   void finite(std::string_view name, float value) const;
+  /// A number that sizes are computed from is below 2^31, so that a product of two cannot overflow.
+  void count(std::string_view name, Index value, Index least) const;
   /// GPU kernels count the rows of `queries` [T, H, ...] in 32 bits.
   void attention_rows(Named queries) const;
   /// Whose rows are plain.

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "cpu/weight_strips.hpp"
 #include "ops/check.hpp"
 #include "ops/host_indices.hpp"
 #include "ops/launch.hpp"
@@ -88,7 +89,11 @@ Check check_shapes(const MlaPreprocessArgs& args) {
   const CacheShape cache = check.plain_or_nz_cache(args.cache);
   const Named like{"the cache", args.cache.rope};
   check.values({"hidden", args.hidden}, {{"T"}, {"D"}}, like);
-  const Index nope_dim = check_weights(check, args, cache);
+  const MlaWeights& weights = args.weights;
+  if (weights.q_down) check_strips(check, {"weights.q_down", weights.q_down->weight}, 2);
+  check_strips(check, {"weights.q_up", weights.q_up.weight}, 2);
+  check_strips(check, {"weights.kv_down", weights.kv_down.weight}, 2);
+  const Index nope_dim = check_weights(check, cpu::without_strips(args), cache);
   const Dim tokens{"T", args.hidden.shape[0]};
   const Dim heads{"H", args.weights.heads};
   const Dim rope{"R", cache.rope_dim};

@@ -58,6 +58,10 @@ class Pipeline {
 
   /// A dense tensor on the call's device, with any contents.
   TensorView take(DType dtype, std::initializer_list<Index> shape) {
+    double bytes = static_cast<double>(latenta::size_of(dtype));
+    for (const Index size : shape) bytes *= static_cast<double>(size);
+    check_.that(bytes >= 0 && bytes < 0x1p56,
+                "the arguments' sizes must need less than 2^56 bytes of scratch memory");
     // While counting, checks ask only that there is an address, and how it is aligned.
     alignas(kCacheLine) static constexpr std::byte kNowhere{};
     TensorView view = TensorView::dense(base_ == nullptr ? &kNowhere : base_ + used_, dtype, shape);

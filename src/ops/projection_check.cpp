@@ -35,6 +35,16 @@ void check_packed(const Check& check, Named weight) {
              view.strides[1]);
 }
 
+void check_strips(const Check& check, Named weight, int rank) {
+  if (weight.view == nullptr || weight.view->rank != rank + 1) return;
+  const TensorView& view = *weight.view;
+  const Index run = view.shape.at(rank);
+  const bool is_nz = run > 1 && view.strides.at(rank) == 1 && view.shape.at(rank - 2) > 1 &&
+                     view.strides.at(rank - 2) == run;
+  check.that(is_nz && view.device == Device::kCpu, weight.name, " must have ", rank,
+             " axes, or be a view of strips in the NZ layout on the CPU, got ", view.rank, " axes");
+}
+
 NamedProjection::NamedProjection(const std::array<std::string_view, 6>& names,
                                  const Projection* projection)
     : weight_(named(names[0], projection, &Projection::weight)),

@@ -15,6 +15,9 @@ namespace latenta {
 /// What `pack_weight` writes, as a matrix.
 void check_packed(const Check& check, Named weight);
 
+/// Passes a weight of any other rank than `rank` + 1. See cpu/weight_strips.hpp.
+void check_strips(const Check& check, Named weight, int rank);
+
 /// A projection, which may be absent, with the names that errors give its tensors.
 class NamedProjection {
  public:

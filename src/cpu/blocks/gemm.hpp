@@ -10,6 +10,7 @@
 #include "core/matmul.hpp"
 #include "cpu/blocks/prefetch.hpp"
 #include "cpu/parallel.hpp"
+#include "cpu/weight_strips.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
@@ -54,6 +55,7 @@ struct Gemm : Matmul {
   Index column_unit = 1;  ///< The sink gets whole runs of this many columns
   /// The sink rounds to bfloat16, so `a` times a scale may be rounded likewise.
   bool may_round = false;
+  WeightStrips strips{};  ///< Along the dense axis of `b`
 };
 
 /// Bounds for all the products that share some scratch memory.
@@ -62,6 +64,7 @@ struct GemmShape {
   Index weights;  ///< Of all that run together
   Index column_unit = 1;
   bool packed = false;  ///< Whether any may be
+  bool strips = false;  ///< Whether any may have them
 };
 
 /// A thread's tiles.
@@ -74,6 +77,7 @@ struct GemmTiles {
   float* row_factors;
   const std::byte** rows;
   const std::byte** scales;
+  std::byte* joined;  ///< One panel of a weight with strips, as plain rows
 };
 
 /// Scratch memory for as many of `threads` as the work can keep busy.

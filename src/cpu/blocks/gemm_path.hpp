@@ -67,7 +67,7 @@ struct GemmPath {
     const Index per_word = values_per_word(format);
     const bool has_codes = gemm->b_scales && format != Format::kFloat;
     uses_matrix_unit = on_matrix_unit(format) && tokens > 4;
-    const bool in_place = gemm->dense_along_k() && !uses_matrix_unit;
+    const bool in_place = gemm->dense_along_k() && !uses_matrix_unit && gemm->strips.run == 0;
     if (gemm->packed) {
       kernel = GemmKernel::kPanels;
       streams = tokens <= most_streamed_rows(format, gemm->b.dtype) && !uses_matrix_unit;

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <numeric>
 #include <utility>
 
+#include "core/nz.hpp"
 #include "cpu/blocks/matrix_unit.hpp"
 #include "cpu/blocks/quantise.hpp"
 
@@ -38,6 +40,47 @@ Block b_block(const GemmStep& step, Range columns) {
     return {origin, b.strides[2] * size_of(b.dtype), columns.size(), step.depth.size(), b.dtype};
   }
   return {origin, b.strides[1] * size_of(b.dtype), step.depth.size(), columns.size(), b.dtype};
+}
+
+/// A step's rows of `b`, and the values of each, in the order in which they are stored.
+std::pair<Range, Range> stored_ranges(const GemmStep& step, Range columns) {
+  return step.gemm().dense_along_k() ? std::pair(columns, step.depth)
+                                     : std::pair(step.depth, columns);
+}
+
+/// For a weight with strips: each row of this block is one strip of all the step's rows.
+Block strips_block(const GemmStep& step, Range columns) {
+  const TensorView& b = step.gemm().b;
+  const auto [run, gap] = step.gemm().strips;
+  const auto [rows, values] = stored_ranges(step, columns);
+  const Index first = values.begin / run;
+  return {b.at(step.head) + (first * gap + rows.begin * run) * size_of(b.dtype),
+          gap * size_of(b.dtype), ceil_div(values.end, run) - first, rows.size() * run, b.dtype};
+}
+
+/// Copies one panel of a weight with strips to `target`, and returns it as `b_block` would.
+Block join_strips(const GemmStep& step, Range columns, std::byte* target) {
+  const Block strips = strips_block(step, columns);
+  const auto [rows, values] = stored_ranges(step, columns);
+  const Index size = size_of(strips.dtype);
+  const Index run = step.gemm().strips.run * size;
+  const Index pitch = values.size() * size;
+  Index skipped = values.begin * size % run;
+  for (Index strip = 0, done = 0; strip < strips.count; ++strip, skipped = 0) {
+    const std::byte* source = strips.origin + strip * strips.stride + skipped;
+    const Index bytes = std::min(run - skipped, pitch - done);
+    const auto copy = [&](std::size_t count, Index height) {
+      for (Index row = 0; row < height; ++row)
+        std::memcpy(target + row * pitch + done, source + row * run, count);
+    };
+    if (bytes == kStrip) {  // With a constant size, each copy is one vector move.
+      copy(kStrip, rows.size());
+    } else {
+      copy(bytes, rows.size());
+    }
+    done += bytes;
+  }
+  return {target, pitch, rows.size(), values.size(), strips.dtype};
 }
 
 /// The scales of `b_block(step, columns)`; `rows` gets an entry for each of its rows.
@@ -193,7 +236,8 @@ GemmTiles::GemmTiles(Arena& arena, const GemmShape& shape)
       row_factors(
           arena.take<float>(2 * kDepth / kWeightBlock * std::min(shape.tokens, kTaskTokens))),
       rows(arena.take<const std::byte*>(std::max(kTaskTokens, kIntegersPerWord * kDepth))),
-      scales(arena.take<const std::byte*>(kDepth)) {}
+      scales(arena.take<const std::byte*>(kDepth)),
+      joined(arena.take<std::byte>(shape.strips ? 4 * kDepth * kPanel : 0)) {}
 
 void StepMultiplier::multiply_step(const GemmStep& step, const GemmStep& next) {
   prefetch_.clear();
@@ -211,14 +255,16 @@ void StepMultiplier::multiply_step(const GemmStep& step, const GemmStep& next) {
 
 void StepMultiplier::prefetch_start_of(const GemmStep& step, const GemmStep& before) {
   if (step.path == nullptr || step.gemm().packed) return;
-  const Block weights = b_block(step, step.columns);
+  const Block weights = (step.gemm().strips.run > 0 ? strips_block : b_block)(step, step.columns);
   if (!same_activations(step, before))
     prefetch_rows_of(a_block(step), {0, step.tokens.size()}, prefetch_);
   prefetch_rows_of(weights, {0, lead_of(step, weights)}, prefetch_);
 }
 
 Source StepMultiplier::weights_of(const GemmStep& step, Range columns) const {
-  Source source = source_of(b_block(step, columns), tiles_.rows);
+  const bool has_strips = step.gemm().strips.run > 0;
+  Source source = source_of(
+      has_strips ? join_strips(step, columns, tiles_.joined) : b_block(step, columns), tiles_.rows);
   const bool has_factors =
       step.path->kernel == GemmKernel::kTiles && step.path->format != Format::kFloat;
   if (const auto& blocks = step.gemm().b_scales; blocks && !has_factors)

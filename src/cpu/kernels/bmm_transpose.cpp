@@ -6,14 +6,20 @@ namespace {
 
 template <typename Args>
 GemmScratch scratch_for(Arena& arena, const Args& args, int threads) {
-  return {arena, threads, {.tokens = args.a.shape[0], .weights = args.b.size()}};
+  return {arena,
+          threads,
+          {.tokens = args.a.shape[0],
+           .weights = args.b.size(),
+           .strips = strips_of(args.b, 3).run > 0}};
 }
 
 template <typename Args>
 void run(const Args& args, const Launch& launch) {
   Arena arena(launch.workspace);
   const StoreSink sink(args.out);
-  const Gemm gemm{matmul_of(args), &sink};
+  Gemm gemm{matmul_of(args), &sink};
+  gemm.b = without_strips(args.b, 3);
+  gemm.strips = strips_of(args.b, 3);
   scratch_for(arena, args, launch.threads).run({&gemm, 1});
 }
 

@@ -51,10 +51,21 @@ TensorView take_tensor(Arena& arena, DType dtype, Index tokens, Index heads, Ind
   return TensorView::dense(data, dtype, {tokens, heads, width});
 }
 
-GemmShape gemm_shape_of(const MlaWeights& weights, Index tokens) {
+/// Those of the three projections of the tokens.
+struct ProjectionStrips {
+  explicit ProjectionStrips(const MlaWeights& weights)
+      : q_down(weights.q_down ? strips_of(weights.q_down->weight, 2) : WeightStrips{}),
+        q_up(strips_of(weights.q_up.weight, 2)),
+        kv_down(strips_of(weights.kv_down.weight, 2)) {}
+
+  WeightStrips q_down, q_up, kv_down;
+};
+
+GemmShape gemm_shape_of(const MlaWeights& weights, const ProjectionStrips& strips, Index tokens) {
   GemmShape shape{.tokens = tokens,
                   .weights = 0,
-                  .column_unit = std::max<Index>(weights.q_up.weight.shape[0] / weights.heads, 1)};
+                  .column_unit = std::max<Index>(weights.q_up.weight.shape[0] / weights.heads, 1),
+                  .strips = strips.q_down.run + strips.q_up.run + strips.kv_down.run > 0};
   for (const Projection* part : {weights.q_down ? &*weights.q_down : nullptr, &weights.q_up,
                                  &weights.kv_down, &weights.kv_up}) {
     if (part == nullptr) continue;
@@ -65,8 +76,9 @@ GemmShape gemm_shape_of(const MlaWeights& weights, Index tokens) {
 }
 
 struct StageScratch {
-  StageScratch(Arena& arena, const MlaPreprocessArgs& args, int threads)
+  StageScratch(Arena& arena, const MlaPreprocessArgs& args, const MlaWeights& given, int threads)
       : widths(args),
+        strips(given),
         tokens(std::min(kStageTokens, args.hidden.shape[0])),
         c_q(take_tensor(arena, DType::kFloat32, tokens, 1, widths.inner)),
         c_kv(take_tensor(arena, DType::kFloat32, tokens, 1, widths.latent + widths.rope)),
@@ -77,9 +89,10 @@ struct StageScratch {
         for_q_up(take_quantised_rows(arena, tokens, args.weights.q_up, args.ascend_rounding)),
         for_kv_down(take_quantised_rows(arena, tokens, args.weights.kv_down, args.ascend_rounding)),
         rows(arena, threads, widths),
-        gemm(arena, threads, gemm_shape_of(args.weights, tokens)) {}
+        gemm(arena, threads, gemm_shape_of(args.weights, strips, tokens)) {}
 
   Widths widths;
+  ProjectionStrips strips;
   Index tokens;
   TensorView c_q;
   TensorView c_kv;
@@ -144,21 +157,24 @@ class Stages final : public GemmSink {
     const Index head_width = widths_.nope + widths_.rope;
     const StoreSink to_c_q(scratch_.c_q);
     const StoreSink to_c_kv(scratch_.c_kv);
-    const Gemm kv_down = project(hidden, weights.kv_down, scratch_.for_kv_down, to_c_kv);
+    const ProjectionStrips& strips = scratch_.strips;
+    const Gemm kv_down =
+        project(hidden, weights.kv_down, strips.kv_down, scratch_.for_kv_down, to_c_kv);
     if (weights.q_down && weights.q_norm && args_.q_inner) {
       const TensorView q_inner = stretch(*args_.q_inner);
-      scratch_.gemm.run(
-          std::array{project(hidden, *weights.q_down, scratch_.for_q_down, to_c_q), kv_down});
+      scratch_.gemm.run(std::array{
+          project(hidden, *weights.q_down, strips.q_down, scratch_.for_q_down, to_c_q), kv_down});
       normalise_queries(*weights.q_norm, q_inner);
       TensorView input = q_inner;
       if (keeps_inner_exact())
         input =
             TensorView::dense(scratch_.c_q.data, DType::kFloat32, {tokens_.size(), widths_.inner});
-      scratch_.gemm.run(
-          std::array{project(input, weights.q_up, scratch_.for_q_up, *this, head_width)});
+      scratch_.gemm.run(std::array{
+          project(input, weights.q_up, strips.q_up, scratch_.for_q_up, *this, head_width)});
     } else {
-      scratch_.gemm.run(
-          std::array{project(hidden, weights.q_up, scratch_.for_q_up, *this, head_width), kv_down});
+      scratch_.gemm.run(std::array{
+          project(hidden, weights.q_up, strips.q_up, scratch_.for_q_up, *this, head_width),
+          kv_down});
     }
     write_keys();
     if (args_.absorb) absorb_queries();
@@ -203,10 +219,10 @@ class Stages final : public GemmSink {
 
   /// Quantises the input, if the projection takes it so, and gives the product.
   [[nodiscard]] Gemm project(const TensorView& input, const Projection& projection,
-                             const QuantisedRows& quantised, const GemmSink& sink,
-                             Index column_unit = 1) const {
+                             WeightStrips strips, const QuantisedRows& quantised,
+                             const GemmSink& sink, Index column_unit = 1) const {
     quantise_input(input, projection, quantised, threads_);
-    return {matmul_of(input, projection, quantised), &sink, column_unit};
+    return {matmul_of(input, projection, quantised), &sink, column_unit, false, strips};
   }
 
   void normalise_queries(const RmsNorm& norm, const TensorView& q_inner) const {
@@ -313,9 +329,10 @@ class Stages final : public GemmSink {
   TensorView q_nope_;
 };
 
-void run(const MlaPreprocessArgs& args, const Launch& launch) {
+void run(const MlaPreprocessArgs& given, const Launch& launch) {
+  const MlaPreprocessArgs args = without_strips(given);
   Arena arena(launch.workspace);
-  const StageScratch scratch(arena, args, launch.threads);
+  const StageScratch scratch(arena, args, given.weights, launch.threads);
   const auto stages = [&](int /*thread*/) {
     in_stretches(args.hidden.shape[0], kStageTokens,
                  [&](Range tokens) { Stages(args, scratch, tokens, launch.threads).run(); });
@@ -326,7 +343,7 @@ void run(const MlaPreprocessArgs& args, const Launch& launch) {
 
 std::size_t scratch_size(const MlaPreprocessArgs& args, const Launch& launch) {
   Arena arena;
-  const StageScratch scratch(arena, args, launch.threads);
+  const StageScratch scratch(arena, without_strips(args), args.weights, launch.threads);
   return arena.workspace_size();
 }
 
