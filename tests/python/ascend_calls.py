@@ -8,10 +8,10 @@ D, Q, H, C, R, N = 200, 128, 3, 96, 32, 32
 COMPRESSED_MASK = torch.ones(2048, 2048, dtype=torch.int8).triu(1)
 
 
-def preprocess_call(random, quant_mode, cache_mode, tokens=20, pages=None):
+def preprocess_call(random, quant_mode, cache_mode, tokens=20, pages=None, hidden=D):
     """By name and in order; and the two matrices that are packed in them."""
     dtype, normal, has_codes = random.dtype, random.normal, cache_mode == "int8_nzcache"
-    shapes, pages = [(C + R + Q, D), (H * (N + R), Q)], pages or tokens // 16 + 1
+    shapes, pages = [(C + R + Q, hidden), (H * (N + R), Q)], pages or tokens // 16 + 1
     matrices = [normal(*shape, std=shape[1] ** -0.5) for shape in shapes]
     if quant_mode != "no_quant":
         matrices = [(x * 400).clamp(-127, 127).to(torch.int8) for x in matrices]
@@ -30,7 +30,11 @@ def preprocess_call(random, quant_mode, cache_mode, tokens=20, pages=None):
 
     first = C + R * (cache_mode == "kvcache"), torch.int8 if has_codes else dtype
     caches = cache(*first), cache(R, dtype)
-    given = {"hiddenState": normal(tokens, D), "wdqkv": to_nz(matrices[0]), "descale0": descales[0]}
+    given = {
+        "hiddenState": normal(tokens, hidden),
+        "wdqkv": to_nz(matrices[0]),
+        "descale0": descales[0],
+    }
     given |= {"gamma1": normal(Q, std=0.2, mean=1), "beta1": normal(Q, std=0.3)}
     given |= {
         "wuq": to_nz(matrices[1]),

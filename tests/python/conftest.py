@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 import gpus
 import latenta
 from fixtures import frozen_heap, kernels, missing, root, run, trained
+from latenta.integrations.ascend import weights as nz_weights
 
 __all__ = ["frozen_heap", "kernels", "missing", "root", "run", "trained"]
 
@@ -30,6 +31,7 @@ SETS = {} if gpus.EMULATED or OTHER != "cuda" else {x.name: x for x in latenta.i
 @pytest.fixture
 def gpu(monkeypatch):
     """Sends calls on CPU tensors to the CUDA or Triton kernels, with or without hardware."""
+    monkeypatch.setattr(nz_weights, "kernels_read_strips", lambda weight: False)
     with gpus.kernels_of_a_gpu(monkeypatch):
         yield
     latenta.check_indices()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from latenta._core.gradients import refuse_gradients
 from latenta._core.internals import is_watched
@@ -31,6 +32,7 @@ def register(name: str, composed: Callable[..., None] | None = None) -> Callable
     names = argument_names(name)
     # PyTorch leaves out trailing arguments that have their defaults.
     defaults = tuple(argument.default_value for argument in op._schema.arguments)
+    written = [i for i, x in enumerate(op._schema.arguments) if x.alias_info is not None]
     if composed is not None:
         choice.COMPOSED.operators[name] = composed
 
@@ -42,6 +44,10 @@ def register(name: str, composed: Callable[..., None] | None = None) -> Callable
             if isinstance(tensor, Tensor)
         ]
 
+    def count_writes(args: tuple[Any, ...]) -> None:
+        """Autograd then refuses a backward pass that needs the values that were overwritten."""
+        increment_version([args[i] for i in written if i < len(args) and args[i] is not None])
+
     def run(*args: Any) -> None:
         named = named_tensors(args)
         if torch.is_grad_enabled():
@@ -49,6 +55,7 @@ def register(name: str, composed: Callable[..., None] | None = None) -> Callable
         tensors = [tensor for _, tensor in named]
         backend = choice.choose(name, kind_of(tensors[0].device))
         backend.run(name, args + defaults[len(args) :], tensors)
+        count_writes(args)
 
     def fake(*args: Any) -> None:
         tensors = named_tensors(args)
@@ -70,6 +77,7 @@ def register(name: str, composed: Callable[..., None] | None = None) -> Callable
             op(*args)
         else:
             native.NATIVE[name](native.cpu_resources(), *args)
+            count_writes(args)
 
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"latenta::{name}", fake, lib=library)

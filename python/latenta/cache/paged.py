@@ -12,14 +12,29 @@ from torch import Tensor
 
 from latenta._core.arguments import (
     VALUE_DTYPES,
+    Renamed,
     allow,
+    device_of,
     require,
-    require_count,
+    require_dtype,
+    require_memory,
+    require_number,
+    require_one_device,
+    require_size,
     require_value_dtype,
+    shape_of,
 )
-from latenta.cache.entries import QUANTS, EntryLayout, stored_dtype
+from latenta.cache.entries import (
+    FLASH_MLA,
+    QUANTS,
+    EntryLayout,
+    label,
+    layout_of_bytes,
+    refuse_labelled,
+    stored_dtype,
+)
 from latenta.cache.nz import STRIP, by_strip, check_strips
-from latenta.cache.parts import RowPart, checked_parts, numbers_of
+from latenta.cache.parts import RowPart, check_parts, numbers_of, parts_named
 
 
 class Operands(NamedTuple):
@@ -59,6 +74,12 @@ class LatentCache:
     def __post_init__(self) -> None:
         latent, rope = self.latent, self.rope
         require("LatentCache", Tensor, latent=latent, rope=rope)
+        require("LatentCache", bool, static_scale=self.static_scale, nz=self.nz)
+        allow("LatentCache", Tensor, scale=self.scale)
+        require_one_device("LatentCache", latent=latent, rope=rope, scale=self.scale)
+        if not isinstance(self.parts, tuple) or self.parts:
+            check_parts("LatentCache", self.parts)
+            object.__setattr__(self, "parts", tuple(self.parts))  # A list could change later.
         quantised = latent.dtype in QUANTS.values()
         fits = (
             latent.dtype == torch.uint8 if self.parts else quantised or latent.dtype == rope.dtype
@@ -75,7 +96,7 @@ class LatentCache:
             )
         if self.parts:
             object.__setattr__(self, "_numbers", tuple(numbers_of(self.parts)))
-        if self.nz is not False:
+        if self.nz:
             self._check_nz()
         if quantised:
             self._check_scale()
@@ -86,7 +107,6 @@ class LatentCache:
             )
 
     def _check_nz(self) -> None:
-        require("LatentCache", bool, nz=self.nz)
         if self.parts:
             raise ValueError("LatentCache: nz must be False with parts")
         check_strips("LatentCache", "latent", self.latent)
@@ -96,8 +116,6 @@ class LatentCache:
         op, scale, rows = "LatentCache", self.scale, self.latent.shape[:2]
         if scale is None:
             raise ValueError(f"{op}: scale must be given with a latent of {self.latent.dtype}")
-        require(op, Tensor, scale=scale)
-        require(op, bool, static_scale=self.static_scale)
         if scale.dtype != torch.float32:
             raise TypeError(f"{op}: scale must be float32, got {scale.dtype}")
         shape = [1] * (3 - scale.dim()) * self.static_scale + list(scale.shape)
@@ -136,9 +154,16 @@ class LatentCache:
             nz: In Ascend's layout. Latent, rope and scales then lie apart.
         """
         op = "LatentCache.allocate"
-        require_count(op, 0, pages=pages, latent_dim=latent_dim, rope_dim=rope_dim)
-        require_count(op, 1, page_size=page_size)
+        require_size(op, 0, pages=pages, latent_dim=latent_dim, rope_dim=rope_dim)
+        require_size(op, 1, page_size=page_size)
         require_value_dtype(op, "dtype", dtype)
+        require(op, bool, nz=nz)
+        device = device_of(op, device)
+        row = latent_dim * (dtype.itemsize if quant is None else 1) + rope_dim * dtype.itemsize
+        widths = {"latent_dim": latent_dim, "rope_dim": rope_dim}
+        require_memory(
+            op, device, pages * page_size * row, pages=pages, page_size=page_size, **widths
+        )
 
         def zeros(width: int, dtype: torch.dtype) -> Tensor:
             return torch.zeros(pages, page_size, width, dtype=dtype, device=device)
@@ -154,11 +179,9 @@ class LatentCache:
             if nz:
                 scales = zeros(layout.groups, torch.float32)
                 return cls(zeros(latent_dim, stored), zeros(rope_dim, dtype), scales, nz=nz)
-            return cls.from_entries(zeros(layout.size, torch.uint8), layout)
+            return cls.from_entries(label(zeros(layout.size, torch.uint8), layout), layout)
         _refuse_any(op, "beside static_scale", groups=groups)
-        scale = torch.as_tensor(static_scale, dtype=torch.float32, device=device)
-        if not ((scale > 0) & scale.isfinite()).all():
-            raise ValueError(f"{op}: static_scale must be positive and finite, got {static_scale}")
+        scale = _static_scale(op, static_scale, device)
         return cls(
             zeros(latent_dim, stored), zeros(rope_dim, dtype), scale, static_scale=True, nz=nz
         )
@@ -177,13 +200,14 @@ class LatentCache:
         """Views of `tensor` [pages, page_size, C + R], or of entries of bytes; nothing is copied.
 
         Args:
-            format: "fp8" or "int8", for bytes. FlashMLA's entry of 656 bytes needs none.
+            format: "fp8" or "int8", for bytes. FlashMLA's entry of 656 bytes needs none, and
+                neither do the `entries` of a cache from `allocate`.
             rope_dim, groups, dtype: Of such entries, as in `allocate`. By default, bfloat16 rope
                 fills the entry.
         """
         op = "LatentCache.from_packed"
         require(op, Tensor, tensor=tensor)
-        require_count(op, 0, latent_dim=latent_dim)
+        require_size(op, 0, latent_dim=latent_dim)
         is_bytes = tensor.dtype in (torch.uint8, *QUANTS.values())
         if not is_bytes and tensor.dtype not in VALUE_DTYPES:
             raise TypeError(
@@ -199,24 +223,8 @@ class LatentCache:
             _refuse_any(op, f"for a tensor of {tensor.dtype}", **unused)
             return cls(tensor[..., :latent_dim], tensor[..., latent_dim:])
 
-        size = tensor.shape[2]
-        if format is None and (size, latent_dim) == (656, 512) and tensor.dtype != torch.int8:
-            format = "fp8"
-        stored, dtype = stored_dtype(op, "format", format), dtype or torch.bfloat16
-        layout = EntryLayout.of(op, stored, latent_dim, groups, dtype, 0)
-        if rope_dim is None:
-            rope_dim = max(size - layout.rope_offset, 0) // dtype.itemsize
-        require_count(op, 0, rope_dim=rope_dim)
-        layout = layout._replace(rope_dim=rope_dim)
-        if size != layout.size:
-            raise ValueError(f"{op}: tensor must have {layout.size} bytes a token, got {size}")
-        if tensor.stride(2) != 1 or any(
-            x % 4 for x in (*tensor.stride()[:2], tensor.storage_offset())
-        ):
-            raise ValueError(
-                f"{op}: tensor must have dense entries at multiples of 4 bytes, got strides "
-                f"{tensor.stride()} from byte {tensor.storage_offset()}"
-            )
+        layout = layout_of_bytes(op, tensor, latent_dim, format, rope_dim, groups, dtype)
+        layout.check_places(op, "tensor", tensor)
         return cls.from_entries(tensor.view(torch.uint8), layout)
 
     @classmethod
@@ -241,11 +249,20 @@ class LatentCache:
                 f"got shape {list(tensor.shape)} and strides {tensor.stride()}"
             )
         layout = EntryLayout(QUANTS["fp8"], tensor.shape[2] - 4, 1, dtype, 0, planar=True)
+        refuse_labelled(op, "tensor", tensor, layout)
         return cls.from_entries(tensor, layout)
 
     @classmethod
     def from_entries(cls, entries: Tensor, layout: EntryLayout) -> LatentCache:
         """Views of `entries`, uint8 [pages, page_size, layout.size]."""
+        op = "LatentCache.from_entries"
+        require(op, EntryLayout, layout=layout)
+        layout.check(op)
+        shape_of(op, "entries", entries, "pages, page_size, size", None, None, layout.size)
+        require_dtype(op, (torch.uint8, torch.int8), entries=entries)
+        layout.check_places(op, "entries", entries)
+        refuse_labelled(op, "entries", entries, layout)
+        entries = entries if entries.dtype == torch.uint8 else entries.view(torch.uint8)
         cache = cls(*layout.views(entries))
         object.__setattr__(cache, "_entries", (entries, layout))
         return cache
@@ -280,9 +297,12 @@ class LatentCache:
             )
         if rope is not None and rope.dtype != dtype:
             raise TypeError(f"{op}: rope must be {dtype} like dtype, got {rope.dtype}")
+        refuse_labelled(op, "tensor", tensor, None)
+        if tensor.itemsize > 1 and tensor.stride(2) != 1:
+            raise ValueError(f"{op}: tensor must have dense rows, got strides {tensor.stride()}")
         tensor = tensor.view(torch.uint8)
         rope = tensor.new_empty(*tensor.shape[:2], 0, dtype=dtype) if rope is None else rope
-        return cls(tensor, rope, parts=checked_parts(op, parts, tensor.shape[2]))
+        return cls(tensor, rope, parts=parts_named(op, parts, tensor.shape[2]))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy of entries is made of their bytes: torch.save refuses views in several dtypes."""
@@ -292,8 +312,16 @@ class LatentCache:
 
     @property
     def entries(self) -> Tensor | None:
-        """The bytes [pages, page_size, entry size] of a cache that is made of entries."""
-        return None if self._entries is None else self._entries[0]
+        """The bytes [pages, page_size, entry size] of a cache that is made of entries.
+
+        They are uint8, but int8 where entries of another layout have the size of FlashMLA's. So
+        `from_packed` does not take a copy of those for FlashMLA's, and asks for their `format`.
+        """
+        if self._entries is None:
+            return None
+        entries, layout = self._entries
+        is_lookalike = layout.size == FLASH_MLA.size and layout != FLASH_MLA and not layout.planar
+        return entries.view(torch.int8) if is_lookalike else entries
 
     @property
     def quant(self) -> str | None:
@@ -363,6 +391,20 @@ class LatentCache:
         )
 
 
+def _static_scale(op: str, given: Any, device: torch.device) -> Tensor:
+    if isinstance(given, Tensor):
+        require(op, Tensor, static_scale=given)
+        if given.dtype == torch.bool or given.is_complex() or given.is_meta:
+            raise TypeError(f"{op}: static_scale must hold real numbers, got {given!r:.80}")
+    else:
+        for value in given if isinstance(given, (tuple, list)) else (given,):
+            require_number(op, "static_scale", value)
+    scale = torch.as_tensor(given, dtype=torch.float32, device=device)
+    if not scale.is_meta and not ((scale > 0) & scale.isfinite()).all():
+        raise ValueError(f"{op}: static_scale must be positive and finite, got {given}")
+    return scale
+
+
 def _refuse_any(op: str, when: str, **arguments: object) -> None:
     for name, value in arguments.items():
         if value is not None:
@@ -373,10 +415,13 @@ def as_key_cache(op: str, keys: LatentCache | Tensor, dtype: torch.dtype) -> Lat
     if not isinstance(keys, Tensor):
         require(op, LatentCache, key_cache=keys)
         return keys
+    require(op, Tensor, key_cache=keys)
     if keys.dim() != 3:
         raise ValueError(
             f"{op}: key_cache must have shape [pages, page_size, D], got {list(keys.shape)}"
         )
-    if keys.dtype == torch.uint8:
+    require_dtype(op, (*VALUE_DTYPES, torch.uint8), key_cache=keys)
+    if keys.dtype != torch.uint8:
+        return LatentCache(keys, keys[..., :0])
+    with Renamed(op, {"tensor": "key_cache"}):
         return LatentCache.from_planar(keys, dtype=dtype)
-    return LatentCache(keys, keys[..., :0])

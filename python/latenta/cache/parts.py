@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from latenta._core.arguments import require, require_count
+from latenta._core.arguments import require, require_items, require_size
 from latenta.cache.entries import DTYPE_NUMBERS, NUMBERED_DTYPES
 
 E4M3, E8M0, E2M1 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
@@ -62,8 +62,8 @@ FORMATS = {
 }
 
 
-def checked_parts(op: str, parts: str | Sequence[RowPart], size: int) -> tuple[RowPart, ...]:
-    """Checks their types. Each operator checks that they fit rows of `size` bytes."""
+def parts_named(op: str, parts: str | Sequence[RowPart], size: int) -> tuple[RowPart, ...]:
+    """A named format must be one of rows of `size` bytes."""
     if isinstance(parts, str):
         if parts not in FORMATS:
             raise ValueError(f"{op}: parts must be one of {', '.join(FORMATS)}, got {parts!r}")
@@ -72,17 +72,25 @@ def checked_parts(op: str, parts: str | Sequence[RowPart], size: int) -> tuple[R
         return FORMATS[parts]
     if isinstance(parts, RowPart) or not isinstance(parts, (tuple, list)) or not parts:
         raise TypeError(f"{op}: parts must be a format's name or a list of RowPart, got {parts!r}")
+    return tuple(parts)
+
+
+def check_parts(op: str, parts: Sequence[RowPart]) -> None:
+    """Checks their types. Each operator checks that they fit the rows."""
+    if any(parts is known for known in FORMATS.values()):
+        return
+    require_items(op, "parts", parts, RowPart)
     for i, part in enumerate(parts):
-        require(op, RowPart, **{f"parts[{i}]": part})
         for name, value in part._asdict().items():
             _check_member(op, f"parts[{i}].{name}", value, RowPart.__annotations__[name])
-    return tuple(parts)
 
 
 def _check_member(op: str, name: str, value: object, kind: type) -> None:
     require(op, kind, **{name: value})
     if isinstance(value, BytePlace):
-        require_count(op, 0, **{f"{name}.{x}": n for x, n in value._asdict().items()})
+        require_size(op, 0, **{f"{name}.{x}": n for x, n in value._asdict().items()})
+    if kind is int:
+        require_size(op, 0, **{name: value})
     if kind is torch.dtype and value not in DTYPE_NUMBERS:
         raise TypeError(f"{op}: {name} must be a dtype that a cache can hold, got {value}")
 

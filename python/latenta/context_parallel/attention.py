@@ -6,14 +6,24 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from latenta._core.arguments import allow, require, require_count, require_number
+from latenta._core.arguments import (
+    INDEX_DTYPES,
+    VALUE_DTYPES,
+    Renamed,
+    require,
+    require_dtype,
+    require_number,
+    require_one_device,
+    require_size,
+    shape_of,
+)
 from latenta._core.types import AttentionState
 from latenta.cache.paged import LatentCache
-from latenta.context_parallel.agreement import member_of, stamp_of
+from latenta.context_parallel.agreement import OwnWork, member_of, stamp_of
 from latenta.context_parallel.exchange import Link
 from latenta.context_parallel.ownership import Shard
 from latenta.layer.batch import causal_lengths
-from latenta.ops.attention import merge_states, mla_decode
+from latenta.ops.attention import merge_states, mla_decode, new_state
 
 
 def all_heads(heads: Link, q_latent: Tensor, q_rope: Tensor) -> tuple[Tensor, Tensor]:
@@ -32,15 +42,6 @@ def merged(world: Link, state: AttentionState, head_ranks: int, **results: Any) 
             shares = [torch.cat([x] * (world.ranks // head_ranks)) for x in shares]
         outs, lses = world.deal(*shares)
     return merge_states(outs.unbind(), lses.unbind(), **results)
-
-
-def require_indices(op: str, **arguments: Tensor | None) -> None:
-    """For those that are computed with before an operator checks them."""
-    for name, tensor in arguments.items():
-        if tensor is not None and tensor.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{op}: {name} must be int32 or int64, got {tensor.dtype}")
-        if tensor is not None and tensor.dim() != 1:
-            raise ValueError(f"{op}: {name} must have one axis, got shape {list(tensor.shape)}")
 
 
 def decode(
@@ -75,45 +76,54 @@ def decode(
     """
     op = "context_parallel.decode"
     group = member_of(op, group)
-    stamp = stamp_of(
-        op,
-        group,
-        {"q_latent": q_latent, "q_rope": q_rope, "seq_lens.shape": seq_lens},
-        {"seq_lens": seq_lens, "cu_seqlens_q": cu_seqlens_q},
-        {"scale": scale, "interleave": interleave, "causal": causal, "split_heads": split_heads},
-    )
-    require(op, Tensor, q_latent=q_latent, q_rope=q_rope, seq_lens=seq_lens)
-    allow(op, Tensor, cu_seqlens_q=cu_seqlens_q)
-    require_indices(op, seq_lens=seq_lens, cu_seqlens_q=cu_seqlens_q)
-    require_number(op, "scale", scale)
-    require_count(op, 1, interleave=interleave)
-    require(op, bool, causal=causal, split_heads=split_heads)
-    for name, q in (("q_latent", q_latent), ("q_rope", q_rope)):
-        if q.dim() != 3:
-            raise ValueError(f"{op}: {name} must have shape [T, H, width], got {list(q.shape)}")
-    if cu_seqlens_q is not None and len(cu_seqlens_q) != len(seq_lens) + 1:
-        raise ValueError(
-            f"{op}: cu_seqlens_q must have B+1={len(seq_lens) + 1} entries, got {len(cu_seqlens_q)}"
-        )
+    with OwnWork(op, group):
+        tokens, heads, width = shape_of(op, "q_latent", q_latent, "T, H, C")
+        shape_of(op, "q_rope", q_rope, "T, H, R", tokens, heads)
+        (count,) = shape_of(op, "seq_lens", seq_lens, "B")
+        if cu_seqlens_q is not None:
+            shape_of(op, "cu_seqlens_q", cu_seqlens_q, "B+1", count + 1)
+        lengths = {"seq_lens": seq_lens, "cu_seqlens_q": cu_seqlens_q}
+        require_dtype(op, INDEX_DTYPES, **lengths)
+        require_dtype(op, VALUE_DTYPES, q_latent=q_latent, q_rope=q_rope)
+        require_one_device(op, q_latent=q_latent, q_rope=q_rope, out=out, lse=lse, **lengths)
+        require_number(op, "scale", scale)
+        require_size(op, 1, interleave=interleave)
+        switches = {"round_probabilities": round_probabilities, "batch_invariant": batch_invariant}
+        require(op, bool, causal=causal, split_heads=split_heads, **switches)
+        results = new_state(op, q_latent, q_latent.shape, out, lse, out_dtype)
+        shape_of(op, "out", results.out, "T, H, C", tokens, heads, width)
+        shape_of(op, "lse", results.lse, "T, H", tokens, heads)
+        require_dtype(op, VALUE_DTYPES, out=results.out)
+        require_dtype(op, torch.float32, lse=results.lse)
+        shard = Shard(group.rank(), group.size(), interleave)
 
-    world, shard = Link(op, stamp, group), Shard(group.rank(), group.size(), interleave)
-    heads = world if split_heads else Link(op, stamp, None)
-    visible = None
-    if causal and cu_seqlens_q is not None and len(seq_lens):
-        visible = shard.count(causal_lengths(seq_lens, cu_seqlens_q, len(q_latent)))
-    state = mla_decode(
-        *all_heads(heads, q_latent, q_rope),
-        cache,
-        block_table,
-        shard.count(seq_lens).where(seq_lens >= 0, seq_lens),  # A bad length stays bad.
-        scale=scale,
-        cu_seqlens_q=cu_seqlens_q,
-        causal=False,
-        visible=visible,
-        round_probabilities=round_probabilities,
-        batch_invariant=batch_invariant,
-        out_dtype=torch.float32,
-    )
-    if out is None and out_dtype is None:
-        out_dtype = q_latent.dtype
-    return merged(world, state, heads.ranks, out=out, lse=lse, out_dtype=out_dtype)
+    def begin(after: Tensor, **similar: Tensor) -> Link:
+        shaped = {"q_latent": q_latent, "q_rope": q_rope, "seq_lens.shape": seq_lens}
+        settings = {"scale": scale, "interleave": interleave, "causal": causal, **switches}
+        settings["split_heads"] = split_heads
+        stamp = stamp_of(
+            op, group, after, shaped=shaped, lengths=lengths, settings=settings, similar=similar
+        )
+        return Link(op, stamp, group)
+
+    q = all_heads(begin(q_latent), q_latent, q_rope) if split_heads else (q_latent, q_rope)
+    with OwnWork(op, group), Renamed(op, {}):
+        visible = None
+        if causal and cu_seqlens_q is not None and count:
+            visible = shard.count(causal_lengths(seq_lens, cu_seqlens_q, tokens))
+        state = mla_decode(
+            *q,
+            cache,
+            block_table,
+            shard.count(seq_lens).where(seq_lens >= 0, seq_lens),  # A bad length stays bad.
+            scale=scale,
+            cu_seqlens_q=cu_seqlens_q,
+            causal=False,
+            visible=visible,
+            round_probabilities=round_probabilities,
+            batch_invariant=batch_invariant,
+            out_dtype=torch.float32,
+        )
+    world = begin(state.lse, q_latent=q[0], q_rope=q[1])
+    with Renamed(op, {}):
+        return merged(world, state, world.ranks if split_heads else 1, **results._asdict())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, require, require_count
-from latenta.context_parallel.agreement import agree, stamp_of
+from latenta._core.arguments import allow, require, require_count, require_one_device, require_size
+from latenta.context_parallel.agreement import OwnWork, agree, stamp_of
 from latenta.context_parallel.exchange import Link
 from latenta.context_parallel.grid import Grid
 from latenta.context_parallel.ownership import Shard, head_and_tail
@@ -96,14 +96,25 @@ class GridBatch(SpreadBatch):
         """
         op = "GridBatch.build"
         require(op, Grid, grid=grid)
-        require(op, Tensor, block_table=block_table)
-        require_count(op, 1, page_size=page_size, decode_tokens=decode_tokens)
-        allow(op, Tensor, positions=positions, query_scale=query_scale)
-        lengths, new = checked_counts(op, seq_lens, new_tokens, True)
-        require_per_token(op, sum(new), positions=positions, query_scale=query_scale)
-        needed = pages_needed(op, block_table, [grid.shard.count(n) for n in lengths], page_size)
-        facts = {"seq_lens": lengths, "new_tokens": new, "decode_tokens": decode_tokens}
-        agree(op, grid.group, facts | {"grid": grid})
+        with OwnWork(op, grid.group):
+            require(op, Tensor, block_table=block_table)
+            require_size(op, 1, page_size=page_size)
+            require_count(op, 1, decode_tokens=decode_tokens)
+            lengths, new = checked_counts(op, seq_lens, new_tokens, True)
+            per_token = {"positions": positions, "query_scale": query_scale}
+            allow(op, Tensor, **per_token)
+            require_per_token(op, sum(new), **per_token)
+            needed = pages_needed(
+                op, block_table, [grid.shard.count(n) for n in lengths], page_size
+            )
+            facts: dict[str, object] = {
+                "seq_lens": lengths,
+                "new_tokens": new,
+                "decode_tokens": decode_tokens,
+            }
+            facts["positions"] = None if positions is None else positions.tolist()
+        similar = {} if query_scale is None else {"query_scale": query_scale}
+        agree(op, grid.group, facts | {"grid": grid, "query_scale": bool(similar)}, similar)
 
         step = _Step(grid, block_table, page_size, lengths, new)
         most = [
@@ -142,15 +153,23 @@ class GridBatch(SpreadBatch):
         if self.prefilled is None:
             self._require_rows(op, rows, len(self.tokens))
             return rows
-        link = self.begin(op, {"rows": rows[:0] if isinstance(rows, Tensor) else None}, {})
-        self._require_rows(op, rows, len(self.tokens))
+        with OwnWork(op, self.grid.group):
+            self._require_rows(op, rows, len(self.tokens))
+            require_one_device(op, batch=self.tokens, rows=rows)
+        link = self.begin(op, rows, shaped={"rows": rows[:0]}, settings={}, similar={})
         (prefilled,) = self.all_prefilled(link, rows[self.decoded_tokens :])
         return torch.cat([rows[: self.decoded_tokens], prefilled])[self.order]
 
-    def begin(self, op: str, shaped: dict[str, Any], settings: dict[str, Any]) -> Link:
+    def begin(self, op: str, after: Tensor, **facts: Any) -> Link:
+        """Takes the arguments of `stamp_of`, but for the lengths."""
         lengths = {"seq_lens": self.seq_lens, "cu_seqlens_q": self.cu_seqlens_q}
-        group = self.grid.group
-        return Link(op, stamp_of(op, group, shaped, lengths, settings), group)
+        group, grid = self.grid.group, self.grid
+        facts["settings"] = facts["settings"] | {
+            "grid.decode_ranks": grid.decode_ranks,
+            "grid.interleave": grid.shard.interleave,
+            "batch.decoded_tokens": self.decoded_tokens,
+        }
+        return Link(op, stamp_of(op, group, after, lengths=lengths, **facts), group)
 
     def all_prefilled(self, world: Link, *parts: Tensor) -> list[Tensor]:
         """From the rows of this rank's prefilled tokens to those of all, in their own order."""
@@ -254,12 +273,31 @@ class GridAllocator(Pages[GridBatch]):
     ) -> None:
         op = "GridAllocator"
         require(op, Grid, grid=grid)
-        agree(op, grid.group, {"pages": pages, "page_size": page_size})
-        require_count(op, 1, decode_tokens=decode_tokens)
-        super().__init__(pages, page_size, device=device)
+        with OwnWork(op, grid.group):
+            require_count(op, 1, decode_tokens=decode_tokens)
+            super().__init__(pages, page_size, device=device)
+        agree(
+            op, grid.group, {"pages": pages, "page_size": page_size, "decode_tokens": decode_tokens}
+        )
         self.grid, self.decode_tokens = grid, decode_tokens
 
+    def extend(self, new_tokens: Mapping[Any, int]) -> GridBatch:
+        """Reserves pages for each sequence's new tokens, and returns their batch, in that order."""
+        op = "GridAllocator.extend"
+        with OwnWork(op, self.grid.group):
+            require(op, Mapping, new_tokens=new_tokens)
+            require_count(op, 0, **{f"new_tokens[{key!r}]": n for key, n in new_tokens.items()})
+        # Keys of other types need not print alike on all ranks.
+        counts = [
+            (key if isinstance(key, (str, int)) else None, n) for key, n in new_tokens.items()
+        ]
+        lengths = [self.length(key) for key in new_tokens]
+        facts = {"new_tokens": counts, "the sequences' lengths": lengths}
+        agree(op, self.grid.group, facts | {"free_pages": self.free_pages})
+        return super().extend(new_tokens)
+
     def pages_for(self, tokens: int) -> int:
+        require_count("GridAllocator.pages_for", 0, tokens=tokens)
         return super().pages_for(self.grid.shard._replace(rank=0).count(tokens))
 
     def _batch(self, table: Tensor, lengths: list[int], new: list[int]) -> GridBatch:

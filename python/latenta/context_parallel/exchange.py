@@ -4,7 +4,6 @@ They are registered operators, so torch.compile and CUDA graphs take them as the
 """
 
 import math
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from latenta._core.library import register_in_python
-from latenta.context_parallel.agreement import group_named, waiting_for_ranks
+from latenta.context_parallel.agreement import group_named, is_capturing, waiting_for_ranks
 
 # Of each part of a message, as the GPU's fast kernels need it.
 ALIGNMENT = 16
@@ -49,20 +48,12 @@ def _new_messages(parts: Sequence[Tensor], ranks: int) -> Tensor:
     return parts[0].new_empty(ranks, _starts(parts)[-1] + ALIGNMENT, dtype=torch.uint8)
 
 
-def can_raise_at_once(tensor: Tensor) -> bool:
-    asked = os.environ.get("LATENTA_CHECK") == "1"
-    return tensor.is_cpu or (asked and not torch.cuda.is_current_stream_capturing())
-
-
-def _refuse_strangers(op: str, received: Tensor, stamps: Tensor, expected: Tensor) -> None:
-    differ = (stamps != expected).any()
-    if not can_raise_at_once(received):
-        received.view(torch.uint8).masked_fill_(differ, 0xFF)  # NaN in every float type
-    elif differ:
-        raise ValueError(
-            f"{op}: lengths and settings must be the same on all ranks, and none may skip a call; "
-            "got a message that belongs to another call"
-        )
+def _spoil_strangers(received: Tensor, stamps: Tensor, expected: Tensor) -> None:
+    """Ranks that replay a CUDA graph have compared nothing on the host, and cannot raise."""
+    if is_capturing():
+        received.view(torch.uint8).masked_fill_(
+            (stamps != expected).any(), 0xFF
+        )  # NaN as any float
 
 
 def _exchange(parts: list[Tensor], stamp: Tensor, op: str, group_name: str, ranks: int) -> Tensor:
@@ -77,7 +68,7 @@ def _exchange(parts: list[Tensor], stamp: Tensor, op: str, group_name: str, rank
             dist.all_to_all_single(received, sent.expand_as(received).contiguous(), group=group)
         else:  # The function has a new name from torch 2.13 on.
             getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(received, sent, group)
-    _refuse_strangers(op, received, received.view(torch.int64)[:, -1], stamp)
+    _spoil_strangers(received, received.view(torch.int64)[:, -1], stamp)
     return received
 
 
@@ -86,7 +77,7 @@ def _sum(values: Tensor, stamp: Tensor, op: str, group_name: str) -> Tensor:
     message = torch.cat([values.flatten(), digits])
     with waiting_for_ranks(op):
         dist.all_reduce(message, group=group)
-    _refuse_strangers(op, message, message[values.numel() :], digits * group.size())
+    _spoil_strangers(message, message[values.numel() :], digits * group.size())
     return message[: values.numel()].view(values.shape)
 
 

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from latenta._core.arguments import require, require_count
+from latenta._core.arguments import require, require_size
 from latenta._core.internals import timeout_of
-from latenta.context_parallel.agreement import agree, member_of
+from latenta.context_parallel.agreement import OwnWork, agree, member_of
 from latenta.context_parallel.ownership import Shard
 from latenta.weights.mla import VARIATIONS, MLAWeights
 from latenta.weights.projections import WEIGHT_BLOCK, AnyProjection, has_block_scales, matrix_of
@@ -33,11 +33,12 @@ class Grid:
         op = "Grid"
         self.group = group = member_of(op, group)
         counts = {"decode_ranks": decode_ranks, "interleave": interleave}
-        agree(op, group, {"prefill_ranks": prefill_ranks, **counts})
-        require_count(op, 1, **counts)
-        if prefill_ranks is None:
-            prefill_ranks = max(group.size() // decode_ranks, 1)
-        require_count(op, 1, prefill_ranks=prefill_ranks)
+        with OwnWork(op, group):
+            require_size(op, 1, **counts)
+            if prefill_ranks is None:
+                prefill_ranks = max(group.size() // decode_ranks, 1)
+            require_size(op, 1, prefill_ranks=prefill_ranks)
+        agree(op, group, {**counts, "prefill_ranks": prefill_ranks})
         if prefill_ranks * decode_ranks != group.size():
             raise ValueError(
                 f"{op}: prefill_ranks * decode_ranks must be the group's size, {group.size()}, "

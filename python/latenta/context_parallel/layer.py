@@ -1,13 +1,15 @@
 """One MLA layer on a grid."""
 
 from collections.abc import Callable
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from latenta._core.provided import provide
-from latenta._core.types import AttentionState, CacheRows
+from latenta._core.types import AttentionState, CacheRows, Pairing
 from latenta.cache.paged import LatentCache
+from latenta.context_parallel.agreement import OwnWork
 from latenta.context_parallel.attention import all_heads, merged
 from latenta.context_parallel.batch import Decoded, GridBatch, own_slots
 from latenta.context_parallel.exchange import Link
@@ -20,27 +22,42 @@ from latenta.ops.attention import mla_decode
 from latenta.ops.cache import write_cache
 from latenta.ops.preprocess import mla_preprocess
 from latenta.ops.project import project
-from latenta.ops.sparse import index_scores, sparse_mla
+from latenta.ops.sparse import index_scores, sparse_mla, topk_indices
 from latenta.weights.mla import VARIATIONS, MLAWeights
 from latenta.weights.projections import shape_of
 
+_OP = "MLAAttention"
+
 
 def _begin(
-    weights: MLAWeights, cache: object, key_cache: object, batch: GridBatch, options: Options
+    weights: MLAWeights,
+    options: Options,
+    hidden: Tensor,
+    cos_sin: Tensor | None,
+    caches: dict[str, LatentCache | None],
+    batch: GridBatch,
+    after: Tensor,
 ) -> Link:
     parts = {name: getattr(weights, name) for name in ("q_up", "kv_down", "kv_up", "out")}
     shaped = {name: x.weight.new_empty(()).expand(shape_of(x)) for name, x in parts.items()}
     settings = {
         "scale": weights.scale,
+        "latent_scale": weights.latent_scale,
+        "pairing": get_args(Pairing).index(weights.pairing),
         "top_k": weights.top_k,
         "context_chunk": options.context_chunk,
+        "fp8_bmm": options.fp8_heads is not None,
+        **options.switches,
     }
-    for name, each in (("cache", cache), ("key_cache", key_cache)):
-        if isinstance(each, LatentCache):
+    for name, each in caches.items():
+        if each is not None:
             shaped[name], settings[f"{name}.groups"] = each.latent[:0, :0], each.groups
-        elif isinstance(each, Tensor) and each.dim() == 3:
-            shaped[name] = each[:0, :0]
-    return batch.begin("MLAAttention", shaped, settings)
+            shaped[f"{name}.rope"] = each.rope[:0, :0]
+    # Every rank has the decoded tokens' rows, and the whole of the latent's norm.
+    similar = {"hidden": hidden[: batch.decoded_tokens], "weights": weights.kv_norm.weight}
+    if cos_sin is not None:
+        similar["cos_sin"] = cos_sin[:16]
+    return batch.begin(_OP, after, shaped=shaped, settings=settings, similar=similar)
 
 
 @provide
@@ -54,38 +71,40 @@ def run_on_grid(
     given_keys: object,
     check: Callable[[tuple[int, int]], LatentCache | None],
 ) -> Tensor:
-    """`check` takes this rank's share of the heads. Ranks that differ are found first."""
-    world = _begin(weights, cache, given_keys, batch, options)
-    weights.refuse("MLAAttention", indexer=True, settings=VARIATIONS)
-    key_cache = check((batch.grid.decode_rank, batch.grid.decode_ranks))
-    heads, top_k, count = Heads(weights, options), weights.top_k, len(batch.tokens)
-    if hidden.shape[:1] != (count,):
-        raise ValueError(
-            f"MLAAttention: hidden must have this rank's {count} rows, which batch.local picks, "
-            f"got shape {list(hidden.shape)}"
-        )
-    if top_k is not None and weights.indexer is None:
-        require_selection(batch.selections, top_k)
+    """`check` takes this rank's share of the heads. No cache is written until all ranks agree."""
+    with OwnWork(_OP, batch.grid.group):
+        weights.refuse(_OP, indexer=True, settings=VARIATIONS)
+        key_cache = check((batch.grid.decode_rank, batch.grid.decode_ranks))
+        heads, top_k, count = Heads(weights, options), weights.top_k, len(batch.tokens)
+        if hidden.shape[:1] != (count,):
+            raise ValueError(
+                f"{_OP}: hidden must have this rank's {count} rows, which batch.local picks, "
+                f"got shape {list(hidden.shape)}"
+            )
+        if top_k is not None and weights.indexer is None:
+            require_selection(batch.selections, top_k)
 
-    # A token's key may be another rank's to store, so all keys first go to a page of their own.
-    page = cache.rope.new_empty(1, max(count, 1), cache.latent_dim + cache.rope_dim)
-    new = LatentCache.from_packed(page, latent_dim=cache.latent_dim)
-    absorb = batch.prefilled is None and options.fp8_heads is None
-    q, q_rope, q_inner = mla_preprocess(
-        hidden,
-        weights,
-        cos_sin,
-        batch.positions,
-        new,
-        torch.arange(count, device=page.device),
-        absorb=absorb,
-        query_scale=batch.query_scale,
-    )
-    keys, index = [new.latent[0, :count], new.rope[0, :count]], None
-    if weights.indexer is not None:
-        angles = cos_sin if weights.rope_dim else None, batch.positions
-        keys.append(weights.indexer.keys(hidden, *angles))
-        index = weights.indexer.queries(hidden, hidden if q_inner is None else q_inner, *angles)
+        # A token's key may be another rank's to store, so all keys first go to a page of their own.
+        page = cache.rope.new_empty(1, max(count, 1), cache.latent_dim + cache.rope_dim)
+        new = LatentCache.from_packed(page, latent_dim=cache.latent_dim)
+        absorb = batch.prefilled is None and options.fp8_heads is None
+        q, q_rope, q_inner = mla_preprocess(
+            hidden,
+            weights,
+            cos_sin,
+            batch.positions,
+            new,
+            torch.arange(count, device=page.device),
+            absorb=absorb,
+            query_scale=batch.query_scale,
+        )
+        keys, index = [new.latent[0, :count], new.rope[0, :count]], None
+        if weights.indexer is not None:
+            angles = cos_sin if weights.rope_dim else None, batch.positions
+            keys.append(weights.indexer.keys(hidden, *angles))
+            index = weights.indexer.queries(hidden, hidden if q_inner is None else q_inner, *angles)
+    caches = {"cache": cache, "key_cache": key_cache}
+    world = _begin(weights, options, hidden, cos_sin, caches, batch, q_rope)
 
     def store(keys: list[Tensor], slots: Tensor) -> None:
         write_cache(keys[0], keys[1], cache, slots)
@@ -134,7 +153,7 @@ def _select(
     """The slots of those chosen keys that this rank holds."""
     (offsets, table, lengths, visible, _), shard = _decoded(batch), batch.grid.shard
     scores = index_scores(q, head_weights, keys, table, lengths, cu_seqlens_q=offsets, causal=False)
-    places = best_positions(world, shard, scores, visible, top_k)
+    places = best_positions(world, shard, scores, topk_indices(scores, visible, top_k))
     slots = own_slots(shard, places.flatten(), table, batch.page_size, offsets * top_k)
     return slots.view_as(places)
 

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from latenta._core.arguments import require, require_count
-from latenta.context_parallel.agreement import member_of, stamp_of
-from latenta.context_parallel.attention import require_indices
+from latenta._core.arguments import INDEX_DTYPES, Renamed, require_dtype, require_size, shape_of
+from latenta.context_parallel.agreement import OwnWork, member_of, stamp_of
 from latenta.context_parallel.exchange import Link
 from latenta.context_parallel.ownership import Shard
 from latenta.ops import sparse
@@ -14,11 +13,9 @@ from latenta.ops import sparse
 _NONE = torch.iinfo(torch.int32).max  # Sorts after every position
 
 
-def best_positions(
-    world: Link, shard: Shard, scores: Tensor, own_lengths: Tensor, k: int
-) -> Tensor:
-    """Each of the best k is among its own rank's best k, so only those travel."""
-    places = sparse.topk_indices(scores, own_lengths, k)
+def best_positions(world: Link, shard: Shard, scores: Tensor, places: Tensor) -> Tensor:
+    """Each of the best k is among `places` [T, k], its own rank's best, so only those travel."""
+    k = places.shape[1]
     if scores.shape[1] == 0:
         scores = scores.new_zeros(len(scores), 1)
     values = scores.gather(1, places.clamp(min=0).long())
@@ -41,11 +38,19 @@ def topk_indices(
     """
     op = "context_parallel.topk_indices"
     group = member_of(op, group)
-    shaped = {"scores": scores[..., :0] if isinstance(scores, Tensor) and scores.dim() else None}
-    stamp = stamp_of(op, group, shaped, {"lengths": lengths}, {"k": k, "interleave": interleave})
-    require(op, Tensor, scores=scores, lengths=lengths)
-    require_indices(op, lengths=lengths)
-    require_count(op, 1, interleave=interleave)
-    shard = Shard(group.rank(), group.size(), interleave)
-    own_lengths = shard.count(lengths).where(lengths >= 0, lengths)
-    return best_positions(Link(op, stamp, group), shard, scores, own_lengths, k)
+    with OwnWork(op, group), Renamed(op, {}):
+        shape_of(op, "lengths", lengths, "T", shape_of(op, "scores", scores, "T, N")[0])
+        require_dtype(op, INDEX_DTYPES, lengths=lengths)
+        require_size(op, 1, interleave=interleave)
+        shard = Shard(group.rank(), group.size(), interleave)
+        places = sparse.topk_indices(scores, shard.count(lengths).where(lengths >= 0, lengths), k)
+    stamp = stamp_of(
+        op,
+        group,
+        places,
+        shaped={"scores": scores[:, :0]},
+        lengths={"lengths": lengths},
+        settings={"k": k, "interleave": interleave},
+        similar={},
+    )
+    return best_positions(Link(op, stamp, group), shard, scores, places)

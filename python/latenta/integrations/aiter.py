@@ -6,9 +6,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from latenta._core.arguments import require, require_count
+from latenta._core.arguments import (
+    INDEX_DTYPES,
+    VALUE_DTYPES,
+    Renamed,
+    allow,
+    refuse_given,
+    require,
+    require_choice,
+    require_dtype,
+    require_items,
+    require_number,
+    require_one_device,
+    require_size,
+    shape_of,
+)
 from latenta._core.errors import UnsupportedError
-from latenta.integrations.arguments import refuse_given, require_choice, shape_of
 from latenta.ops.attention import varlen_attention
 from latenta.ops.bmm import bmm_transpose_fp8
 
@@ -56,12 +69,19 @@ def flash_attn_varlen_func(
     """
     op = "flash_attn_varlen_func"
     refuse_given(op, bias=bias, alibi_slopes=alibi_slopes, block_table=block_table)
+    require(op, bool, causal=causal, deterministic=deterministic, return_lse=return_lse)
+    require(op, bool, return_attn_probs=return_attn_probs)
+    allow(op, dict, config=config)
+    require_number(op, "max_seqlen_q", max_seqlen_q, 0)
+    require_number(op, "max_seqlen_k", max_seqlen_k, 0)
+    require_number(op, "dropout_p", dropout_p)
+    if softmax_scale is not None:
+        require_number(op, "softmax_scale", softmax_scale)
     for name, value in (("dropout_p", dropout_p), ("return_attn_probs", return_attn_probs)):
         if value:
             raise UnsupportedError(f"{op}: {name} is not supported, got {value}")
-    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
-        raise TypeError(f"{op}: window_size must be (left, right), got {window_size!r}")
-    left, right = map(int, window_size)
+    require_items(op, "window_size", window_size, int, 2)
+    left, right = window_size
     if right != -1:
         raise UnsupportedError(f"{op}: window_size must be -1 to the right, got {right}")
     tokens, heads, width = shape_of(op, "q", q, "T, H, Dk")
@@ -73,26 +93,33 @@ def flash_attn_varlen_func(
         "B + 1",
         *shape_of(op, "cu_seqlens_q", cu_seqlens_q, "B + 1"),
     )
+    offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    require_dtype(op, INDEX_DTYPES, **offsets)
+    require_one_device(op, q=q, **offsets)
+    left = left if left < tokens + keys else -1  # A wider window hides no key.
     if sink is not None:
         shape_of(op, "sink", sink, "H", heads)
+        require_dtype(op, (*VALUE_DTYPES, torch.float64), sink=sink)
         sink = sink.float()
     cu_seqlens_q, cu_seqlens_k = _to_the_ends(cu_seqlens_q, cu_seqlens_k, tokens, keys)
-    out, lse = varlen_attention(
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        scale=max(width, 1) ** -0.5 if softmax_scale is None else softmax_scale,
-        causal=bool(causal),
-        sink=sink,
-        window=left + 1 if left > 0 and causal else None,
-        first_visible=_places(cu_seqlens_q, cu_seqlens_k, tokens) - left
-        if left > 0 and not causal
-        else None,
-        round_probabilities=round_probabilities,
-        out=out,
-    )
+    first_visible = None
+    if left > 0 and not causal and len(cu_seqlens_q) > 1:
+        first_visible = _places(cu_seqlens_q, cu_seqlens_k, tokens) - left
+    with Renamed(op, {}):
+        out, lse = varlen_attention(
+            q,
+            k,
+            v,
+            cu_seqlens_q,
+            cu_seqlens_k,
+            scale=max(width, 1) ** -0.5 if softmax_scale is None else softmax_scale,
+            causal=causal,
+            sink=sink,
+            window=left + 1 if left > 0 and causal else None,
+            first_visible=first_visible,
+            round_probabilities=round_probabilities,
+            out=out,
+        )
     if not return_lse:
         return out
     whole = lse if sink is None else lse.logaddexp(sink)
@@ -139,7 +166,11 @@ def batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant(
     op = "batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant"
     refuse_given(op, splitK=splitK)
     require_choice(op, "dtype", dtype, (torch.bfloat16, torch.float16))
-    require_count(op, 1, group_size=group_size)
+    require_size(op, 1, group_size=group_size)
+    allow(op, bool, transpose_bm=transpose_bm, transpose_bm_in=transpose_bm_in)
+    allow(op, dict, config=config)
+    require_one_device(op, X=X, WQ=WQ, w_scale=w_scale, bias=bias, YQ=YQ)
+    require_dtype(op, (*VALUE_DTYPES, torch.float64), w_scale=w_scale)
     if group_size & (group_size - 1):
         raise ValueError(f"{op}: group_size must be a power of two, got {group_size}")
     shape_of(op, "X", X, "T, H, K" if transpose_bm_in else "H, T, K")
@@ -157,13 +188,14 @@ def batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant(
     shape = (tokens, heads, outputs) if transpose_bm else (heads, tokens, outputs)
     YQ = X.new_empty(shape, dtype=dtype) if YQ is None else YQ
     shape_of(op, "YQ", YQ, "T, H, N" if transpose_bm else "H, T, N", *shape)
-    bmm_transpose_fp8(
-        a if a.stride(2) == 1 else a.contiguous(),
-        WQ.mT,
-        w_scale.float().view(1),
-        group_size=group_size,
-        bias=bias,
-        round_to_bias=True,
-        out=YQ if transpose_bm else YQ.transpose(0, 1),
-    )
+    with Renamed(op, {"a must": "X must", "b": "WQ", "b_scale": "w_scale", "out": "YQ"}):
+        bmm_transpose_fp8(
+            a if a.stride(2) == 1 else a.contiguous(),
+            WQ.mT,
+            w_scale.float().view(1),
+            group_size=group_size,
+            bias=bias,
+            round_to_bias=True,
+            out=YQ if transpose_bm else YQ.transpose(0, 1),
+        )
     return YQ

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, output, require, require_number, result
+from latenta._core.arguments import allow, output, require, require_items, require_number, result
 from latenta._core.types import AttentionState
 from latenta.backends.dispatch import register
 from latenta.cache.nz import pages_of_strips
@@ -278,9 +278,8 @@ def merge_states(
     """
     op = "merge_states"
     for name, tensors in (("outs", outs), ("lses", lses)):
-        if not isinstance(tensors, (Sequence, Tensor)):
-            raise TypeError(f"{op}: {name} must be a sequence, got {type(tensors).__name__}")
-        require(op, Tensor, **{f"{name}[{i}]": tensor for i, tensor in enumerate(tensors)})
+        is_stack = isinstance(tensors, Tensor) and tensors.dim() > 0
+        require_items(op, name, list(tensors) if is_stack else tensors, Tensor)
     allow(op, Tensor, sink=sink)
     if len(outs) == 0:
         raise ValueError(f"{op}: outs must hold at least one state, got none")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, output, require, require_number
+from latenta._core.arguments import allow, output, require, require_number, shape_of
 from latenta.backends.dispatch import register
 
 _bmm_transpose = register("bmm_transpose")
@@ -29,6 +29,7 @@ def bmm_transpose(
     """
     op = "bmm_transpose"
     require(op, Tensor, a=a, b=b)
+    shape_of(op, "b", b, "H, K, N")
     allow(op, Tensor, bias=bias)
     out = output(op, out, out_dtype, a, (*a.shape[:2], *b.shape[-1:]))
     _bmm_transpose(a, b, bias, out)
@@ -66,7 +67,8 @@ def bmm_transpose_fp8(
     if not isinstance(b_scale, Tensor):
         require_number(op, "b_scale", b_scale)
         b_scale = a.new_full((1,), b_scale, dtype=torch.float32)
-    elif b_scale.dim() != 1 and all(size == 1 for size in b_scale.shape[1:]):
+    require(op, Tensor, b_scale=b_scale)
+    if b_scale.dim() != 1 and all(size == 1 for size in b_scale.shape[1:]):
         b_scale = b_scale.reshape(-1)
     out = output(op, out, out_dtype, a, (*a.shape[:2], *b.shape[-1:]))
     _bmm_transpose_fp8(a, b, b_scale, group_size, out, bias, round_to_bias)

@@ -58,6 +58,7 @@ def mla_preprocess(
     require(op, bool, absorb=absorb, per_channel=per_channel, ascend_rounding=ascend_rounding)
     allow(op, Tensor, q_factors=q_factors)
     allow(op, Tensor, cos_sin=cos_sin, positions=positions, query_scale=query_scale)
+    allow(op, Tensor, q_inner=q_inner)
     if query_scale is None:
         query_scale = weights.query_scale(positions)
     rows = (*hidden.shape[:1], weights.heads)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import output, require
+from latenta._core.arguments import allow, output, require
 from latenta._core.provided import provide
 from latenta.backends.dispatch import register
 from latenta.weights.projections import AnyProjection, Projection, check_form, scales_of, shape_of
@@ -29,6 +29,7 @@ def project(
     require(op, Tensor, x=x)
     check_form(op, "projection", projection)
     require(op, Tensor, **{"projection.weight": projection.weight})
+    allow(op, Tensor, **{"projection.bias": projection.bias})
     out = output(op, out, out_dtype, x, (*x.shape[:1], *shape_of(projection)[:1]))
     for name, rows in (("x", x), ("out", out)):
         if rows.dim() != 2:

@@ -6,7 +6,16 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, require, require_count, require_number
+from latenta._core.arguments import (
+    allow,
+    device_of,
+    require,
+    require_choice,
+    require_items,
+    require_memory,
+    require_number,
+    require_size,
+)
 from latenta._core.types import HeadNorm
 from latenta.backends.dispatch import register
 
@@ -58,19 +67,13 @@ def mrope(
     require(op, Tensor, q=q, positions=positions, cos_sin=cos_sin)
     allow(op, Tensor, k=k)
     require(op, bool, interleave_sections=interleave_sections)
-    if pairing not in ("halves", "adjacent"):
-        raise ValueError(f"{op}: pairing must be halves or adjacent, got {pairing!r}")
+    require_choice(op, "pairing", pairing, ("halves", "adjacent"))
     if sections is not None:
-        if not isinstance(sections, (tuple, list, Sequence)) or not all(
-            isinstance(x, int) for x in sections
-        ):
-            raise TypeError(f"{op}: sections must be a sequence of ints, got {sections!r}")
-        if len(sections) != 3:
-            raise ValueError(f"{op}: sections must have 3 entries, got {len(sections)}")
+        require_items(op, "sections", sections, int, 3)
     plain = q, k, positions, cos_sin, sections, interleave_sections, pairing == "adjacent"
-    flags, tensors = (per_channel, inverse, norm_after), (axes, k_cache, slots, v, v_cache)
+    require(op, int, first_channel=first_channel)
     if (
-        flags == (False,) * 3
+        per_channel is inverse is norm_after is False
         and first_channel == 0
         and q_norm is k_norm is None
         and axes is k_cache is slots is v is v_cache is None
@@ -78,10 +81,21 @@ def mrope(
         _mrope(*plain)
         return
     require(op, bool, per_channel=per_channel, inverse=inverse, norm_after=norm_after)
-    require(op, int, first_channel=first_channel)
     allow(op, Tensor, axes=axes, k_cache=k_cache, slots=slots, v=v, v_cache=v_cache)
     norms = *norm_operands(op, "q_norm", q_norm), *norm_operands(op, "k_norm", k_norm)
-    _mrope(*plain, axes, per_channel, first_channel, inverse, *norms, norm_after, *tensors[1:])
+    _mrope(
+        *plain,
+        axes,
+        per_channel,
+        first_channel,
+        inverse,
+        *norms,
+        norm_after,
+        k_cache,
+        slots,
+        v,
+        v_cache,
+    )
 
 
 def norm_operands(
@@ -89,11 +103,9 @@ def norm_operands(
 ) -> tuple[Tensor | None, tuple[float, float] | None]:
     if norm is None:
         return None, None
-    if not isinstance(norm, HeadNorm) or not (
-        norm.weight is None or isinstance(norm.weight, Tensor)
-    ):
-        raise TypeError(f"{op}: {name} must be a HeadNorm of a tensor or None, got {norm!r:.80}")
-    require_number(op, f"{name}.eps", norm.eps)
+    require(op, HeadNorm, **{name: norm})
+    allow(op, Tensor, **{f"{name}.weight": norm.weight})
+    require_number(op, f"{name}.eps", norm.eps, 0)
     require_number(op, f"{name}.offset", norm.offset)
     return norm.weight, (float(norm.eps), float(norm.offset))
 
@@ -105,11 +117,16 @@ def rope_table(
 
     A model with scaled RoPE, such as YaRN, needs `rope_table_for`.
     """
-    require_count("rope_table", 0, positions=positions, width=width)
+    op, device = "rope_table", device_of("rope_table", device)
+    require_size(op, 0, positions=positions, width=width)
+    require_memory(op, device, 16 * (positions + 1) * (width + 1), positions=positions, width=width)
+    require_number(op, "theta", theta)
     if width % 2:
-        raise ValueError(f"rope_table: width must be even, got {width}")
+        raise ValueError(f"{op}: width must be even, got {width}")
     if not theta > 0:
-        raise ValueError(f"rope_table: theta must be positive, got {theta}")
-    frequencies = theta ** -(torch.arange(0, width, 2, dtype=torch.float64, device=device) / width)
+        raise ValueError(f"{op}: theta must be positive, got {theta}")
+    frequencies = float(theta) ** -(
+        torch.arange(0, width, 2, dtype=torch.float64, device=device) / width
+    )
     angles = torch.outer(torch.arange(positions, dtype=torch.float64, device=device), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1).float()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from latenta._core.arguments import allow, require, require_count
@@ -9,7 +10,6 @@ from latenta.cache.paged import LatentCache
 from latenta.cache.segment import Segment
 
 _PLACES = "indices", "counts", "block_table", "seq_lens", "cu_seqlens_q"
-_USUAL = {Tensor, type(None)}
 
 
 def _is_usual(segment: Segment) -> bool:
@@ -19,7 +19,9 @@ def _is_usual(segment: Segment) -> bool:
         and type(segment.cache) is LatentCache
         and segment.causal is True
         and segment.window is None
-        and all(type(x) in _USUAL for x in segment[1:6])
+        and all(
+            x is None or (type(x) is Tensor and x.layout == torch.strided) for x in segment[1:6]
+        )
     )
 
 

@@ -5,7 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, require, require_count, require_number, result
+from latenta._core.arguments import (
+    allow,
+    require,
+    require_memory,
+    require_number,
+    require_size,
+    require_value_dtype,
+    result,
+)
 from latenta._core.types import AttentionState
 from latenta.backends.dispatch import register
 from latenta.cache.paged import LatentCache, as_key_cache
@@ -47,6 +55,7 @@ def index_scores(
     require(op, Tensor, q=q, head_weights=head_weights, block_table=block_table, seq_lens=seq_lens)
     require(op, bool, causal=causal)
     allow(op, Tensor, cu_seqlens_q=cu_seqlens_q, visible=visible, first_visible=first_visible)
+    require_value_dtype(op, "q", q.dtype)
     cache = as_key_cache(op, key_cache, q.dtype)
     shape = (*q.shape[:1], *(pages * cache.page_size for pages in block_table.shape[-1:]))
     out = result(op, "out", out, q, shape, torch.float32)
@@ -79,7 +88,8 @@ def topk_indices(scores: Tensor, lengths: Tensor, k: int, *, out: Tensor | None 
     """
     op = "topk_indices"
     require(op, Tensor, scores=scores, lengths=lengths)
-    require_count(op, 0, k=k)
+    require_size(op, 0, k=k)
+    require_memory(op, scores.device, 4 * k * sum(scores.shape[:1]), k=k)
     out = result(op, "out", out, scores, (*scores.shape[:1], k), torch.int32)
     if out.dim() == 2 and out.shape[1] != k:
         raise ValueError(f"{op}: out must have shape [T, k={k}], got {list(out.shape)}")

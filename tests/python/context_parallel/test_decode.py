@@ -180,8 +180,8 @@ def test_the_step_compiles_whole():
     assert on_ranks(2, compiled_steps, timeout=240) == [True] * 2
 
 
-def steps_as_on_a_gpu():
-    context_parallel.exchange.can_raise_at_once = lambda tensor: False
+def steps_as_in_a_capture():
+    context_parallel.exchange.is_capturing = context_parallel.agreement.is_capturing = lambda: True
     context_parallel.exchange._exchange_op = context_parallel.exchange._exchange  # To look inside
     context_parallel.agreement._begin_op = context_parallel.agreement._begin
 
@@ -203,8 +203,8 @@ def steps_as_on_a_gpu():
     return [float(part.isnan().float().mean()) for state in states for part in state]
 
 
-def test_as_on_a_gpu_nothing_is_read_on_the_host_and_a_disagreement_gives_nan():
-    assert on_ranks(2, steps_as_on_a_gpu) == [[0, 0, 1, 1]] * 2
+def test_in_a_capture_nothing_is_read_on_the_host_and_a_disagreement_gives_nan():
+    assert on_ranks(2, steps_as_in_a_capture) == [[0, 0, 1, 1]] * 2
 
 
 def graphed_steps():

@@ -25,17 +25,22 @@ def new_cache(**options):
     return LatentCache.allocate(8, 4, latent_dim=8, rope_dim=2, **options)
 
 
-def decode(tokens=1, length=9, page=0, **options):
-    q = torch.ones(tokens, 4, 8).bfloat16(), torch.ones(tokens, 4, 2).bfloat16()
+def top_k(k=2, length=6, dtype=torch.float32):
+    scores = torch.arange(8, dtype=dtype)[None]
+    return context_parallel.topk_indices(scores, torch.tensor([length]), k, group=None)
+
+
+def decode(tokens=1, length=9, page=0, seed=0, **options):
+    q = Random(seed=seed).normal(tokens, 4, 8), torch.ones(tokens, 4, 2).bfloat16()
     pages = torch.full((tokens, 4), page), torch.full((tokens,), length)
     return context_parallel.decode(*q, new_cache(), *pages, **{"scale": 1, "group": None} | options)
 
 
-def layer_step(grid, weights=None, cache=None, rows=None):
+def layer_step(grid, weights=None, cache=None, rows=None, cos_sin=COS_SIN):
     batch = GridAllocator(grid, 8, 4).extend({0: 8})
     layer = MLAAttention(weights or grid.share(Random().weights(SHAPE)))
     hidden = batch.local(torch.ones(8, 16).bfloat16())[:rows]
-    return layer(hidden, COS_SIN, cache or new_cache(), batch)
+    return layer(hidden, cos_sin, cache or new_cache(), batch)
 
 
 def refusal(call):
@@ -59,15 +64,25 @@ def disagreements():
         "page_size": lambda: GridAllocator(grid, 8, 4 + odd),
         "new_tokens": lambda: GridBatch.build(grid, table, [9], 4, new_tokens=[1 + odd]),
         "cache": lambda: layer_step(grid, cache=new_cache(quant="fp8" if odd else None)),
+        ": k": lambda: top_k(k=2 + 40 * odd),
+        ": lengths": lambda: top_k(length=6 + odd),
+        "scores": lambda: top_k(dtype=torch.bfloat16 if odd else torch.float32),
+        ": q_latent": lambda: decode(seed=odd + 0),
+        "round_probabilities": lambda: decode(round_probabilities=odd),
+        "positions": lambda: GridBatch.build(
+            grid, table, [9], 4, positions=torch.tensor([8 + odd])
+        ),
+        "decode_tokens": lambda: GridAllocator(grid, 8, 4, decode_tokens=1 + odd),
+        ": new_tokens": lambda: GridAllocator(grid, 8, 4).extend({"ab"[odd]: 1}),
+        "weights": lambda: layer_step(grid, Random(seed=odd + 0).weights(SHAPE)),
+        "cos_sin": lambda: layer_step(grid, cos_sin=COS_SIN.flip(0) if odd else COS_SIN),
         "the call": lambda: GridAllocator(grid, 8, 4) if odd else Grid(),
     }
-    for name, call in calls.items():
-        with pytest.raises(ValueError, match=f"{name} must be the same on all .* on rank 2"):
-            call()
-    decode()  # From now on these shapes are not compared on the host.
-    for options in ({"length": 9 + odd}, {"interleave": 1 + odd}):
-        with pytest.raises(ValueError, match="lengths and settings must be the same on all ranks"):
-            decode(**options)
+    for _ in range(2):  # Calls that agreed, with these shapes, must change nothing.
+        for name, call in calls.items():
+            with pytest.raises(ValueError, match=f"{name} must be the same on all .* on rank 2"):
+                call()
+        decode(), decode(tokens=2), top_k(), layer_step(grid)
     return bool(decode().lse.isfinite().all())
 
 
@@ -86,7 +101,7 @@ def refusals_of_all():
         "group must be a ProcessGroup": lambda: decode(group=0),
         "seq_lens must be int32 or int64": lambda: decode(length=9.0),
         r"seq_lens\[0\] must be in": lambda: decode(length=-1),
-        "cu_seqlens_q must have B": lambda: decode(cu_seqlens_q=torch.tensor([0])),
+        r"cu_seqlens_q must have shape \[B": lambda: decode(cu_seqlens_q=torch.tensor([0])),
         "prefill_ranks . decode_ranks must be the group's size": lambda: Grid(2, 2),
         "weights must be share": lambda: layer_step(grid, whole),
         r"weights must be share \(0, 1\)": lambda: shared(
@@ -115,17 +130,28 @@ def test_decode_needs_a_process_group():
         decode()
 
 
-def one_rank_skips_a_step():
-    decode()
-    outcomes = [refusal(lambda: decode(page=99 * dist.get_rank()))]
-    return outcomes + [refusal(decode) for _ in range(dist.get_rank())]
+def one_rank_refuses():
+    odd, grid = dist.get_rank() == 1, Grid()
+    batch = GridAllocator(grid, 8, 4).extend({0: 8})
+    calls = {
+        "block_table[0, 0] must be a page": lambda: decode(page=99 * odd),
+        "must be a page": lambda: decode(page=99 * odd, split_heads=True),
+        "out must have shape": lambda: decode(out=torch.ones(3) if odd else None),
+        "k must be a int": lambda: top_k(k=True if odd else 1),
+        "interleave must be at least 1": lambda: Grid(interleave=1 - odd),
+        "new_tokens[0] must be at least 0": lambda: GridAllocator(grid, 8, 4).extend({0: -odd}),
+        "hidden must have this rank's 4 rows": lambda: layer_step(grid, rows=4 - odd),
+        "rows must have shape": lambda: batch.restore(torch.ones(4 + odd)),
+    }
+    for message, call in calls.items():
+        refused = refusal(call)
+        assert message in refused
+        assert ("rank 1 refused its input" in refused) != odd
+    return bool(decode().lse.isfinite().all())
 
 
-def test_a_rank_that_refuses_a_step_cannot_answer_it_with_its_next():
-    (first,), (refused, second) = on_ranks(2, one_rank_skips_a_step)
-    assert "block_table[0, 0] must be a page" in refused
-    assert "none may skip a call" in first
-    assert "none may skip a call" in second
+def test_if_one_rank_refuses_its_input_all_raise_and_can_go_on():
+    assert on_ranks(2, one_rank_refuses) == [True] * 2
 
 
 def one_rank_fails(how):
@@ -137,15 +163,14 @@ def one_rank_fails(how):
     if how == "dies":
         GridAllocator(grid, 8, 4).extend({0: 8})
         os._exit(1)
-    refused = refusal(lambda: layer_step(grid, rows=1))
     time.sleep(2 * TIMEOUT)  # With its connections open
-    return refused
+    return "awake"
 
 
-@pytest.mark.parametrize("how", ["dies", "refuses"])
+@pytest.mark.parametrize("how", ["dies", "stalls"])
 def test_the_others_raise_within_the_timeout(how):
     *others, last = on_ranks(4, one_rank_fails, how, timeout=TIMEOUT)
-    assert last is None if how == "dies" else "hidden must have this rank's 4 rows" in last
+    assert last == (None if how == "dies" else "awake")
     for message, seconds in others:
         assert "another rank did not answer" in message
         assert seconds < 10 * TIMEOUT  # The default would be half an hour.

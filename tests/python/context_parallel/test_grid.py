@@ -144,7 +144,8 @@ def prefill_traffic_and_pages():
 
 def test_a_rank_holds_its_part_of_the_cache_and_only_latents_travel():
     row, stamp = 2 * (SHAPE.latent + SHAPE.rope), 16
-    sent = [[200 * row + stamp], [100 * row + stamp, 200 * row + stamp]]
+    header = latenta.context_parallel.agreement.HEADER_BYTES
+    sent = [[header, 200 * row + stamp], [header, 100 * row + stamp, 200 * row + stamp]]
     assert on_ranks(2, prefill_traffic_and_pages) == [(sent, 100, 75)] * 2
 
 

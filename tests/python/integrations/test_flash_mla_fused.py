@@ -74,6 +74,17 @@ def test_it_equals_the_steps_that_it_fuses(backend, kernels, step, has_norm):
     torch.testing.assert_close(lse.double(), exact.lse, rtol=0, atol=0.03)
 
 
+def test_small_outputs_keep_their_precision():
+    values = Random().normal(1, 1, 512, std=1e-6)  # The only key, and so the output of each head
+    q, positions = torch.zeros(1, 8, 512).bfloat16(), torch.zeros(1).int()
+    first = False, 1e-6, positions, False, 64, latenta.rope_table(1, 64), 1, 32, True, True, True
+    codes, scales, *_ = fused.prefill(*first, q, values, positions[:, None, None], 1.0)
+    factors = (scales.contiguous().view(torch.uint8) - 127.0).exp2()
+    assert (factors == 2.0**-22).all()  # The power of two above 1e-4 / 448
+    got = (codes.float() * factors.repeat_interleave(32, 2))[0, 0, OUT_PLACES]
+    assert (got - values[0]).norm() < 0.03 * values[0].float().expand(8, -1).norm()
+
+
 def test_permuted_weights_give_and_take_those_orders():
     random = Random()
     weight, scales = (

@@ -12,12 +12,11 @@ from latenta.integrations.ascend.preprocess import mla_preprocess
 from latenta.integrations.ascend.products import batch_matmul_transpose
 from latenta.integrations.ascend.registration import register
 from latenta.integrations.ascend.rope import npu_mrope
-from latenta.integrations.ascend.weights import forget, to_nz
+from latenta.integrations.ascend.weights import to_nz
 
 __all__ = [
     "_npu_fused_infer_attention_score_get_max_workspace",
     "batch_matmul_transpose",
-    "forget",
     "mla_preprocess",
     "npu_attention_update",
     "npu_fused_infer_attention_score",

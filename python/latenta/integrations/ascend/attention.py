@@ -8,12 +8,31 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from latenta._core.arguments import (
+    Renamed,
+    allow,
+    refuse_given,
+    require,
+    require_choice,
+    require_dtype,
+    require_items,
+    require_one_device,
+    shape_of,
+)
+from latenta._core.library import argument_names
 from latenta.backends.dispatch import ENTRIES
-from latenta.integrations.arguments import refuse_given, require_choice, require_dtype, shape_of
-from latenta.integrations.ascend import masks
-from latenta.integrations.ascend.attention_plan import Plan, plan_for
+from latenta.integrations.ascend.attention_operands import Given, first_rows, operands_of
 from latenta.integrations.ascend.layouts import LAYOUTS, OP, Sizes, as_bsnd, value_width
-from latenta.integrations.ascend.plans import by_signature
+
+# The operators' names for the arguments
+_NAMES = {
+    **dict.fromkeys(("q", "q_latent"), "query"),
+    **dict.fromkeys(("k", "k_cache", "cache.latent", "the cache"), "key"),
+    **dict.fromkeys(("v", "v_cache"), "value"),
+    **dict.fromkeys(("k_rope", "rope_cache", "cache.rope"), "key_rope"),
+    "q_rope": "query_rope",
+    "hide": "atten_mask",
+}
 
 
 def npu_fused_infer_attention_score(
@@ -100,12 +119,18 @@ def npu_fused_infer_attention_score(
         actual_shared_prefix_len=actual_shared_prefix_len,
         key_rope_antiquant_scale=key_rope_antiquant_scale,
     )
+    require(OP, bool, softmax_lse_flag=softmax_lse_flag)
+    require(OP, int, inner_precise=inner_precise, antiquant_mode=antiquant_mode)
+    require(
+        OP, int, key_antiquant_mode=key_antiquant_mode, value_antiquant_mode=value_antiquant_mode
+    )
+    allow(OP, Tensor, workspace=workspace)
     if out is not None and (not isinstance(out, list | tuple) or len(out) != 2):
         raise TypeError(f"{OP}: out must be a list of two tensors, got {type(out).__name__}")
-    tensors = [query, query_rope, key, value, key_rope, block_table, atten_mask, out and out[0]]
-    options = (
-        _listed(actual_seq_lengths),
-        _listed(actual_seq_lengths_kv),
+    tensors: list[Any] = [query, query_rope, key, value, key_rope, block_table, atten_mask]
+    options: tuple[Any, ...] = (
+        _listed("actual_seq_lengths", actual_seq_lengths),
+        _listed("actual_seq_lengths_kv", actual_seq_lengths_kv),
         num_heads,
         num_key_value_heads,
         scale,
@@ -127,26 +152,34 @@ def npu_fused_infer_attention_score(
             softmax_lse_flag=softmax_lse_flag,
             **named,
         )
-        _untraced(tensors[:-1], results[0], results[1] if softmax_lse_flag else None, *options)
+        _untraced(tensors, results[0], results[1] if softmax_lse_flag else None, *options)
         return results[0], results[1]
-    return _attend(tensors, options, softmax_lse_flag, out)
+    return _attend(Given(*tensors, *options), softmax_lse_flag, out)
 
 
-def _attend(
-    tensors: list[Any], options: Sequence[Any], has_lse: bool, out: Sequence[Any] | None
-) -> tuple[Tensor, Tensor]:
-    """The first two are the fields of `Given`."""
-    query, query_rope, key, value, _, _, mask, _ = tensors
-    plan = plan_for(*tensors, query_rope is not None and _is_same(key, value), *options)
-    if plan.compressed_mode is not None:
-        masks.check_values(plan.compressed_mode, mask)
-    results = _results(query, plan.out_shape, plan.sizes, plan.layout, has_lse, out)
-    tensors[-1] = results[0]
-    _run(plan, tensors, results[1] if has_lse else None)
+def _attend(given: Given, has_lse: bool, out: Sequence[Any] | None) -> tuple[Tensor, Tensor]:
+    op, named, sizes, count = operands_of(given)
+    (layout, out_layout), (batch, rows, heads, _) = LAYOUTS[given.input_layout], sizes
+    results = _results(given.query, sizes, layout, out_layout, has_lse, out)
+    whole = as_bsnd("out[0]", results[0], out_layout, heads)
+    is_view = min(batch, rows) <= 1 or whole.stride(0) == rows * whole.stride(1)
+    values = first_rows(whole if is_view else whole.new_empty(whole.shape), count)
+    lse = values.new_empty(count, heads, dtype=torch.float32)
+    named |= {"out": values, "lse": lse}
+    with Renamed(OP, _NAMES):
+        ENTRIES[op](*map(named.get, argument_names(op)))
+    if not is_view:
+        whole.copy_(values.view(whole.shape))
+    elif count < batch * rows:
+        whole[0, count:] = 0
+        lse = pad(lse, (0, 0, 0, rows - count), value=math.inf)
+    if has_lse:
+        lse = lse[..., None] if "T" in layout else lse.view(batch, rows, heads, 1).transpose(1, 2)
+        results[1].copy_(lse).nan_to_num_(math.nan, math.inf, math.inf)
     return results
 
 
-# A plan holds strides, which a compiler may change, so it is made when the graph runs.
+# The operands depend on strides, which a compiler may change, so they are made when the graph runs.
 @torch.library.custom_op(
     "latenta_ascend::attend",
     mutates_args=("out", "lse"),
@@ -154,40 +187,16 @@ def _attend(
     "SymInt[]? lengths_kv, int heads, int key_heads, float scale, int before, int after, "
     "str layout, int sparse_mode, int page_size, bool rounded) -> ()",
 )
-def _untraced(inputs: list[Tensor | None], out: Tensor, lse: Tensor | None, *options: Any) -> None:
-    _attend([*inputs, out], options, lse is not None, (out, lse))
+def _untraced(inputs: list[Any], out: Tensor, lse: Tensor | None, *options: Any) -> None:
+    _attend(Given(*inputs, *options), lse is not None, (out, lse))
 
 
-def _is_same(a: Tensor, b: Tensor) -> bool:
-    return a is b or (isinstance(a, Tensor) and isinstance(b, Tensor) and a.is_set_to(b))
-
-
-def _listed(lengths: Any) -> Any:
+def _listed(name: str, lengths: Any) -> Any:
     """An array of any library would do on Ascend too."""
-    return lengths.tolist() if hasattr(lengths, "tolist") else lengths
-
-
-def _run(plan: Plan, tensors: list[Any], lse_out: Tensor | None) -> None:
-    arguments, (batch, rows, heads, _) = plan.arguments.copy(), plan.sizes
-    for place, (source, shape, strides, joins) in plan.views:
-        view = tensors[source].as_strided(shape, strides)
-        arguments[place] = view = view.flatten(0, 1) if joins else view
-    lse = arguments[plan.lse_place] = view.new_empty(plan.rows, heads, dtype=torch.float32)
-    ENTRIES[plan.op](*arguments)
-    if joins or plan.rows < batch * rows:  # Those of the output, which is the last view
-        whole = tensors[source].as_strided(plan.out.shape, plan.out.strides)
-        if joins:
-            whole.copy_(view.view(whole.shape))
-        else:
-            whole[0, plan.rows :] = 0
-            lse = pad(lse, (0, 0, 0, rows - plan.rows), value=math.inf)
-    if lse_out is not None:
-        lse = (
-            lse[..., None]
-            if lse_out.dim() == 3
-            else lse.view(batch, rows, heads, 1).transpose(1, 2)
-        )
-        lse_out.copy_(lse).nan_to_num_(math.nan, math.inf, math.inf)
+    lengths = lengths.tolist() if hasattr(lengths, "tolist") else lengths
+    if lengths is not None:
+        require_items(OP, name, lengths, int)
+    return lengths
 
 
 npu_fused_infer_attention_score.out = npu_fused_infer_attention_score  # type: ignore[attr-defined]
@@ -197,24 +206,32 @@ def _npu_fused_infer_attention_score_get_max_workspace(
     query: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     """Empty: scratch memory comes from PyTorch's allocator."""
+    require(f"_{OP}_get_max_workspace", Tensor, query=query)
     return query.new_empty(0, dtype=torch.uint8)
 
 
 def _results(
     query: Tensor,
-    shape: list[int],
     sizes: Sizes,
     layout: str,
+    out_layout: str,
     has_lse: bool,
     given: Sequence[Tensor] | None,
 ) -> tuple[Tensor, Tensor]:
-    axes = "TN" if "T" in layout else "BNS"
+    axes, shape = "TN" if "T" in layout else "BNS", sizes.of(out_layout)
     lse_shape = [*sizes.of(axes), 1] if has_lse else [0]
     if given is None:
         return query.new_empty(shape), query.new_empty(lse_shape, dtype=torch.float32)
+    shape_of(OP, "out[0]", given[0], ", ".join(out_layout), *shape)
+    written = {"out[0]": given[0]}
     if has_lse:
         shape_of(OP, "out[1]", given[1], ", ".join(f"{axes}1"), *lse_shape)
         require_dtype(OP, torch.float32, **{"out[1]": given[1]})
+        written["out[1]"] = given[1]
+    require_one_device(OP, query=query, **written)
+    for name, x in written.items():  # PyTorch writes these, after the operator has run.
+        if any(size > 1 and step == 0 for size, step in zip(x.shape, x.stride(), strict=True)):
+            raise ValueError(f"{OP}: {name} must not be an expanded view, got strides {x.stride()}")
     return given[0], given[1]
 
 
@@ -228,9 +245,7 @@ def unwritten_results(
     width = value_width(value, layout, key_heads, given.get("block_table") is not None)
     batch, rows = as_bsnd("query", query, layout, heads).shape[:2]
     sizes = Sizes(batch, rows, heads, width)
-    return _results(
-        query, sizes.of(out_layout), sizes, layout, given.get("softmax_lse_flag", False), None
-    )
+    return _results(query, sizes, layout, out_layout, given.get("softmax_lse_flag", False), None)
 
 
 def npu_attention_update(
@@ -242,26 +257,28 @@ def npu_attention_update(
         lse, local_out: float32 [rows], and [rows, D], for each state.
         update_type: 1 to get the merged LSE too, or 0 to get None.
     """
+    op = "npu_attention_update"
+    require_choice(op, "update_type", update_type, (0, 1))
+    for name, states in (("lse", lse), ("local_out", local_out)):
+        require_items(
+            op,
+            name,
+            states.unbind() if isinstance(states, Tensor) and states.dim() else states,
+            Tensor,
+        )
     if not len(lse) == len(local_out) > 0:
         raise ValueError(
-            "npu_attention_update: lse and local_out must hold the same number of states, and at "
-            f"least one, got {len(lse)} and {len(local_out)}"
+            f"{op}: lse and local_out must hold the same number of states, and at least one, got "
+            f"{len(lse)} and {len(local_out)}"
         )
-    shape = _shape_of_states(*local_out, *lse, update_type)
-    outs, lses = [x.view(*shape) for x in local_out], [x.view(*shape[:2]) for x in lse]
-    out, merged = local_out[0].new_empty(local_out[0].shape), lse[0].new_empty(lse[0].shape)
-    ENTRIES["merge_states"](outs, lses, out.view(*shape), merged.view(*shape[:2]))
-    return out, merged if update_type else None
-
-
-@by_signature
-def _shape_of_states(*given: Any) -> tuple[int, int, int]:
-    """As tokens, heads and width. It is given the outputs, the LSEs and the type."""
-    op, count = "npu_attention_update", len(given) // 2
-    require_choice(op, "update_type", given[-1], (0, 1))
-    rows, width = shape_of(op, "local_out[0]", given[0], "rows, D")
-    for i in range(count):
-        shape_of(op, f"local_out[{i}]", given[i], "rows, D", rows, width)
-        shape_of(op, f"lse[{i}]", given[count + i], "rows", rows)
+    rows, width = shape_of(op, "local_out[0]", local_out[0], "rows, D")
+    for i in range(len(lse)):
+        shape_of(op, f"local_out[{i}]", local_out[i], "rows, D", rows, width)
+        shape_of(op, f"lse[{i}]", lse[i], "rows", rows)
     heads = math.gcd(int(rows), 128)  # Rows that go together cost less.
-    return rows // heads, heads, width
+    shape = rows // heads, heads, width
+    outs, lses = [x.view(*shape) for x in local_out], [x.view(*shape[:2]) for x in lse]
+    out, merged = local_out[0].new_empty(rows, width), lse[0].new_empty(rows)
+    with Renamed(op, {"outs": "local_out", "out": "local_out[0]", "lses": "lse"}):
+        ENTRIES["merge_states"](outs, lses, out.view(*shape), merged.view(*shape[:2]))
+    return out, merged if update_type else None

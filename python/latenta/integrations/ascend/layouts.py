@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from latenta._core.arguments import shape_of
 from latenta.cache.nz import pages_of_strips
-from latenta.integrations.arguments import shape_of
 
 OP = "npu_fused_infer_attention_score"
 

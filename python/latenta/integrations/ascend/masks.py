@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from latenta.integrations.ascend.layouts import OP
-from latenta.integrations.ascend.weights import once
 
 COMPRESSED = 2048  # The side of the mask that modes 2 to 4 take
 
@@ -24,8 +23,6 @@ class Lengths(NamedTuple):
 def listed(name: str, given: Sequence[int] | None) -> list[int]:
     if given is None:
         raise ValueError(f"{OP}: {name} must be given with a packed layout or a block_table")
-    if not isinstance(given, list | tuple) or not all(isinstance(x, int) for x in given):
-        raise TypeError(f"{OP}: {name} must be a list of ints, got {given!r:.80}")
     return list(given)
 
 
@@ -124,8 +121,10 @@ def _full(mask: Tensor | None, lengths: Lengths, queries: int, keys: int) -> Ten
 
 
 def _is_triangle(mask: Tensor) -> bool:
-    hidden = mask.reshape(COMPRESSED, COMPRESSED) != 0
-    return torch.equal(hidden, torch.ones_like(hidden).triu_(1))
+    """Eight flags are compared at a time, since this runs at every call."""
+    hidden = mask.reshape(COMPRESSED, COMPRESSED).to(torch.bool, copy=True).contiguous()
+    expected = torch.ones_like(hidden).triu_(1)
+    return torch.equal(hidden.view(torch.int64), expected.view(torch.int64))
 
 
 def _refuse_compressed(mode: int, found: str) -> None:
@@ -139,9 +138,5 @@ def _check_compressed(mode: int, mask: Tensor | None) -> None:
     mask = _check_type(str(mode), mask)
     if mask.shape[-2:] != (COMPRESSED, COMPRESSED) or mask.numel() != COMPRESSED**2:
         _refuse_compressed(mode, f"shape {list(mask.shape)}")
-
-
-def check_values(mode: int, mask: Tensor) -> None:
-    """Those of a compressed mask: once, and only where that waits for no device."""
-    if mask.is_cpu and not once(_is_triangle, mask):
+    if mask.is_cpu and not _is_triangle(mask):  # Elsewhere, reading it would wait for the device.
         _refuse_compressed(mode, "other values")

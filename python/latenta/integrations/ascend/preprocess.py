@@ -5,18 +5,45 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import require
+from latenta._core.arguments import (
+    VALUE_DTYPES,
+    Renamed,
+    allow,
+    require,
+    require_choice,
+    require_dtype,
+    require_one_device,
+    shape_of,
+)
 from latenta._core.errors import UnsupportedError
 from latenta.backends.dispatch import ENTRIES
 from latenta.cache.nz import STRIP, check_strips
-from latenta.integrations.arguments import require_choice, require_dtype, shape_of
-from latenta.integrations.ascend.plans import by_signature
-from latenta.integrations.ascend.weights import check_nz, once, unpacked
+from latenta.integrations.ascend.weights import check_nz, matrices_in
 
 OP = "mla_preprocess"
 CACHE_MODES = None, "krope_ctkv", "kvcache", "nzcache", "int8_nzcache"
 QUANT_MODES = None, "per_token_quant_symm", "per_tensor_quant_asymm", "no_quant"
 EPS = 1e-6
+
+# The operator's names for the arguments
+_NAMES = {
+    "hidden": "hiddenState",
+    "the cache": "kv_cache_out0",
+    "cache.latent": "kv_cache_out0",
+    "cache.rope": "kv_cache_out1",
+    "weights.q_down": "wdqkv",
+    "weights.kv_down": "wdqkv",
+    "weights.q_up": "wuq",
+    "weights.kv_up": "wuk",
+    "weights.q_norm": "gamma1",
+    "weights.q_norm.bias": "beta1",
+    "weights.kv_norm": "gamma2",
+    "cos_sin": "cos and sin",
+    "slots": "slotmapping",
+    "q": "q_out0",
+    "q_rope": "q_out1",
+    "q_inner": "inner_out",
+}
 
 
 def mla_preprocess(
@@ -70,6 +97,35 @@ def mla_preprocess(
         q_out0, q_out1: [T, H, C] and [T, H, R]. With "kvcache", `q_out0` may take both.
         inner_out: [T, Q], the normalised query; written only with `enable_inner_out`.
     """
+    allow(OP, bool, enable_inner_out=enable_inner_out)
+    require_one_device(
+        OP,
+        hiddenState=hiddenState,
+        wdqkv=wdqkv,
+        wuq=wuq,
+        wuk=wuk,
+        gamma1=gamma1,
+        beta1=beta1,
+        gamma2=gamma2,
+        descale0=descale0,
+        descale1=descale1,
+        bias0=bias0,
+        bias1=bias1,
+        quant_scale0=quant_scale0,
+        quant_scale1=quant_scale1,
+        quant_offset0=quant_offset0,
+        quant_offset1=quant_offset1,
+        ctkv_scale=ctkv_scale,
+        q_nope_scale=q_nope_scale,
+        cos=cos,
+        sin=sin,
+        slotmapping=slotmapping,
+        q_out0=q_out0,
+        q_out1=q_out1,
+        kv_cache_out0=kv_cache_out0,
+        kv_cache_out1=kv_cache_out1,
+        inner_out=inner_out if enable_inner_out else None,
+    )
     plan = _plan(
         hiddenState,
         wdqkv,
@@ -89,12 +145,13 @@ def mla_preprocess(
         sin,
         q_out0,
         q_out1,
-        inner_out if enable_inner_out else None,
         plan,
     )
+    if enable_inner_out:
+        shape_of(OP, "inner_out", inner_out, "T, Q", len(hiddenState), plan.rank)
     keys, rank, rows = plan.latent + plan.rope, plan.rank, plan.query_rows
-    kv_down, q_down = once(unpacked, wdqkv, plan.hidden, keys, rank)
-    (q_up,) = once(unpacked, wuq, rank, rows)
+    kv_down, q_down = matrices_in(wdqkv, plan.hidden, keys, rank)
+    (q_up,) = matrices_in(wuq, rank, rows)
     scales = None
     if quant_mode == "no_quant":
         beta1 = None
@@ -123,7 +180,7 @@ def mla_preprocess(
         factors = _numbers("q_nope_scale", q_nope_scale, plan.heads).float()
     tokens = hiddenState.shape[0]
     angles = None if cos is None or sin is None else torch.cat([cos, sin], 1)
-    ENTRIES[OP](
+    arguments = (
         *(hiddenState, plan.heads, q_down, None, gamma1, beta1, EPS, q_up, None),
         *(kv_down, None, gamma2, None, EPS, wuk.flatten(0, 1)),
         *(
@@ -137,6 +194,8 @@ def mla_preprocess(
         *(None, static_scale, [STRIP] if plan.nz else None, scales, factors),
         *(True, True),  # Angles for each channel, and Ascend's roundings
     )
+    with Renamed(OP, _NAMES):
+        ENTRIES[OP](*arguments)
     return q_out0, kv_cache_out0, q_out1, kv_cache_out1, inner_out
 
 
@@ -154,7 +213,6 @@ class _Plan(NamedTuple):
     nz: bool
 
 
-@by_signature
 def _plan(
     x: Tensor,
     wdqkv: Tensor,
@@ -168,11 +226,12 @@ def _plan(
     quant_mode: str | None,
 ) -> _Plan:
     """Checks the weights and the caches."""
-    if quant_mode == "per_token_quant_asymm":
+    if isinstance(quant_mode, str) and quant_mode == "per_token_quant_asymm":
         raise UnsupportedError(f"{OP}: quant_mode {quant_mode!r} has no arithmetic on Ascend")
     require_choice(OP, "cache_mode", cache_mode, CACHE_MODES)
     require_choice(OP, "quant_mode", quant_mode, QUANT_MODES)
     hidden = shape_of(OP, "hiddenState", x, "T, D")[1]
+    require_dtype(OP, VALUE_DTYPES, hiddenState=x)
     heads, nope, latent = shape_of(OP, "wuk", wuk, "H, N, C")
     (rank,) = shape_of(OP, "gamma1", gamma1, "Q")
     shape_of(OP, "gamma2", gamma2, "C", latent)
@@ -201,7 +260,6 @@ def _plan(
     return _Plan(hidden, rank, heads, latent, rope, rows, *caches, stored, is_one, nz)
 
 
-@by_signature
 def _check_tokens(
     x: Tensor,
     slots: Tensor,
@@ -209,7 +267,6 @@ def _check_tokens(
     sin: Tensor | None,
     q: Tensor,
     q_rope: Tensor,
-    inner: Tensor | None,
     plan: _Plan,
 ) -> None:
     """Checks what has a row for each token."""
@@ -220,15 +277,13 @@ def _check_tokens(
     for name, angles in (("cos", cos), ("sin", sin)):
         if angles is not None:
             shape_of(OP, name, angles, "T, R", tokens, plan.rope)
+    require_dtype(OP, VALUE_DTYPES, cos=cos, sin=sin)
     width = shape_of(OP, "q_out0", q, "T, H, C", tokens, plan.heads)[2]
     require_dtype(OP, plan.stored, q_out0=q)
     if not (plan.has_one_cache and width == plan.latent + plan.rope):
         shape_of(OP, "q_out0", q, "T, H, C", tokens, plan.heads, plan.latent)
         shape_of(OP, "q_out1", q_rope, "T, H, R", tokens, plan.heads, plan.rope)
         require_dtype(OP, x.dtype, q_out1=q_rope)
-    if inner is not None:
-        shape_of(OP, "inner_out", inner, "T, Q", tokens, plan.rank)
-        require_dtype(OP, x.dtype, inner_out=inner)
 
 
 def _numbers(
@@ -240,8 +295,10 @@ def _numbers(
         raise ValueError(f"{OP}: {name} must have {count} values, got shape {list(tensor.shape)}")
     if dtype == torch.float32 and tensor.dtype == torch.int64:  # The low half of each
         return tensor.contiguous().view(count).view(dtype)[::2]
-    if dtype is not None and tensor.dtype != dtype:
-        raise TypeError(f"{OP}: {name} must be {dtype}, got {tensor.dtype}")
+    if dtype is not None:
+        require_dtype(OP, dtype, **{name: tensor})
+    elif tensor.dtype == torch.bool or tensor.is_complex():
+        raise TypeError(f"{OP}: {name} must hold real numbers, got {tensor.dtype}")
     return tensor if tensor.dim() == 1 else tensor.reshape(count)
 
 

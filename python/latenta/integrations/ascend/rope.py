@@ -6,10 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import require_count
+from latenta._core.arguments import (
+    VALUE_DTYPES,
+    Renamed,
+    require_choice,
+    require_dtype,
+    require_items,
+    require_one_device,
+    require_size,
+    shape_of,
+)
 from latenta.backends.dispatch import ENTRIES
-from latenta.integrations.arguments import require_choice, require_dtype, shape_of
-from latenta.integrations.ascend.plans import by_signature
 
 _DENSE = torch.contiguous_format
 
@@ -34,50 +41,38 @@ def npu_mrope(
         rotary_mode: "half" turns channels i and i + R / 2, and "interleave" 2i and 2i + 1.
         cache_mode: "default" for sections in chunks; "interleave" for three that take turns.
     """
-    q_shape, k_shape, options = _plan(
-        query, key, positions, cos_sin_cache, head_size, mrope_section, rotary_mode, cache_mode
-    )
-    query, key = query.clone(memory_format=_DENSE), key.clone(memory_format=_DENSE)
-    ENTRIES["mrope"](query.view(*q_shape), key.view(*k_shape), positions, cos_sin_cache, *options)
-    return query, key
-
-
-@by_signature
-def _plan(
-    query: Tensor,
-    key: Tensor,
-    positions: Tensor,
-    table: Tensor,
-    head_size: int,
-    sections: Sequence[int] | None,
-    rotary_mode: str | None,
-    cache_mode: str | None,
-) -> tuple[Any, ...]:
-    """The shapes of the heads, and the operator's arguments after `cos_sin`."""
     op = "npu_mrope"
     require_choice(op, "rotary_mode", rotary_mode, (None, "half", "interleave"))
     require_choice(op, "cache_mode", cache_mode, (None, "default", "interleave"))
-    require_count(op, 1, head_size=head_size)
+    require_size(op, 1, head_size=head_size)
     tokens = shape_of(op, "query", query, "T, heads * head_size")[0]
     shape_of(op, "key", key, "T, heads * head_size", tokens)
+    require_dtype(op, VALUE_DTYPES, query=query)
     require_dtype(op, query.dtype, key=key)
-    width = shape_of(op, "cos_sin_cache", table, "positions, R")[1]
+    width = shape_of(op, "cos_sin_cache", cos_sin_cache, "positions, R")[1]
     if query.shape[1] % head_size or key.shape[1] % head_size or width > head_size:
         raise ValueError(
             f"{op}: head_size must divide query's {query.shape[1]} and key's {key.shape[1]} "
             f"channels, and be at least R={width}, got {head_size}"
         )
+    require_one_device(op, query=query, key=key, positions=positions, cos_sin_cache=cos_sin_cache)
     counts, take_turns, *axes = _order(
-        op, positions, sections, width // 2, cache_mode == "interleave"
+        op, positions, mrope_section, width // 2, cache_mode == "interleave"
     )
-    shapes = ((tokens, x.shape[1] // head_size, head_size) for x in (query, key))
-    return *shapes, (counts, take_turns, rotary_mode == "interleave", *axes)
+    query, key = query.clone(memory_format=_DENSE), key.clone(memory_format=_DENSE)
+    heads = [x.view(tokens, x.shape[1] // head_size, head_size) for x in (query, key)]
+    options = counts, take_turns, rotary_mode == "interleave", *axes
+    with Renamed(op, {"q": "query", "k": "key", "cos_sin": "cos_sin_cache"}):
+        ENTRIES["mrope"](*heads, positions, cos_sin_cache, *options)
+    return query, key
 
 
 def _order(
     op: str, positions: Tensor, sections: Sequence[int] | None, pairs: int, take_turns: bool
 ) -> tuple[Any, ...]:
     """`mrope`'s sections and whether they take turns; then its axes, if those do not say it."""
+    if sections is not None:
+        require_items(op, "mrope_section", sections, int)
     if sections is None or not any(sections):
         shape_of(op, "positions", positions, "T")
         return None, False

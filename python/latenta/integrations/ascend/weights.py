@@ -1,47 +1,14 @@
-"""Weights in the NZ layout. Each is unpacked once, and the copy lives as long as its memory."""
-
-from collections.abc import Callable, Hashable
-from typing import TypeVar
+"""Weights in the NZ layout. The CPU's kernels read them in place, and nothing is kept."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from latenta._core.arguments import require
-from latenta._core.staleness import fingerprint
+from latenta._core.arguments import shape_of
+from latenta.backends import choice
 from latenta.cache.nz import STRIP
-from latenta.integrations.arguments import shape_of
-from latenta.weights.prepared import prepared_matrix
 
-Made = TypeVar("Made")
 ROWS = 16  # A matrix is padded to a multiple of so many
-
-_MADE = "_latenta_made"  # An attribute of the storage, since `.data` is a new tensor each time
-
-
-def once(make: Callable[..., Made], source: Tensor, *numbers: Hashable) -> Made:
-    """`make(source, *numbers)`, made again if `source` has changed. It must be no view of that."""
-    if torch.compiler.is_compiling():
-        return make(source, *numbers)
-    own: dict[Hashable, tuple[Hashable, Made]] = vars(source.untyped_storage()).setdefault(
-        _MADE, {}
-    )
-    key = make, source.storage_offset(), source.shape, source.stride(), source.dtype, numbers
-    state = fingerprint(source)
-    if (found := own.get(key)) is None or found[0] != state:
-        with torch.inference_mode(False), torch.no_grad():
-            found = own[key] = state, make(source, *numbers)
-    return found[1]
-
-
-def forget(weight: Tensor) -> None:
-    """Drops the unpacked copy of an NZ weight, so that the next call makes another.
-
-    It is needed after a write that PyTorch does not count, through `.data` or in inference mode,
-    unless that rewrote the whole weight on a CPU.
-    """
-    require("forget", Tensor, weight=weight)
-    vars(weight.untyped_storage()).pop(_MADE, None)
 
 
 def to_nz(matrix: Tensor) -> Tensor:
@@ -49,7 +16,7 @@ def to_nz(matrix: Tensor) -> Tensor:
     outputs, inputs = shape_of("to_nz", "matrix", matrix, "outputs, inputs")
     run = STRIP // matrix.itemsize
     padded = pad(matrix, (0, -inputs % run, 0, -outputs % ROWS))
-    return torch.unflatten(padded, 1, (-1, run)).transpose(0, 1)[None].contiguous()
+    return torch.unflatten(padded, 1, (-(-inputs // run), run)).transpose(0, 1)[None].contiguous()
 
 
 def check_nz(op: str, name: str, nz: Tensor, outputs: int, inputs: int) -> None:
@@ -62,8 +29,25 @@ def check_nz(op: str, name: str, nz: Tensor, outputs: int, inputs: int) -> None:
         )
 
 
-def unpacked(nz: Tensor, inputs: int, *outputs: int) -> list[Tensor]:
-    """The matrices that lie one above the other in an NZ weight, each as kernels read it best."""
-    whole = nz.reshape(nz.shape[-3:]).transpose(0, 1).flatten(1)[: sum(outputs), :inputs]
-    matrices = whole.split(list(outputs))
-    return list(matrices if torch.compiler.is_compiling() else map(prepared_matrix, matrices))
+def kernels_read_strips(weight: Tensor) -> bool:
+    return weight.is_cpu and not torch.compiler.is_compiling() and not choice.forced
+
+
+def as_operand(strips: Tensor, width: int) -> Tensor:
+    """Returns `strips` [..., strips, rows, run] as the operators take a matrix [..., rows, width].
+
+    That is a view [..., rows, strips, run] where the kernels read one, and otherwise a plain copy
+    that lasts for one call. See src/cpu/weight_strips.hpp.
+    """
+    count, rows, run = strips.shape[-3:]
+    view = strips.transpose(-3, -2)
+    is_whole = count * run == width and rows > 1 and strips.stride()[-2:] == (run, 1)
+    if is_whole and kernels_read_strips(strips):
+        return view
+    return view.contiguous().flatten(-2)[..., :width]
+
+
+def matrices_in(nz: Tensor, inputs: int, *outputs: int) -> list[Tensor]:
+    """The matrices that are stored one above the other in an NZ weight."""
+    strips = (nz[0] if nz.dim() == 4 else nz)[:, : sum(outputs)]
+    return [as_operand(part, inputs) for part in strips.split(list(outputs), 1)]

@@ -11,7 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import require, require_count
+from latenta._core.arguments import (
+    VALUE_DTYPES,
+    Renamed,
+    require,
+    require_choice,
+    require_dtype,
+    require_items,
+    require_number,
+    require_size,
+    shape_of,
+)
 from latenta._core.types import HeadNorm
 from latenta.integrations.flash_mla.interface import flash_mla_sparse_fwd, flash_mla_with_kvcache
 from latenta.ops.rope import mrope
@@ -35,30 +45,38 @@ class _Around:
         *cast: Any,
     ) -> None:
         require(op, Tensor, token_positions=positions, cos_sin_cache=cos_sin)
-        require_count(op, 1, n_wv_group=groups)
+        require(op, bool, is_rope_neox_style=neox)
+        require_size(op, 0, rope_dim=rope_dim)
+        require_size(op, 1, n_wv_group=groups)
         names = "num_per_channels", "use_tma_aligned_col_major_sf", "round_sf", "use_packed_ue8m0"
         for name, got, only in zip(names, cast, (_OUT_RUN, True, True, True), strict=True):
-            if got != only:
-                raise ValueError(f"{op}: {name} must be {only}, got {got}")
+            require_choice(op, name, got, (only,))
         if cos_sin.shape[1:] != (rope_dim,):
             raise ValueError(
-                f"{op}: cos_sin_cache must have shape [P, {rope_dim}], got {list(cos_sin.shape)}"
+                f"{op}: cos_sin_cache must have shape [P, rope_dim={rope_dim}], got "
+                f"{list(cos_sin.shape)}"
             )
         self.op, self.groups, self.angles = op, groups, (positions, cos_sin)
         self.pairing: Any = "halves" if neox else "adjacent"
 
     def _turn(self, heads: Tensor, **options: Any) -> Tensor:
         first = heads.shape[2] - self.angles[1].shape[1]
-        mrope(heads, None, *self.angles, pairing=self.pairing, first_channel=first, **options)
+        with Renamed(self.op, {"positions": "token_positions", "cos_sin": "cos_sin_cache"}):
+            mrope(heads, None, *self.angles, pairing=self.pairing, first_channel=first, **options)
         return heads
 
     def queries(self, q: Tensor, has_norm: bool, eps: float, width: int) -> Tensor:
         require(self.op, Tensor, q=q)
+        require_dtype(self.op, VALUE_DTYPES, q=q)
+        require(self.op, bool, enable_q_norm=has_norm)
+        require_number(self.op, "rms_norm_eps", eps, 0)
+        require_size(self.op, max(self.angles[1].shape[1], 1), d_v=width)
         if (
             q.dim() != 3
             or q.shape[2] != width
             or width % (4 * _OUT_RUN)
             or q.shape[1] % self.groups
+            or q.shape[1] == 0
         ):
             raise ValueError(
                 f"{self.op}: q must have shape [T, H, d_v={width}], with heads that n_wv_group="
@@ -71,7 +89,7 @@ class _Around:
     def rounded(self, out: Tensor) -> tuple[Tensor, Tensor]:
         heads = self._turn(out.float(), inverse=True).unflatten(1, (self.groups, -1))
         runs = heads.unflatten(3, (-1, _OUT_RUN)).transpose(2, 3).flatten(2, 3)
-        ratio = (runs.abs().amax(3, keepdim=True) / 448).clamp(min=1e-4)
+        ratio = runs.abs().amax(3, keepdim=True).clamp(min=1e-4) / 448
         powers = ((ratio.nan_to_num(math.inf, math.inf).view(torch.int32) + 0x7FFFFF) >> 23).to(
             torch.uint8
         )
@@ -116,16 +134,17 @@ def prefill(
     cast = num_per_channels, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
     around = _Around("prefill", *rope, n_wv_group, *cast)
     q = around.queries(q, enable_q_norm, rms_norm_eps, d_v)
-    out, largest, lse = flash_mla_sparse_fwd(
-        q,
-        kv,
-        indices,
-        sm_scale,
-        d_v,
-        attn_sink,
-        topk_length,
-        round_probabilities=round_probabilities,
-    )
+    with Renamed("prefill", {}):
+        out, largest, lse = flash_mla_sparse_fwd(
+            q,
+            kv,
+            indices,
+            sm_scale,
+            d_v,
+            attn_sink,
+            topk_length,
+            round_probabilities=round_probabilities,
+        )
     return *around.rounded(out), largest, lse
 
 
@@ -162,22 +181,26 @@ def decode(
     rope = token_positions, is_rope_neox_style, rope_dim, cos_sin_cache
     cast = num_per_channels, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
     around = _Around("decode", *rope, n_wv_group, *cast)
-    require("decode", Tensor, indices_in_kvcache=indices_in_kvcache)
-    extra = extra_indices_in_kvcache
-    out, lse = flash_mla_with_kvcache(
-        around.queries(q, enable_q_norm, rms_norm_eps, d_v)[:, None],
-        *(k_cache, None, None, d_v, None),
-        softmax_scale=sm_scale,
-        is_fp8_kvcache=True,
-        indices=indices_in_kvcache[:, None],
-        attn_sink=attn_sink,
-        extra_k_cache=extra_k_cache,
-        extra_indices_in_kvcache=extra[:, None] if isinstance(extra, Tensor) else extra,
-        topk_length=topk_length,
-        extra_topk_length=extra_topk_length,
-        planar=planar,
-        round_probabilities=round_probabilities,
-    )
+    q = around.queries(q, enable_q_norm, rms_norm_eps, d_v)
+    require_number("decode", "sm_scale", sm_scale)
+    shape_of("decode", "indices_in_kvcache", indices_in_kvcache, "T, k", len(q))
+    if (extra := extra_indices_in_kvcache) is not None:
+        shape_of("decode", "extra_indices_in_kvcache", extra, "T, k", len(q))
+    with Renamed("decode", {"indices": "indices_in_kvcache", "head_dim_v": "d_v"}):
+        out, lse = flash_mla_with_kvcache(
+            q[:, None],
+            *(k_cache, None, None, d_v, None),
+            softmax_scale=sm_scale,
+            is_fp8_kvcache=True,
+            indices=indices_in_kvcache[:, None],
+            attn_sink=attn_sink,
+            extra_k_cache=extra_k_cache,
+            extra_indices_in_kvcache=None if extra is None else extra[:, None],
+            topk_length=topk_length,
+            extra_topk_length=extra_topk_length,
+            planar=planar,
+            round_probabilities=round_probabilities,
+        )
     return *around.rounded(out[:, 0]), lse[..., 0]
 
 
@@ -192,13 +215,21 @@ def _interleaved(op: str, x: Tensor, axis: int, heads: int, width: int, run: int
     return runs.transpose(axis, axis + 1).flatten(axis, axis + 2)
 
 
+def _check_pair(op: str, pair: Any, axes: str, *sizes: int) -> None:
+    """A weight and its scales differ only in their last axis."""
+    require_items(op, "weight_and_sf", pair, Tensor, 2)
+    shape = shape_of(op, "weight_and_sf[0]", pair[0], axes, *sizes)
+    shape_of(op, "weight_and_sf[1]", pair[1], axes, *shape[:-1])
+
+
 def permute_q_b_proj(
     weight_and_sf: tuple[Tensor, Tensor], h_q: int, d_q: int
 ) -> tuple[Tensor, Tensor]:
     """Reorders the rows of a weight [h_q * d_q, rank], and of its scales, to give `q`'s order."""
-    weight, scales = (
-        _interleaved("permute_q_b_proj", x, 0, h_q, d_q, _Q_RUN) for x in weight_and_sf
-    )
+    op = "permute_q_b_proj"
+    require_size(op, 1, h_q=h_q, d_q=d_q)
+    _check_pair(op, weight_and_sf, "h_q * d_q, columns", h_q * d_q)
+    weight, scales = (_interleaved(op, x, 0, h_q, d_q, _Q_RUN) for x in weight_and_sf)
     return weight, _column_major(scales)
 
 
@@ -206,7 +237,16 @@ def permute_wv_proj(
     weight_and_sf: tuple[Tensor, Tensor], wv_group_size: int, d_o: int
 ) -> tuple[Tensor, Tensor]:
     """Reorders the columns of a weight [groups, outputs, wv_group_size * d_o], and its scales."""
-    op, (weight, scales) = "permute_wv_proj", weight_and_sf
+    op = "permute_wv_proj"
+    require_size(op, 1, wv_group_size=wv_group_size, d_o=d_o)
+    _check_pair(op, weight_and_sf, "groups, outputs, columns")
+    weight, scales = weight_and_sf
+    require_dtype(op, (torch.int32, torch.uint8), **{"weight_and_sf[1]": scales})
+    if d_o % _OUT_RUN or wv_group_size * d_o % (4 * _OUT_RUN):
+        raise ValueError(
+            f"{op}: d_o must be a multiple of 32, and wv_group_size * d_o one of 128, got "
+            f"{wv_group_size} * {d_o}"
+        )
     powers = _interleaved(
         op, scales.contiguous().view(torch.uint8), 2, wv_group_size, d_o // _OUT_RUN, 1
     )

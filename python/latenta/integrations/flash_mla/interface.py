@@ -7,16 +7,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, require, require_count
+from latenta._core.arguments import (
+    INDEX_DTYPES,
+    VALUE_DTYPES,
+    Renamed,
+    allow,
+    require,
+    require_count,
+    require_dtype,
+    require_number,
+    require_one_device,
+    shape_of,
+)
 from latenta._core.types import AttentionState
 from latenta.cache.paged import LatentCache
 from latenta.cache.segment import Segment
-from latenta.integrations.arguments import shape_of
 from latenta.ops.attention import mla_decode, varlen_attention
 from latenta.ops.sparse import sparse_mla
 
 FP8_ENTRY_BYTES = 656
 _KEY_WIDTHS = {FP8_ENTRY_BYTES: 576, 584: 512, 528: 512, 288: 512, 352: 576}  # By a token's bytes
+
+
+# The operators' names for the arguments of `flash_mla_with_kvcache`
+_NAMES = {
+    **dict.fromkeys(("q_latent", "q_rope"), "q"),
+    **dict.fromkeys(("the cache", "cache.latent", "cache.rope", "tensor"), "k_cache"),
+    "seq_lens": "cache_seqlens",
+    "counts": "topk_length",
+    "sink": "attn_sink",
+    "segments[0].indices": "extra_indices_in_kvcache",
+    "segments[0].counts": "extra_topk_length",
+    "segments[0].cache": "extra_k_cache",
+}
 
 
 class FlashMLASchedMeta:
@@ -75,6 +98,14 @@ def flash_mla_with_kvcache(
     if isinstance(out, bool):
         out, enable_batch_invariant = None, out or enable_batch_invariant
     require(op, bool, enable_batch_invariant=enable_batch_invariant)
+    allow(op, Tensor, num_splits=num_splits)
+    require_dtype(op, VALUE_DTYPES, q=q)
+    lists = {"indices": indices, "extra_indices_in_kvcache": extra_indices_in_kvcache}
+    lists |= {"topk_length": topk_length, "extra_topk_length": extra_topk_length}
+    require_dtype(op, INDEX_DTYPES, **lists)
+    require_one_device(
+        op, q=q, k_cache=k_cache, extra_k_cache=extra_k_cache, attn_sink=attn_sink, out=out, **lists
+    )
     is_fp8_kvcache |= isinstance(k_cache, Tensor) and k_cache.itemsize == 1
     _check_value_width(op, "head_dim_v", head_dim_v, width)
     _check_sink(op, attn_sink, heads)
@@ -92,7 +123,7 @@ def flash_mla_with_kvcache(
     out = _result(op, out, q, (batch, queries, heads, head_dim_v))
     if batch > 1 and queries > 1 and out.stride(0) != queries * out.stride(1):
         raise ValueError(f"{op}: out must have its queries evenly spaced, got {out.stride()}")
-    rows, scale = q.flatten(0, 1), _scale(softmax_scale, width)
+    rows, scale = q.flatten(0, 1), _scale(op, softmax_scale, width)
     state = AttentionState(out.flatten(0, 1), _new_lse(rows, len(rows), heads))
 
     by_scope = []  # A segment for each key head
@@ -115,13 +146,15 @@ def flash_mla_with_kvcache(
         options["round_probabilities"] = round_probabilities
         options["batch_invariant"] = enable_batch_invariant
         if first.indices is not None:
-            sparse_mla(*parts, first.indices, counts=first.counts, segments=others, **options)
+            with Renamed(op, _NAMES):
+                sparse_mla(*parts, first.indices, counts=first.counts, segments=others, **options)
             continue
         require(op, Tensor, block_table=block_table, cache_seqlens=cache_seqlens)
         places: Any = block_table, cache_seqlens
         if queries != 1:
             options["cu_seqlens_q"] = torch.arange(batch + 1, device=q.device) * queries
-        mla_decode(*parts, *places, causal=causal, **options)
+        with Renamed(op, _NAMES):
+            mla_decode(*parts, *places, causal=causal, **options)
 
     lse = _mark_empty(state.lse).view(batch, queries, heads).transpose(1, 2)
     return out, lse.contiguous()
@@ -154,24 +187,32 @@ def flash_mla_sparse_fwd(
     _check_sink(op, attn_sink, heads)
     if topk_length is not None:
         shape_of(op, "topk_length", topk_length, "T", tokens)
+    require_number(op, "sm_scale", sm_scale)
+    require_dtype(op, VALUE_DTYPES, q=q)
+    require_dtype(op, INDEX_DTYPES, indices=indices, topk_length=topk_length)
+    require_one_device(
+        op, q=q, kv=kv, indices=indices, attn_sink=attn_sink, topk_length=topk_length, out=out
+    )
+    names = _NAMES | dict.fromkeys(("the cache", "cache.latent", "cache.rope"), "kv")
     caches = _caches(op, "kv", kv[:, None], q, d_v, False)
     out = _result(op, out, q, (tokens, heads, d_v))
     largest, lse = _new_lse(q, tokens, heads), _new_lse(q, tokens, heads)
     indices = indices.where(indices < length, -1)
     for head, (cache, own) in enumerate(zip(caches, _groups(heads, key_heads), strict=True)):
-        sparse_mla(
-            q[:, own, :d_v],
-            q[:, own, d_v:],
-            cache,
-            indices[:, head],
-            scale=sm_scale,
-            counts=topk_length,
-            sink=None if attn_sink is None else attn_sink[own],
-            out=out[:, own],
-            lse=lse[:, own],
-            max_logits=largest[:, own],
-            round_probabilities=round_probabilities,
-        )
+        with Renamed(op, names):
+            sparse_mla(
+                q[:, own, :d_v],
+                q[:, own, d_v:],
+                cache,
+                indices[:, head],
+                scale=sm_scale,
+                counts=topk_length,
+                sink=None if attn_sink is None else attn_sink[own],
+                out=out[:, own],
+                lse=lse[:, own],
+                max_logits=largest[:, own],
+                round_probabilities=round_probabilities,
+            )
     return out, largest, _mark_empty(lse)
 
 
@@ -198,12 +239,17 @@ def flash_attn_varlen_func(
     op = "flash_attn_varlen_func"
     tokens, heads, width = shape_of(op, "q", q, "T, H, D")
     require(op, Tensor, cu_seqlens_qo=cu_seqlens_qo, cu_seqlens_kv=cu_seqlens_kv)
+    require_number(op, "max_seqlen_qo", max_seqlen_qo, 0)
+    require_number(op, "max_seqlen_kv", max_seqlen_kv, 0)
+    require_number(op, "dropout_p", dropout_p)
+    require(op, bool, deterministic=deterministic, is_varlen=is_varlen)
     if dropout_p != 0:
         raise ValueError(f"{op}: dropout_p must be 0, got {dropout_p}")
-    options: dict[str, Any] = {"scale": _scale(softmax_scale, width), "causal": causal}
+    options: dict[str, Any] = {"scale": _scale(op, softmax_scale, width), "causal": causal}
     options["round_probabilities"] = round_probabilities
     lse = _new_lse(q, heads, tokens).T
-    out = varlen_attention(q, k, v, cu_seqlens_qo, cu_seqlens_kv, lse=lse, **options).out
+    with Renamed(op, {"cu_seqlens_q": "cu_seqlens_qo", "cu_seqlens_k": "cu_seqlens_kv"}):
+        out = varlen_attention(q, k, v, cu_seqlens_qo, cu_seqlens_kv, lse=lse, **options).out
     return out, _mark_empty(lse)
 
 
@@ -221,11 +267,16 @@ def flash_attn_varlen_qkvpacked_func(
     round_probabilities: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """`qkv` is [T, H, 2 * head_dim_qk + Dv]."""
-    q, k, v = _unpacked("flash_attn_varlen_qkvpacked_func", "qkv", qkv, head_dim_qk, 2)
+    op = "flash_attn_varlen_qkvpacked_func"
+    q, k, v = _unpacked(op, "qkv", qkv, head_dim_qk, 2)
     lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    return flash_attn_varlen_func(
-        q, k, v, *lengths, dropout_p, softmax_scale, causal, round_probabilities=round_probabilities
-    )
+    options = dropout_p, softmax_scale, causal, deterministic, is_varlen
+    names = dict.fromkeys("qkv", "qkv")
+    names |= {f"{x}_{y}": x for x in ("cu_seqlens", "max_seqlen") for y in ("qo", "kv")}
+    with Renamed(op, names):
+        return flash_attn_varlen_func(
+            q, k, v, *lengths, *options, round_probabilities=round_probabilities
+        )
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -245,11 +296,14 @@ def flash_attn_varlen_kvpacked_func(
     round_probabilities: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """`kv` is [Tk, Hk, head_dim_qk + Dv]."""
-    k, v = _unpacked("flash_attn_varlen_kvpacked_func", "kv", kv, head_dim_qk, 1)
+    op = "flash_attn_varlen_kvpacked_func"
+    k, v = _unpacked(op, "kv", kv, head_dim_qk, 1)
     lengths = cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo, max_seqlen_kv
-    return flash_attn_varlen_func(
-        q, k, v, *lengths, dropout_p, softmax_scale, causal, round_probabilities=round_probabilities
-    )
+    options = dropout_p, softmax_scale, causal, deterministic, is_varlen
+    with Renamed(op, {"k": "kv", "v": "kv"}):
+        return flash_attn_varlen_func(
+            q, k, v, *lengths, *options, round_probabilities=round_probabilities
+        )
 
 
 def _check_value_width(op: str, name: str, value_width: int, width: int) -> None:
@@ -285,6 +339,8 @@ def _caches(
             f"576, or of 584, 528 or 288 for keys of 512, and values of 512; got {size} of "
             f"{pages.dtype}, for {width} and {value_width}"
         )
+    if is_fp8 and pages.dtype not in (torch.uint8, torch.int8, torch.float8_e4m3fn):
+        raise TypeError(f"{op}: {name} must be uint8, int8 or float8_e4m3fn, got {pages.dtype}")
     if is_fp8 and q.dtype != torch.bfloat16:
         raise TypeError(f"{op}: with is_fp8_kvcache, q must be bfloat16, got {q.dtype}")
     if not is_fp8 and pages.dtype != q.dtype:
@@ -292,10 +348,12 @@ def _caches(
     if not is_fp8 and size != width:
         raise ValueError(f"{op}: {name} must have q's width, {width}, got {size}")
     heads_pages = (pages.view(torch.uint8) if is_fp8 else pages).unbind(2)
-    if is_fp8 and size != FP8_ENTRY_BYTES:
-        parts = f"{size}-planar" if planar and size in (528, 288) else str(size)
-        return [LatentCache.from_parts(each, parts) for each in heads_pages]
-    return [LatentCache.from_packed(each, latent_dim=value_width) for each in heads_pages]
+    with Renamed(op, {"tensor": name, "latent": name}):
+        if is_fp8 and size != FP8_ENTRY_BYTES:
+            parts = f"{size}-planar" if planar and size in (528, 288) else str(size)
+            return [LatentCache.from_parts(each, parts) for each in heads_pages]
+        layout: dict[str, Any] = {"format": "fp8", "groups": 4, "dtype": q.dtype} if is_fp8 else {}
+        return [LatentCache.from_packed(x, latent_dim=value_width, **layout) for x in heads_pages]
 
 
 def _groups(heads: int, key_heads: int) -> Iterator[slice]:
@@ -322,8 +380,11 @@ def _result(op: str, out: Tensor | None, q: Tensor, shape: tuple[int, ...]) -> T
     return q.new_empty(shape) if out is None else out
 
 
-def _scale(given: float | None, width: int) -> float:
-    return float(max(width, 1) ** -0.5) if given is None else given
+def _scale(op: str, given: float | None, width: int) -> float:
+    if given is None:
+        return float(max(width, 1) ** -0.5)
+    require_number(op, "softmax_scale", given)
+    return given
 
 
 def _new_lse(like: Tensor, *shape: int) -> Tensor:

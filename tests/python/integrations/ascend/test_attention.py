@@ -149,6 +149,15 @@ def test_full_masks(shape, mode, band):
     )
 
 
+def test_an_edit_of_the_compressed_mask_is_seen():
+    q, mask = Random().normal(1, 4, 2, 16), COMPRESSED_MASK.clone()
+    options = {"input_layout": "BSND", "num_heads": 2, "sparse_mode": 3, "atten_mask": mask}
+    ascend.npu_fused_infer_attention_score(q, q, q, **options)
+    mask.data[2, 1] = 1
+    with pytest.raises(ValueError, match=r"atten_mask must be triu.* other values"):
+        ascend.npu_fused_infer_attention_score(q, q, q, **options)
+
+
 def test_one_query_without_rope_knows_only_a_full_mask():
     random = Random()
     q, k, v = (random.normal(2, rows, 2, 32) for rows in (1, 10, 10))

@@ -1,16 +1,13 @@
 """Against the steps and roundings of Ascend's own reference, written out here."""
 
-import gc
-import weakref
-
 import pytest
 import torch
 
 import latenta
 from ascend_calls import C, H, N, Q, R, preprocess_call
+from latenta.backends import choice
 from latenta.bench.measure import peak_memory
 from latenta.integrations import ascend
-from latenta.integrations.ascend import weights
 from latenta.models.synthetic import Random
 from support import in_strips
 
@@ -158,25 +155,24 @@ def test_int8_queries_and_keys_decode_as_the_plain_ones_do():
     assert (plain - coded).norm() < 0.03 * plain.norm()
 
 
-def test_a_weight_is_unpacked_once_and_followed(monkeypatch):
-    given, matrices = preprocess_call(Random(), "no_quant", "nzcache")
-    copies, prepare = [], weights.prepared_matrix
-    monkeypatch.setattr(
-        weights, "prepared_matrix", lambda x: copies.append(prepare(x)) or copies[-1]
-    )
-    for _ in range(2):
-        ascend.mla_preprocess(**given | {"wuq": given["wuq"].data})
-    assert len(copies) == 3
-    for change in (lambda x: x.neg_(), lambda x: x.data.neg_()):
-        change(given["wuq"]), matrices[1].neg_()
-        assert_as_by_hand(given, matrices, ascend.mla_preprocess(**given))
-    given["wuq"].data[0, 1, 3, 5] = matrices[1][3, 21] = 9
-    ascend.forget(given["wuq"])
+@pytest.mark.parametrize("hidden", [200, 1184], ids=["padded strips", "whole strips"])
+@pytest.mark.parametrize("quant_mode", [None, "no_quant"])
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_any_edit_of_a_weight_is_seen(backend, tokens, quant_mode, hidden):
+    given, matrices = preprocess_call(Random(), quant_mode, "nzcache", tokens, hidden=hidden)
+    given["slotmapping"] += 1
+    ascend.mla_preprocess(**given)
+    for name, matrix in zip(("wdqkv", "wuq"), matrices, strict=True):
+        run = given[name].shape[3]
+        given[name].data[0, 1, 3::7, 5] = matrix[3::7, run + 5] = 9
     assert_as_by_hand(given, matrices, ascend.mla_preprocess(**given))
-    last = weakref.ref(copies.pop())
-    del given["wuq"]
-    gc.collect()
-    assert last() is None
+
+
+@pytest.mark.skipif(bool(choice.forced), reason="the other back ends copy a weight for one call")
+def test_no_weight_is_copied(monkeypatch):
+    given = preprocess_call(Random(), "no_quant", None, 1, hidden=8192)[0]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    assert peak_memory(lambda: ascend.mla_preprocess(**given)) < given["wdqkv"].nbytes / 8
 
 
 @pytest.mark.parametrize("cache_mode", CACHE_MODES)

@@ -3,6 +3,7 @@ import torch
 
 import latenta
 from latenta import reference
+from latenta.bench.measure import peak_memory
 from latenta.integrations import ascend
 from latenta.models.synthetic import Random
 from support import INF, NAN, assert_accurate
@@ -20,6 +21,29 @@ def test_batch_matmul_transpose(kernels, format_mode):
         assert_accurate(c, reference.bmm_transpose(a, b))
         b.neg_(), stored.neg_()
     assert kernels == {"bmm_transpose": 2}
+
+
+@pytest.mark.parametrize("shape", [(1, 300, 1040), (70, 513, 80), (3, 1, 32), (5, 40, 21)], ids=str)
+def test_an_nz_weight_is_read_anew_at_each_call(kernels, dtype, shape):
+    random, (tokens, depth, outputs) = Random(dtype), shape
+    a, b, c = (
+        random.normal(tokens, 16, depth),
+        random.normal(16, depth, outputs),
+        random.normal(tokens, 16, outputs),
+    )
+    strips = torch.stack(torch.nn.functional.pad(b, (0, -outputs % 16)).split(16, 2), 1)
+    for _ in range(2):
+        ascend.batch_matmul_transpose(a, strips, c, "NZ")
+        assert_accurate(c, reference.bmm_transpose(a, b), reference.bmm_transpose(a.abs(), b.abs()))
+        strips.data[1:6] *= 2
+        b[1:6] *= 2
+    assert kernels == {"bmm_transpose": 2}
+
+
+def test_an_nz_weight_is_not_copied(backend, set_threads):
+    set_threads(1)
+    a, b, c = torch.ones(1, 16, 512), torch.ones(16, 16, 512, 16), torch.ones(1, 16, 256)
+    assert peak_memory(lambda: ascend.batch_matmul_transpose(a, b, c, "NZ")) < b.nbytes / 8
 
 
 ORDERS = [
