@@ -80,6 +80,9 @@ void CompressedCheck::entries() const {
     const Index width = width_of_rows(check_, "caches.entries", *caches_.entries, like_);
     check_.that(width == width_, "caches.entries must have rows of ", width_, ", got ", width);
   }
+  for (const Named& state :
+       {Named("caches.state", caches_.state), Named("caches.key_state", caches_.key_state)})
+    check_.values(state, {{"pages"}, {"page_size"}, {"2nD"}});
   if (weights_.indexer) indexer(*weights_.indexer);
 }
 
@@ -200,8 +203,7 @@ void CompressedCheck::contents(std::initializer_list<Named> results,
                                const std::optional<LatentCache>& cache,
                                const std::optional<TensorView>& state) {
     if (!weights || !cache) return;
-    if (state) {  // A stage that does not compress has not had their shapes checked.
-      check_.values({"a state", state}, {{"pages"}, {"page_size"}, {"2nD"}});
+    if (state) {  // A stage that does not compress has not had the table's shape checked.
       check_.indices({"state_table", step_.state_table},
                      {{"B", read.seq_lens.shape[0]}, {"columns"}});
     }
@@ -228,7 +230,8 @@ void CompressedCheck::rows(const CompressedStep& read, CachePool& pool) const {
       seen.begin = std::min(seen.begin, std::max<Index>(place + 1 - size, 0));
       const Index row = read.positions ? index_at(*read.positions, t) : place;
       check_.that(row >= 0 && row < read.cos_sin.shape[0], "cos_sin must have row ", row,
-                  ", the position of token ", t, ", got ", read.cos_sin.shape[0], " rows");
+                  ", which positions or seq_lens gives token ", t, ", got ", read.cos_sin.shape[0],
+                  " rows");
     }
     check_.that(PlaceRules{.window = weights_.window, .window_room = window.room()}.fit(
                     length, tokens.size()),

@@ -11,6 +11,9 @@ namespace {
 /// New tokens up to which sparse sequences are scored together. A longer one is scored in chunks.
 constexpr Index kFewTokens = 8;
 
+/// Of one sequence, so that no sum of lengths and no size overflows.
+constexpr Index kMostTokens = Index{1} << 40;
+
 /// Counts multiply-adds for one head; the rope channels cost the same either way.
 Path path_for(const LayerShape& shape, Index length, Index tokens, bool causal) {
   if (shape.top_k && length > *shape.top_k) return Path::kSparse;
@@ -56,6 +59,8 @@ std::vector<Route> plan(const LayerShape& shape, std::span<const Index> lengths,
     const Index tokens = new_tokens[b];
     require(length >= 0 && tokens >= 0, "new_tokens[", b, "] and lengths[", b,
             "] must not be negative, got ", tokens, " and ", length);
+    require(std::max(length, tokens) < kMostTokens, "new_tokens[", b, "] and lengths[", b,
+            "] must be below 2^40, got ", tokens, " and ", length);
     if (tokens == 0) {
       may_join = false;
       continue;
@@ -77,6 +82,7 @@ std::vector<Route> plan_decode(const LayerShape& shape, Index sequences, Index t
                                Index longest) {
   require(std::min({sequences, tokens, longest}) >= 0,
           "sequences, tokens and longest must not be negative");
+  require(longest < kMostTokens, "longest must be below 2^40, got ", longest);
   const bool sparse = shape.top_k && longest > *shape.top_k;
   return {{.path = sparse ? Path::kSparse : Path::kAbsorbed,
            .sequences = sequences,

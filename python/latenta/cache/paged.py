@@ -221,6 +221,10 @@ class LatentCache:
         if not is_bytes:
             unused = {"format": format, "rope_dim": rope_dim, "groups": groups, "dtype": dtype}
             _refuse_any(op, f"for a tensor of {tensor.dtype}", **unused)
+            if tensor.stride(2) != 1 and tensor.shape[2] > 1 and tensor.numel():
+                raise ValueError(
+                    f"{op}: tensor must have dense rows, got strides {tensor.stride()}"
+                )
             return cls(tensor[..., :latent_dim], tensor[..., latent_dim:])
 
         layout = layout_of_bytes(op, tensor, latent_dim, format, rope_dim, groups, dtype)

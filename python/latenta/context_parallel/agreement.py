@@ -148,18 +148,18 @@ def _begin(
     after: Tensor,
     shaped: list[Tensor],
     lengths: list[Tensor],
-    similar: list[Tensor],
     settings: list[float],
     names: str,
     op: str,
     group_name: str,
+    similar: Sequence[Tensor] | None = None,
 ) -> Tensor:
     shapes = [f"{x.dtype} of shape {list(x.shape)}" for x in shaped]
     if not is_capturing():
         values = [*shapes, *(x.tolist() for x in lengths), *(f"{x:.15g}" for x in settings)]
         labels = names.split()
         facts = dict(zip(labels, values, strict=False))
-        tensors = dict(zip(labels[len(values) :], similar, strict=True))
+        tensors = dict(zip(labels[len(values) :], similar or (), strict=True))
         agree(op, group_named(group_name), facts | {"the tensors": list(tensors)}, tensors)
     own = _hash_of((op, shapes, names, settings))
     counts = torch.cat([after.new_full((1,), own, dtype=torch.int64), *lengths]).long()
@@ -168,8 +168,8 @@ def _begin(
 
 _begin_op = register_in_python(
     "begin_exchanges",
-    "(Tensor after, Tensor[] shaped, Tensor[] lengths, Tensor[] similar, float[] settings, "
-    "str names, str op, str group) -> Tensor",
+    "(Tensor like, Tensor[] shaped, Tensor[] lengths, float[] settings, str names, str op, "
+    "str group, Tensor[]? similar=None) -> Tensor",
     _begin,
     lambda after, *_: after.new_empty(1, dtype=torch.int64),
 )
@@ -196,8 +196,13 @@ def stamp_of(
     vectors = {name: x for name, x in lengths.items() if x is not None}
     numbers = {name: float(x) for name, x in settings.items() if x is not None}
     names = " ".join([*shaped, *vectors, *numbers, *similar])
-    parts: Sequence[Mapping[str, Any]] = shaped, vectors, similar, numbers
+    parts: Sequence[Mapping[str, Any]] = shaped, vectors, numbers
     stamp: Tensor = _begin_op(
-        after, *[list(part.values()) for part in parts], names, op, group.group_name
+        after,
+        *[list(part.values()) for part in parts],
+        names,
+        op,
+        group.group_name,
+        [*similar.values()],
     )
     return stamp

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, require, require_count
+from latenta._core.arguments import require, require_count, require_one_device
 from latenta.cache.paged import LatentCache
 from latenta.cache.segment import Segment
 
@@ -20,7 +20,8 @@ def _is_usual(segment: Segment) -> bool:
         and segment.causal is True
         and segment.window is None
         and all(
-            x is None or (type(x) is Tensor and x.layout == torch.strided) for x in segment[1:6]
+            x is None or (type(x) is Tensor and x.layout == torch.strided and not x.is_meta)
+            for x in segment[1:6]
         )
     )
 
@@ -29,7 +30,8 @@ def _check(op: str, name: str, segment: Segment) -> None:
     require(op, Segment, **{name: segment})
     require(op, LatentCache, **{f"{name}.cache": segment.cache})
     require(op, bool, **{f"{name}.causal": segment.causal})
-    allow(op, Tensor, **{f"{name}.{field}": getattr(segment, field) for field in _PLACES})
+    places = {f"{name}.{field}": getattr(segment, field) for field in _PLACES}
+    require_one_device(op, **{f"{name}.cache": segment.cache.rope}, **places)
     if segment.window is not None:
         require_count(op, 1, **{f"{name}.window": segment.window})
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from latenta._core.arguments import (
+    Renamed,
     allow,
     require,
     require_memory,
@@ -24,6 +25,8 @@ from latenta.ops.segments import flatten_segments
 _index_scores = register("index_scores")
 _topk_indices = register("topk_indices")
 _sparse_mla = register("sparse_mla")
+
+_KEY_CACHE = dict.fromkeys(("cache_latent", "cache.latent", "the cache"), "key_cache")
 
 
 def index_scores(
@@ -60,7 +63,7 @@ def index_scores(
     shape = (*q.shape[:1], *(pages * cache.page_size for pages in block_table.shape[-1:]))
     out = result(op, "out", out, q, shape, torch.float32)
     parts, scales = cache.operands()
-    _index_scores(
+    arguments = (
         q,
         head_weights,
         *parts,
@@ -73,6 +76,8 @@ def index_scores(
         visible,
         first_visible,
     )
+    with Renamed(op, _KEY_CACHE):
+        _index_scores(*arguments)
     return out
 
 

@@ -12,6 +12,7 @@ from gpus import needs_hardware
 from latenta import AttentionState, LatentCache, context_parallel, reference
 from latenta.bench.parallel_cases import traffic
 from latenta.context_parallel import Shard
+from latenta.context_parallel.agreement import HEADER_BYTES
 from latenta.models.synthetic import Random
 from ranks import on_ranks
 from support import (
@@ -66,6 +67,8 @@ def decodes_as_one_rank_does():
             )
         assert state.out.dtype == dtype
         assert_state_accurate(state, AttentionState(*(x[:, heads] for x in exact)))
+        assert sent[::2] == [(shard.ranks - 1) * HEADER_BYTES] * (1 + split_heads)
+        sent = sent[1::2]
         assert len(sent) == 1 + split_heads
     return True
 

@@ -222,3 +222,22 @@ def test_rounded_probabilities_err_no_more_than_stated(
         backend == "cuda" and width % 8 == 0
     )
     assert (error.max() > 1e-4) == (rounds and length > 1)
+
+
+@pytest.mark.parametrize("largest", [40, 200, 3000])
+@pytest.mark.parametrize("width", [128, 576])
+@pytest.mark.parametrize("through", [through_decode, through_varlen])
+def test_the_error_grows_with_the_scores_as_documented(backend, through, width, largest):
+    """Products of one sign, and scores that are close to each other, err the most."""
+    random = Random(torch.float32)
+    q = random.normal(1, 16, width).abs()
+    keys = random.normal(48, width, std=1.6 * width**0.5 / largest, mean=1)
+    keys[:, :64] = random.normal(48, 64)  # The values
+    q[..., :64] = 0
+    sums = q @ keys.abs().T
+    options = {"scale": largest / float(sums.max()), "latent_dim": 64}
+    got, exact = through(q, [keys], **options), exactly(q, [keys], **options)
+    further = 2.0**-20 * options["scale"] * sums.amax(2)
+    errors = (got.out - exact.out).abs().amax(2) / exact.out.abs().amax(2)
+    assert (errors <= 2e-5 + further).all()
+    assert ((got.lse - exact.lse).abs() <= 1e-4 + 1e-5 * exact.lse.abs() + further).all()

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import latenta
 from latenta import LatentCache, reference
+from latenta.integrations.flash_mla import flash_mla_with_kvcache
 from latenta.models.synthetic import Random
 from support import (
     INF,
@@ -199,3 +200,38 @@ def test_rounded_probabilities_err_no_more_than_stated(backend, quant, heads, le
     reach = reference.read_cache(cache, slots).latent.abs().amax(0) + exact.out.abs()
     assert ((state.out - exact.out).abs() <= 2**-8 * reach).all()
     torch.testing.assert_close(state.lse.double(), exact.lse, atol=1e-4, rtol=1e-5)
+
+
+LOOKALIKES = [
+    {"quant": "int8"},
+    {"quant": "fp8", "dtype": torch.float16},
+    {"quant": "fp8", "groups": 1},
+]
+
+
+@pytest.mark.parametrize("options", LOOKALIKES, ids=str)
+def test_entries_of_flash_mlas_size_are_not_taken_for_its_format(options):
+    cache, slots = LatentCache.allocate(2, 4, **options), torch.arange(4)
+    rows = Random(cache.dtype).normal(4, 576).split(512, 1)
+    latenta.write_cache(*rows, cache, slots)
+    expected = latenta.read_cache(cache, slots)
+    assert cache.entries.shape[2] == 656
+    for view in (cache.entries, cache.entries[:1], cache.entries.view(torch.uint8)):
+        assert_same_bits(latenta.read_cache(LatentCache.from_packed(view), slots), expected)
+    with pytest.raises(ValueError, match="format must be"):
+        LatentCache.from_packed(cache.entries.clone())
+    with pytest.raises(ValueError, match="tensor must have the format that it is read in"):
+        LatentCache.from_packed(cache.entries, format="fp8", dtype=torch.bfloat16, groups=4)
+    q, pages = torch.ones(1, 1, 2, 576).bfloat16(), (slots[None, :1], slots[1:2])
+    with pytest.raises(ValueError, match="k_cache must have the format that it is read in"):
+        flash_mla_with_kvcache(q, cache.entries[:, :, None], *pages, 512, None)
+
+
+def test_entries_are_not_read_as_parts_or_planes():
+    entries = LatentCache.allocate(2, 4, rope_dim=0, quant="fp8").entries
+    for view in (
+        lambda: LatentCache.from_parts(entries, "528"),
+        lambda: LatentCache.from_planar(entries),
+    ):
+        with pytest.raises(ValueError, match="tensor must have the format that it is read in"):
+            view()
