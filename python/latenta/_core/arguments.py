@@ -19,6 +19,7 @@ from latenta._core.errors import UnsupportedError
 VALUE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
+_NUMBERS = float, int, torch.SymFloat, torch.SymInt, numbers.Real
 _INT64_END = 2**63
 _SIZE_END = 2**31
 _FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -32,7 +33,7 @@ def _kind_error(op: str, name: str, expected: str, value: object) -> TypeError:
 
 def _require_one(op: str, kind: type, name: str, value: Any) -> None:
     if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
-        raise _kind_error(op, name, f"a {kind.__name__}", value)
+        raise _kind_error(op, name, "an int" if kind is int else f"a {kind.__name__}", value)
     if kind is Tensor:
         if value.layout != torch.strided:  # type: ignore[attr-defined]
             raise TypeError(f"{op}: {name} must be a strided Tensor, got {value.layout}")  # type: ignore[attr-defined]
@@ -63,7 +64,9 @@ def require_number(op: str, name: str, value: Any, least: float = -_FLOAT32_MAX)
     if isinstance(value, Tensor):
         if value.numel() != 1 or value.dtype == torch.bool or value.is_complex() or value.is_meta:
             raise _kind_error(op, name, "a number", value)
-    elif isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
+        if not value.is_cpu or torch.compiler.is_compiling():  # Reading it would be a wait.
+            return
+    elif isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise _kind_error(op, name, "a number", value)
     if not -_FLOAT32_MAX <= value <= _FLOAT32_MAX:
         raise ValueError(f"{op}: {name} must be finite in float32, got {value}")

@@ -427,5 +427,5 @@ def as_key_cache(op: str, keys: LatentCache | Tensor, dtype: torch.dtype) -> Lat
     require_dtype(op, (*VALUE_DTYPES, torch.uint8), key_cache=keys)
     if keys.dtype != torch.uint8:
         return LatentCache(keys, keys[..., :0])
-    with Renamed(op, {"tensor": "key_cache"}):
+    with Renamed(op, {"tensor": "key_cache", "dtype": "q"}):
         return LatentCache.from_planar(keys, dtype=dtype)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, require, require_count, require_one_device, require_size
+from latenta._core.arguments import require, require_count, require_one_device, require_size
 from latenta.context_parallel.agreement import OwnWork, agree, stamp_of
 from latenta.context_parallel.exchange import Link
 from latenta.context_parallel.grid import Grid
@@ -102,7 +102,7 @@ class GridBatch(SpreadBatch):
             require_count(op, 1, decode_tokens=decode_tokens)
             lengths, new = checked_counts(op, seq_lens, new_tokens, True)
             per_token = {"positions": positions, "query_scale": query_scale}
-            allow(op, Tensor, **per_token)
+            require_one_device(op, block_table=block_table, **per_token)
             require_per_token(op, sum(new), **per_token)
             needed = pages_needed(
                 op, block_table, [grid.shard.count(n) for n in lengths], page_size
@@ -156,20 +156,35 @@ class GridBatch(SpreadBatch):
         with OwnWork(op, self.grid.group):
             self._require_rows(op, rows, len(self.tokens))
             require_one_device(op, batch=self.tokens, rows=rows)
-        link = self.begin(op, rows, shaped={"rows": rows[:0]}, settings={}, similar={})
+        link = self.begin(op, {"rows": rows[:0]}, {})
         (prefilled,) = self.all_prefilled(link, rows[self.decoded_tokens :])
         return torch.cat([rows[: self.decoded_tokens], prefilled])[self.order]
 
-    def begin(self, op: str, after: Tensor, **facts: Any) -> Link:
-        """Takes the arguments of `stamp_of`, but for the lengths."""
+    def begin(
+        self,
+        op: str,
+        shaped: dict[str, Any],
+        settings: dict[str, Any],
+        similar: dict[str, Tensor] | None = None,
+        after: Tensor | None = None,
+    ) -> Link:
+        """Starts a call of all ranks on this batch. The arguments are those of `stamp_of`."""
         lengths = {"seq_lens": self.seq_lens, "cu_seqlens_q": self.cu_seqlens_q}
-        group, grid = self.grid.group, self.grid
-        facts["settings"] = facts["settings"] | {
-            "grid.decode_ranks": grid.decode_ranks,
-            "grid.interleave": grid.shard.interleave,
+        settings = settings | {
+            "grid.decode_ranks": self.grid.decode_ranks,
+            "grid.interleave": self.grid.shard.interleave,
             "batch.decoded_tokens": self.decoded_tokens,
         }
-        return Link(op, stamp_of(op, group, after, lengths=lengths, **facts), group)
+        stamp = stamp_of(
+            op,
+            self.grid.group,
+            self.seq_lens if after is None else after,
+            shaped=shaped,
+            lengths=lengths,
+            settings=settings,
+            similar=similar or {},
+        )
+        return Link(op, stamp, self.grid.group)
 
     def all_prefilled(self, world: Link, *parts: Tensor) -> list[Tensor]:
         """From the rows of this rank's prefilled tokens to those of all, in their own order."""

@@ -57,7 +57,7 @@ def _begin(
     similar = {"hidden": hidden[: batch.decoded_tokens], "weights": weights.kv_norm.weight}
     if cos_sin is not None:
         similar["cos_sin"] = cos_sin[:16]
-    return batch.begin(_OP, after, shaped=shaped, settings=settings, similar=similar)
+    return batch.begin(_OP, shaped, settings, similar, after)
 
 
 @provide

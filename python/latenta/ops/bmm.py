@@ -29,7 +29,8 @@ def bmm_transpose(
     """
     op = "bmm_transpose"
     require(op, Tensor, a=a, b=b)
-    shape_of(op, "b", b, "H, K, N")
+    if b.dim() == 4:  # The CPU's kernels would take that for the strips of an NZ weight.
+        shape_of(op, "b", b, "H, K, N")
     allow(op, Tensor, bias=bias)
     out = output(op, out, out_dtype, a, (*a.shape[:2], *b.shape[-1:]))
     _bmm_transpose(a, b, bias, out)

@@ -34,7 +34,7 @@ def project(
         raise ValueError(f"{op}: projection.weight must have shape [outputs, inputs], got {shape}")
     if projection.bias is not None or not isinstance(projection, Projection):
         members = zip(projection._fields, projection, strict=True)
-        require_one_device(op, x=x, **{f"projection.{name}": each for name, each in members})
+        require_one_device(op, **{f"projection.{name}": each for name, each in members})
     out = output(op, out, out_dtype, x, (*x.shape[:1], *shape_of(projection)[:1]))
     for name, rows in (("x", x), ("out", out)):
         if rows.dim() != 2:

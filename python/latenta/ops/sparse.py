@@ -12,7 +12,6 @@ from latenta._core.arguments import (
     require_memory,
     require_number,
     require_size,
-    require_value_dtype,
     result,
 )
 from latenta._core.types import AttentionState
@@ -26,7 +25,7 @@ _index_scores = register("index_scores")
 _topk_indices = register("topk_indices")
 _sparse_mla = register("sparse_mla")
 
-_KEY_CACHE = dict.fromkeys(("cache_latent", "cache.latent", "the cache"), "key_cache")
+_KEY_CACHE = dict.fromkeys(("cache_latent", "cache.latent"), "key_cache")
 
 
 def index_scores(
@@ -58,7 +57,6 @@ def index_scores(
     require(op, Tensor, q=q, head_weights=head_weights, block_table=block_table, seq_lens=seq_lens)
     require(op, bool, causal=causal)
     allow(op, Tensor, cu_seqlens_q=cu_seqlens_q, visible=visible, first_visible=first_visible)
-    require_value_dtype(op, "q", q.dtype)
     cache = as_key_cache(op, key_cache, q.dtype)
     shape = (*q.shape[:1], *(pages * cache.page_size for pages in block_table.shape[-1:]))
     out = result(op, "out", out, q, shape, torch.float32)

@@ -113,7 +113,7 @@ def short_and_long_steps():
 def test_ranks_get_the_same_bits_and_send_bytes_that_do_not_depend_on_the_length():
     first, *others = on_ranks(3, short_and_long_steps)
     assert others == [first] * 2
-    assert first[0][0] == first[1][0] == 2 * (4 * (LATENT + 1) * 4 + 16)
+    assert first[0][0] == first[1][0] == 2 * (HEADER_BYTES + 4 * (LATENT + 1) * 4 + 16)
 
 
 def chooses_as_one_rank_does():

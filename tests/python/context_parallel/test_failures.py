@@ -137,7 +137,7 @@ def one_rank_refuses():
         "block_table[0, 0] must be a page": lambda: decode(page=99 * odd),
         "must be a page": lambda: decode(page=99 * odd, split_heads=True),
         "out must have shape": lambda: decode(out=torch.ones(3) if odd else None),
-        "k must be a int": lambda: top_k(k=True if odd else 1),
+        "k must be an int": lambda: top_k(k=True if odd else 1),
         "interleave must be at least 1": lambda: Grid(interleave=1 - odd),
         "new_tokens[0] must be at least 0": lambda: GridAllocator(grid, 8, 4).extend({0: -odd}),
         "hidden must have this rank's 4 rows": lambda: layer_step(grid, rows=4 - odd),

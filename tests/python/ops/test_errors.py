@@ -204,7 +204,7 @@ BAD_VALUES = [
         {"positions": torch.zeros(4, 3).long()},
     ),
     ("mrope", "cos_sin must have an even width of at most 12", {"cos_sin": torch.zeros(8, 14)}),
-    ("mrope", "pairing must be halves or adjacent, got 'none'", {"pairing": "none"}),
+    ("mrope", "pairing must be one of .'halves', 'adjacent'., got 'none'", {"pairing": "none"}),
     ("mrope", "k is written, .* with q", {"k": lambda x: x["q"]}),
     ("merge_states", "at least one state", {"outs": [], "lses": []}),
     ("merge_states", "lses must hold as many", {"lses": [torch.zeros(3, 2)]}),
@@ -253,7 +253,7 @@ BAD_TYPES = [
     ("varlen_attention", "v must be float32 like q", {"v": torch.zeros(12, 2, 16).half()}),
     ("merge_states", r"lses\[0\] must be float32", {"lses": [torch.zeros(3, 2).half()] * 2}),
     ("mrope", "k must be float32 like q", {"k": torch.zeros(3, 1, 12).half()}),
-    ("mrope", "sections must be a sequence of ints", {"sections": (2.0, 3, 1)}),
+    ("mrope", "sections.0. must be an int", {"sections": (2.0, 3, 1)}),
     ("merge_states", "outs must be a sequence", {"outs": 3}),
     ("bmm_transpose", "b must be float32 like a", {"b": torch.zeros(2, 8, 16).half()}),
 ]

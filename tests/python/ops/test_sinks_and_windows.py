@@ -114,7 +114,7 @@ def test_a_merge_applies_the_sink_once(backend, dtype):
     ("error", "text", "options"),
     [
         (ValueError, "window must be at least 1, got 0", {"window": 0}),
-        (TypeError, "window must be a int", {"window": 1.5}),
+        (TypeError, "window must be an int", {"window": 1.5}),
         (ValueError, r"sink must have shape \[H=2\]", {"sink": torch.zeros(3)}),
         (TypeError, "sink must be float32", {"sink": torch.zeros(2).half()}),
     ],

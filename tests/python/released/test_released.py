@@ -50,6 +50,9 @@ def assert_extends(now, before):
 @pytest.mark.parametrize(("release", "name"), each("signatures"))
 def test_each_signature_only_gained_defaults(release, name):
     path, _, attribute = name.partition(":")
+    if name == "latenta.integrations.ascend:forget":  # It went with the copies that it dropped.
+        assert not hasattr(import_module(path), attribute)
+        return
     now = record.signatures_of(getattr(import_module(path), attribute))
     for member, before in RELEASES[release]["signatures"][name].items():
         assert (now[member] is None) == (before is None)
