@@ -57,6 +57,7 @@ class Check {
   Check(std::string_view op, Named lead) : op_(op), lead_(lead) {}
 
   [[nodiscard]] std::string_view op() const { return op_; }
+  [[nodiscard]] std::string_view lead_name() const { return lead_.name; }
   [[nodiscard]] const TensorView& lead() const { return *lead_.view; }
 
   template <typename... Parts>

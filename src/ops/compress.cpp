@@ -131,7 +131,7 @@ void cache_entries(Pipeline& pipeline, const TensorView& places, const TensorVie
 
 void check_lengths(const Check& check, const TensorView& seq_lens, const TensorView& offsets,
                    Index tokens) {
-  check.cumulative({"cu_seqlens_q", offsets}, tokens, "the new tokens");
+  check.cumulative({"cu_seqlens_q", offsets}, tokens, check.lead_name());
   for (Index b = 0; b < seq_lens.shape[0]; ++b) {
     check.that(index_at(seq_lens, b) >= tokens_of(offsets, b).size(), "seq_lens[", b,
                "] must be at least its ", tokens_of(offsets, b).size(), " new tokens, got ",

@@ -121,10 +121,15 @@ def _full(mask: Tensor | None, lengths: Lengths, queries: int, keys: int) -> Ten
 
 
 def _is_triangle(mask: Tensor) -> bool:
-    """Eight flags are compared at a time, since this runs at every call."""
-    hidden = mask.reshape(COMPRESSED, COMPRESSED).to(torch.bool, copy=True).contiguous()
-    expected = torch.ones_like(hidden).triu_(1)
-    return torch.equal(hidden.view(torch.int64), expected.view(torch.int64))
+    """This runs at every call, so it compares words of 8 flags, and allocates no second mask."""
+    flags = mask.reshape(COMPRESSED, COMPRESSED).contiguous()
+    words = (flags.clone() if flags.storage_offset() % 8 else flags).view(torch.int64)
+    first_rows = flags[:8] != 0
+    return (
+        torch.equal(first_rows, torch.ones_like(first_rows).triu_(1))
+        and not words[8:, 0].any()
+        and torch.equal(words[8:, 1:], words[:-8, :-1])  # Each row repeats the eighth above it.
+    )
 
 
 def _refuse_compressed(mode: int, found: str) -> None:
