@@ -22,7 +22,7 @@ from latenta.layer.batch import (
     pages_needed,
     require_per_token,
 )
-from latenta.layer.pages import Pages
+from latenta.layer.pages import Pages, check_new_tokens
 from latenta.ops.cache import slots_of
 
 # Up to so many new tokens, their states cost less to send than a longer context does.
@@ -300,8 +300,7 @@ class GridAllocator(Pages[GridBatch]):
         """Reserves pages for each sequence's new tokens, and returns their batch, in that order."""
         op = "GridAllocator.extend"
         with OwnWork(op, self.grid.group):
-            require(op, Mapping, new_tokens=new_tokens)
-            require_count(op, 0, **{f"new_tokens[{key!r}]": n for key, n in new_tokens.items()})
+            check_new_tokens(op, new_tokens)
         # Keys of other types need not print alike on all ranks.
         counts = [
             (key if isinstance(key, (str, int)) else None, n) for key, n in new_tokens.items()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, require, require_count
+from latenta._core.arguments import allow, require, require_count, shape_of
 from latenta._core.autocast import under_autocast, without_autocast
 from latenta._core.errors import UnsupportedError
 from latenta._core.gradients import fail_in_backward
@@ -167,6 +167,8 @@ class MLAAttention(Shell[MLAWeights]):
             allow(op, Tensor, cos_sin=cos_sin)
             require(op, LatentCache, cache=cache)
             require(op, SpreadBatch if isinstance(batch, SpreadBatch) else Batch, batch=batch)
+        tokens = len(batch.slots) if isinstance(batch, Batch) else None
+        shape_of(op, "hidden", hidden, "T, D", tokens, self.weights.hidden_dim)
         if cache.nz:
             raise UnsupportedError(
                 f"{op}: cache must not have the NZ layout; the operators take it"
@@ -174,7 +176,8 @@ class MLAAttention(Shell[MLAWeights]):
         if batch.page_size != cache.page_size or batch.pages_needed > cache.pages:
             raise ValueError(
                 f"{op}: batch must use the cache's {cache.pages} pages of {cache.page_size}, "
-                f"got {batch.pages_needed} pages of {batch.page_size}"
+                f"got {batch.pages_needed} pages of {batch.page_size} as its pages_needed and "
+                "page_size"
             )
         if self.weights.head_share != share:
             raise ValueError(

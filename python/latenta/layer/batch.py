@@ -10,7 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, require, require_count
+from latenta._core.arguments import (
+    allow,
+    require,
+    require_count,
+    require_items,
+    require_memory,
+    require_size,
+    shape_of,
+)
 from latenta.ops.cache import slots_of
 
 
@@ -39,6 +47,18 @@ class Batch:
     # By top_k, the slots [T, top_k] that the last indexer chose, for later layers that have none
     selections: dict[int, Any] = field(default_factory=dict, repr=False)
 
+    def __post_init__(self) -> None:
+        op = "Batch"
+        require(op, Tensor, positions=self.positions, seq_lens=self.seq_lens)
+        shape_of(op, "slots", self.slots, "T")
+        require(op, Tensor, cu_seqlens_q=self.cu_seqlens_q, block_table=self.block_table)
+        allow(op, Tensor, query_scale=self.query_scale)
+        require(op, bool, causal=self.causal, decode_only=self.decode_only)
+        require_size(op, 1, page_size=self.page_size)
+        require_count(op, 0, pages_needed=self.pages_needed)
+        require_items(op, "new_tokens", self.new_tokens, int)
+        require_items(op, "lengths", self.lengths, int)
+
     @classmethod
     def build(
         cls,
@@ -64,7 +84,7 @@ class Batch:
         """
         op = "Batch.build"
         require(op, Tensor, block_table=block_table)
-        require_count(op, 1, page_size=page_size)
+        require_size(op, 1, page_size=page_size)
         allow(op, Tensor, positions=positions, query_scale=query_scale, slots=slots)
         causal = slots is None
         lengths, new = checked_counts(op, seq_lens, new_tokens, causal)
@@ -124,10 +144,19 @@ def checked_counts(
             raise ValueError(
                 f"{op}: new_tokens[{b}] must be at most seq_lens[{b}], {length}, got {count}"
             )
+    require_memory(op, torch.device("cpu"), 8 * sum(new), new_tokens=sum(new))
     return lengths, new
 
 
+def _require_readable(op: str, name: str, tensor: Tensor) -> None:
+    require(op, Tensor, **{name: tensor})
+    if tensor.is_meta:
+        raise ValueError(f"{op}: {name} must be on a device that holds values, got meta")
+
+
 def _counts(op: str, name: str, given: Sequence[int] | Tensor) -> tuple[int, ...]:
+    if isinstance(given, Tensor):
+        _require_readable(op, name, given)
     counts = given.tolist() if isinstance(given, Tensor) else given
     if not isinstance(counts, Sequence):
         raise TypeError(f"{op}: {name} must be a sequence, got {type(counts).__name__}")
@@ -143,14 +172,15 @@ def require_per_token(op: str, tokens: int, **arguments: Tensor | None) -> None:
 
 def pages_needed(op: str, block_table: Tensor, lengths: Sequence[int], page_size: int) -> int:
     """Checks the table now, so that a layer cannot fail on it after it has written the cache."""
+    _require_readable(op, "block_table", block_table)
     if block_table.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{op}: block_table must be int32 or int64, got {block_table.dtype}")
     used = [-(-length // page_size) for length in lengths]
     width = max(used, default=0)
     if block_table.dim() != 2 or len(block_table) != len(used) or block_table.shape[1] < width:
         raise ValueError(
-            f"{op}: block_table must have shape [B={len(used)}, at least {width} pages], "
-            f"got {list(block_table.shape)}"
+            f"{op}: block_table must have shape [B={len(used)}, at least {width} pages] for "
+            f"these seq_lens, got {list(block_table.shape)}"
         )
     if width == 0:
         return 0

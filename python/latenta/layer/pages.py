@@ -8,24 +8,33 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import require, require_count
+from latenta._core.arguments import device_of, require, require_count, require_memory, require_size
 from latenta.layer.batch import Batch
 
 Step = TypeVar("Step")
+
+BYTES_EACH = 40  # Of a number in a Python list
 
 
 class OutOfPagesError(MemoryError):
     """The cache has too few free pages; nothing was changed."""
 
 
+def check_new_tokens(op: str, new_tokens: Mapping[Any, int]) -> None:
+    require(op, Mapping, new_tokens=new_tokens)
+    require_size(op, 0, **{f"new_tokens[{key!r}]": n for key, n in new_tokens.items()})
+
+
 class Pages(ABC, Generic[Step]):
     """The book-keeping of an allocator, whatever describes its steps."""
 
     def __init__(self, pages: int, page_size: int, *, device: torch.device | str = "cpu") -> None:
-        require_count("PageAllocator", 0, pages=pages)
-        require_count("PageAllocator", 1, page_size=page_size)
+        op = "PageAllocator"
+        require_size(op, 0, pages=pages)
+        require_size(op, 1, page_size=page_size)
+        require_memory(op, torch.device("cpu"), BYTES_EACH * pages, pages=pages)
         self.page_size = page_size
-        self.device = torch.device(device)
+        self.device = device_of(op, device)
         self._free = list(reversed(range(pages)))
         self._pages: dict[Hashable, list[int]] = {}
         self._lengths: dict[Hashable, int] = {}
@@ -35,16 +44,17 @@ class Pages(ABC, Generic[Step]):
         return len(self._free)
 
     def length(self, sequence: Hashable) -> int:
+        require("PageAllocator.length", Hashable, sequence=sequence)
         return self._lengths.get(sequence, 0)
 
     def pages_for(self, tokens: int) -> int:
+        require_count("PageAllocator.pages_for", 0, tokens=tokens)
         return -(-tokens // self.page_size)
 
     def extend(self, new_tokens: Mapping[Any, int]) -> Step:
         """Makes room for each sequence's new tokens, and returns their batch, in that order."""
         op = "PageAllocator.extend"
-        require(op, Mapping, new_tokens=new_tokens)
-        require_count(op, 0, **{f"new_tokens[{key!r}]": n for key, n in new_tokens.items()})
+        check_new_tokens(op, new_tokens)
         lengths = {key: self.length(key) + count for key, count in new_tokens.items()}
         missing = {
             key: self.pages_for(length) - self.pages_for(self.length(key))
@@ -89,6 +99,7 @@ class Pages(ABC, Generic[Step]):
         self._free.extend(reversed(pages))  # Last, so that no page ever has two owners
 
     def _pages_of(self, op: str, sequence: Hashable) -> list[int]:
+        require(op, Hashable, sequence=sequence)
         if sequence not in self._pages:
             raise ValueError(f"{op}: sequence must be one that was extended, got {sequence!r}")
         return self._pages[sequence]

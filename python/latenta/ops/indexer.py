@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm
 
+from latenta._core.arguments import VALUE_DTYPES, Renamed, require_dtype, shape_of
 from latenta._core.provided import provide
 from latenta._core.types import Pairing
 from latenta.ops.project import project
@@ -31,11 +32,23 @@ def _normed(x: Tensor, norm: LayerNorm) -> Tensor:
     )
 
 
+def _check(op: str, weights: IndexerWeights, hidden: Tensor, cos_sin: Tensor | None) -> None:
+    shape_of(op, "hidden", hidden, "T, D", None, weights.k.weight.shape[1])
+    require_dtype(op, VALUE_DTYPES, hidden=hidden)
+    if cos_sin is not None and shape_of(op, "cos_sin", cos_sin, "P, R")[1] > weights.width:
+        raise ValueError(
+            f"{op}: cos_sin must be at most {weights.width} wide, got {cos_sin.shape[1]}"
+        )
+
+
 @provide
 def indexer_keys(
     weights: IndexerWeights, hidden: Tensor, cos_sin: Tensor | None, positions: Tensor
 ) -> Tensor:
-    k = _normed(project(hidden, weights.k, out_dtype=torch.float32), weights.k_norm)
+    op = "IndexerWeights.keys"
+    _check(op, weights, hidden, cos_sin)
+    with Renamed(op, {"x": "hidden", "projection": "k"}):
+        k = _normed(project(hidden, weights.k, out_dtype=torch.float32), weights.k_norm)
     k = rotated(k[:, None], cos_sin, positions, weights.pairing, weights.turns_last)
     return k[:, 0].to(hidden.dtype)
 
@@ -48,10 +61,15 @@ def indexer_queries(
     cos_sin: Tensor | None,
     positions: Tensor,
 ) -> tuple[Tensor, Tensor]:
+    op = "IndexerWeights.queries"
+    _check(op, weights, hidden, cos_sin)
     if weights.input_norm is not None:
         q_inner = _normed(hidden, weights.input_norm).to(hidden.dtype)
-    q = project(q_inner, weights.q).unflatten(1, (weights.heads, weights.width))
+    shape_of(op, "q_inner", q_inner, "T, Q", len(hidden), weights.q.weight.shape[1])
+    with Renamed(op, {"x": "q_inner", "projection": "q"}):
+        q = project(q_inner, weights.q).unflatten(1, (weights.heads, weights.width))
     if isinstance(weights.head_weights, Projection):
         hidden = hidden.to(weights.head_weights.weight.dtype)
-    head_weights = project(hidden, weights.head_weights, out_dtype=torch.float32)
+    with Renamed(op, {"x": "hidden", "projection": "head_weights"}):
+        head_weights = project(hidden, weights.head_weights, out_dtype=torch.float32)
     return rotated(q, cos_sin, positions, weights.pairing, weights.turns_last), head_weights

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import output, require, require_one_device
+from latenta._core.arguments import output, require
 from latenta._core.provided import provide
 from latenta.backends.dispatch import register
 from latenta.weights.projections import AnyProjection, Projection, check_form, scales_of, shape_of
@@ -28,13 +28,6 @@ def project(
     op = "project"
     require(op, Tensor, x=x)
     check_form(op, "projection", projection)
-    require(op, Tensor, **{"projection.weight": projection.weight})
-    if projection.weight.dim() not in (2, 4):
-        shape = list(projection.weight.shape)
-        raise ValueError(f"{op}: projection.weight must have shape [outputs, inputs], got {shape}")
-    if projection.bias is not None or not isinstance(projection, Projection):
-        members = zip(projection._fields, projection, strict=True)
-        require_one_device(op, **{f"projection.{name}": each for name, each in members})
     out = output(op, out, out_dtype, x, (*x.shape[:1], *shape_of(projection)[:1]))
     for name, rows in (("x", x), ("out", out)):
         if rows.dim() != 2:

@@ -9,12 +9,22 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, require, require_count, require_number
+from latenta._core.arguments import (
+    VALUE_DTYPES,
+    allow,
+    require,
+    require_callable,
+    require_dtype,
+    require_number,
+    require_one_device,
+    require_size,
+)
 from latenta._core.provided import PROVIDED
 from latenta._core.staleness import refresh
 from latenta._core.types import HeadNorm
 from latenta.weights import quantization
 from latenta.weights.following import Source
+from latenta.weights.parts import check_dense
 from latenta.weights.projections import (
     AnyProjection,
     Int8Projection,
@@ -84,13 +94,21 @@ class CompressedWeights:
 
     def __post_init__(self) -> None:
         op = "CompressedWeights"
-        require_count(op, 1, heads=self.heads, window=self.window, groups=self.groups)
-        require_count(op, 0, rate=self.rate)
+        require_size(op, 1, heads=self.heads, window=self.window, groups=self.groups)
+        require_size(op, 0, rate=self.rate)
         require_number(op, "scale", self.scale)
         require(op, Tensor, sink=self.sink)
-        allow(op, int, top_k=self.top_k)
+        if self.head_eps is not None:
+            require_number(op, "head_eps", self.head_eps, 0)
+        if self.top_k is not None:
+            require_size(op, 1, top_k=self.top_k)
         allow(op, EntryIndexerWeights, indexer=self.indexer)
         allow(op, Candidates, candidates=self.candidates)
+        if self.candidates is not None:
+            size, blocks, picks = self.candidates
+            require_size(op, 1, **{"candidates.block_size": size, "candidates.blocks": blocks})
+            require(op, bool, **{"candidates.picks": picks})
+        tensors: dict[str, Tensor | None] = {"sink": self.sink}
         norms: dict[str, Any] = {"q_norm": self.q_norm, "kv_norm": self.kv_norm}
         matrices = {name: getattr(self, name) for name in _QUANTISED[:5]}
         compressors = {"compressor": self.compressor}
@@ -104,12 +122,29 @@ class CompressedWeights:
             if each is not None:
                 matrices[f"{name}.values"], norms[f"{name}.norm"] = each.values, each.norm
                 matrices |= {} if each.gates is None else {f"{name}.gates": each.gates}
+                tensors[f"{name}.position_bias"] = each.position_bias
+                require(op, bool, **{f"{name}.overlap": each.overlap})
         require(op, HeadNorm, **norms)
         for name, matrix in matrices.items():
             check_form(op, name, matrix)
+            tensors[f"{name}.weight"] = matrix.weight
+            if isinstance(matrix, Projection):
+                require_dtype(op, VALUE_DTYPES, **{f"{name}.weight": matrix.weight})
         for name, norm in norms.items():
+            tensors[f"{name}.weight"] = norm.weight
+            require_number(op, f"{name}.eps", norm.eps, 0)
+            require_number(op, f"{name}.offset", norm.offset)
             if norm.offset != 0:
                 raise ValueError(f"{op}: {name} must have no offset, got {norm.offset}")
+        require_one_device(op, **tensors)
+        if self.rate == 0 and (self.compressor or self.indexer or self.top_k):
+            raise ValueError(f"{op}: rate must be at least 1 with a compressor or top_k, got 0")
+        for name, matrix in matrices.items():
+            check_dense(op, name, matrix.weight)
+            if "compressor" in name and (inputs := shape_of(matrix)[1]) != self.hidden_dim:
+                raise ValueError(
+                    f"{op}: {name} must have kv's {self.hidden_dim} inputs, got {inputs}"
+                )
 
     @classmethod
     def from_module(cls, attention: torch.nn.Module) -> CompressedWeights:
@@ -117,6 +152,7 @@ class CompressedWeights:
 
         A `CompressedAttention` made from them reads the module again at each call.
         """
+        require("CompressedWeights.from_module", torch.nn.Module, attention=attention)
         weights: CompressedWeights = PROVIDED["compressed_weights_of_module"](attention)
         return weights
 
@@ -165,6 +201,7 @@ class CompressedWeights:
 
     def map(self, convert: Callable[[Tensor], Tensor]) -> CompressedWeights:
         """The same layer with every tensor converted; codes, scales and sink keep their dtypes."""
+        require_callable("CompressedWeights.map", "convert", convert)
 
         def one(part: Any) -> Any:
             if isinstance(part, HeadNorm):

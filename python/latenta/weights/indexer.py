@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from latenta._core.arguments import allow, require, require_count
+from latenta._core.arguments import (
+    allow,
+    require,
+    require_callable,
+    require_count,
+    require_number,
+    require_one_device,
+)
 from latenta._core.provided import PROVIDED
 from latenta._core.types import Pairing
 from latenta.weights.projections import AnyProjection, check_form, mapped
@@ -34,11 +41,14 @@ class KeyPooling(NamedTuple):
     position_bias: Tensor  # [m, W]
 
 
-def check_vectors(op: str, name: str, part: Any, kind: type, length: int) -> None:
-    """Of a norm or a scaling, whose first two members are vectors."""
+def check_vectors(op: str, name: str, part: Any, kind: type, length: int, like: Tensor) -> None:
+    """Of a norm or a scaling, whose first two members are vectors on the device of `like`."""
     require(op, kind, **{name: part})
-    members = zip(part._fields, part[:2], strict=False)
-    require(op, Tensor, **{f"{name}.{member}": x for member, x in members})
+    members = {f"{name}.{member}": x for member, x in zip(part._fields, part[:2], strict=False)}
+    require(op, Tensor, **members)
+    require_one_device(op, **{"the projections": like}, **members)
+    if isinstance(part, LayerNorm):
+        require_number(op, f"{name}.eps", part.eps, 0)
     if any(x.shape != (length,) for x in part[:2]):
         shapes = [list(x.shape) for x in part[:2]]
         raise ValueError(f"{op}: {name} must have shape [{length}], got {shapes}")
@@ -71,20 +81,23 @@ class IndexerWeights:
             check_form(op, name, part)
         if self.pairing not in ("halves", "adjacent", "adjacent_to_halves"):
             raise ValueError(f"{op}: pairing must be one that rotates, got {self.pairing!r}")
-        require_count(op, 1, heads=self.heads, width=self.width)
+        like = self.k.weight
+        require_one_device(op, **{name: x.weight for name, x in self.projections().items()})
+        require_count(op, 1, **{"head_weights' rows": self.heads, "k's rows": self.width})
         if len(self.q.weight) != self.heads * self.width:
             raise ValueError(
                 f"{op}: q must have {self.heads} heads of {self.width} rows, "
                 f"got {len(self.q.weight)} rows"
             )
-        check_vectors(op, "k_norm", self.k_norm, LayerNorm, self.width)
+        check_vectors(op, "k_norm", self.k_norm, LayerNorm, self.width, like)
         if self.input_norm is not None:
-            check_vectors(op, "input_norm", self.input_norm, LayerNorm, self.k.weight.shape[-1])
+            check_vectors(op, "input_norm", self.input_norm, LayerNorm, like.shape[-1], like)
         if self.head_scaling is not None:
-            check_vectors(op, "head_scaling", self.head_scaling, HeadScaling, self.heads)
+            check_vectors(op, "head_scaling", self.head_scaling, HeadScaling, self.heads, like)
         if self.pooling is not None:
             gates, bias = self.pooling
             require(op, Tensor, **{"pooling.position_bias": bias})
+            require_one_device(op, k=like, **{"pooling.position_bias": bias})
             if len(gates.weight) != self.width or bias.shape[1:] != (self.width,) or len(bias) < 2:
                 raise ValueError(
                     f"{op}: pooling must have shapes [{self.width}, D] and [m, {self.width}] with "
@@ -109,6 +122,7 @@ class IndexerWeights:
         return {"q": self.q, "k": self.k, "head_weights": self.head_weights, **gates}
 
     def map(self, convert: Callable[[Tensor], Tensor]) -> IndexerWeights:
+        require_callable("IndexerWeights.map", "convert", convert)
         parts: dict[str, Any] = {x: mapped(y, convert) for x, y in self.projections().items()}
         for name in ("k_norm", "input_norm", "head_scaling"):
             parts[name] = converted(getattr(self, name), convert)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +10,19 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, require, require_count
+from latenta._core.arguments import (
+    INDEX_DTYPES,
+    VALUE_DTYPES,
+    allow,
+    require,
+    require_callable,
+    require_count,
+    require_dtype,
+    require_items,
+    require_number,
+    require_one_device,
+    require_size,
+)
 from latenta._core.errors import UnsupportedError
 from latenta._core.provided import PROVIDED
 from latenta._core.staleness import refresh
@@ -71,7 +82,7 @@ class MLAWeights:
 
     def __post_init__(self) -> None:
         op = "MLAWeights"
-        require_count(op, 1, heads=self.heads)
+        require_size(op, 1, heads=self.heads)
         for name in _PROJECTIONS:
             if name not in ("q_down", "gate") or getattr(self, name) is not None:
                 check_form(op, name, getattr(self, name))
@@ -80,8 +91,7 @@ class MLAWeights:
         require(op, bool, gated_queries=self.gated_queries, shares_latents=self.shares_latents)
         if self.pairing not in get_args(Pairing):
             raise ValueError(f"{op}: pairing must be in {get_args(Pairing)}, got {self.pairing!r}")
-        if not math.isfinite(self.scale):
-            raise ValueError(f"{op}: scale must be finite, got {self.scale}")
+        self._check_numbers()
         first_plain = None
         for name in _PARTS:
             if (part := getattr(self, name)) is not None:
@@ -94,10 +104,22 @@ class MLAWeights:
                     )
         self._check_widths()
         if self.top_k is not None:
-            require_count(op, 1, top_k=self.top_k)
+            require_size(op, 1, top_k=self.top_k)
         if self.indexer is not None:
             self._check_indexer(self.indexer)
         self._check_variations()
+
+    def _check_numbers(self) -> None:
+        op, scaling = "MLAWeights", self.position_scaling
+        require_number(op, "scale", self.scale)
+        require_number(op, "latent_scale", self.latent_scale)
+        require_items(op, "head_share", self.head_share, int, 2)
+        if not 0 <= self.head_share[0] < self.head_share[1] <= 2**31:
+            raise ValueError(f"{op}: head_share must be (i, n) with i < n, got {self.head_share}")
+        if scaling is not None:
+            require_items(op, "position_scaling", scaling, object, 2)
+            require_number(op, "position_scaling[0]", scaling[0])
+            require_count(op, 1, **{"position_scaling[1]": scaling[1]})
 
     def _check_variations(self) -> None:
         op, heads = "MLAWeights", self.heads
@@ -106,7 +128,7 @@ class MLAWeights:
         gates = [(rows, self.hidden_dim) for rows in (heads, heads * self.value_dim)]
         if self.gate is not None and (shape := tuple(shape_of(self.gate))) not in gates:
             raise ValueError(f"{op}: gate must have shape {gates[0]} or {gates[1]}, got {shape}")
-        allow(op, Tensor, sink=self.sink)
+        require_one_device(op, q_up=self.q_up.weight, sink=self.sink)
         if (sink := self.sink) is not None and (sink.shape, sink.dtype) != (
             (heads,),
             torch.float32,
@@ -122,7 +144,9 @@ class MLAWeights:
         if self.rope_norm is not None and (found := len(self.rope_norm.weight)) != self.rope_dim:
             raise ValueError(f"{op}: rope_norm must have R={self.rope_dim} weights, got {found}")
         if self.head_scaling is not None:
-            check_vectors(op, "head_scaling", self.head_scaling, HeadScaling, heads)
+            check_vectors(
+                op, "head_scaling", self.head_scaling, HeadScaling, heads, self.q_up.weight
+            )
 
     def refuse(self, op: str, *, indexer: bool, settings: Sequence[str]) -> None:
         """For a step that lacks these settings, and with `indexer` those of an indexer."""
@@ -199,6 +223,7 @@ class MLAWeights:
 
         An `MLAAttention` made from them reads the module again at each call.
         """
+        require("MLAWeights.from_module", torch.nn.Module, attention=attention)
         weights: MLAWeights = PROVIDED["weights_of_module"](attention)
         return weights
 
@@ -303,6 +328,7 @@ class MLAWeights:
 
     def query_scale(self, positions: Tensor | None) -> Tensor | None:
         """1 + beta * ln(1 + position // length) under `position_scaling`, else None."""
+        require_dtype("MLAWeights.query_scale", INDEX_DTYPES, positions=positions)
         return query_scale_of(self.position_scaling, positions)
 
     def map(self, convert: Callable[[Tensor], Tensor]) -> MLAWeights:
@@ -310,6 +336,7 @@ class MLAWeights:
 
         Codes, scales and the sink keep their dtypes.
         """
+        require_callable("MLAWeights.map", "convert", convert)
         parts: dict[str, Any] = {"head_scaling": converted(self.head_scaling, convert)}
         for name in _PARTS:
             if (part := getattr(self, name)) is not None:
@@ -355,7 +382,8 @@ class MLAWeights:
         return replace(self, **parts)
 
     def _inputs_for(self, op: str, hidden: Tensor) -> dict[str, Tensor]:
-        require(op, Tensor, calibration=hidden)
+        require_dtype(op, (*VALUE_DTYPES, torch.float64), calibration=hidden)
+        require_one_device(op, weights=self.q_up.weight, calibration=hidden)
         if hidden.shape[1:] != (self.hidden_dim,) or not len(hidden) or not hidden.isfinite().all():
             raise ValueError(
                 f"{op}: calibration must be finite, of shape [T, {self.hidden_dim}] with T > 0, "

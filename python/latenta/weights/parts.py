@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from latenta._core.arguments import VALUE_DTYPES
+from latenta._core.arguments import VALUE_DTYPES, allow, require, require_number
 from latenta.weights.projections import AnyProjection, Projection, scale_shapes, shape_of
 
 PACKED = ("q_down", "kv_down", "q_up", "gate", "out")  # Each head takes its own rows of kv_up.
@@ -18,11 +18,18 @@ class RMSNorm(NamedTuple):
     eps: float = 1e-6
 
 
+def check_dense(op: str, name: str, tensor: Tensor) -> None:
+    if 1 not in tensor.stride() and 1 not in tensor.shape and tensor.numel() > 1:
+        raise ValueError(f"{op}: {name} must be dense along an axis, got strides {tensor.stride()}")
+
+
 def check_part(name: str, part: AnyProjection | RMSNorm, like: Tensor) -> None:
     weight, bias = part.weight, part.bias
     matrix = not isinstance(part, RMSNorm)
-    if not isinstance(weight, Tensor) or not (bias is None or isinstance(bias, Tensor)):
-        raise TypeError(f"MLAWeights: {name} must hold tensors, got {[type(x) for x in part[:2]]}")
+    if isinstance(part, RMSNorm):
+        require("MLAWeights", Tensor, **{f"{name}.weight": weight})
+        allow("MLAWeights", Tensor, **{f"{name}.bias": bias})
+        require_number("MLAWeights", f"{name}.eps", part.eps, 0)
     for tensor in (weight,) if bias is None else (weight, bias):
         if tensor.dtype not in VALUE_DTYPES and (
             tensor is bias or isinstance(part, Projection | RMSNorm)
@@ -34,10 +41,7 @@ def check_part(name: str, part: AnyProjection | RMSNorm, like: Tensor) -> None:
             raise ValueError(
                 f"MLAWeights: {name} must be on {like.device} like q_up, got {tensor.device}"
             )
-        if 1 not in tensor.stride() and 1 not in tensor.shape and tensor.numel() > 1:
-            raise ValueError(
-                f"MLAWeights: {name} must be dense along an axis, got strides {tensor.stride()}"
-            )
+        check_dense("MLAWeights", name, tensor)
     shape = shape_of(part) if name in PACKED and not isinstance(part, RMSNorm) else weight.shape
     if len(shape) != 1 + matrix or (bias is not None and bias.shape != shape[:1]):
         raise ValueError(

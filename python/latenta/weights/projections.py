@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, require
+from latenta._core.arguments import require, require_one_device
 from latenta._core.staleness import refresh
 
 WEIGHT_BLOCK = 128
@@ -75,18 +75,24 @@ def check_form(op: str, name: str, projection: object) -> None:
     """The kernels tell forms apart by their tensors, so those must be what the class says."""
     if not isinstance(projection, AnyProjection):
         raise TypeError(f"{op}: {name} must be a Projection, got {type(projection).__name__}")
-    if isinstance(projection, Projection):
-        if getattr(projection.weight, "dtype", None) in STORED.values():
-            raise TypeError(
-                f"{op}: {name} must be an Fp8Projection or an Int8Projection, with its scale, "
-                f"to have a weight of {projection.weight.dtype}"
-            )
+    weight = projection.weight
+    require(op, Tensor, **{f"{name}.weight": weight})
+    if weight.dim() not in (2, 4):  # A packed weight has four.
+        raise ValueError(f"{op}: {name} must have a weight of 2 axes, got {list(weight.shape)}")
+    is_plain = isinstance(projection, Projection)
+    if is_plain and weight.dtype in STORED.values():
+        raise TypeError(
+            f"{op}: {name} must be an Fp8Projection or an Int8Projection, with its scale, "
+            f"to have a weight of {weight.dtype}"
+        )
+    if is_plain and projection.bias is None:
         return
-    for field, tensor in zip(projection._fields, projection, strict=True):
-        check = allow if field in projection._field_defaults else require
-        check(op, Tensor, **{f"{name}.{field}": tensor})
-    if projection.weight.dtype != (stored := STORED[type(projection)]):
-        raise TypeError(f"{op}: {name}.weight must be {stored}, got {projection.weight.dtype}")
+    members = {f"{name}.{x}": y for x, y in zip(projection._fields, projection, strict=True)}
+    needed = len(members) - len(projection._field_defaults)
+    require(op, Tensor, **dict([*members.items()][1:needed]))
+    require_one_device(op, **members)
+    if not is_plain and weight.dtype != (stored := STORED[type(projection)]):
+        raise TypeError(f"{op}: {name}.weight must be {stored}, got {weight.dtype}")
 
 
 def scale_shapes(projection: AnyProjection) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:

@@ -48,7 +48,11 @@ add(
 add("MLAWeights.from_tensors", lambda: Case(MLAWeights.from_tensors, tensors()))
 add(
     "MLAWeights.from_pretrained",
-    lambda: Case(MLAWeights.from_pretrained, {"checkpoint": Path(folder().name), "layer": 0}),
+    lambda: Case(
+        MLAWeights.from_pretrained,
+        {"checkpoint": Path(folder().name), "layer": 0},
+        free=("subfolder", "variant"),
+    ),
 )
 add(
     "CompressedWeights.from_module",

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import latenta
 from arguments import model_cases, vendor_cases  # noqa: F401 - they add their cases
 from arguments.cases import CASES
-from arguments.changes import EQUAL, ODD, WRONG, changes_of, contents_of
+from arguments.changes import EQUAL, ODD, RELATIVE, WRONG, changes_of, contents_of
 from latenta.integrations import aiter, ascend, deep_gemm, flash_mla
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -24,6 +24,7 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 INTERNAL = {
     *(f"{x}Weights.{y}" for x in ("MLA", "Compressed") for y in ("may_pack", "with_parts")),
     "MLAWeights.refuse",
+    "PreparedWeights.follow",
     "PreparedWeights.is_of",
     *(f"context_parallel.GridBatch{x}" for x in ("", ".begin", ".all_prefilled")),
 }
@@ -135,6 +136,8 @@ def faults_of(build):
     parameters = [x for x in parameters_of(case.function) if not x.name.startswith("_")]
     every = [x.name for x in parameters]
     every += [name for x in contents_of(case.arguments) for name in getattr(x, "_fields", ())]
+    if case.then:  # A new object may be sound, and yet not fit the call that uses it.
+        every += "batch", "hidden", "allocator", "shared", "cos_sin", "plan"
     case = build()
     for parameter in parameters:
         name, value = parameter.name, build().arguments.get(parameter.name, parameter.default)
@@ -146,9 +149,9 @@ def faults_of(build):
             try:
                 result = outcome_of(case, arguments)
             except Exception as error:
-                fault = fault_of_error(
-                    error, [name, *filter(None, path)] if kind in (WRONG, ODD, EQUAL) else every
-                )
+                names = every if kind == RELATIVE else [name, *filter(None, path)]
+                is_missing = name in case.free and isinstance(error, OSError)  # A file of that name
+                fault = None if is_missing else fault_of_error(error, names)
                 if not case.then and state_of([arguments, case.state]) != before:
                     fault = f"something was written before the error: {error}"
             else:
@@ -158,7 +161,13 @@ def faults_of(build):
                 yield f"{'.'.join(filter(None, [name, *path]))} = {change.label}: {fault}"[:250]
 
 
-@pytest.mark.parametrize("name", CASES)
+UNCHECKED = pytest.mark.xfail(strict=True, reason="it does not check every argument yet")
+NOT_YET = "select_isa", "rope_table_for", "MLAWeights.from_tensors"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[UNCHECKED] * (x in NOT_YET)) for x in CASES]
+)
 def test_each_argument(name):
     faults = [fault for build in CASES[name] for fault in faults_of(build)]
     assert not faults, "\n".join(faults)

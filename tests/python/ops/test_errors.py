@@ -34,6 +34,7 @@ def assert_refused(op, error, pattern, **changes):
 def test_the_valid_call_writes(op, kernels):
     arguments = valid_call(op)
     before = written(op, arguments)
+    kernels.clear()
     getattr(latenta, op)(**arguments)
     assert kernels == {op: 1}
     assert not torch.equal(written(op, arguments)[0], before[0])
@@ -94,6 +95,16 @@ def weights(**changes):
     return lambda given: replace(given["weights"], **changes)
 
 
+def unchecked_weights(**changes):
+    """`MLAWeights` would refuse these itself, but a caller of the C++ API can give them."""
+
+    def changed(given):
+        vars(given["weights"]).update(changes)
+        return given["weights"]
+
+    return changed
+
+
 PADDED = {
     "k": torch.zeros(2, 2, 7, 8),
     "v": torch.zeros(2, 2, 7, 16),
@@ -136,9 +147,13 @@ BAD_VALUES = [
     (
         "mla_preprocess",
         "eps must be",
-        {"weights": weights(kv_norm=RMSNorm(torch.ones(16), eps=-1.0))},
+        {"weights": unchecked_weights(kv_norm=RMSNorm(torch.ones(16), eps=-1.0))},
     ),
-    ("mla_preprocess", "latent_scale must be finite", {"weights": weights(latent_scale=INF)}),
+    (
+        "mla_preprocess",
+        "latent_scale must be finite",
+        {"weights": unchecked_weights(latent_scale=INF)},
+    ),
     (
         "mla_preprocess",
         "q_inner is written, .* with hidden",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, require, require_value_dtype
+from latenta._core.arguments import allow, require, require_choice, require_value_dtype
 from latenta._core.autocast import under_autocast
 from latenta._core.gradients import fail_in_backward
 from latenta.cache.entries import QUANTS
@@ -90,9 +90,12 @@ class CompressedAttention(Shell[CompressedWeights]):
             raise ValueError(
                 f"{op}: allocator must have pages that {weights.rate} divides, got {size}"
             )
-        dtype = dtype or weights.dtype
+        dtype = weights.dtype if dtype is None else dtype
         require_value_dtype(op, "dtype", dtype)
-        rows = partial(_rows, op, dtype, weights.sink.device)
+        for name, given in (("format", format), ("entry_format", entry_format)):
+            require_choice(op, name, given, (None, *QUANTS, *_formats_of(weights.head_dim)))
+        require_choice(op, "key_format", key_format, (None, *QUANTS))
+        rows = partial(_rows, dtype, weights.sink.device)
 
         def own_or_shared(name: str, is_own: bool, *shape: Any) -> LatentCache:
             if is_own:
@@ -127,8 +130,11 @@ class CompressedAttention(Shell[CompressedWeights]):
         return repr(self.weights)
 
 
+def _formats_of(width: int) -> list[str]:
+    return [name for name, parts in FORMATS.items() if sum(x.width for x in parts) == width]
+
+
 def _rows(
-    op: str,
     dtype: torch.dtype,
     device: torch.device,
     pages: int,
@@ -139,10 +145,5 @@ def _rows(
     if format is None or format in QUANTS:
         like: dict[str, Any] = {"dtype": dtype, "device": device, "quant": format}
         return LatentCache.allocate(pages, size, latent_dim=width, rope_dim=0, **like)
-    known = [name for name, parts in FORMATS.items() if sum(x.width for x in parts) == width]
-    if format not in known:
-        raise ValueError(
-            f"{op}: a format for rows of {width} must be one of {[*QUANTS, *known]}, got {format!r}"
-        )
     tensor = torch.zeros(pages, size, int(format[:3]), dtype=torch.uint8, device=device)
     return LatentCache.from_parts(tensor, format, dtype=dtype)

@@ -64,6 +64,10 @@ class _Stages:
         self.positions = places.place if given["positions"] is None else given["positions"]
         self.entries = self.longest // self.weights.rate if self.weights.rate else 0
         self.must_choose = self.entries > (self.weights.top_k or math.inf)
+        if self.entries:  # Memory follows the table, however generous `longest` is.
+            held = given["entry_table"].shape[1] * given["entries_latent"].shape[1]
+            self.entries = max(min(self.entries, held), 1)
+        self.window_size = max(min(self.weights.window, self.longest, room), 1)
         self.chunks = [slice(first, first + _CHUNK) for first in range(0, tokens, _CHUNK)]
 
     def write_caches(self, hidden: Tensor) -> None:
@@ -129,7 +133,7 @@ class _Stages:
         size = (
             weights.window if given["window_sizes"] is None else given["window_sizes"][rows, None]
         )
-        steps = torch.arange(min(weights.window, max(self.longest, 1)), device=q.device)
+        steps = torch.arange(self.window_size, device=q.device)
         window = slots((end - size).clamp(min=0) + steps, end, self.window, "window_table")
         segments = []
         if self.entries:

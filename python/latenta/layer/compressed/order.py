@@ -28,7 +28,7 @@ def start_progress(caches: CompressedCaches, allocator: int, places: int, batch:
 
 
 def _holder(caches: CompressedCaches) -> Tensor:
-    return caches.window.latent if caches.window.entries is None else caches.window.entries
+    return caches.window.operands().parts[0]
 
 
 def _written(caches: CompressedCaches) -> dict[str, int]:

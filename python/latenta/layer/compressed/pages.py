@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import require, require_count
+from latenta._core.arguments import device_of, require, require_count, require_memory, require_size
 from latenta.layer.compressed.step import CompressedBatch, Geometry, Origin
-from latenta.layer.pages import OutOfPagesError, Pages
+from latenta.layer.pages import BYTES_EACH, OutOfPagesError, Pages, check_new_tokens
 
 _WINDOW_PAGE = 64
 
@@ -55,12 +55,14 @@ class CompressedAllocator:
         device: torch.device | str = "cpu",
     ) -> None:
         op = "CompressedAllocator"
-        require_count(op, 0, pages=pages, draft=draft)
-        require_count(op, 1, page_size=page_size, sequences=sequences)
-        require_count(op, 1, step_tokens=step_tokens, window=window)
+        require_size(op, 0, pages=pages, draft=draft)
+        require_size(op, 1, page_size=page_size, sequences=sequences)
+        require_size(op, 1, step_tokens=step_tokens, window=window)
+        listed = {"pages": pages, "sequences": sequences}
+        require_memory(op, torch.device("cpu"), BYTES_EACH * (pages + sequences), **listed)
         size = min(_WINDOW_PAGE, window)
         self.geometry = Geometry(page_size, size, window, draft)
-        self.pages, self.sequences, self.device = pages, sequences, torch.device(device)
+        self.pages, self.sequences, self.device = pages, sequences, device_of(op, device)
         self.window_pages = step_tokens // size + 1 + sequences * ((window + draft) // size + 3)
         self._entries = _EntryPages(pages, page_size, device=device)
         self._recent: dict[Hashable, _Recent] = {}
@@ -84,8 +86,7 @@ class CompressedAllocator:
         one, and one that follows a step which it did not finish.
         """
         op, (_, size, _, draft) = "CompressedAllocator.extend", self.geometry
-        require(op, Mapping, new_tokens=new_tokens)
-        require_count(op, 0, **{f"new_tokens[{key!r}]": n for key, n in new_tokens.items()})
+        check_new_tokens(op, new_tokens)
         recent = {key: self._slid(key, own) for key, own in self._recent.items()}
         used = {page for own in recent.values() for page in own.pages.values()}
         pages = (page for page in range(self.window_pages) if page not in used)
@@ -94,6 +95,7 @@ class CompressedAllocator:
         for key, length in zip(new_tokens, lengths, strict=True):
             own = recent.get(key) or _Recent(next(states, -1), {}, 0)
             numbers = range(self.length(key) // size, -(-length // size))
+            numbers = numbers[: self.window_pages + 2]  # So many are already too many.
             own.pages.update({x: next(pages, -1) for x in numbers if x not in own.pages})
             if own.state < 0 or -1 in own.pages.values():
                 limit = "sequences" if own.state < 0 else "step_tokens"
@@ -168,6 +170,7 @@ class CompressedAllocator:
         del self._recent[sequence]
 
     def _recent_of(self, op: str, sequence: Hashable) -> _Recent:
+        require(op, Hashable, sequence=sequence)
         if sequence not in self._recent:
             raise ValueError(f"{op}: sequence must be one that was extended, got {sequence!r}")
         return self._recent[sequence]

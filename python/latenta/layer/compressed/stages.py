@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from latenta._core.arguments import allow, require
+from latenta._core.arguments import shape_of as checked_shape
 from latenta._core.types import CompressedQueries
 from latenta.backends.dispatch import register
 from latenta.cache.paged import LatentCache
@@ -40,6 +41,7 @@ def _check(
     require(op, CompressedBatch, batch=batch)
     require(op, LatentCache, **{"caches.window": caches.window})
     allow(op, LatentCache, **{"caches.entries": caches.entries, "caches.keys": caches.keys})
+    allow(op, Tensor, **{"caches.state": caches.state, "caches.key_state": caches.key_state})
     if batch.geometry is not None and not _fits(weights, caches, batch.geometry):
         raise ValueError(
             f"{op}: caches must come from allocate_caches with the allocator of this batch, whose "
@@ -133,6 +135,7 @@ def run_layer(
     op = "CompressedAttention"
     require(op, Tensor, hidden=hidden, cos_sin=cos_sin)
     _check(op, weights, caches, batch)
+    checked_shape(op, "hidden", hidden, "T, X", None, weights.hidden_dim)
     out = hidden.new_empty(*hidden.shape[:1], shape_of(weights.out_up)[0])
     step = weights, cos_sin, caches, batch
     _write(
@@ -156,7 +159,7 @@ def compressed_prepare(
     op = "compressed_prepare"
     require(op, Tensor, hidden=hidden, cos_sin=cos_sin)
     _check(op, weights, caches, batch)
-    tokens = hidden.shape[:1]
+    tokens = checked_shape(op, "hidden", hidden, "T, X", None, weights.hidden_dim)[:1]
     queries = CompressedQueries(hidden.new_empty(*tokens, weights.heads, weights.head_dim))
     if weights.indexer is not None and must_choose(weights, batch):
         heads = *tokens, shape_of(weights.indexer.head_weights)[0]
@@ -189,7 +192,9 @@ def compressed_attend(
     """Values [T, H, D], from one softmax over the window, the entries and the sink."""
     op = "compressed_attend"
     require(op, CompressedQueries, queries=queries)
-    require(op, Tensor, cos_sin=cos_sin, **{"queries.q": queries.q})
+    require(op, Tensor, cos_sin=cos_sin)
+    checked_shape(op, "queries.q", queries.q, "T, H, D")
+    allow(op, Tensor, **{f"queries.{name}": x for name, x in queries._asdict().items()})
     require(op, bool, round_probabilities=round_probabilities, batch_invariant=batch_invariant)
     _check(op, weights, caches, batch)
     require_latest(op, caches, batch)
@@ -206,6 +211,7 @@ def compressed_project_out(
     op = "compressed_project_out"
     require(op, Tensor, values=values, cos_sin=cos_sin, positions=positions)
     require(op, CompressedWeights, weights=weights)
+    checked_shape(op, "values", values, "T, H, D", None, weights.heads, weights.head_dim)
     out = values.new_empty(*values.shape[:1], shape_of(weights.out_up)[0])
     _project_out(values, cos_sin, positions, out, *arguments_of(weights))
     return out

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from latenta._core.arguments import allow, require, require_size
 from latenta.cache.paged import LatentCache
 
 
@@ -81,3 +82,17 @@ class CompressedBatch:
     # rows, each with the allocator's identity and the batch's number.
     long_steps: Tensor | None = field(default=None, repr=False)
     origin: Origin | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        op = "CompressedBatch"
+        require(op, Tensor, seq_lens=self.seq_lens, cu_seqlens_q=self.cu_seqlens_q)
+        require(op, Tensor, window_table=self.window_table)
+        allow(op, Tensor, entry_table=self.entry_table, state_table=self.state_table)
+        allow(op, Tensor, positions=self.positions, entry_positions=self.entry_positions)
+        allow(op, Tensor, window_sizes=self.window_sizes, long_steps=self.long_steps)
+        require_size(op, 0, longest=self.longest)
+        allow(op, Origin, origin=self.origin)
+        allow(op, Geometry, geometry=self.geometry)
+        if self.geometry is not None:
+            sizes = zip(Geometry._fields, self.geometry, strict=True)
+            require_size(op, 0, **{f"geometry.{name}": size for name, size in sizes})
