@@ -44,7 +44,8 @@ def as_bsnd(name: str, x: Tensor, layout: str, heads: int) -> Tensor:
     if layout == "BSH":
         if shape[2] % heads:
             raise ValueError(
-                f"{OP}: {name} must have {heads} heads of one width, got {list(shape)}"
+                f"{OP}: {name} must have the {heads} heads that num_heads and num_key_value_heads "
+                f"give it, of one width, got {list(shape)}"
             )
         return torch.unflatten(x, 2, (heads, shape[2] // heads))
     if (found := shape[layout.index("N")]) != heads:

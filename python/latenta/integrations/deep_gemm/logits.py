@@ -171,7 +171,9 @@ def _dense(
     options: dict[str, Any] = {"causal": False, "out": out}
     if most:  # Each token is a sequence, whose table lists the keys of its row.
         first = start.long().clamp(-most, keys)
-        table = (first[:, None] + torch.arange(most, device=device)).clamp_(0, max(keys - 1, 0))
+        index = torch.int32 if keys + most < 2**31 else torch.int64
+        table = first.to(index)[:, None] + torch.arange(most, dtype=index, device=device)
+        table.clamp_(0, max(keys - 1, 0))
         lengths = (end.long().clamp(0, keys) - first).clamp(0, most if keys else 0)
         options["first_visible"] = -first
     else:
