@@ -3,12 +3,19 @@
 import torch
 
 import latenta
-from latenta import LatentCache, Projection
+from latenta import LatentCache, Projection, StaticInt8Projection
 from latenta.models.synthetic import LayerShape, Random
-from latenta.weights.quantization import to_static_int8
+from latenta.weights.quantization import to_int8
 from support import offsets, quantised_like
 
 SHAPE = LayerShape(hidden=24, query_rank=12, heads=2, latent=16, rope=4, nope=8, value=6)
+
+
+def static_projection(random):
+    """Built by hand, since quantising would launch a kernel, which tests count."""
+    codes, scale, bias = to_int8(Projection(random.normal(5, 24), random.normal(5)))
+    step, offset = torch.tensor([0.03]), torch.tensor([3.0])
+    return StaticInt8Projection(codes, scale * step, step, offset, -3 * codes.sum(1).int(), bias)
 
 
 def valid_call(op):
@@ -92,7 +99,7 @@ def valid_call(op):
         },
         "project": {
             "x": normal(3, 24),
-            "projection": to_static_int8(Projection(normal(5, 24), normal(5)), normal(9, 24)),
+            "projection": static_projection(random),
             "out": normal(3, 5),
         },
         "index_scores": {

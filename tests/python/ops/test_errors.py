@@ -34,7 +34,6 @@ def assert_refused(op, error, pattern, **changes):
 def test_the_valid_call_writes(op, kernels):
     arguments = valid_call(op)
     before = written(op, arguments)
-    kernels.clear()
     getattr(latenta, op)(**arguments)
     assert kernels == {op: 1}
     assert not torch.equal(written(op, arguments)[0], before[0])

@@ -270,13 +270,11 @@ def flash_attn_varlen_qkvpacked_func(
     op = "flash_attn_varlen_qkvpacked_func"
     q, k, v = _unpacked(op, "qkv", qkv, head_dim_qk, 2)
     lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    options = dropout_p, softmax_scale, causal, deterministic, is_varlen
+    rest = *lengths, dropout_p, softmax_scale, causal, deterministic, is_varlen
     names = dict.fromkeys("qkv", "qkv")
     names |= {f"{x}_{y}": x for x in ("cu_seqlens", "max_seqlen") for y in ("qo", "kv")}
     with Renamed(op, names):
-        return flash_attn_varlen_func(
-            q, k, v, *lengths, *options, round_probabilities=round_probabilities
-        )
+        return flash_attn_varlen_func(q, k, v, *rest, round_probabilities=round_probabilities)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -299,11 +297,9 @@ def flash_attn_varlen_kvpacked_func(
     op = "flash_attn_varlen_kvpacked_func"
     k, v = _unpacked(op, "kv", kv, head_dim_qk, 1)
     lengths = cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo, max_seqlen_kv
-    options = dropout_p, softmax_scale, causal, deterministic, is_varlen
+    rest = *lengths, dropout_p, softmax_scale, causal, deterministic, is_varlen
     with Renamed(op, {"k": "kv", "v": "kv"}):
-        return flash_attn_varlen_func(
-            q, k, v, *lengths, *options, round_probabilities=round_probabilities
-        )
+        return flash_attn_varlen_func(q, k, v, *rest, round_probabilities=round_probabilities)
 
 
 def _check_value_width(op: str, name: str, value_width: int, width: int) -> None:
