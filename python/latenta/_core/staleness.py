@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,6 +54,19 @@ def derived(make: Callable[..., Tensor], *sources: Tensor) -> Tensor:
         result = result.contiguous()
         setattr(result, _RECIPE, _Recipe(make, sources))
     return result
+
+
+def _then(first: Callable[..., Tensor], second: Callable[..., Tensor], *sources: Tensor) -> Tensor:
+    return second(first(*sources))
+
+
+def part_of(tensor: Tensor, axis: int, start: int, size: int) -> Tensor:
+    """`tensor.narrow`, which for a derived tensor is derived from the same sources."""
+    if not is_derived(tensor):
+        return tensor.narrow(axis, start, size)
+    recipe: _Recipe = getattr(tensor, _RECIPE)
+    narrow = partial(torch.narrow, dim=axis, start=start, length=size)
+    return derived(partial(_then, recipe.make, narrow), *recipe.sources)
 
 
 def is_derived(tensor: Any) -> bool:

@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 
 from latenta._core.arguments import require, require_size
 from latenta._core.internals import timeout_of
+from latenta._core.staleness import part_of
 from latenta.context_parallel.agreement import OwnWork, agree, member_of
 from latenta.context_parallel.ownership import Shard
 from latenta.weights.mla import VARIATIONS, MLAWeights
@@ -112,9 +113,10 @@ def _part(name: str, whole: AnyProjection, axis: int, rank: int, ranks: int) -> 
                     f"Grid.share: weights.{name} must split into whole fp8 blocks of "
                     f"{WEIGHT_BLOCK}, got {size} for each of {ranks} decode ranks"
                 )
-            fields[field] = tensor.chunk(ranks, axis)[rank]
+            blocks = size // WEIGHT_BLOCK
+            fields[field] = part_of(tensor, axis, rank * blocks, blocks)
         elif axis == 0:
-            fields[field] = tensor.narrow(0, rank * size, size)
+            fields[field] = part_of(tensor, 0, rank * size, size)
         elif field != "scale" and rank > 0:
             fields[field] = None
     return whole._replace(**fields)

@@ -16,6 +16,7 @@ from latenta._core.provided import PROVIDED
 from latenta._core.staleness import fingerprint
 from latenta.cache.paged import LatentCache, as_key_cache
 from latenta.layer.batch import Batch, SpreadBatch
+from latenta.layer.history import Progress, is_replayed
 from latenta.layer.indexer import Keys, PooledKeys
 from latenta.layer.options import CONTEXT_CHUNK, Options
 from latenta.layer.shell import Shell
@@ -85,6 +86,15 @@ class MLAAttention(Shell[MLAWeights]):
         return fail_in_backward(out, [given])
 
     def _run(
+        self, hidden: Tensor, cos_sin: Tensor | None, cache: LatentCache, batch: Any, key_cache: Any
+    ) -> Tensor:
+        is_usual = isinstance(batch, Batch) and isinstance(cache, LatentCache)
+        if not is_usual or is_replayed(cache) or batch._origin is None:
+            return self._step(hidden, cos_sin, cache, batch, key_cache)
+        with Progress("MLAAttention", cache, batch._origin):
+            return self._step(hidden, cos_sin, cache, batch, key_cache)
+
+    def _step(
         self, hidden: Tensor, cos_sin: Tensor | None, cache: LatentCache, batch: Any, key_cache: Any
     ) -> Tensor:
         weights = self._current_weights()

@@ -19,6 +19,7 @@ from latenta._core.arguments import (
     require_size,
     shape_of,
 )
+from latenta.layer.history import Origin
 from latenta.ops.cache import slots_of
 
 
@@ -46,6 +47,7 @@ class Batch:
     routes: dict[Any, Any] = field(default_factory=dict, repr=False)  # Not read; pickles have it
     # By top_k, the slots [T, top_k] that the last indexer chose, for later layers that have none
     selections: dict[int, Any] = field(default_factory=dict, repr=False)
+    _origin: Origin | None = field(default=None, init=False, repr=False)  # Set by an allocator
 
     def __post_init__(self) -> None:
         op = "Batch"

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from latenta._core.arguments import device_of, require, require_count, require_memory, require_size
 from latenta.layer.batch import Batch
+from latenta.layer.history import History
 
 Step = TypeVar("Step")
 
@@ -38,6 +39,11 @@ class Pages(ABC, Generic[Step]):
         self._free = list(reversed(range(pages)))
         self._pages: dict[Hashable, list[int]] = {}
         self._lengths: dict[Hashable, int] = {}
+        self._history = History()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Versions up to 0.2.0 kept no history."""
+        vars(self).update({"_history": History()} | state)
 
     @property
     def free_pages(self) -> int:
@@ -96,6 +102,7 @@ class Pages(ABC, Generic[Step]):
         """Ends a sequence, and takes its pages back."""
         pages = self._pages_of("PageAllocator.free", sequence)
         del self._lengths[sequence], self._pages[sequence]
+        self._history.forget(sequence)
         self._free.extend(reversed(pages))  # Last, so that no page ever has two owners
 
     def _pages_of(self, op: str, sequence: Hashable) -> list[int]:
@@ -111,6 +118,18 @@ class PageAllocator(Pages[Batch]):
     A sequence is named by any hashable key, and starts when it is first extended. Batches are
     built on `device`.
     """
+
+    def extend(self, new_tokens: Mapping[Any, int]) -> Batch:
+        """Makes room for each sequence's new tokens, and returns their batch, in that order.
+
+        A layer refuses a batch that follows a step which it began and did not finish, or which
+        only other layers ran.
+        """
+        batch = super().extend(new_tokens)
+        starts = map(int.__sub__, batch.lengths, batch.new_tokens)
+        origin = self._history.add(dict(zip(new_tokens, starts, strict=True)))
+        object.__setattr__(batch, "_origin", origin)
+        return batch
 
     def _batch(self, table: Tensor, lengths: list[int], new: list[int]) -> Batch:
         return Batch.build(table, lengths, self.page_size, new_tokens=new)

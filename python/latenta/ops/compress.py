@@ -1,11 +1,13 @@
 """The compressor of DeepSeek-V4's entries, and of pooled index keys."""
 
+import torch
 from torch import Tensor
 
 from latenta._core.arguments import allow, require
 from latenta._core.types import HeadNorm
 from latenta.backends.dispatch import register
 from latenta.cache.paged import LatentCache
+from latenta.cache.rings import refusing_repeats
 from latenta.ops.rope import norm_operands
 
 _compress = register("compress")
@@ -46,6 +48,7 @@ def compress(
             blocks with `cache`, page p of each in block p, if the two tables use different pages.
         state_table: [B, columns]. Token p lies in page `state_table[b, p // page_size % columns]`.
             That ring needs n * rate - 1 rows, and each further row lets a token be taken back.
+            On a CPU, a second run of a step is refused if the first overwrote rows that it needs.
         positions: [T], the row of `cos_sin` for the entry that a token closes; by default the place
             of its group's first token.
         unturned: A tensor [T, D] that gets those entries before they are turned, and else zeros.
@@ -62,4 +65,7 @@ def compress(
     pooling = values, gates, rate, overlap, position_bias, weight, numbers
     step = cos_sin, positions, seq_lens, cu_seqlens_q, state, state_table, block_table, unturned
     parts, scales = cache.operands()
-    _compress(*pooling, *step, *parts, *scales)
+    if torch.compiler.is_compiling():
+        return _compress(*pooling, *step, *parts, *scales)
+    with refusing_repeats(op, state, state_table, seq_lens, cu_seqlens_q, rate, overlap):
+        return _compress(*pooling, *step, *parts, *scales)

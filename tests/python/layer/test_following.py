@@ -8,6 +8,7 @@ import torch
 
 import latenta
 from latenta import CompressedAttention, CompressedWeights, MLAAttention, MLAWeights
+from latenta.context_parallel.grid import _part
 from latenta.models.synthetic import CompressedShape, Random, v4_model
 from latenta.weights.quantization import quantize
 from models import attention_layers, build, skip_unless_known
@@ -150,3 +151,13 @@ def test_a_write_to_a_converted_scale_itself_is_kept():
     before = output(layer)
     layer.weights.out.scale.mul_(2)
     assert torch.equal(output(layer), 2 * before)
+
+
+def test_a_share_of_the_heads_follows_its_scales_and_folded_weights():
+    tensors, made = static_int8()
+    share = _part("q_up", made().weights.q_up, 0, 1, 2)
+    tensors["q_b_proj.weight_scale"].data[-1] *= 2
+    tensors["q_b_proj.weight"].data[-2, 7] ^= 64
+    x = Random(torch.float32).normal(3, share.weight.shape[1])
+    expected = latenta.project(x, made().weights.q_up).chunk(2, 1)[1]
+    assert torch.equal(latenta.project(x, share), expected)

@@ -89,4 +89,5 @@ def test_a_failure_to_build_the_batch_changes_nothing(monkeypatch):
         patch.setattr(Batch, "build", fail)
         with pytest.raises(MemoryError):
             pages.extend({"a": 9, "b": 3})
+    assert vars(pages).pop("_history").batches == vars(untouched).pop("_history").batches
     assert vars(pages) == vars(untouched)

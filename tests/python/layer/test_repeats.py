@@ -1,4 +1,4 @@
-"""A compressed layer's step that is repeated, interrupted or left out is right, or refused."""
+"""A layer's step that is repeated, interrupted or left out is right, or refused."""
 
 import pickle
 import random
@@ -93,7 +93,7 @@ def test_an_older_batch_is_refused_unless_all_run_again(kind):
         latenta.compressed_attend(queries, engine.layer.weights, COS_SIN, engine.caches, batches[0])
     assert torch.equal(engine.run(batches[0]), expected[0])
     with pytest.raises(ValueError, match="did not finish their step"):
-        engine.run(batches[2])
+        engine.run(batches[2], deepcopy(engine.caches))
     assert all(
         torch.equal(engine.run(x), y) for x, y in zip(batches[1:], expected[1:], strict=True)
     )
@@ -155,3 +155,63 @@ def test_a_choice_that_failed_is_not_passed_to_later_layers():
         first(draw.normal(20, 16), latenta.rope_table(8, 4), cache, batch, keys)
     with pytest.raises(ValueError, match="must first pass a layer whose indexer"):
         later(draw.normal(20, 16), latenta.rope_table(32, 4), cache, batch)
+
+
+@pytest.mark.parametrize("is_second", [False, True])
+def test_a_run_that_is_refused_is_a_missed_step(is_second):
+    """A second run has restored the state from before the first by the time that it fails."""
+    engine = Engine()
+    engine.outputs(STEPS[:1])
+    batch, hidden = engine.allocator.extend(STEPS[1]), torch.ones(102, 48 if is_second else 5)
+    if is_second:
+        engine.run(batch)
+    with pytest.raises(ValueError, match=r"hidden|cos_sin"):
+        engine.layer(hidden, COS_SIN[:9], engine.caches, batch)
+    with pytest.raises(ValueError, match="did not finish their step"):
+        engine.run(engine.allocator.extend(STEPS[2]))
+
+
+def test_compress_refuses_a_step_whose_state_it_has_overwritten():
+    values, state = Random(torch.float32).normal(30, 8), torch.zeros(1, 3, 16)
+    cache = latenta.LatentCache.allocate(1, 8, latent_dim=8, rope_dim=0, dtype=torch.float32)
+    table = torch.zeros(1, 1, dtype=torch.int64)
+
+    def compress(start, end):
+        step = cache, table, torch.tensor([end]), torch.tensor([0, end - start])
+        more = {"rate": 4, "norm": None, "state": state, "state_table": table}
+        latenta.compress(values[start:end], values[start:end], COS_SIN, *step, **more)
+
+    for start, end in [(0, 8), (0, 8), (8, 14), (8, 14), (14, 15), (14, 15), (15, 30)]:
+        compress(start, end)
+    with pytest.raises(ValueError, match="state must hold the tokens before position 15"):
+        compress(15, 30)
+
+
+@pytest.mark.parametrize("quant", [None, "int8"])
+@pytest.mark.parametrize("remedy", ["run it", "truncate", "write the cache"])
+def test_an_mla_layer_that_missed_a_step_refuses_those_sequences(quant, remedy):
+    draw, table = Random(torch.float32), latenta.rope_table(64, 4)
+    layer = latenta.MLAAttention(draw.weights(LayerShape(16, 8, 2, 16, 4, 4, 4)))
+    first, later = (layer.allocate_caches(8, 8, quant=quant)[0] for _ in range(2))
+    pages, hidden = latenta.PageAllocator(8, 8), draw.normal(20, 16)
+
+    def run(cache, batch):
+        return layer(hidden[: len(batch.slots)], table, cache, batch)
+
+    def both(step):
+        batch = pages.extend(step)
+        assert torch.equal(run(first, batch), run(later, batch))
+
+    both({"a": 9, "b": 3})
+    run(first, missed := pages.extend({"a": 5}))
+    both({"b": 2})
+    with pytest.raises(ValueError, match="must hold the 14 earlier tokens"):
+        both({"a": 1})
+    pages.truncate("a", 9 if remedy == "truncate" else 14)
+    if remedy == "run it":
+        run(later, missed)
+    elif remedy == "write the cache":
+        latenta.mla_preprocess(
+            hidden[:5], layer.weights, table, missed.positions, later, missed.slots
+        )
+    both({"a": 2, "b": 1})

@@ -15,10 +15,10 @@ from latenta.cache.entries import QUANTS
 from latenta.cache.paged import LatentCache
 from latenta.cache.parts import FORMATS
 from latenta.cache.rings import with_backup
-from latenta.layer.compressed.order import start_progress
 from latenta.layer.compressed.pages import CompressedAllocator
 from latenta.layer.compressed.stages import carried_rows, run_layer
 from latenta.layer.compressed.step import CompressedBatch, CompressedCaches
+from latenta.layer.history import start_progress
 from latenta.layer.shell import Shell
 from latenta.weights.compressed import CompressedWeights, CompressorWeights
 from latenta.weights.projections import shape_of
@@ -122,9 +122,9 @@ class CompressedAttention(Shell[CompressedWeights]):
             keys = own_or_shared("keys", is_own, weights.index_dim, key_format)
         window = rows(allocator.window_pages, window_size, weights.head_dim, format)
         states = state(weights.compressor), state(indexer and indexer.compressor)
-        caches = CompressedCaches(window, entries, keys, *states)
-        start_progress(caches, allocator._identity, allocator.sequences, allocator._batches - 1)
-        return caches
+        history = allocator._entries._history
+        start_progress(window, history.identity, history.batches - 1)
+        return CompressedCaches(window, entries, keys, *states)
 
     def extra_repr(self) -> str:
         return repr(self.weights)

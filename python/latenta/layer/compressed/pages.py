@@ -1,7 +1,5 @@
 """A small allocator, enough to drive `CompressedAttention`."""
 
-import secrets
-from collections import deque
 from collections.abc import Hashable, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor
 
 from latenta._core.arguments import device_of, require, require_count, require_memory, require_size
-from latenta.layer.compressed.step import CompressedBatch, Geometry, Origin
+from latenta.layer.compressed.step import CompressedBatch, Geometry
 from latenta.layer.pages import BYTES_EACH, OutOfPagesError, Pages, check_new_tokens
 
 _WINDOW_PAGE = 64
@@ -27,7 +25,6 @@ class _Recent(NamedTuple):
     state: int
     pages: dict[int, int]  # Of the window, by their number in the sequence
     longest: int  # That it has ever been
-    begun: deque[tuple[int, int]] | None = None  # As in `Origin`
 
 
 class CompressedAllocator:
@@ -66,11 +63,6 @@ class CompressedAllocator:
         self.window_pages = step_tokens // size + 1 + sequences * ((window + draft) // size + 3)
         self._entries = _EntryPages(pages, page_size, device=device)
         self._recent: dict[Hashable, _Recent] = {}
-        self._identity, self._batches = secrets.randbits(62), 0
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Version 0.2.0 did not count its batches."""
-        vars(self).update({"_identity": secrets.randbits(62), "_batches": 0} | state)
 
     @property
     def free_pages(self) -> int:
@@ -102,8 +94,7 @@ class CompressedAllocator:
                 raise OutOfPagesError(
                     f"{op}: new_tokens is more than the allocator's {limit} allows"
                 )
-            begun = deque(maxlen=draft + 2) if own.begun is None else own.begun
-            recent[key] = own._replace(longest=max(own.longest, length), begun=begun)
+            recent[key] = own._replace(longest=max(own.longest, length))
 
         rows = [recent[key] for key in new_tokens]
         columns = max([len(own.pages) + 1 for own in rows], default=1)
@@ -115,28 +106,22 @@ class CompressedAllocator:
         def tensor(numbers: list[Any]) -> Tensor:
             return torch.tensor(numbers, dtype=torch.int64, device=self.device)
 
-        number, seq_lens = self._batches, tensor(lengths)
-        self._batches += 1
-        sequences: Any = [
-            (x.state, self.length(key), x.begun) for key, x in zip(new_tokens, rows, strict=True)
-        ]
-        long = [(b, self._identity, number) for b, n in enumerate(new_tokens.values()) if n > draft]
+        origin = self._entries._history.add({key: self.length(key) for key in new_tokens})
+        long = [(b, *origin[:2]) for b, count in enumerate(new_tokens.values()) if count > draft]
         described: dict[str, Any] = {
+            "seq_lens": tensor(lengths),
             "cu_seqlens_q": tensor([0, *accumulate(new_tokens.values())]),
             "window_table": tensor(table).view(len(rows), columns),
             "state_table": tensor([own.state for own in rows])[:, None],
             "long_steps": tensor(long) if long else None,
-            "origin": Origin(
-                self._identity, number, self.sequences, tuple(sequences), seq_lens, lengths
-            ),
         }
         # Only now, so that a failure to build the batch changes nothing.
         entry_table, self._recent = self._entries.extend(new_tokens), recent
         return CompressedBatch(
-            seq_lens=seq_lens,
             longest=max(lengths, default=0),
             entry_table=entry_table,
             geometry=self.geometry,
+            origin=origin,
             **described,
         )
 

@@ -13,7 +13,7 @@ from latenta.backends.dispatch import register
 from latenta.cache.paged import LatentCache
 from latenta.layer.compressed import composed
 from latenta.layer.compressed.operands import arguments_of
-from latenta.layer.compressed.order import in_order, require_latest, restore_states
+from latenta.layer.compressed.order import begin, in_order, require_latest, restore_states
 from latenta.layer.compressed.step import CompressedBatch, CompressedCaches, Geometry
 from latenta.weights.compressed import CompressedWeights, CompressorWeights
 from latenta.weights.projections import shape_of
@@ -102,6 +102,21 @@ def _step(
     return [*arguments, selection, blocks]
 
 
+def _begin(
+    op: str,
+    hidden: Tensor,
+    weights: CompressedWeights,
+    cos_sin: Tensor,
+    caches: CompressedCaches,
+    batch: CompressedBatch,
+) -> None:
+    """The allocator counts the batch's tokens, so even a refused step is one that was missed."""
+    _check(op, weights, caches, batch)
+    begin(op, caches, batch)
+    checked_shape(op, "hidden", hidden, "T, X", None, weights.hidden_dim)
+    require(op, Tensor, cos_sin=cos_sin)
+
+
 def _write(
     op: str,
     weights: CompressedWeights,
@@ -133,9 +148,7 @@ def run_layer(
     switches: tuple[bool, bool],
 ) -> Tensor:
     op = "CompressedAttention"
-    require(op, Tensor, hidden=hidden, cos_sin=cos_sin)
-    _check(op, weights, caches, batch)
-    checked_shape(op, "hidden", hidden, "T, X", None, weights.hidden_dim)
+    _begin(op, hidden, weights, cos_sin, caches, batch)
     out = hidden.new_empty(*hidden.shape[:1], shape_of(weights.out_up)[0])
     step = weights, cos_sin, caches, batch
     _write(
@@ -157,9 +170,8 @@ def compressed_prepare(
 ) -> CompressedQueries:
     """Projects, normalises and turns `hidden` [T, X]; compresses; writes the layer's caches."""
     op = "compressed_prepare"
-    require(op, Tensor, hidden=hidden, cos_sin=cos_sin)
-    _check(op, weights, caches, batch)
-    tokens = checked_shape(op, "hidden", hidden, "T, X", None, weights.hidden_dim)[:1]
+    _begin(op, hidden, weights, cos_sin, caches, batch)
+    tokens = hidden.shape[:1]
     queries = CompressedQueries(hidden.new_empty(*tokens, weights.heads, weights.head_dim))
     if weights.indexer is not None and must_choose(weights, batch):
         heads = *tokens, shape_of(weights.indexer.head_weights)[0]

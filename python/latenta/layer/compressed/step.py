@@ -1,13 +1,13 @@
 """What a compressed layer keeps, and what one step adds to it."""
 
-from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from latenta._core.arguments import allow, require, require_size
+from latenta._core.arguments import allow, require, require_dtype, require_size, shape_of
 from latenta.cache.paged import LatentCache
+from latenta.layer.history import Origin
 
 
 class CompressedCaches(NamedTuple):
@@ -27,24 +27,6 @@ class Geometry(NamedTuple):
     window_page_size: int
     window: int
     draft: int
-
-
-class Origin(NamedTuple):
-    """Where a batch stands among those of its allocator."""
-
-    allocator: int  # A random number that stands for it
-    number: int
-    places: int  # The most sequences that it holds at once
-    # Each sequence's place and earlier tokens; and the number and the earlier tokens of its last
-    # batches that some layer has begun, a list which they all share.
-    sequences: tuple[tuple[int, int, deque[tuple[int, int]]], ...]
-    seq_lens: Tensor
-    lengths: list[int]
-
-    def describes(self, batch: "CompressedBatch") -> bool:
-        """Not if the caller has filled the batch with another step."""
-        own = self.seq_lens
-        return batch.seq_lens is own and (not own.is_cpu or own.tolist() == self.lengths)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -89,7 +71,10 @@ class CompressedBatch:
         require(op, Tensor, window_table=self.window_table)
         allow(op, Tensor, entry_table=self.entry_table, state_table=self.state_table)
         allow(op, Tensor, positions=self.positions, entry_positions=self.entry_positions)
-        allow(op, Tensor, window_sizes=self.window_sizes, long_steps=self.long_steps)
+        allow(op, Tensor, window_sizes=self.window_sizes)
+        if self.long_steps is not None:
+            shape_of(op, "long_steps", self.long_steps, "M, 3", None, 3)
+            require_dtype(op, torch.int64, long_steps=self.long_steps)
         require_size(op, 0, longest=self.longest)
         allow(op, Origin, origin=self.origin)
         allow(op, Geometry, geometry=self.geometry)

@@ -1,0 +1,126 @@
+"""Makes a cache refuse a sequence whose earlier step it has missed.
+
+After an error or Ctrl-C between two layers, the allocator counts tokens that only some caches hold.
+A step that no layer has begun is not counted, as its caller may fill the caches in another way.
+"""
+
+import secrets
+from collections import deque
+from collections.abc import Hashable, Mapping
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from latenta.cache.paged import LatentCache
+
+# A cache's progress is kept on its tensor, so that it follows copies and pickles. It is a dict of
+# plain numbers, which `torch.load` takes: its "allocator", the "last" batch that it has begun, the
+# batches that it has "missed", and the tensor's "address" and "version" after that.
+_PROGRESS = "_latenta_progress"
+_REMEMBERED = 256  # Batches. A missed one matters only until its sequences have been freed.
+
+Begun = deque[tuple[int, int]]  # The number and the earlier tokens of a sequence's last batches
+
+
+class Origin(NamedTuple):
+    """Where a batch stands among those of its allocator."""
+
+    allocator: int
+    number: int
+    begun: deque[int]  # The allocator's last batches that some layer has begun
+    sequences: tuple[tuple[int, Begun], ...]  # Each one's earlier tokens, and its share of those
+
+
+class History:
+    """An allocator's batches. The layers that run them add to the lists that they share with it."""
+
+    def __init__(self) -> None:
+        self.identity, self.batches = secrets.randbits(62), 0
+        self._begun: deque[int] = deque(maxlen=_REMEMBERED)
+        self._sequences: dict[Hashable, Begun] = {}
+
+    def add(self, starts: Mapping[Hashable, int]) -> Origin:
+        """For a batch of these sequences, each with its earlier tokens."""
+        own = ((x, self._sequences.setdefault(key, deque(maxlen=4))) for key, x in starts.items())
+        self.batches += 1
+        return Origin(self.identity, self.batches - 1, self._begun, tuple(own))
+
+    def forget(self, sequence: Hashable) -> None:
+        self._sequences.pop(sequence, None)
+
+
+def start_progress(cache: LatentCache, allocator: int, last: int) -> dict[str, Any]:
+    """The cache is taken to hold all steps up to batch `last`."""
+    holder = _holder(cache)
+    progress = {"allocator": allocator, "last": last, "missed": []} | _written(holder)
+    setattr(holder, _PROGRESS, progress)
+    return progress
+
+
+def _holder(cache: LatentCache) -> Tensor:
+    return cache.latent if (entries := cache.entries) is None else entries
+
+
+def _written(holder: Tensor) -> dict[str, int]:
+    version = 0 if holder.is_inference() else holder._version
+    return {"address": holder.data_ptr(), "version": version}
+
+
+def is_replayed(cache: LatentCache) -> bool:
+    """Whether the step goes into a graph, which then runs for other batches without this code."""
+    if torch.compiler.is_compiling():
+        return True
+    return cache.latent.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+class Progress:
+    """Of one cache. As a context, it stands around a layer's step on the batch of `origin`."""
+
+    def __init__(self, op: str, cache: LatentCache, origin: Origin) -> None:
+        self._op, self._origin, self._holder = op, origin, _holder(cache)
+        known, now = getattr(self._holder, _PROGRESS, {}), _written(self._holder)
+        is_filled = known.get("address") == now["address"] and known["version"] != now["version"]
+        if is_filled or known.get("allocator") != origin.allocator:  # The caller answers for it.
+            known = start_progress(cache, origin.allocator, origin.number - 1)
+        self._known: dict[str, Any] = known
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the cache has begun a later batch."""
+        return bool(self._known["last"] > self._origin.number)
+
+    def go_back(self) -> None:
+        """For a step that undoes its own earlier run, and all later ones."""
+        self._known["last"] = min(self._known["last"], self._origin.number - 1)
+
+    def begin(self) -> None:
+        """A batch that is new to the cache counts as missed from now on, until its step ends."""
+        (_, number, begun, sequences), known = self._origin, self._known
+        if not begun or number > begun[-1]:
+            begun.append(number)
+            for start, own in sequences:
+                own.append((number, start))
+        if number > (last := known["last"]):
+            skipped = [x for x in takewhile(last.__lt__, reversed(begun)) if x < number]
+            known["missed"] = [*known["missed"], *skipped, number][-_REMEMBERED:]
+            known["last"] = number
+
+    def __enter__(self) -> None:
+        self.begin()
+        (_, number, _, sequences), known = self._origin, self._known
+        for start, own in sequences if len(known["missed"]) > (number in known["missed"]) else ():
+            earlier = [x for x, first in own if x < number and first < start]
+            if earlier and earlier[-1] in known["missed"]:
+                raise ValueError(
+                    f"{self._op}: the cache must hold the {start} earlier tokens of a sequence in "
+                    "batch, but this layer did not finish their step; truncate the sequence to "
+                    "before that step, or free it"
+                )
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        known = self._known
+        known.update(_written(self._holder))
+        if kind is None:
+            known["missed"] = [x for x in known["missed"] if x != self._origin.number]
