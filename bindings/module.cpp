@@ -1,6 +1,8 @@
 // latenta._native: tensors in, views out, exceptions translated.
 #include <nanobind/stl/tuple.h>
 
+#include "core/instruction_sets.hpp"
+#include "core/scoped_value.hpp"
 #include "cpu/probe.hpp"
 #include "fields.hpp"
 
@@ -9,11 +11,12 @@ namespace {
 
 using Tensor = const TensorView&;
 
-void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+void translate(const std::exception_ptr& thrown, void* wrong_kernel) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const std::array types{PyExc_ValueError, PyExc_TypeError, PyExc_RuntimeError};
+    const std::array types{PyExc_ValueError, PyExc_TypeError, PyExc_RuntimeError,
+ static_cast<PyObject*>(wrong_kernel)};
     PyErr_SetString(types.at(static_cast<std::size_t>(error.kind())), error.what());
   }
 }
@@ -54,7 +57,10 @@ bool are_plain(nb::handle args, nb::handle tensor, nb::handle parameter, bool gr
 }
 
 void define(nb::module_& module) {
-  nb::register_exception_translator(translate);
+  PyObject* wrong_kernel =
+      PyErr_NewException("latenta._native.WrongKernelError", PyExc_RuntimeError, nullptr);
+  module.attr("WrongKernelError") = nb::handle(wrong_kernel);
+  nb::register_exception_translator(translate, wrong_kernel);
 
   module.attr("schemas") = nb::dict();
   define_operators(module);
@@ -86,6 +92,10 @@ void define(nb::module_& module) {
   module.def("active_isa", active_isa);
   module.def("has_run_on_hardware", has_run_on_hardware);
   module.def("select_isa", select_isa);
+  module.def("with_portable_kernels", [](nb::handle call) {
+    const ScopedValue portable(only_portable, true);
+    call();
+  });
   module.def("instruction_sets", [] {
     std::vector<std::tuple<std::string, std::string, bool>> sets;
     for (const auto& set : instruction_sets())

@@ -13,6 +13,7 @@ set(LATENTA_CUDA_SOURCES
   blocks/quantise.cu
   cublas.cpp
   error_flag.cpp
+  first_use.cpp
   gpu.cpp
   kernels/bmm_transpose.cu
   kernels/cache.cu
@@ -27,7 +28,9 @@ set(LATENTA_CUDA_SOURCES
   kernels/project.cu
   kernels/table.cpp
   kernels/topk_indices.cu
-  kernels/varlen_attention.cu)
+  kernels/varlen_attention.cu
+  script.cpp
+  trial_memory.cpp)
 list(TRANSFORM LATENTA_CUDA_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)
 
 # Returns what keeps the toolchain from building a small kernel, or nothing. CMake cannot recover

@@ -4,6 +4,11 @@ add_library(latenta STATIC
   core/matmul.cpp
   core/overlap.cpp
   core/runtime.cpp
+  core/sample.cpp
+  core/samples/attention.cpp
+  core/samples/layers.cpp
+  core/samples/products.cpp
+  core/samples/rows.cpp
   core/self_check.cpp
   core/tensor.cpp
   cpu/attention_plan.cpp
@@ -47,7 +52,7 @@ add_library(latenta::latenta ALIAS latenta)
 set_target_properties(latenta PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 get_target_property(sources latenta SOURCES)
 foreach(source IN LISTS sources)
-  if(source MATCHES "^(cpu|ops|layer/compressed|layer)")
+  if(source MATCHES "^(core/sample|cpu|ops|layer/compressed|layer)")
     string(MAKE_C_IDENTIFIER ${CMAKE_MATCH_1} group)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
   endif()

@@ -1,7 +1,7 @@
 #include "core/instruction_sets.hpp"
 
-#include <algorithm>
 #include <array>
+#include <cstdio>
 
 #include "core/self_check.hpp"
 
@@ -103,12 +103,21 @@ constexpr std::array kCandidates{
 
 std::span<const Candidate> candidates() { return kCandidates; }
 
+const KernelTable& portable_kernels() { return cpu::portable::kTable; }
+
+bool is_trusted(const Candidate& set) {
+  return set.has_run_on_hardware || kernels_agree(*set.table, portable_kernels());
+}
+
 const KernelTable& first_trusted(std::span<const Candidate> sets) {
-  const auto trusted = [&](const Candidate& set) {
-    return set.supported() &&
-           (set.has_run_on_hardware || kernels_agree(*set.table, *sets.back().table));
-  };
-  return *std::ranges::find_if(sets, trusted)->table;
+  for (const Candidate& set : sets) {
+    if (!set.supported()) continue;
+    if (is_trusted(set)) return *set.table;
+    std::fprintf(stderr,
+                 "latenta: the %s kernels disagreed with the portable ones, so they are not used\n",
+                 set.table->name);
+  }
+  return portable_kernels();
 }
 
 }  // namespace latenta

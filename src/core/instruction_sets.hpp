@@ -17,7 +17,16 @@ struct Candidate {
 /// Those in this build, fastest first. The last is `portable`.
 std::span<const Candidate> candidates();
 
-/// The first that is supported, and has run on hardware or else agrees with the last.
+/// The kernels that all others are compared with.
+const KernelTable& portable_kernels();
+
+/// While this is set, this thread's calls on the CPU run those, whatever the environment forces.
+inline thread_local bool only_portable = false;
+
+/// Whether a supported set has run on hardware, or else agrees with the portable kernels.
+bool is_trusted(const Candidate& set);
+
+/// The first that is supported and trusted. Warns on standard error of each that disagrees.
 const KernelTable& first_trusted(std::span<const Candidate> sets);
 
 }  // namespace latenta

@@ -14,12 +14,25 @@
 namespace latenta {
 namespace {
 
+/// Asking for a set by name skips no check. A set that has agreed is not compared again.
+const KernelTable& checked(std::string_view source, const Candidate& set) {
+  static std::atomic<unsigned> agreed{0};
+  const unsigned bit = 1U << (&set - candidates().data());
+  if ((agreed & bit) == 0 && !is_trusted(set)) {
+    throw Error(Error::Kind::kWrongKernel,
+                message(source, " is '", set.table->name,
+                        "', whose kernels disagreed with the portable ones on this processor"));
+  }
+  agreed |= bit;
+  return *set.table;
+}
+
 const KernelTable& table_named(std::string_view source, std::string_view name) {
   std::string names;
   for (const Candidate& candidate : candidates()) {
     names += message(names.empty() ? "" : ", ", candidate.table->name);
     if (candidate.table->name != name) continue;
-    if (candidate.supported()) return *candidate.table;
+    if (candidate.supported()) return checked(source, candidate);
     throw Error(Error::Kind::kValue, message(source, " is '", name,
                                              "', which cannot run here: it needs a processor with ",
                                              candidate.features));
@@ -73,6 +86,7 @@ const KernelTable& active_kernels() {
 }
 
 const KernelTable& kernels_for(std::string_view op, Device device) {
+  if (only_portable && device == Device::kCpu) return portable_kernels();
   const std::string_view forced = forced_backend();
   if (forced == "triton" || forced == "pytorch") {
     throw Error(Error::Kind::kValue,

@@ -4,8 +4,8 @@
 
 namespace latenta {
 
-/// Whether two sets of CPU kernels give the same results, within rounding, on a few small calls
-/// that reach each of their micro-kernels.
+/// Whether two sets of CPU kernels give the same results, within rounding, on small calls
+/// that reach each of their micro-kernels, and every path that uses AMX's tiles.
 bool kernels_agree(const KernelTable& first, const KernelTable& second);
 
 }  // namespace latenta

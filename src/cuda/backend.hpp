@@ -15,6 +15,11 @@ inline constexpr Index kMaxCount = Index{1} << 30;
 /// Null in a build without CUDA. Does not start CUDA.
 const KernelTable* kernels();
 
+/// While this is set, the table's entries only check their kernels, and launch nothing. A call of
+/// several operators goes through them all like that before the first one writes.
+inline thread_local bool only_checking = false;
+
+/// Whether what is launched now does not run now: a graph is captured, or `only_checking` is set.
 bool is_capturing(const Launch& launch);
 
 /// Waits for the launch's stream.

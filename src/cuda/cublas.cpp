@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <array>
 #include <limits>
 #include <optional>
 
@@ -54,7 +55,35 @@ class Library {
   Cublas given_;
 };
 
+/// The leading dimensions of a, b and out; none if cuBLAS cannot take one.
+std::optional<std::array<int, 3>> steps_of(const Matmul& matmul, const TensorView& out) {
+  const TensorView& a = matmul.a;
+  const TensorView& b = matmul.b;
+  const Index tokens = a.shape[0];
+  const Index depth = a.shape[2];
+  const Index columns = b.shape[2];
+  const std::optional<int> a_step = leading(a.strides[0], tokens, depth);
+  const std::optional<int> b_step = matmul.dense_along_k() ? leading(b.strides[2], columns, depth)
+                                                           : leading(b.strides[1], depth, columns);
+  const std::optional<int> out_step = leading(out.strides[0], tokens, columns);
+  if (!a_step || !b_step || !out_step) return std::nullopt;
+  return std::array{*a_step, *b_step, *out_step};
+}
+
+/// Stands for cuBLAS among the kernels of a script.
+constexpr char kCublasKernel = 0;
+
 }  // namespace
+
+bool cublas_takes(const Gpu& gpu, const Matmul& matmul, const TensorView& out) {
+  return gpu.context().cublas && steps_of(matmul, out) && matmul.a.shape[2] > 0 && out.size() > 0 &&
+         (out.dtype == matmul.a.dtype || out.dtype == DType::kFloat32) &&
+         gpu.borrow_cublas().handle != nullptr;
+}
+
+void set_cublas_stream(std::string_view op, const Cublas& given, cudaStream_t stream) {
+  Library(op, given).call("cublasSetStream_v2", stream);
+}
 
 bool multiply_with_cublas(const Gpu& gpu, const Matmul& matmul, const TensorView& out) {
   const TensorView& a = matmul.a;
@@ -63,16 +92,10 @@ bool multiply_with_cublas(const Gpu& gpu, const Matmul& matmul, const TensorView
   const Index depth = a.shape[2];
   const Index columns = b.shape[2];
   const bool dense_along_k = matmul.dense_along_k();
-  const std::optional<int> a_step = leading(a.strides[0], tokens, depth);
-  const std::optional<int> b_step =
-      dense_along_k ? leading(b.strides[2], columns, depth) : leading(b.strides[1], depth, columns);
-  const std::optional<int> out_step = leading(out.strides[0], tokens, columns);
-  if (!a_step || !b_step || !out_step || depth == 0 || out.size() == 0 ||
-      (out.dtype != a.dtype && out.dtype != DType::kFloat32)) {
-    return false;
-  }
+  const std::optional<std::array<int, 3>> steps = steps_of(matmul, out);
+  if (!steps) return false;
+  const auto [a_step, b_step, out_step] = *steps;
   const Cublas given = gpu.borrow_cublas();
-  if (given.handle == nullptr) return false;
   const Library cublas(gpu.op(), given);
 
   // Setting the stream also drops any workspace that the handle has.
@@ -83,6 +106,7 @@ bool multiply_with_cublas(const Gpu& gpu, const Matmul& matmul, const TensorView
         Error::Kind::kValue,
         message(gpu.op(), ": context.cublas must give a handle that is set to context.stream"));
   }
+  if (!should_launch(&kCublasKernel)) return true;
   int mode = 0;
   cublas.call("cublasGetMathMode", &mode);
   cublas.call("cublasSetMathMode", kFullPrecision);
@@ -101,14 +125,16 @@ bool multiply_with_cublas(const Gpu& gpu, const Matmul& matmul, const TensorView
         cublas.call("cublasGemmEx", dense_along_k ? kTransposed : kAsStored, kAsStored,
                     static_cast<int>(columns), static_cast<int>(tokens), static_cast<int>(depth),
                     static_cast<const void*>(&one), static_cast<const void*>(b.data),
-                    code_of(b.dtype), *b_step, static_cast<const void*>(a.data), code_of(a.dtype),
-                    *a_step, static_cast<const void*>(&zero), out.data, code_of(out.dtype),
-                    *out_step, kComputeFloat32, kDefaultAlgorithm);
+                    code_of(b.dtype), b_step, static_cast<const void*>(a.data), code_of(a.dtype),
+                    a_step, static_cast<const void*>(&zero), out.data, code_of(out.dtype),
+                    out_step, kComputeFloat32, kDefaultAlgorithm);
   } catch (const Error&) {
     restore();
     throw;
   }
   restore();
+  if (status != 0 && is_replaying())
+    throw Error(Error::Kind::kDevice, "cublasGemmEx did not support it");
   return status == 0;
 }
 

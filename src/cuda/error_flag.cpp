@@ -89,16 +89,7 @@ std::string_view describe(cuda::BadIndex bad) {
 
 ErrorFlag::ErrorFlag(int device_index) {
   const cuda::OnDevice on_device("ErrorFlag", device_index);
-  // In the default mode, any allocation would end a capture that is under way.
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  cuda::require("ErrorFlag", "setting the capture mode",
-                cudaThreadExchangeStreamCaptureMode(&mode));
-  void* memory = nullptr;
-  const cudaError_t status =
-      cudaHostAlloc(&memory, sizeof *word_, cudaHostAllocMapped | cudaHostAllocPortable);
-  cudaThreadExchangeStreamCaptureMode(&mode);
-  cuda::require("ErrorFlag", "pinning memory", status);
-  word_ = static_cast<std::int32_t*>(memory);
+  word_ = static_cast<std::int32_t*>(cuda::pin_memory("ErrorFlag", sizeof *word_));
   *word_ = 0;
 }
 

@@ -51,7 +51,8 @@ DeviceLimits limits_of(const Launch& launch) {
                         ": the tensors must be on a GPU of compute capability 8.0 or later, got ",
                         major, ".", attribute(cudaDevAttrComputeCapabilityMinor)));
   }
-  return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+  // With few blocks, each block of a small sample takes several tasks, as in a large call.
+  return {.multiprocessors = is_replaying() ? 2 : attribute(cudaDevAttrMultiProcessorCount),
           .shared_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
           .shared_per_multiprocessor = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
 }
@@ -69,6 +70,20 @@ OnDevice::OnDevice(std::string_view op, int index) {
 
 OnDevice::~OnDevice() {
   if (restore_ != nullptr) restore_(previous_);
+}
+
+RelaxedCapture::RelaxedCapture(std::string_view op) {
+  require(op, "setting the capture mode", cudaThreadExchangeStreamCaptureMode(&mode_));
+}
+
+RelaxedCapture::~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+void* pin_memory(std::string_view op, std::size_t bytes) {
+  const RelaxedCapture relaxed(op);
+  void* memory = nullptr;
+  require(op, "pinning memory",
+          cudaHostAlloc(&memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable));
+  return memory;
 }
 
 Cublas Gpu::borrow_cublas() const {
@@ -96,13 +111,13 @@ cudaLaunchConfig_t Gpu::configure(const void* kernel, Grid grid) const {
   return config;
 }
 
-bool is_capturing(const Launch& launch) {
-  const Gpu gpu(launch);
+bool Gpu::is_capturing() const {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  require(launch.op, "asking whether a graph is captured",
-          cudaStreamIsCapturing(gpu.stream(), &status));
+  require(op(), "asking whether a graph is captured", cudaStreamIsCapturing(stream(), &status));
   return status != cudaStreamCaptureStatusNone;
 }
+
+bool is_capturing(const Launch& launch) { return only_checking || Gpu(launch).is_capturing(); }
 
 void copy_to_host(const Launch& launch, const std::byte* source, std::span<std::byte> target) {
   const Gpu gpu(launch);

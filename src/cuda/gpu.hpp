@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "core/kernel_table.hpp"
+#include "cuda/script.hpp"
 #include "cuda/tiles.hpp"
 
 namespace latenta::cuda {
@@ -29,6 +30,21 @@ class OnDevice {
   int (*restore_)(void*) = nullptr;
 };
 
+/// While it lives, this thread may allocate and wait without ending a capture that is under way.
+class RelaxedCapture {
+ public:
+  explicit RelaxedCapture(std::string_view op);
+  ~RelaxedCapture();
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+/// Host memory that every GPU can read and write at the same address.
+void* pin_memory(std::string_view op, std::size_t bytes);
+
 struct Grid {
   Index blocks;
   int threads;
@@ -45,6 +61,8 @@ class Gpu {
   [[nodiscard]] const Context& context() const { return *launch_.context; }
   [[nodiscard]] cudaStream_t stream() const { return static_cast<cudaStream_t>(context().stream); }
 
+  [[nodiscard]] bool is_capturing() const;
+
   /// Asks the caller for its cuBLAS, which must be set.
   [[nodiscard]] Cublas borrow_cublas() const;
 
@@ -53,11 +71,12 @@ class Gpu {
     return context().error_flag == nullptr ? nullptr : context().error_flag->word();
   }
 
-  /// An empty grid does nothing.
+  /// Every launch goes through here. An empty grid does nothing.
   template <typename Params>
   void run(void (*kernel)(Params), Grid grid, const Params& params) const {
     if (grid.blocks == 0) return;
     const cudaLaunchConfig_t config = configure(reinterpret_cast<const void*>(kernel), grid);
+    if (!should_launch(reinterpret_cast<const void*>(kernel))) return;
     require(op(), "launching a kernel", cudaLaunchKernelEx(&config, kernel, params));
   }
 

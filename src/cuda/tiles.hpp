@@ -71,6 +71,14 @@ inline constexpr std::array kAttentionTiles{
     AttentionTile{true, 576, 512, 2, 4, 32, 1, 0, true},
 };
 
+/// The general attention kernel's tile.
+inline constexpr int kGeneralRows = 16;
+inline constexpr int kGeneralKeys = 128;
+inline constexpr int kGeneralResident = 2;
+
+/// The keys in a split of a sample: enough tiles to go round all stages.
+constexpr int sample_split(int tile_keys) { return tile_keys < 64 ? 4 * tile_keys : 256; }
+
 struct AttentionNeeds {
   bool latent;
   std::array<Index, 2> key_widths;

@@ -6,6 +6,8 @@
 #include <cstddef>
 
 #include "core/kernel_table.hpp"
+#include "core/scoped_value.hpp"
+#include "cuda/backend.hpp"
 #include "latenta/context.hpp"
 #include "ops/check.hpp"
 
@@ -33,6 +35,19 @@ inline std::byte* workspace_of(const Check& check, const Context& context, std::
   check.that(context.workspace.size() >= bytes, "context.workspace must hold ", bytes,
              " bytes (see workspace_size), got ", context.workspace.size());
   return context.workspace.data();
+}
+
+/// Calls `steps(context)`, which runs several operators. On a GPU it first walks them without
+/// launching, so that a kernel that fails its check is found before any of them has written.
+template <typename Steps>
+void run_checked(const Check& check, const Context& context, const Steps& steps) {
+  if (check.lead().device == Device::kCuda && !cuda::only_checking) {
+    Context silent = context;
+    silent.on_launch = nullptr;
+    const ScopedValue checking(cuda::only_checking, true);
+    steps(silent);
+  }
+  steps(context);
 }
 
 template <typename Args>

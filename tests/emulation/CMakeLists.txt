@@ -32,7 +32,7 @@ set_source_files_properties(${LATENTA_CUDA_SOURCES} PROPERTIES
 set_source_files_properties(${caster} PROPERTIES COMPILE_DEFINITIONS view_of=host_view_of)
 # The emulator checks its own accesses, and must be fast.
 set_source_files_properties(block.cpp fiber.cpp tensor_cores.cpp PROPERTIES
-  COMPILE_OPTIONS "-O3;-fno-sanitize=all;-march=native")
+  COMPILE_OPTIONS "-O3;-fno-sanitize=all;-march=native;-Wno-psabi")
 set_source_files_properties(cublas.cpp PROPERTIES COMPILE_OPTIONS -O2)
 set_source_files_properties(${bindings} controls.cpp PROPERTIES
   COMPILE_OPTIONS "-O0;-fno-sanitize=all")

@@ -4,7 +4,11 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
+#include "core/message.hpp"
+#include "cuda/first_use.hpp"
+#include "cuda/tiles.hpp"
 #include "emulator.hpp"
 #include "runtime.hpp"
 #include "tensor_caster.hpp"
@@ -27,6 +31,24 @@ bool view_of(nb::handle tensor, TensorView& view) noexcept {
 
 namespace emulation {
 namespace {
+
+/// Those that no launch since the last reset has had. A block's size tells its tile.
+std::vector<std::string> unused_tiles() {
+  using latenta::message;
+  std::vector<std::string> unused;
+  const auto ran = [](int threads, int bytes) { return runtime().blocks.contains({threads, bytes}); };
+  for (const auto& tile : latenta::cuda::kAttentionTiles) {
+    if (!ran(tile.threads(), tile.shared_bytes(2)) && !ran(tile.threads(), tile.shared_bytes(3)))
+      unused.push_back(message("attention ", tile.rows(), " x ", tile.depth));
+  }
+  for (const auto& tile : latenta::cuda::kGemmTiles) {
+    for (const bool scaled : {false, true}) {
+      if (!ran(tile.threads(), tile.shared_bytes(scaled)))
+        unused.push_back(message(scaled ? "scaled " : "", "product ", tile.rows));
+    }
+  }
+  return unused;
+}
 
 void define(nb::module_& module) {
   nb::enum_<Order>(module, "Order")
@@ -54,6 +76,11 @@ void define(nb::module_& module) {
       .def_rw("device", &Runtime::device)
       .def_rw("tensor_device", &Runtime::tensor_device)
       .def_ro("used", &Runtime::used)
+      .def_ro("checked", &Runtime::checked)
+      .def_ro("launched", &Runtime::launched)
+      .def_ro("checks", &Runtime::checks)
+      .def_rw("idle", &Runtime::idle)
+      .def_rw("cublas_declines", &Runtime::cublas_declines)
       .def_rw("capturing", &Runtime::capturing);
   module.attr("settings") = nb::cast(settings, nb::rv_policy::reference);
   module.attr("runtime") = nb::cast(runtime(), nb::rv_policy::reference);
@@ -62,6 +89,9 @@ void define(nb::module_& module) {
     settings = {};
     runtime() = {};
   });
+  module.attr("CUBLAS") = kCublas;
+  module.def("forget_verdicts", latenta::cuda::forget_verdicts);
+  module.def("unused_tiles", unused_tiles);
   module.def("current_device", current_device);
   module.def("set_device", [](int index) { cudaSetDevice(index); });
   module.def("replay", [] {

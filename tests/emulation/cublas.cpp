@@ -2,6 +2,7 @@
 // about leading dimensions.
 // NOLINTBEGIN(readability-identifier-naming)
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <vector>
 
@@ -13,6 +14,7 @@ namespace {
 constexpr int kFloat32 = 0;
 constexpr int kBFloat16 = 14;
 constexpr int kInvalidValue = 7;
+constexpr int kExecutionFailed = 13;
 constexpr int kNotSupported = 15;
 
 /// Tests make one as four 64-bit words.
@@ -37,10 +39,13 @@ std::vector<float> gather(const void* data, int type, std::size_t step, std::siz
   return values;
 }
 
-[[gnu::no_sanitize("address", "undefined")]] float dot(const float* a, const float* b, int count) {
-  double sum = 0;
-  for (int i = 0; i < count; ++i) sum += double{a[i]} * b[i];
-  return static_cast<float>(sum);
+[[gnu::no_sanitize("address", "undefined")]] void multiply_floats(const float* a, const float* b,
+                                                                  int depth, int pitch, float* sums) {
+  double exact[8] = {};
+  for (std::ptrdiff_t k = 0; k < depth; ++k) {
+    for (int i = 0; i < 8; ++i) exact[i] += double{a[k]} * b[k * pitch + i];
+  }
+  for (int i = 0; i < 8; ++i) sums[i] = static_cast<float>(exact[i]);
 }
 
 }  // namespace
@@ -90,15 +95,21 @@ int cublasGemmEx(Handle* handle, int transpose_a, int transpose_b, int m, int n,
       compute_type != 68 || algorithm != -1 || handle->math_mode != 16) {
     return kInvalidValue;
   }
-  emulation::submit([=]() -> std::string {
+  if (emulation::runtime().cublas_declines && !emulation::is_checking()) return kNotSupported;
+  const auto work = [=]() -> std::string {
     ++emulation::settings.statistics.cublas_calls;
-    const std::vector<float> rows =
-        transpose_a != 0 ? gather(a, a_type, lda, m, k, false) : gather(a, a_type, lda, k, m, true);
-    const std::vector<float> columns =
+    // op(a) as [k, m], with room to read eight columns from any place, and op(b) as [n, k]
+    std::vector<float> left =
+        transpose_a != 0 ? gather(a, a_type, lda, m, k, true) : gather(a, a_type, lda, k, m, false);
+    left.resize(left.size() + 8);
+    const std::vector<float> right =
         transpose_b != 0 ? gather(b, b_type, ldb, k, n, true) : gather(b, b_type, ldb, n, k, false);
+    const auto multiply = a_type == kFloat32 ? multiply_floats : emulation::multiply_on_tensor_cores;
+    std::array<float, 8> sums{};
     for (std::ptrdiff_t j = 0; j < n; ++j) {
       for (std::ptrdiff_t i = 0; i < m; ++i) {
-        const float sum = dot(&rows[i * k], &columns[j * k], k);
+        if (i % 8 == 0) multiply(&right[j * k], &left[i], k, m, sums.data());
+        const float sum = sums.at(i % 8);
         if (c_type == kFloat32) {
           static_cast<float*>(c)[j * ldc + i] = sum;
         } else {
@@ -107,8 +118,8 @@ int cublasGemmEx(Handle* handle, int transpose_a, int transpose_b, int m, int n,
       }
     }
     return "";
-  });
-  return 0;
+  };
+  return emulation::submit(emulation::kCublas, handle->stream, work).empty() ? 0 : kExecutionFailed;
 }
 }
 #pragma GCC visibility pop

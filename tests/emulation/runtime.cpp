@@ -18,6 +18,9 @@ thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 std::recursive_mutex one_at_a_time;
 std::map<std::pair<int, const void*>, std::size_t> shared_granted;
 
+std::set<std::pair<int, std::uintptr_t>> ever_checked;
+std::set<void*> made_streams;
+
 /// A device's context is the address of its entry.
 std::array<int, 8> contexts{0, 1, 2, 3, 4, 5, 6, 7};
 thread_local int* current_context = nullptr;
@@ -37,8 +40,16 @@ cudaError_t status_of(std::string problem) {
   return last_problem.empty() ? cudaSuccess : cudaErrorUnknown;
 }
 
-cudaError_t unless_capturing() {
-  return status_of(emulation::runtime().capturing ? "not permitted while a graph is captured" : "");
+bool is_captured(void* stream) {
+  const std::scoped_lock lock(one_at_a_time);
+  return emulation::runtime().capturing && !made_streams.contains(stream);
+}
+
+/// For a call that may wait. Only the relaxed mode allows it beside a capture, on another stream.
+cudaError_t unless_capturing(bool is_part_of_it) {
+  const bool forbidden = emulation::runtime().capturing &&
+                         (is_part_of_it || capture_mode != cudaStreamCaptureModeRelaxed);
+  return status_of(forbidden ? "not permitted while a graph is captured" : "");
 }
 
 }  // namespace
@@ -52,8 +63,24 @@ Runtime& runtime() {
 
 int current_device() { return current_context == nullptr ? -1 : *current_context; }
 
-std::string submit(std::function<std::string()> work) {
+bool is_checking() { return capture_mode == cudaStreamCaptureModeRelaxed; }
+
+std::string submit(std::uintptr_t kernel, void* stream, std::function<std::string()> work) {
   const std::scoped_lock lock(one_at_a_time);
+  if (is_checking()) {
+    if (is_captured(stream)) return "a check within a capture";
+    ever_checked.emplace(current_device(), kernel);
+    runtime().checked.insert(kernel);
+    const Statistics statistics = settings.statistics;
+    const std::set<std::string> traced = settings.traced;
+    const std::string problem = kernel == runtime().idle ? "" : work();
+    settings.statistics = statistics;
+    settings.traced = traced;
+    return problem;
+  }
+  if (!ever_checked.contains({current_device(), kernel})) return "a kernel that was never checked";
+  runtime().launched.insert(kernel);
+  if (kernel == runtime().idle) return "";
   if (!runtime().capturing) return work();
   runtime().graph.push_back(std::move(work));
   return "";
@@ -69,9 +96,13 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
   if (config.gridDim.x == 0 || config.blockDim.x == 0 || config.blockDim.x > 1024)
     return status_of("an invalid grid");
   if (current_device() != runtime().tensor_device) return status_of("a launch on another device");
-  ++settings.statistics.launches;
-  runtime().used.emplace(current_device(), reinterpret_cast<std::uintptr_t>(config.stream));
-  return status_of(submit([config, body = std::move(body)] {
+  if (!is_checking()) {
+    ++settings.statistics.launches;
+    runtime().blocks.emplace(config.blockDim.x, config.dynamicSmemBytes);
+    runtime().used.emplace(current_device(), reinterpret_cast<std::uintptr_t>(config.stream));
+  }
+  const auto address = reinterpret_cast<std::uintptr_t>(kernel);
+  return status_of(submit(address, config.stream, [config, body = std::move(body)] {
     return run_grid(config.gridDim.x, config.blockDim.x, config.dynamicSmemBytes, body);
   }));
 }
@@ -117,9 +148,8 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute /*name*/,
 }
 
 cudaError_t cudaHostAlloc(void** memory, std::size_t bytes, unsigned /*flags*/) {
-  if (capture_mode != cudaStreamCaptureModeRelaxed && unless_capturing() != cudaSuccess)
-    return cudaErrorUnknown;
-  *memory = std::malloc(bytes);
+  if (unless_capturing(false) != cudaSuccess) return cudaErrorUnknown;
+  *memory = std::aligned_alloc(256, (bytes + 255) / 256 * 256);
   return cudaSuccess;
 }
 
@@ -129,16 +159,32 @@ cudaError_t cudaFreeHost(void* memory) {
 }
 
 cudaError_t cudaMemcpyAsync(void* target, const void* source, std::size_t bytes,
-                            cudaMemcpyKind /*kind*/, cudaStream_t /*stream*/) {
+                            cudaMemcpyKind /*kind*/, cudaStream_t stream) {
   std::memcpy(target, source, bytes);
-  return unless_capturing();
+  return unless_capturing(is_captured(stream));
 }
 
-cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return unless_capturing(); }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
+  if (flags != cudaStreamNonBlocking) return status_of("a stream that waits for the default one");
+  const std::scoped_lock lock(one_at_a_time);
+  *stream = static_cast<cudaStream_t>(*made_streams.insert(std::malloc(1)).first);
+  return cudaSuccess;
+}
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus* status) {
-  *status =
-      emulation::runtime().capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  const std::scoped_lock lock(one_at_a_time);
+  if (made_streams.erase(stream) == 0) std::abort();
+  std::free(stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  if (emulation::is_checking()) ++emulation::runtime().checks;
+  return unless_capturing(is_captured(stream));
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  *status = is_captured(stream) ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }
 

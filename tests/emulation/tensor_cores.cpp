@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "emulator.hpp"
+#include "runtime.hpp"
 
 namespace emulation {
 namespace {
@@ -31,17 +32,50 @@ float element(const std::uint32_t* registers, int i) {
   return kBFloat16 ? std::bit_cast<float>(bits << 16) : kFloat16[bits];
 }
 
-/// The manual leaves the rounding open; tensor cores have been measured to truncate.
-float towards_zero(double exact) {
-  constexpr std::uint64_t kDropped = (1 << 29) - 1;
-  return static_cast<float>(std::bit_cast<double>(std::bit_cast<std::uint64_t>(exact) & ~kDropped));
-}
+using Floats = float __attribute__((vector_size(32)));
+using Words = std::int32_t __attribute__((vector_size(32)));
+using Doubles = double __attribute__((vector_size(64)));
+using Longs = std::int64_t __attribute__((vector_size(64)));
+
+/// The manual leaves the rounding open. As measured (arXiv 2511.10909), tensor cores add a few
+/// products to the sum at a time. They align all of those terms to the largest exponent, keep so
+/// many bits after its point, add exactly, and truncate the total to float32.
+struct Adder {
+  static Adder of_device() { return runtime().device.major < 9 ? Adder{8, 24} : Adder{16, 25}; }
+
+  /// Adds `terms` products to eight sums at once. a(k) and b(k) give eight factors each.
+  template <typename A, typename B>
+  [[nodiscard]] Floats add(Floats sum, const A& a, const B& b) const {
+    const auto power = [](Floats x) { return (Floats)((Words)x & 0x7F800000); };
+    Floats largest = power(sum);
+    Floats plain = sum;
+    for (int k = 0; k < terms; ++k) {
+      const Floats own = power(a(k)) * power(b(k));
+      largest = own > largest ? own : largest;
+      plain += a(k) * b(k);
+    }
+    // Near the ends of float32's range, and for NaN, the plain sum stands in.
+    const Words usual = largest >= 0x1p-100F && largest <= 0x1p100F && plain == plain;
+    const Floats unit = (usual ? largest : 1) / static_cast<float>(1 << bits);
+    const Floats scale = 1 / unit;
+    const auto aligned = [&](Floats x) { return __builtin_convertvector(usual ? x * scale : 0, Words); };
+    Words halves[2] = {aligned(sum), {}};  // Their total may not fit 32 bits.
+    for (int k = 0; k < terms; ++k) halves[k % 2] += aligned(a(k) * b(k));
+    const Doubles exact =
+        __builtin_convertvector(halves[0], Doubles) + __builtin_convertvector(halves[1], Doubles);
+    const auto truncated = (Doubles)((Longs)exact & -(std::int64_t{1} << 29));
+    return usual ? __builtin_convertvector(truncated, Floats) * unit : plain;
+  }
+
+  int terms;
+  int bits;
+};
 
 template <bool kBFloat16>
 void multiply(const Operands& lanes) {
-  using Row = float __attribute__((vector_size(32)));
   float a[16][16];
-  float b[16][8];
+  Floats b[16];
+  Floats sums[16];
   for (int lane = 0; lane < kLanes; ++lane) {
     const Mma& own = *static_cast<const Mma*>(lanes[lane]);
     const int group = lane >> 2;
@@ -53,23 +87,37 @@ void multiply(const Operands& lanes) {
     for (int i = 0; i < 4; ++i) {
       b[in_group * 2 + (i & 1) + (i >= 2 ? 8 : 0)][group] = element<kBFloat16>(own.b, i);
     }
+    for (int i = 0; i < 4; ++i) sums[group + i / 2 * 8][in_group * 2 + i % 2] = own.c[i];
   }
-  Row product[16] = {};
-  for (int k = 0; k < 16; ++k) {
-    Row of_b;
-    std::memcpy(&of_b, b[k], sizeof of_b);
-    for (int row = 0; row < 16; ++row) product[row] += a[row][k] * of_b;
+  const Adder adder = Adder::of_device();
+  for (int first = 0; first < 16; first += adder.terms) {
+    for (int row = 0; row < 16; ++row) {
+      sums[row] = adder.add(
+          sums[row], [&](int k) { return a[row][first + k] - Floats{}; },
+          [&](int k) { return b[first + k]; });
+    }
   }
   for (int lane = 0; lane < kLanes; ++lane) {
     Mma& own = *static_cast<Mma*>(lanes[lane]);
-    for (int i = 0; i < 4; ++i) {
-      const float more = product[(lane >> 2) + (i < 2 ? 0 : 8)][lane % 4 * 2 + (i & 1)];
-      own.c[i] = towards_zero(double{own.c[i]} + more);
-    }
+    for (int i = 0; i < 4; ++i) own.c[i] = sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
   }
 }
 
 }  // namespace
+
+void multiply_on_tensor_cores(const float* a, const float* b, int depth, int pitch, float* sums) {
+  const Adder adder = Adder::of_device();
+  Floats sum{};
+  for (int first = 0; first < depth; first += adder.terms) {
+    const auto of_b = [&](int k) {
+      Floats row{};
+      if (first + k < depth) std::memcpy(&row, b + std::ptrdiff_t{first + k} * pitch, sizeof row);
+      return row;
+    };
+    sum = adder.add(sum, [&](int k) { return (first + k < depth ? a[first + k] : 0) - Floats{}; }, of_b);
+  }
+  std::memcpy(sums, &sum, sizeof sum);
+}
 
 float widen(std::uint16_t bits, bool bfloat16) {
   const std::uint32_t word = bits;

@@ -2,15 +2,17 @@
 
 import os
 import sys
+import warnings
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import assume, currently_in_test_context
 
 import latenta
-from latenta.backends import choice, native
+from latenta.backends import choice, interface, native
 from latenta.backends.in_python import triton_backend
 
 BACKENDS = ("cuda", "triton", "pytorch")
@@ -106,6 +108,9 @@ def _hurry_interpreter(monkeypatch):
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
+_ADMITS_ALL = SimpleNamespace(admit=lambda *_: None, waiting_launch=lambda: None)
+
+
 def _shape_for_ascend(monkeypatch, backend):
     """A step is then one token over one page, so random shapes of many steps are drawn again."""
 
@@ -113,7 +118,7 @@ def _shape_for_ascend(monkeypatch, backend):
         steps = (
             programs // named["splits"] * -(-named["room"] // min(named["page_size"] or 512, 512))
         )
-        if currently_in_test_context():
+        if currently_in_test_context() and backend.trial.waiting_launch() is None:
             assume(steps <= 100)
         launch(kernel, like, programs, tile, **named)
 
@@ -129,6 +134,9 @@ def in_triton(monkeypatch):
     backend = triton_backend()
     if backend.launch.INTERPRETED:
         _hurry_interpreter(monkeypatch)
+        # Each random shape is another kernel, whose check would take longer than its test.
+        if not os.environ.get("WITH_FIRST_CHECKS"):
+            monkeypatch.setattr(backend.launch, "trial", _ADMITS_ALL)
         if os.environ.get("SHAPED_FOR_ASCEND"):
             _shape_for_ascend(monkeypatch, backend)
     else:
@@ -139,9 +147,18 @@ def in_triton(monkeypatch):
     yield
 
 
-def kernels_of_a_gpu(monkeypatch):
+def _context_for(monkeypatch):
     if PYTORCH:
         return nullcontext()
     if TRITON:
         return in_triton(monkeypatch)
     return emulated() if EMULATED else mirrored(monkeypatch)
+
+
+@contextmanager
+def kernels_of_a_gpu(monkeypatch):
+    """A kernel that fails its first check fails the test, though the next back end is right."""
+    monkeypatch.setattr(interface, "rejected", {})
+    with _context_for(monkeypatch), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*such calls run on the next back end")
+        yield

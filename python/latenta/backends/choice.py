@@ -5,9 +5,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib.util import find_spec
 
 from latenta.backends.in_python import Composed, PyTorch, Triton
-from latenta.backends.interface import Backend
+from latenta.backends.interface import Backend, reject
 from latenta.backends.native import Native
 
 NATIVE, TRITON, PYTORCH, COMPOSED = Native(), Triton(), PyTorch(), Composed()
@@ -30,6 +31,18 @@ def choose(op: str, kind: str) -> Backend:
     else:
         order = {"triton": [TRITON, PYTORCH], "pytorch": [PYTORCH]}.get(forced, [NATIVE])  # type: ignore[assignment]
     return next(each for each in order if each.takes_operator(op))
+
+
+def after_native(op: str, kind: str, error: Exception) -> Backend:
+    """The back end for a call whose native kernel has failed its check, and has written nothing."""
+    _, start, problem = str(error).partition("the CUDA kernel ")
+    if forced == "cuda" or not start:  # The variables that force a choice allow no other.
+        raise error
+    reject(op, start + problem)
+    if COMPOSED.takes_operator(op):
+        return COMPOSED
+    has_triton = TRITON.takes_device(kind) and find_spec("triton") is not None
+    return TRITON if has_triton and TRITON.takes_operator(op) else PYTORCH
 
 
 @cache

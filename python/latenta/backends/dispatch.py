@@ -53,8 +53,11 @@ def register(name: str, composed: Callable[..., None] | None = None) -> Callable
         if torch.is_grad_enabled():
             refuse_gradients(name, named)
         tensors = [tensor for _, tensor in named]
-        backend = choice.choose(name, kind_of(tensors[0].device))
-        backend.run(name, args + defaults[len(args) :], tensors)
+        kind, args = kind_of(tensors[0].device), args + defaults[len(args) :]
+        try:
+            choice.choose(name, kind).run(name, args, tensors)
+        except extension.WrongKernelError as error:
+            choice.after_native(name, kind, error).run(name, args, tensors)
         count_writes(args)
 
     def fake(*args: Any) -> None:
@@ -76,8 +79,12 @@ def register(name: str, composed: Callable[..., None] | None = None) -> Callable
         ):
             op(*args)
         else:
-            native.NATIVE[name](native.cpu_resources(), *args)
-            count_writes(args)
+            try:
+                native.NATIVE[name](native.cpu_resources(), *args)
+            except extension.WrongKernelError:
+                op(*args)  # That finds the next back end.
+            else:
+                count_writes(args)
 
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"latenta::{name}", fake, lib=library)

@@ -1,5 +1,6 @@
 """What a back end is."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -23,6 +24,17 @@ class Backend(Protocol):
 def kind_of(device: torch.device) -> str:
     """PyTorch calls AMD's GPUs cuda too."""
     return "rocm" if device.type == "cuda" and torch.version.hip else device.type
+
+
+# What is wrong with each kernel that has failed its check in this process.
+rejected: dict[str, object] = {}
+
+
+def reject(op: str, problem: str) -> None:
+    """Warns, unless this or another thread has already done so."""
+    own = object()
+    if rejected.setdefault(problem, own) is own:
+        warnings.warn(f"{op}: {problem}, so such calls run on the next back end", stacklevel=1)
 
 
 # Told the name of each kernel that has been launched, by every back end.

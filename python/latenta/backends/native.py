@@ -73,6 +73,12 @@ def check(op: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
     NATIVE[op]((partial(_bytes_at, tensors) if readable else None,), *args)
 
 
+def run_portable(op: str, args: Sequence[Any]) -> None:
+    """On CPU tensors, whichever back end and instruction set are chosen. Nothing watches it."""
+    resources = _allocate_on_cpu, torch.get_num_threads(), None, None
+    extension.with_portable_kernels(lambda: getattr(extension, op)(resources, *args))
+
+
 class Native:
     name = "native"
 

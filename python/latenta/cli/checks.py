@@ -1,6 +1,7 @@
 """Each operator against its reference: the error as a share of what is allowed."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,23 +60,21 @@ def _preprocess(random: Random) -> float:
     return error(results(latenta.mla_preprocess)) / max(1, 2 * unfused)
 
 
-def _decode(random: Random) -> float:
-    cache, table = random.paged([700, 33], 16)
-    queries = random.normal(2, 16, 512), random.normal(2, 16, 64)
-    inputs = (*queries, cache, table, torch.tensor([700, 33]))
-    return _state_error(
-        latenta.mla_decode(*inputs, scale=0.1), reference.mla_decode(*inputs, scale=0.1)
-    )
+def _decode(
+    random: Random,
+    heads: int = 16,
+    width: int = 512,
+    lengths: tuple[int, ...] = (700, 33),
+    quant: Any = None,
+) -> float:
+    cache, table = random.paged(list(lengths), 16, width, quant=quant)
+    queries = random.normal(len(lengths), heads, width + 64).split([width, 64], 2)
+    inputs = (*queries, cache, table, torch.tensor(lengths))
+    return _state_error(*(each.mla_decode(*inputs, scale=0.1) for each in (latenta, reference)))
 
 
-def _quantised_cache(random: Random) -> float:
-    errors = []
-    for quant in QUANTS:
-        cache, table = random.paged([300], 16, quant=quant)
-        inputs = (*random.normal(1, 16, 576).split(512, 2), cache, table, torch.tensor([300]))
-        states = (each.mla_decode(*inputs, scale=0.1) for each in (latenta, reference))
-        errors.append(_state_error(*states))
-    return max(errors)
+def _quantised_cache(random: Random, heads: int = 16) -> float:
+    return max(_decode(random, heads, lengths=(300,), quant=quant) for quant in QUANTS)
 
 
 def _project(random: Random) -> float:
@@ -123,6 +122,31 @@ def _varlen(random: Random) -> float:
         latenta.varlen_attention(q, k, v, offsets, offsets, scale=0.2),
         reference.varlen_attention(q, k, v, offsets, offsets, scale=0.2),
     )
+
+
+def _prefill(random: Random, depth: int, width: int, queries: int) -> float:
+    q, k, v = (random.normal(*x) for x in ((queries, 1, depth), (150, 1, depth), (150, 1, width)))
+    inputs = q, k, v, torch.tensor([0, queries]), torch.tensor([0, 150])
+    states = (each.varlen_attention(*inputs, scale=0.2) for each in (latenta, reference))
+    return _state_error(*states)
+
+
+def _products(random: Random, tokens: int) -> float:
+    """In every form. A GPU takes a large tile only if there are enough to keep it busy."""
+    device = torch.device(random.device)
+    busy = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+    columns = 128 * busy if tokens > 16 else 32
+    x, plain = random.normal(tokens, 144), latenta.Projection(random.normal(columns, 144, std=0.1))
+    pairs = [
+        (latenta.project(x, each), reference.project(x, each))
+        for each in (plain, to_fp8(plain), to_int8(plain))
+    ]
+    a, by_head = x[:, None].expand(-1, 2, -1), plain.weight.expand(2, -1, -1).mT
+    for b in (by_head, by_head.contiguous()):
+        pairs.append((latenta.bmm_transpose(a, b), reference.bmm_transpose(a, b)))
+        inputs = a, b.to(QUANTS["fp8"]), 0.1
+        pairs.append((latenta.bmm_transpose_fp8(*inputs), reference.bmm_transpose_fp8(*inputs)))
+    return max(float(row_errors(*pair).max()) for pair in pairs)
 
 
 def _paged(random: Random) -> float:
@@ -261,4 +285,27 @@ CHECKS: dict[str, Callable[[Random], float]] = {
     "mla_layer, mla_attend": _layer,
     "compress": _compress,
     ", ".join(f"compressed_{x}" for x in _COMPRESSED): _compressed_layer,
+}
+
+# With "mla_decode from 8 bits", these shapes take every tile of a GPU, in CUDA and in Triton.
+TILE_CHECKS: dict[str, Callable[[Random], float]] = {
+    **{
+        f"mla_decode, {heads} heads of {width}": partial(
+            _decode, heads=heads, width=width, lengths=(150,)
+        )
+        for heads, width in ((32, 256), (16, 512), (32, 512), (64, 512), (128, 512))
+    },
+    "mla_decode from 8 bits, 32 heads": partial(_quantised_cache, heads=32),
+    **{
+        f"varlen_attention, {queries} queries of {depth}": partial(
+            _prefill, depth=depth, width=width, queries=queries
+        )
+        for queries, depth, width in (
+            *((queries, 128, 128) for queries in (16, 32, 64, 128)),
+            (128, 64, 64),
+            (128, 192, 128),
+            (128, 256, 256),
+        )
+    },
+    **{f"products of {n} tokens": partial(_products, tokens=n) for n in (16, 32, 128)},
 }

@@ -13,12 +13,12 @@ from rich.table import Table
 
 import latenta
 from latenta._core.library import extension
-from latenta.backends import choice
+from latenta.backends import choice, interface
 from latenta.backends.in_python import triton_backend
 from latenta.backends.interface import kind_of
 from latenta.backends.native import NATIVE
 from latenta.bench.machine import processor
-from latenta.cli.checks import CHECKS
+from latenta.cli.checks import CHECKS, TILE_CHECKS
 from latenta.cli.common import CommandError, open_console, why_no_gpu
 from latenta.models.synthetic import Random
 from latenta.reference.accuracy import EPSILON
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
             devices = _describe_triton(console, devices)
         elif choice.TRITON.takes_device("npu"):
             console.print("Ascend: not checked here. No chip has run the Triton kernels, so each")
-            console.print("  is compared with plain PyTorch at its first call.")
+            console.print("  is compared with the portable kernels at its first use.")
             _describe_choice(console, "npu", "npu")
         else:
             console.print("Triton: not in use; LATENTA_BACKEND=triton selects it")
@@ -51,6 +51,10 @@ def run(options: argparse.Namespace) -> int:
     for device in devices:
         _describe_choice(console, device, kind_of(torch.device(device)))
     failed = [f"{name} on {device}" for device in devices for name in _check(console, device)]
+    # The next back end has given right results in place of such a kernel.
+    for problem in interface.rejected:
+        console.print(f"WRONG: {problem}", markup=False)
+    failed += [problem.partition(" on ")[0] for problem in interface.rejected]
     if failed:
         raise CommandError(f"wrong results from {', '.join(failed)}")
     console.print(f"All operators agree with their references on {', '.join(devices)}.")
@@ -62,7 +66,9 @@ def _check(console: Console, device: str) -> list[str]:
     dtypes = (str(dtype).removeprefix("torch.") for dtype in EPSILON)
     table = Table(f"error / allowed, {device}", *dtypes, box=box.SIMPLE_HEAD)
     failed = []
-    for name, check in CHECKS.items():
+    # A CPU has no tiles, unless it stands in for a GPU.
+    has_tiles = device != "cpu" or choice.forced in ("cuda", "triton")
+    for name, check in (CHECKS | TILE_CHECKS if has_tiles else CHECKS).items():
         with torch.device(device):
             errors = [_error_of(console, check, Random(x, device=device)) for x in EPSILON]
         table.add_row(name, *(f"{error:.2f} {'ok' if error <= 1 else 'WRONG'}" for error in errors))
@@ -76,7 +82,7 @@ def _error_of(console: Console, check: Callable[[Random], float], random: Random
     """One operator's wrong result may be refused by the next."""
     try:
         return check(random)
-    except ValueError as error:
+    except (ValueError, extension.WrongKernelError) as error:
         console.print(str(error), markup=False)
         return math.inf
 
@@ -95,7 +101,7 @@ def _describe_cpu(console: Console) -> None:
         console.print(f"  {name:12} {verdict:11} tested {tested:14} needs {features}")
     try:
         chosen = latenta.active_isa()
-    except ValueError as error:
+    except (ValueError, extension.WrongKernelError) as error:
         raise CommandError(error) from error
     fastest = next(each.name for each in latenta.instruction_sets() if each.supported)
     why = "the fastest that can run"
@@ -111,6 +117,7 @@ def _describe_gpus(console: Console) -> list[str]:
     if architectures := latenta.cuda_architectures():
         console.print(f"CUDA: built for architectures {', '.join(architectures)}")
         console.print("  The CUDA kernels have passed emulation, and have not yet run on hardware.")
+        console.print("  So each is compared with the portable kernels at its first use.")
     if reason := why_no_gpu():
         console.print(f"{'  Not checked' if architectures else 'CUDA'}: {reason}")
         return []

@@ -37,8 +37,18 @@ std::optional<AttentionChoice> choose(const AttentionCall& call, Index group,
                           limits);
 }
 
+/// A sample gets the tile and the stages of the real call.
+std::optional<AttentionChoice> decide_tile(std::optional<AttentionChoice> own) {
+  const int tile = decide(Decision::kAttentionTile, own ? own->tile : kGeneral);
+  if (tile == kGeneral) return std::nullopt;
+  return AttentionChoice{.tile = tile,
+                         .stages = decide(Decision::kOther, own ? own->stages : 0),
+                         .resident = decide(Decision::kOther, own ? own->resident : 0)};
+}
+
 Index room_for_partials(const Attention& a) {
   const Index rows = Index{a.tokens} * a.heads;
+  if (is_replaying()) return rows * ceil_div(a.places.room, a.tile_keys);
   const Index splits = std::min<Index>(
       kMaxSplits, ceil_div(a.places.room, a.batch_invariant ? kInvariantSplitKeys : a.tile_keys));
   if (splits <= 1) return 0;
@@ -85,11 +95,12 @@ struct Setup {
     a.round_probabilities = call.options.round_probabilities;
     a.batch_invariant = call.options.batch_invariant;
 
-    choice = choose(call, a.group, limits);
+    choice = decide_tile(choose(call, a.group, limits));
     a.tile_rows = choice ? kAttentionTiles[choice->tile].rows() : kGeneralRows;
     a.tile_keys = choice ? kAttentionTiles[choice->tile].keys : kGeneralKeys;
     a.stages = choice ? choice->stages : 1;
     a.workers = limits.multiprocessors * (choice ? choice->resident : kGeneralResident);
+    a.longest_split = is_replaying() ? sample_split(a.tile_keys) : static_cast<int>(kMaxCount);
 
     a.partial_rows = room_for_partials(a);
     a.partial_pitch = static_cast<int>(round_up(a.value_width, 8));

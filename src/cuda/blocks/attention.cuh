@@ -122,7 +122,8 @@ struct Attention {
   int tile_rows;
   int tile_keys;
   int stages;
-  int workers;  ///< Blocks that run at once
+  int workers;        ///< Blocks that run at once
+  int longest_split;  ///< In keys. Only a sample has a limit, so that even a short one is merged
 
   PlanHeader* header;
   SequencePlan* plans;
@@ -151,10 +152,6 @@ std::size_t attention_workspace_size(const AttentionCall& call, const Launch& la
 void attend(const AttentionCall& call, const Launch& launch, RunTile run_tile);
 
 // The other kernels that `attend` launches.
-
-inline constexpr int kGeneralRows = 16;
-inline constexpr int kGeneralKeys = 128;
-inline constexpr int kGeneralResident = 2;
 
 void run_plan(const Gpu& gpu, const Attention& attention);
 void run_general(const Gpu& gpu, const Attention& attention, Index blocks);

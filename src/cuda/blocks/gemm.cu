@@ -40,18 +40,22 @@ void run_tile(const Gpu& gpu, int tile, const Gemm& first, const std::optional<G
   (first.dense_along_k() ? run_tile<true> : run_tile<false>)(gpu, tile, first, second);
 }
 
-/// Tensor cores lose up to 2^-23 of a sum for every 16 terms, in cuBLAS too. Past these depths that
-/// could near the result's error bound.
+/// Tensor cores truncate each term of a sum, in cuBLAS too: on sm_80 to sm_89 they lose up to
+/// 1.25 * 2^-24 of the sum for each. Into float32 and bfloat16, these depths keep the error bound
+/// even then. Into float16 they keep it for terms of one sign that lose two fifths of that.
 bool is_deep(const Gemm& gemm) {
-  const bool precise = gemm.out.dtype == DType::kFloat32 && !gemm.intermediate;
-  return size_of(gemm.b.dtype) == 2 && gemm.a.shape[2] > (precise ? 2048 : 32768);
+  const DType rounded = gemm.intermediate ? gemm.a.dtype : gemm.out.dtype;
+  const Index most = rounded == DType::kFloat32 ? 256 : rounded == DType::kFloat16 ? 16384 : 32768;
+  return size_of(gemm.b.dtype) == 2 && gemm.a.shape[2] > most;
 }
 
 bool suits_cublas(const Gpu& gpu, const Gemm& gemm) {
   const bool plain =
       gemm.a.shape[1] == 1 && !gemm.bias && !gemm.row_scale && size_of(gemm.b.dtype) > 1;
-  return plain && !is_deep(gemm) && gpu.context().cublas &&
-         (gemm.a.shape[0] >= kCublasTokens || gemm.a.dtype == DType::kFloat32);
+  const bool suits = plain && !is_deep(gemm) &&
+                     (gemm.a.shape[0] >= kCublasTokens || gemm.a.dtype == DType::kFloat32) &&
+                     cublas_takes(gpu, gemm, gemm.out);
+  return decide(Decision::kCublas, suits ? 1 : 0) != 0;
 }
 
 /// Whether the tensor-core kernel can apply the product's scales.
@@ -71,9 +75,7 @@ void run_gemm(const Gpu& gpu, const Gemm& gemm) {
   }
 }
 
-}  // namespace
-
-std::optional<int> tile_for(const Gemm& gemm, const DeviceLimits& limits) {
+std::optional<int> best_tile(const Gemm& gemm, const DeviceLimits& limits) {
   if (gemm.a.dtype == DType::kFloat32 || !scales_suit(gemm) ||
       !rows_are_aligned(gemm.a, 2, kChunk) ||
       !rows_are_aligned(gemm.b, gemm.dense_along_k() ? 1 : 2, kChunk)) {
@@ -86,6 +88,13 @@ std::optional<int> tile_for(const Gemm& gemm, const DeviceLimits& limits) {
                       .deep = is_deep(gemm),
                       .scaled = gemm.b_scales.has_value()},
                      limits);
+}
+
+}  // namespace
+
+std::optional<int> tile_for(const Gemm& gemm, const DeviceLimits& limits) {
+  const int tile = decide(Decision::kGemmTile, best_tile(gemm, limits).value_or(kGeneral));
+  return tile == kGeneral ? std::nullopt : std::optional(tile);
 }
 
 void run_gemms(const Gpu& gpu, const Gemm& first, const std::optional<Gemm>& second) {

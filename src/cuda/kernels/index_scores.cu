@@ -249,7 +249,8 @@ void run(const IndexScoresArgs& args, const Launch& launch) {
       .causal = args.causal,
       .error_word = gpu.error_word()};
   const Index blocks = args.q.shape[0] * ceil_div(columns, kKeys);
-  if (!suits_tensor_cores(args)) return gpu.run(general_index_kernel, {blocks, kThreads}, scoring);
+  if (!decide(suits_tensor_cores(args)))
+    return gpu.run(general_index_kernel, {blocks, kThreads}, scoring);
   gpu.run(args.q.dtype == DType::kBFloat16 ? mma_index_kernel<DType::kBFloat16>
                                            : mma_index_kernel<DType::kFloat16>,
           {blocks, kThreads, kSharedBytes}, scoring);

@@ -210,6 +210,7 @@ struct Scratch {
 
 void run_stage(const Gpu& gpu, const MlaPreprocessArgs& args, const Scratch& scratch,
                Range tokens) {
+  begin_stretch();
   const auto stretch = [&](const TensorView& tensor) {
     return tensor.narrow(0, tokens.begin, tokens.size());
   };

@@ -97,7 +97,7 @@ void run(const MropeArgs& args, const Launch& launch) {
   const Index pairs = args.cos_sin.shape[1] / 2;
   const Gpu gpu(launch);
   // With few tokens, latency counts for more than the angles' loads.
-  const bool few = tokens * heads < Index{64} * gpu.limits().multiprocessors;
+  const bool few = decide(tokens * heads < Index{64} * gpu.limits().multiprocessors);
   const Mrope mrope{.q = Strided(args.q),
                     .k = Strided(args.k),
                     .positions = Strided(three_rows(args.positions)),

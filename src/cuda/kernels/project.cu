@@ -20,6 +20,7 @@ void run(const ProjectArgs& args, const Launch& launch) {
   Arena arena(launch.workspace);
   const QuantisedRows quantised = scratch_for(arena, args);
   for_each_product(args, kStageTokens, quantised, [&](const ProjectStretch& stretch) {
+    begin_stretch();
     if (stretch.matmul.integers) quantise_input(gpu, stretch.input, args.projection, quantised);
     run_gemms(gpu, {stretch.matmul, stretch.out});
   });

@@ -11,6 +11,8 @@
 #include <cstring>
 #include <limits>
 
+#include "faults.hpp"
+
 #define LATENTA_X86_MODEL
 
 using __m128 = float __attribute__((vector_size(16)));
@@ -208,7 +210,7 @@ inline void _tile_stored(int from, void* target, std::int64_t stride) {
 }
 
 MODELLED void _tile_dpbssd(int c, int a, int b) {
-  for (int m = 0; m < 16; ++m) {
+  for (int m = model::tiles_are_broken ? 1 : 0; m < 16; ++m) {
     model::Lanes<std::uint32_t, decltype(model::unit.tiles[0][0])> sums(model::tile(c)[m]);
     for (int k = 0; k < 64; ++k) {
       const auto x = static_cast<std::int8_t>(model::tile(a)[m][k]);
@@ -222,7 +224,7 @@ MODELLED void _tile_dpbssd(int c, int a, int b) {
 /// The even and the odd values of the pairs are summed apart, from zero.
 MODELLED void _tile_dpbf16ps(int c, int a, int b) {
   using Row = decltype(model::unit.tiles[0][0]);
-  for (int m = 0; m < 16; ++m) {
+  for (int m = model::tiles_are_broken ? 1 : 0; m < 16; ++m) {
     const model::Lanes<std::uint16_t, Row> x(model::tile(a)[m]);
     float both[32] = {};  // NOLINT(modernize-avoid-c-arrays)
     for (int k = 0; k < 16; ++k) {

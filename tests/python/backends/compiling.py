@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from latenta.backends.choice import chosen
-from latenta.backends.triton import attention, launch
+from latenta.backends.triton import attention, launch, trial
 
 # The target, and the bytes of shared memory that its maker gives a block.
 CHIPS = {
@@ -45,6 +45,7 @@ def compiling(chip):
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch.multiple(launch, architecture_of=lambda device: chip, INTERPRETED=True),
         mock.patch.object(attention, "processors_of", return_value=128),
+        mock.patch.object(trial, "admit"),
         chosen("triton"),
         warnings.catch_warnings(),
     ):

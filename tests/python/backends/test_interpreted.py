@@ -16,11 +16,7 @@ pytestmark = pytest.mark.skipif(not gpus.TRITON, reason="runs within test_choice
 
 @pytest.fixture(params=[*(x for x in ARCHITECTURES if x != "interpreter"), "unknown"])
 def chip(request, gpu, monkeypatch):
-    monkeypatch.setitem(
-        ARCHITECTURES,
-        "interpreter",
-        ARCHITECTURES.get(request.param, SAFE)._replace(on_trial=False),
-    )
+    monkeypatch.setitem(ARCHITECTURES, "interpreter", ARCHITECTURES.get(request.param, SAFE))
 
 
 def test_decode_in_the_tiles_of(chip):
@@ -56,6 +52,7 @@ def test_more_sequences_than_one_scan_takes(gpu):
 
 def test_doctor_says_what_runs_where(gpu, monkeypatch, capsys):
     monkeypatch.setattr(doctor, "CHECKS", {x: doctor.CHECKS[x] for x in ("merge_states", "mrope")})
+    monkeypatch.setattr(doctor, "TILE_CHECKS", {})
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out
     assert "On cpu, Triton: bmm_transpose, bmm_transpose_fp8, merge_states, " in output

@@ -1,7 +1,6 @@
 """The Triton back end. Its functions take a `torch.ops.latenta` schema's arguments, checked."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -10,10 +9,10 @@ import torch
 import triton
 from torch import Tensor
 
-from latenta._core.library import argument_names
-from latenta.backends import pytorch
+from latenta._core.library import by_name
+from latenta.backends import native, pytorch
 from latenta.backends.operands import cache_of
-from latenta.backends.triton import attention, cache, launch, merge, options, products, trial
+from latenta.backends.triton import attention, cache, launch, merge, options, products, samples, trial
 from latenta.cache.paged import LatentCache
 
 __all__ = ["OPERATORS", "launch", "options", "triton"]
@@ -22,22 +21,33 @@ if launch.INTERPRETED:
     import_module("latenta.backends.triton.interpreter").correct()
 
 
+def _copied(named: samples.Named, device: torch.device) -> samples.Named:
+    """An argument that is given twice stays one tensor."""
+    copies: dict[int, Tensor] = {}
+
+    def copy(x: Any) -> Any:
+        if isinstance(x, list):
+            return [copy(each) for each in x]
+        return copies.setdefault(id(x), x.to(device, copy=True)) if isinstance(x, Tensor) else x
+
+    return {name: copy(x) for name, x in named.items()}
+
+
 def _guarded(op: str, kernel: Callable[..., None]) -> Callable[..., None]:
     """For an operator that writes only `out` and `lse`."""
     plain = pytorch.OPERATORS[op]
 
-    def results(function: Callable[..., None], args: tuple[Any, ...]) -> list[Tensor]:
-        named = dict(zip(argument_names(op), args, strict=True))
-        fresh = {x: torch.full_like(named[x], torch.nan) for x in ("out", "lse") if x in named}
-        function(*(named | fresh).values())
-        return list(fresh.values())
+    def both(args: tuple[Any, ...], waiting: samples.Named) -> tuple[trial.Pairs, Any]:
+        real = by_name(op, args)
+        expected = samples.SAMPLES[op](real, waiting, samples.Sample())
+        got = _copied(expected, real["out"].device)
+        native.run_portable(op, [expected[name] for name in real])
+        kernel(*(got[name] for name in real))
+        pairs = [(got[name].cpu(), expected[name]) for name in ("out", "lse") if name in real]
+        return pairs, samples.rounding_of(real)
 
     def run(*args: Any) -> None:
-        def both() -> trial.Pairs:
-            expected = results(plain, args)
-            return list(zip(results(kernel, args), expected, strict=True))
-
-        trial.guarded(op, partial(kernel, *args), partial(plain, *args), both)
+        trial.guarded(op, partial(kernel, *args), partial(plain, *args), partial(both, args))
 
     return run
 
@@ -45,26 +55,19 @@ def _guarded(op: str, kernel: Callable[..., None]) -> Callable[..., None]:
 def _write_rows(
     latent: Tensor, rope: Tensor, target: LatentCache, slots: Tensor, *rest: Any
 ) -> None:
+    def written(write: Callable[..., None], device: torch.device) -> list[Tensor]:
+        *rows, fresh, own = samples.rows_to_write(latent, rope, target, slots, device)
+        write(*rows, fresh, own, *rest)
+        return [x.cpu() for x in (fresh.latent, fresh.rope, fresh.scale) if x is not None]
+
+    def both(waiting: samples.Named) -> tuple[trial.Pairs, None]:
+        # No portable kernel writes alone with Ascend's rounding, so PyTorch does, on the CPU.
+        expected = written(pytorch.cache.write_rows, torch.device("cpu"))
+        return list(zip(written(cache.write_rows, slots.device), expected, strict=True)), None
+
     writers = cache.write_rows, pytorch.cache.write_rows
-
-    def written(write: Callable[..., None]) -> list[Tensor]:
-        """Two pages with every other slot written, so that a stray write shows."""
-        pages = {name: getattr(target, name) for name in ("latent", "rope", "scale")}
-        fresh: dict[str, Any] = {
-            name: x if x is None else torch.zeros_like(x[:2], memory_format=torch.contiguous_format)
-            for name, x in pages.items()
-        }
-        if target.static_scale:
-            fresh["scale"] = pages["scale"].expand(target.pages, target.page_size, -1)[:2]
-        own = torch.arange(len(slots), dtype=slots.dtype, device=slots.device) * 2
-        own = own.where(own < min(target.pages, 2) * target.page_size, -1)
-        write(latent, rope, replace(target, **fresh), own, *rest)
-        return [x for x in fresh.values() if x is not None]
-
     kernel, plain = (partial(write, latent, rope, target, slots, *rest) for write in writers)
-    trial.guarded(
-        "write_cache", kernel, plain, lambda: list(zip(*map(written, writers), strict=True))
-    )
+    trial.guarded("write_cache", kernel, plain, both)
 
 
 def _write_cache(

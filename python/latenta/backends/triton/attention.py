@@ -13,6 +13,7 @@ from latenta.backends.triton.attention_kernel import attention_kernel
 from latenta.backends.triton.launch import block, count, launch, options_of, processors_of
 from latenta.backends.triton.merge import merge_stack
 from latenta.backends.triton.options import Options, Tile
+from latenta.backends.triton.trial import waiting_launch
 from latenta.cache.nz import by_strip
 
 SHORTEST_SPLIT = 256  # Keys
@@ -157,6 +158,8 @@ def _attend(
     reach = min(keys.room, window or keys.room)
     splits = min(2 * processors_of(q.device) // programs, reach // SHORTEST_SPLIT)
     splits = 1 if batch_invariant else max(splits, 1)
+    if (waiting := waiting_launch()) is not None:  # A sample is split if the real call is.
+        splits = 1 if waiting["sums"] is None else 2
 
     means, tops, sums = out[None], lse[None], None
     if splits > 1:

@@ -82,9 +82,10 @@ def launch(kernel: Any, like: Tensor, programs: int, tile: Tile | None, **argume
             arguments[name] = x.view(torch.uint8)  # Not every chip has these types.
     arguments |= {"programs": programs, "looped": not options.gathers}
     if "wide" in kernel.arg_names:
-        arguments["wide"] = options.gathers or any(map(_is_large, arguments.values()))
-    if options.on_trial:
-        trial.admit(kernel, like.device, arguments)
+        # A sample is small, so it takes this from the launch for which it stands.
+        is_wide = options.gathers or (trial.waiting_launch() or {}).get("wide", False)
+        arguments["wide"] = is_wide or any(map(_is_large, arguments.values()))
+    trial.admit(kernel, like.device, arguments)
     if not options.gathers:
         grid = min(programs, processors_of(like.device, tile is not None))
     elif tile is not None:

@@ -24,7 +24,6 @@ class Options(NamedTuple):
     # Whether it runs any grid, address and mask well. If not, the grid is its cores, a tile's rows
     # lie at one stride, its keys in one page, and its offsets in 32 bits.
     gathers: bool = True
-    on_trial: bool = False  # See trial.py
 
 
 # gfx950 takes no kpack but 1.
@@ -61,7 +60,6 @@ ARCHITECTURES = {
         Tile(16, 32, 128),
         Tile(32, 64, 32),
         gathers=False,
-        on_trial=True,
     ),
     # It pays by the step, whatever its size.
     "interpreter": Options(

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import latenta
-from gpus import EMULATED, emulator
+from gpus import EMULATED, emulator, needs_emulation
 from latenta import LatentCache, Projection, quantization, reference
 from latenta.models.synthetic import LayerShape, Random
 from preprocessing import assert_as_accurate_as_unfused
@@ -46,6 +46,7 @@ def on_tensor_cores(card=(4, 227), used=True):
         return
     device = emulator.runtime.device
     device.multiprocessors, device.shared_per_block = card[0], card[1] << 10
+    device.major = 9 if card[1] == 227 else 8
     device.shared_per_multiprocessor = (card[1] + 1) << 10
     before = emulator.settings.statistics.mma
     yield
@@ -182,6 +183,42 @@ def test_a_deep_product_is_not_worn_down_by_truncation(tokens, dense_along_k):
     with on_tensor_cores((1, 227)):
         out = latenta.bmm_transpose(a, b, out_dtype=torch.float32)
     assert_accurate(out, reference.bmm_transpose(a, b))
+
+
+@pytest.mark.parametrize("shared", [163, 227], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize("heads", [1, 2], ids=["cuBLAS", "own"])
+@pytest.mark.parametrize("depth", [256, 512, 2048, 4096])
+def test_terms_of_one_sign_keep_the_bound_in_float32(depth, heads, shared):
+    random = Random(torch.float16)
+    a, b = random.normal(65, heads, depth).abs(), random.normal(heads, 32, depth).abs().mT
+    # The worst case: after the first term, each is just too small to count on sm_80.
+    a[0], b[:, :, 0] = 2**-12, 2**-12 * 0.999
+    a[0, :, 0] = b[:, 0, 0] = 1
+    b[:, 0, 1:] = 0
+    with on_tensor_cores((1, shared), used=heads > 1):
+        out = latenta.bmm_transpose(a, b, out_dtype=torch.float32)
+    assert_accurate(out, reference.bmm_transpose(a, b))
+
+
+@pytest.mark.parametrize("depth", [16384, 32768])
+def test_terms_of_one_sign_keep_the_bound_in_float16(depth):
+    random = Random(torch.float16)
+    a, b = random.normal(64, 1, depth).abs(), random.normal(1, 32, depth, std=0.1).abs().mT
+    with on_tensor_cores((1, 163), used=False):
+        out = latenta.bmm_transpose(a, b)
+    assert_accurate(out, reference.bmm_transpose(a, b))
+
+
+@needs_emulation
+@pytest.mark.parametrize("heads", [1, 2], ids=["cuBLAS", "own"])
+@pytest.mark.parametrize(("shared", "kept"), [(163, 0), (227, 2**-21)], ids=["sm_80", "sm_90"])
+def test_the_emulation_truncates_each_product_as_that_hardware_does(shared, kept, heads):
+    """Beside 1, a term of 2^-25 is dropped on Ampere, and kept on Hopper."""
+    a, b = torch.zeros(64, heads, 32).half(), torch.full((heads, 32, 8), 2**-13).half()
+    a[:, :, 16:], a[:, :, 0], b[:, 0] = 2**-12, 1, 1
+    with on_tensor_cores((1, shared), used=heads > 1):
+        out = latenta.bmm_transpose(a, b, out_dtype=torch.float32)
+    assert out.unique().tolist() == [1 + kept]
 
 
 @fewer

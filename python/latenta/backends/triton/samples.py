@@ -1,0 +1,202 @@
+"""Small calls on the CPU, with made-up inputs, that need the same kernels as a real call.
+
+They keep its dtypes, its widths and the order of its axes in memory, and read none of its values.
+So a warm-up on zeros or on padding checks a kernel as well as any other call does.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latenta.backends.operands import cache_of
+from latenta.cache.paged import LatentCache
+
+Named = dict[str, Any]
+
+KEYS = 200  # Besides the new tokens: several tiles, in each of two splits
+
+
+class Sample:
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+
+    def fill(self, x: Tensor, size: float = 1) -> Tensor:
+        """With numbers of either sign. 8-bit codes are about 50."""
+        numbers = torch.rand(x.shape, generator=self._generator, dtype=torch.float32, device="cpu")
+        return x.copy_((2 * numbers - 1) * (100 if x.itemsize == 1 else size))
+
+    def fill_scales(self, x: Tensor) -> Tensor:
+        return self.fill(x, 0.005).add_(0.01)
+
+    def values(self, like: Tensor | None, *sizes: int | None) -> Any:
+        """`sizes` replace those of the first axes; None keeps one."""
+        return None if like is None else self.fill(blank(like, *sizes))
+
+    def scales(self, like: Tensor | None, *sizes: int | None) -> Any:
+        return None if like is None else self.fill_scales(blank(like, *sizes))
+
+
+def blank(like: Tensor, *sizes: int | None) -> Tensor:
+    """Dense zeros, with the later axes in the order that they have in memory."""
+    shape = [own if new is None else new for own, new in zip(like.shape, sizes, strict=False)]
+    shape += like.shape[len(sizes) :]
+    # An axis that is broadcast goes outside, so that the dense one stays last.
+    order = sorted(range(1, like.dim()), key=lambda axis: -(like.stride(axis) or math.inf))
+    if like.dim() > 1 and like.shape[-1] <= 1:
+        order.sort(key=lambda axis: axis == like.dim() - 1)
+    return torch.empty_permuted(shape, (0, *order), dtype=like.dtype, device="cpu").zero_()
+
+
+def _indices(like: Tensor | None, entries: Sequence[Any]) -> Tensor | None:
+    return None if like is None else torch.tensor(entries, dtype=like.dtype, device="cpu")
+
+
+def _result(like: Tensor, *sizes: int) -> Tensor:
+    return blank(like, *sizes).fill_(math.nan)
+
+
+class _Batch:
+    """Two sequences, whose queries give the kernel's tile the height that it has in `launch`."""
+
+    def __init__(self, real: Named, launch: Named) -> None:
+        order, height, group = (launch.get(name) for name in ("order", "height", "group"))
+        queries = 1
+        if real["cu_seqlens_q"] is not None and height and group:
+            queries = {"both": max(height // group, 1), "one head": height}.get(str(order), 1)
+            queries = max(queries, group + 1) if order == "one head" else queries
+        self.real, self.tokens = real, 2 * queries
+        self.offsets = [0, self.tokens - max(queries // 2, 1), self.tokens]
+        self.lengths = [KEYS + self.tokens, 37 + queries]
+
+    def pages(self, page_size: int) -> tuple[int, Named]:
+        """How many pages the cache needs, and the arguments that point to them."""
+        count = -(-self.lengths[0] // page_size)
+        table = [list(reversed(range(count))), list(range(count))]
+        return count, {
+            "block_table": _indices(self.real["block_table"], table),
+            "seq_lens": _indices(self.real["seq_lens"], self.lengths),
+        }
+
+    def arguments(self, sample: Sample, query: str) -> Named:
+        """Those that all attention operators have."""
+        real, tokens, longest = self.real, self.tokens, self.lengths[0]
+        places, hide = range(tokens), real["hide"]
+        if hide is not None:
+            hide = sample.fill(torch.empty(2, tokens, longest, device="cpu")).gt(0.7).to(hide.dtype)
+        return real | {
+            **{name: sample.values(real[name], tokens) for name in (query, "q_rope")},
+            **{name: _result(real[name], tokens) for name in ("out", "lse")},
+            "cu_seqlens_q": _indices(real["cu_seqlens_q"], self.offsets),
+            "scale": 4 / math.sqrt(max(real[query].shape[2], 16)),
+            "visible": _indices(real["visible"], [19 if t % 2 else longest for t in places]),
+            "first_visible": _indices(real["first_visible"], [2 + t % 5 for t in places]),
+            "sink": sample.values(real["sink"]),
+            "window": real["window"] and KEYS - 9,
+            "hide": hide,
+        }
+
+
+def _mla_decode(real: Named, launch: Named, sample: Sample) -> Named:
+    batch = _Batch(real, launch)
+    pages, named = batch.pages(real["cache_latent"].shape[1])
+    names = "cache_latent", "cache_rope", "cache_scale"
+    named |= {name: None if real[name] is None else blank(real[name], pages) for name in names}
+    named["static_scale"] = static = real["static_scale"]
+    if static is not None:
+        named["static_scale"] = sample.scales(static, *[pages] * (static.dim() == 3))
+    tensors = (named[name] for name in (*names, "static_scale"))
+    cache = cache_of(*tensors, real["entry"])  # type: ignore[call-arg]
+    sample.fill(cache.latent)
+    sample.fill(cache.rope)
+    if cache.scale is not None and static is None:
+        sample.fill_scales(cache.scale)
+    named |= {"q_scale": sample.scales(real["q_scale"], batch.tokens), "integer_products": False}
+    return batch.arguments(sample, "q_latent") | named
+
+
+def _paged_attention(real: Named, launch: Named, sample: Sample) -> Named:
+    batch = _Batch(real, launch)
+    pages, named = batch.pages(real["k_cache"].shape[1])
+    named |= {x: sample.values(real[x], pages) for x in ("k_cache", "v_cache", "rope_cache")}
+    if real["v_cache"] is real["k_cache"]:
+        named["v_cache"] = named["k_cache"]
+    return batch.arguments(sample, "q") | named
+
+
+def _varlen_attention(real: Named, launch: Named, sample: Sample) -> Named:
+    batch = _Batch(real, launch)
+    longest, total = batch.lengths[0], sum(batch.lengths)
+    sizes = (total,) if real["k_lens"] is None else (2, None, longest + 3)
+    return batch.arguments(sample, "q") | {
+        **{name: sample.values(real[name], *sizes) for name in ("k", "v", "k_rope")},
+        "cu_seqlens_k": _indices(real["cu_seqlens_k"], [0, longest, total]),
+        "k_lens": _indices(real["k_lens"], batch.lengths),
+        "k_starts": _indices(real["k_starts"], [3, 1]),
+    }
+
+
+def _merge_states(real: Named, launch: Named, sample: Sample) -> Named:
+    sizes = launch["height"] + 1, 2
+    # From the third on, states are one stack of any length.
+    places = [*range(len(real["outs"])), *[-1] * (len(real["outs"]) == 3)]
+    return {
+        **{x: [sample.values(real[x][i], *sizes) for i in places] for x in ("outs", "lses")},
+        **{name: _result(real[name], *sizes) for name in ("out", "lse")},
+        "sink": sample.values(real["sink"], 2),
+    }
+
+
+def _product(real: Named, launch: Named, sample: Sample) -> Named:
+    tokens, height = len(real["a"]), launch["height"]
+    sizes = height + 3 * (tokens > height), min(real["a"].shape[1], 2)
+    named = real | {
+        "a": sample.values(real["a"], *sizes),
+        "b": sample.values(real["b"], sizes[1]),
+        "bias": sample.values(real["bias"], sizes[1]),
+        "out": _result(real["out"], *sizes),
+    }
+    if "b_scale" in real:
+        named["b_scale"] = sample.scales(real["b_scale"], sizes[1])
+    return named
+
+
+# Each takes the real call's arguments, and those of its launch. It gives the sample's arguments.
+SAMPLES: dict[str, Callable[[Named, Named, Sample], Named]] = {
+    "mla_decode": _mla_decode,
+    "paged_attention": _paged_attention,
+    "varlen_attention": _varlen_attention,
+    "merge_states": _merge_states,
+    "bmm_transpose": _product,
+    "bmm_transpose_fp8": _product,
+}
+
+
+def rounding_of(real: Named) -> torch.dtype | None:
+    """The dtype to which a kernel may round on the way to its result."""
+    dtype: torch.dtype | None = None
+    if real.get("round_probabilities"):
+        dtype = real["q" if "q" in real else "q_rope"].dtype
+    if real.get("round_to_bias") and real["bias"] is not None:
+        dtype = real["bias"].dtype
+    return dtype
+
+
+def rows_to_write(
+    latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor, device: torch.device
+) -> tuple[Tensor, Tensor, LatentCache, Tensor]:
+    """Into empty pages, with gaps between the slots, so that a stray write shows."""
+    sample, pages = Sample(), max(-(-12 // cache.page_size), 2)
+    scale = None if cache.scale is None else blank(cache.scale, pages)
+    if scale is not None and cache.static_scale:
+        sample.fill_scales(scale)
+    target = LatentCache(
+        *(blank(x, pages).to(device) for x in (cache.latent, cache.rope)),
+        None if scale is None else scale.to(device),
+        static_scale=cache.static_scale,
+        nz=cache.nz,
+    )
+    own = torch.tensor([6, -1, 0, pages * cache.page_size - 1, 3], dtype=slots.dtype, device=device)
+    return sample.values(latent, 5).to(device), sample.values(rope, 5).to(device), target, own
