@@ -16,7 +16,7 @@ void translate(const std::exception_ptr& thrown, void* wrong_kernel) {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
     const std::array types{PyExc_ValueError, PyExc_TypeError, PyExc_RuntimeError,
- static_cast<PyObject*>(wrong_kernel)};
+                           static_cast<PyObject*>(wrong_kernel)};
     PyErr_SetString(types.at(static_cast<std::size_t>(error.kind())), error.what());
   }
 }

@@ -58,6 +58,9 @@ foreach(source IN LISTS sources)
   endif()
 endforeach()
 
+# It fills and compares tensors element by element, also in a build that is not optimised.
+set_source_files_properties(core/sample.cpp PROPERTIES COMPILE_OPTIONS -O2)
+
 target_compile_features(latenta PUBLIC cxx_std_20)
 target_include_directories(latenta
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>

@@ -156,9 +156,8 @@ TensorView Sample::changed(const TensorView& input) {
 void Sample::allow(double share) { slack_ = std::max(slack_, share); }
 
 bool Sample::agrees_with(const Sample& expected) const {
-  return std::ranges::equal(results_, expected.results_, [&](const auto& a, const auto& b) {
-    return rows_agree(a, b, slack_);
-  });
+  return std::ranges::equal(results_, expected.results_,
+                            [&](const auto& a, const auto& b) { return rows_agree(a, b, slack_); });
 }
 
 }  // namespace latenta

@@ -81,7 +81,8 @@ class Sample {
   /// An input that the kernel changes, and that is compared too.
   TensorView changed(const TensorView& input);
 
-  /// For a call that rounds on its way: results may differ by this further share of a row's largest.
+  /// For a call that rounds on its way: results may differ by this further share of a row's
+  /// largest.
   void allow(double share);
 
   /// Runs a kernel with a workspace in the sample's memory.

@@ -133,7 +133,8 @@ class Comparison {
       compare(&KernelTable::read_cache, {cache, kIndices, values, values});
     }
     for (const Pairing pairing : {Pairing::kHalves, Pairing::kAdjacent}) {
-      MropeArgs rotation{.q = values, .positions = kIndices, .cos_sin = kFloats, .pairing = pairing};
+      MropeArgs rotation{
+          .q = values, .positions = kIndices, .cos_sin = kFloats, .pairing = pairing};
       compare(&KernelTable::mrope, rotation);
       rotation.q_norm = {values};
       compare(&KernelTable::norm_rope, rotation);

@@ -121,13 +121,12 @@ bool multiply_with_cublas(const Gpu& gpu, const Matmul& matmul, const TensorView
   try {
     if (given.workspace != nullptr)
       cublas.call("cublasSetWorkspace_v2", given.workspace, given.workspace_bytes);
-    status =
-        cublas.call("cublasGemmEx", dense_along_k ? kTransposed : kAsStored, kAsStored,
-                    static_cast<int>(columns), static_cast<int>(tokens), static_cast<int>(depth),
-                    static_cast<const void*>(&one), static_cast<const void*>(b.data),
-                    code_of(b.dtype), b_step, static_cast<const void*>(a.data), code_of(a.dtype),
-                    a_step, static_cast<const void*>(&zero), out.data, code_of(out.dtype),
-                    out_step, kComputeFloat32, kDefaultAlgorithm);
+    status = cublas.call(
+        "cublasGemmEx", dense_along_k ? kTransposed : kAsStored, kAsStored,
+        static_cast<int>(columns), static_cast<int>(tokens), static_cast<int>(depth),
+        static_cast<const void*>(&one), static_cast<const void*>(b.data), code_of(b.dtype), b_step,
+        static_cast<const void*>(a.data), code_of(a.dtype), a_step, static_cast<const void*>(&zero),
+        out.data, code_of(out.dtype), out_step, kComputeFloat32, kDefaultAlgorithm);
   } catch (const Error&) {
     restore();
     throw;

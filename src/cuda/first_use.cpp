@@ -101,12 +101,14 @@ class TrialStream {
     // Such a handle may hold a workspace of the caller's, which another stream would drop.
     if (cublas.handle != nullptr && cublas.workspace == nullptr) {
       if (!gpu.is_capturing()) return;
-      throw Error(Error::Kind::kValue,
-                  message(gpu.op(),
- ": context.cublas must give a workspace, or the call must run once before "
-                          "it is captured"));
+      throw Error(
+          Error::Kind::kValue,
+          message(gpu.op(),
+                  ": context.cublas must give a workspace, or the call must run once before "
+                  "it is captured"));
     }
-    require(gpu.op(), "making a stream", cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+    require(gpu.op(), "making a stream",
+            cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
   }
 
   ~TrialStream() {
@@ -123,7 +125,8 @@ class TrialStream {
     std::string problem;
     std::exception_ptr other;
     try {
-      launches({.stream = stream_, .cublas = [&] { return Cublas{cublas_.handle, cublas_.library}; }});
+      launches(
+          {.stream = stream_, .cublas = [&] { return Cublas{cublas_.handle, cublas_.library}; }});
     } catch (const Error& error) {
       problem = error.what();
     } catch (...) {
@@ -190,10 +193,11 @@ void require_agreement(const EntryCall& call, const Script& script, const Launch
     return std::ranges::find(verdict->kernels, kernel) != verdict->kernels.end();
   });
   if (verdict->problem.empty() && covered) return;
-  throw Error(Error::Kind::kWrongKernel,
-              message(launch.op, ": the CUDA kernel ", name_of(call, script), " on cuda:",
-                      launch.device_index, " ",
-                      verdict->problem.empty() ? "was not reached by its check" : verdict->problem));
+  throw Error(
+      Error::Kind::kWrongKernel,
+      message(launch.op, ": the CUDA kernel ", name_of(call, script),
+              " on cuda:", launch.device_index, " ",
+              verdict->problem.empty() ? "was not reached by its check" : verdict->problem));
 }
 
 }  // namespace

@@ -39,7 +39,8 @@ const Kernel<Args>* checked(const char* entry, const Kernel<Args>& /*deduced*/) 
       sample.run<Args>(*(portable_kernels().*kEntry), sample_of(args, sample));
     };
     require_agreement(
-        {name, form.form(), [&](const Launch& own) { kKernel.run(args, own); }, run_sample}, launch);
+        {name, form.form(), [&](const Launch& own) { kKernel.run(args, own); }, run_sample},
+        launch);
     if (!only_checking) kKernel.run(args, launch);
   };
   static const Kernel<Args> kernel{run, kKernel.workspace_size};

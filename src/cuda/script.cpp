@@ -20,8 +20,9 @@ thread_local Replay* replaying = nullptr;
 }  // namespace
 
 bool Script::uses_cublas() const {
-  return std::ranges::any_of(
-      steps, [](const Step& step) { return step.decision == Decision::kCublas && step.value != 0; });
+  return std::ranges::any_of(steps, [](const Step& step) {
+    return step.decision == Decision::kCublas && step.value != 0;
+  });
 }
 
 std::vector<Script> record(const std::function<void()>& call) {

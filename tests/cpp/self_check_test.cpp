@@ -12,7 +12,8 @@ namespace {
 
 TEST(SelfCheck, EverySetThatCanRunPassesIt) {
   for (const Candidate& set : candidates()) {
-    EXPECT_TRUE(!set.supported() || kernels_agree(*set.table, portable_kernels())) << set.table->name;
+    EXPECT_TRUE(!set.supported() || kernels_agree(*set.table, portable_kernels()))
+        << set.table->name;
   }
   std::cout << "By default: " << first_trusted(candidates()).name << '\n';
 }
@@ -63,8 +64,8 @@ bool notices_broken_tiles(std::function<bool(const Args&)> is_meant) {
   return !kernels_agree(table, portable_kernels());
 }
 
-#define EXPECT_NOTICED(Args, entry, condition)                             \
-  EXPECT_TRUE((notices_broken_tiles<Args, &KernelTable::entry>(            \
+#define EXPECT_NOTICED(Args, entry, condition)                  \
+  EXPECT_TRUE((notices_broken_tiles<Args, &KernelTable::entry>( \
       [&]([[maybe_unused]] const Args& args) { return (condition); })))
 
 TEST(SelfCheck, NoticesBrokenTilesOnEveryPathThatUsesThem) {

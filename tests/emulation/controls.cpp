@@ -36,7 +36,9 @@ namespace {
 std::vector<std::string> unused_tiles() {
   using latenta::message;
   std::vector<std::string> unused;
-  const auto ran = [](int threads, int bytes) { return runtime().blocks.contains({threads, bytes}); };
+  const auto ran = [](int threads, int bytes) {
+    return runtime().blocks.contains({threads, bytes});
+  };
   for (const auto& tile : latenta::cuda::kAttentionTiles) {
     if (!ran(tile.threads(), tile.shared_bytes(2)) && !ran(tile.threads(), tile.shared_bytes(3)))
       unused.push_back(message("attention ", tile.rows(), " x ", tile.depth));

@@ -40,7 +40,8 @@ std::vector<float> gather(const void* data, int type, std::size_t step, std::siz
 }
 
 [[gnu::no_sanitize("address", "undefined")]] void multiply_floats(const float* a, const float* b,
-                                                                  int depth, int pitch, float* sums) {
+                                                                  int depth, int pitch,
+                                                                  float* sums) {
   double exact[8] = {};
   for (std::ptrdiff_t k = 0; k < depth; ++k) {
     for (int i = 0; i < 8; ++i) exact[i] += double{a[k]} * b[k * pitch + i];
@@ -104,7 +105,8 @@ int cublasGemmEx(Handle* handle, int transpose_a, int transpose_b, int m, int n,
     left.resize(left.size() + 8);
     const std::vector<float> right =
         transpose_b != 0 ? gather(b, b_type, ldb, k, n, true) : gather(b, b_type, ldb, n, k, false);
-    const auto multiply = a_type == kFloat32 ? multiply_floats : emulation::multiply_on_tensor_cores;
+    const auto multiply =
+        a_type == kFloat32 ? multiply_floats : emulation::multiply_on_tensor_cores;
     std::array<float, 8> sums{};
     for (std::ptrdiff_t j = 0; j < n; ++j) {
       for (std::ptrdiff_t i = 0; i < m; ++i) {

@@ -120,7 +120,8 @@ const char* load_matrices(const Operands& lanes);
 const char* mma(const Operands& lanes);
 const char* mma_int8(const Operands& lanes);  ///< `c` holds the bits of int32.
 
-/// sums [8] = a [depth] . b [depth, 8], of 16-bit values, as the emulated device's tensor cores sum.
+/// sums [8] = a [depth] . b [depth, 8], of 16-bit values, as the emulated device's tensor cores
+/// sum.
 void multiply_on_tensor_cores(const float* a, const float* b, int depth, int pitch, float* sums);
 
 /// To nearest, ties to even.

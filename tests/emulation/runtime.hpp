@@ -28,8 +28,8 @@ struct Runtime {
   std::set<std::uintptr_t> checked;
   std::set<std::uintptr_t> launched;
   std::set<std::pair<int, int>> blocks;  ///< Threads and shared bytes, in the caller's launches
-  int checks = 0;           ///< Each waits for its stream once
-  std::uintptr_t idle = 0;  ///< A planted fault: this kernel does nothing. kCublas is one too
+  int checks = 0;                        ///< Each waits for its stream once
+  std::uintptr_t idle = 0;       ///< A planted fault: this kernel does nothing. kCublas is one too
   bool cublas_declines = false;  ///< Outside a check
 
   /// While a graph is captured, work is recorded and not run, but for streams made meanwhile.

@@ -58,7 +58,9 @@ struct Adder {
     const Words usual = largest >= 0x1p-100F && largest <= 0x1p100F && plain == plain;
     const Floats unit = (usual ? largest : 1) / static_cast<float>(1 << bits);
     const Floats scale = 1 / unit;
-    const auto aligned = [&](Floats x) { return __builtin_convertvector(usual ? x * scale : 0, Words); };
+    const auto aligned = [&](Floats x) {
+      return __builtin_convertvector(usual ? x * scale : 0, Words);
+    };
     Words halves[2] = {aligned(sum), {}};  // Their total may not fit 32 bits.
     for (int k = 0; k < terms; ++k) halves[k % 2] += aligned(a(k) * b(k));
     const Doubles exact =
@@ -114,7 +116,8 @@ void multiply_on_tensor_cores(const float* a, const float* b, int depth, int pit
       if (first + k < depth) std::memcpy(&row, b + std::ptrdiff_t{first + k} * pitch, sizeof row);
       return row;
     };
-    sum = adder.add(sum, [&](int k) { return (first + k < depth ? a[first + k] : 0) - Floats{}; }, of_b);
+    sum = adder.add(
+        sum, [&](int k) { return (first + k < depth ? a[first + k] : 0) - Floats{}; }, of_b);
   }
   std::memcpy(sums, &sum, sizeof sum);
 }

@@ -134,7 +134,11 @@ def _prefill(random: Random, depth: int, width: int, queries: int) -> float:
 def _products(random: Random, tokens: int) -> float:
     """In every form. A GPU takes a large tile only if there are enough to keep it busy."""
     device = torch.device(random.device)
-    busy = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+    busy = (
+        torch.cuda.get_device_properties(device).multi_processor_count
+        if device.type == "cuda"
+        else 4
+    )
     columns = 128 * busy if tokens > 16 else 32
     x, plain = random.normal(tokens, 144), latenta.Projection(random.normal(columns, 144, std=0.1))
     pairs = [

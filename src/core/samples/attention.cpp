@@ -11,7 +11,9 @@ namespace {
 struct SampledBatch {
   /// `group` heads of the real call share a key. Without offsets, heads alone fill the tile.
   SampledBatch(Sample& s, const std::optional<TensorView>& real_offsets, Index real_group)
-      : group(real_offsets ? 3 : s.note(real_group > 16) ? s.extent().rows : 16),
+      : group(real_offsets              ? 3
+              : s.note(real_group > 16) ? s.extent().rows
+                                        : 16),
         tokens(real_offsets ? s.extent().rows / group + 3 : 2),
         longest(s.extent().keys),
         second(real_offsets ? std::min(longest, tokens + 70) : 21),
@@ -134,7 +136,8 @@ VarlenAttentionArgs sample_of(const VarlenAttentionArgs& real, Sample& s) {
   const auto [depth, rope] = fill_heads(real, args, s, batch);
   args.k = keys(kSampleKeyHeads, depth);
   args.v = keys(kSampleKeyHeads, s.extent().width);
-  if (real.k_rope) args.k_rope = keys(s.note(real.k_rope->shape[1] > 1) ? kSampleKeyHeads : 1, rope);
+  if (real.k_rope)
+    args.k_rope = keys(s.note(real.k_rope->shape[1] > 1) ? kSampleKeyHeads : 1, rope);
   return args;
 }
 
@@ -165,8 +168,8 @@ IndexScoresArgs sample_of(const IndexScoresArgs& real, Sample& s) {
   return {.q = s.values(real.q.dtype, {tokens, kHeads, kWidth}),
           .head_weights = s.values(real.head_weights.dtype, {tokens, kHeads}),
           .key_cache = sample_cache(real.key_cache, s, kPages, kWidth, 0, false).cache,
-          .block_table =
-              s.indices(real.block_table.dtype, {2, kPages}, [](Index i) { return i * 4 % kPages; }),
+          .block_table = s.indices(real.block_table.dtype, {2, kPages},
+                                   [](Index i) { return i * 4 % kPages; }),
           .seq_lens = s.list(real.seq_lens.dtype, {kKeys, 30}),
           .cu_seqlens_q = s.list(real.cu_seqlens_q, {0, 1, tokens}),
           .causal = s.note(real.causal),

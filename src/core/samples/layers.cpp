@@ -80,7 +80,8 @@ TokenPlacesArgs sample_of(const TokenPlacesArgs& real, Sample& s) {
   return {.seq_lens = listed(s, real.seq_lens.dtype, kStepLengths),
           .offsets = listed(s, real.offsets.dtype, kStepOffsets),
           .rules = {.rate = s.note(real.rules.rate > 0) ? 4 : 0, .window = 5, .state_room = 2},
-          .window_sizes = s.indices(real.window_sizes, {kStepTokens}, [](Index t) { return t; }),
+          .window_sizes =
+              s.indices(real.window_sizes, {kStepTokens}, [](Index t) { return t % 5 + 1; }),
           .angles = s.indices(real.angles, {kStepTokens}, [](Index t) { return 20 + t; }),
           .places = s.result(DType::kInt64, {kStepTokens, 8}),
           .entries = s.result(DType::kInt64, {3})};

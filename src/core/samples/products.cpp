@@ -31,7 +31,8 @@ Projection projection_like(const Projection& real, Sample& s, Index outputs, Ind
       .bias = s.values(real.bias, {outputs}),
       .input_scale = s.scales(real.input_scale, {1}, -5),
       .input_offset = s.values(real.input_offset, {1}, 3),
-      .int_bias = s.indices(real.int_bias, {outputs}, [](Index i) { return i * 997 % 9001 - 4500; }),
+      .int_bias =
+          s.indices(real.int_bias, {outputs}, [](Index i) { return i * 997 % 9001 - 4500; }),
       .packed = s.note(real.packed)};
   const int power = real.input_scale ? -15 : -9;
   projection.scale =
@@ -80,7 +81,9 @@ BmmTransposeFp8Args sample_of(const BmmTransposeFp8Args& real, Sample& s) {
       .a = s.values(real.a.dtype, {product_rows(s), heads, s.extent().depth}),
       .b = matrices_like(real.b, s, heads),
       .b_scale = s.scales({s.note(real.b_scale.shape[0] > 1) ? heads : 1}, -9),
-      .group_size = s.note<Index>(group % 128 == 0 ? 128 : group % 64 == 0 ? 64 : 48),
+      .group_size = s.note<Index>(group % 128 == 0  ? 128
+                                  : group % 64 == 0 ? 64
+                                                    : 48),
       .out = s.result(real.out.dtype, {product_rows(s), heads, kSampleColumns}),
       .bias = s.values(real.bias, {heads, kSampleColumns}),
       .round_to_bias = s.note(real.round_to_bias)};

@@ -57,7 +57,8 @@ SampledCache sample_cache(const LatentCache& real, Sample& s, Index pages, Index
                     .static_scale = s.note(real.static_scale),
                     .nz = s.note(real.nz && real.latent.shape[1] > 1)};
   if (s.has(real.scale) && real.scale) {
-    const Index groups = s.note(real.scale->shape[2] > 1) ? std::max<Index>(latent_dim / 128, 2) : 1;
+    const Index groups =
+        s.note(real.scale->shape[2] > 1) ? std::max<Index>(latent_dim / 128, 2) : 1;
     cache.scale = written && !cache.static_scale ? rows(DType::kFloat32, groups)
                                                  : s.scales({pages, kSamplePage, groups}, -6);
   }
@@ -65,7 +66,8 @@ SampledCache sample_cache(const LatentCache& real, Sample& s, Index pages, Index
 }
 
 TensorView sample_slots(DType dtype, Sample& s, Index tokens) {
-  return s.indices(dtype, {tokens}, [](Index t) { return t == 1 ? -1 : t * 7 % (2 * kSamplePage); });
+  return s.indices(dtype, {tokens},
+                   [](Index t) { return t == 1 ? -1 : t * 7 % (2 * kSamplePage); });
 }
 
 WriteCacheArgs sample_of(const WriteCacheArgs& real, Sample& s) {
@@ -149,7 +151,8 @@ SampledStates sample_of(const MergeStatesArgs& real, Sample& s) {
   // The result may take the place of a state.
   const bool in_place = s.note(real.lse.data == real.lses[0].data);
   args.out = s.result(real.out.dtype, {kSampleTokens, kHeads, width});
-  args.lse = in_place ? s.changed(args.lses[0]) : s.result(DType::kFloat32, {kSampleTokens, kHeads});
+  args.lse =
+      in_place ? s.changed(args.lses[0]) : s.result(DType::kFloat32, {kSampleTokens, kHeads});
   return args;
 }
 

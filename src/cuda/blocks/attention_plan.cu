@@ -199,7 +199,7 @@ LATENTA_DEVICE void number_tasks(const Attention& a, int limit, Shared& shared) 
   const int end = lesser(first + run, a.sequences);
   const auto split_sequence = [&](SequencePlan& plan) {
     return split(a, plan,
- lesser(a.batch_invariant ? invariant_limit(a, plan) : limit, a.longest_split));
+                 lesser(a.batch_invariant ? invariant_limit(a, plan) : limit, a.longest_split));
   };
   Counts through{};
   for (int b = first; b < end; ++b) {

@@ -10,7 +10,15 @@ import gpus
 import latenta
 from calls import valid_call, written
 from latenta import reference
-from latenta.backends.triton import attention, attention_kernel, cache, launch, merge, products, trial
+from latenta.backends.triton import (
+    attention,
+    attention_kernel,
+    cache,
+    launch,
+    merge,
+    products,
+    trial,
+)
 from latenta.backends.triton.options import ARCHITECTURES, options_for
 from latenta.cli.checks import TILE_CHECKS
 from latenta.models.synthetic import Random
@@ -86,7 +94,9 @@ def broken(arguments):
 )
 def test_one_that_does_not_never_reaches_a_result(monkeypatch, op, fault, reason):
     launches = watched(monkeypatch, op, fault)
-    with pytest.warns(UserWarning, match=f"Triton kernel {KERNELS[op].fn.__name__} on cpu {reason}") as seen:
+    with pytest.warns(
+        UserWarning, match=f"Triton kernel {KERNELS[op].fn.__name__} on cpu {reason}"
+    ) as seen:
         got = [results(op), results(op)]
     assert [each.category for each in seen].count(UserWarning) == launches[op] == 1
     for each in got:
@@ -118,7 +128,7 @@ def test_a_warm_up_on_zeros_checks_a_kernel_and_each_build_is_tried(monkeypatch)
 @pytest.mark.parametrize("op", ["mla_decode", "merge_states"])
 def test_both_kernels_of_a_split_call_are_checked(monkeypatch, op):
     random = Random()
-    cache, table = random.paged([600], 16, 32, 16, "fp8")
+    cache, table = random.paged([600], 16, 32, 16)
     inputs = *random.normal(1, 2, 48).split(32, 2), cache, table, torch.tensor([600])
     watched(monkeypatch, op, wrong)
     with pytest.warns(UserWarning, match="disagreed") as seen:

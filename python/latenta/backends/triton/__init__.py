@@ -12,7 +12,16 @@ from torch import Tensor
 from latenta._core.library import by_name
 from latenta.backends import native, pytorch
 from latenta.backends.operands import cache_of
-from latenta.backends.triton import attention, cache, launch, merge, options, products, samples, trial
+from latenta.backends.triton import (
+    attention,
+    cache,
+    launch,
+    merge,
+    options,
+    products,
+    samples,
+    trial,
+)
 from latenta.cache.paged import LatentCache
 
 __all__ = ["OPERATORS", "launch", "options", "triton"]

@@ -16,8 +16,6 @@ from latenta.cache.paged import LatentCache
 
 Named = dict[str, Any]
 
-KEYS = 200  # Besides the new tokens: several tiles, in each of two splits
-
 
 class Sample:
     def __init__(self) -> None:
@@ -69,7 +67,8 @@ class _Batch:
             queries = max(queries, group + 1) if order == "one head" else queries
         self.real, self.tokens = real, 2 * queries
         self.offsets = [0, self.tokens - max(queries // 2, 1), self.tokens]
-        self.lengths = [KEYS + self.tokens, 37 + queries]
+        # The first has two tiles of keys in each of two splits.
+        self.lengths = [3 * launch.get("across", 64) + 9 + self.tokens, 37 + queries]
 
     def pages(self, page_size: int) -> tuple[int, Named]:
         """How many pages the cache needs, and the arguments that point to them."""
@@ -94,7 +93,7 @@ class _Batch:
             "visible": _indices(real["visible"], [19 if t % 2 else longest for t in places]),
             "first_visible": _indices(real["first_visible"], [2 + t % 5 for t in places]),
             "sink": sample.values(real["sink"]),
-            "window": real["window"] and KEYS - 9,
+            "window": real["window"] and longest - tokens - 3,
             "hide": hide,
         }
 
