@@ -28,22 +28,22 @@ void require_agreement(const EntryCall& call, const Launch& launch);
 void forget_verdicts();
 
 /// The same kernel behind its check.
-template <const auto& kKernel, auto kEntry, typename Args>
+template <auto kKernel, auto kEntry, typename Args>
 const Kernel<Args>* checked(const char* entry, const Kernel<Args>& /*deduced*/) {
   static const char* const name = entry;
   const auto run = [](const Args& args, const Launch& launch) {
     Sample form;
     sample_of(args, form);
     const auto run_sample = [&](Sample& sample, const Launch* on_gpu) {
-      if (on_gpu != nullptr) return sample.run<Args>(kKernel, sample_of(args, sample), *on_gpu);
+      if (on_gpu != nullptr) return sample.run<Args>(*kKernel, sample_of(args, sample), *on_gpu);
       sample.run<Args>(*(portable_kernels().*kEntry), sample_of(args, sample));
     };
     require_agreement(
-        {name, form.form(), [&](const Launch& own) { kKernel.run(args, own); }, run_sample},
+        {name, form.form(), [&](const Launch& own) { kKernel->run(args, own); }, run_sample},
         launch);
-    if (!only_checking) kKernel.run(args, launch);
+    if (!only_checking) kKernel->run(args, launch);
   };
-  static const Kernel<Args> kernel{run, kKernel.workspace_size};
+  static const Kernel<Args> kernel{run, kKernel->workspace_size};
   return &kernel;
 }
 

@@ -22,7 +22,7 @@ set_target_properties(latenta_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_
 # Their constants have the names of others'.
 set_source_files_properties(compressed_test.cpp layer_test.cpp PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON)
-target_include_directories(latenta_tests PRIVATE ${PROJECT_SOURCE_DIR}/src ..)
+target_include_directories(latenta_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 if(amx IN_LIST LATENTA_MODELLED_ISAS)
   target_compile_definitions(latenta_tests PRIVATE LATENTA_AMX_IS_MODELLED)
 endif()

@@ -3,8 +3,8 @@
 #include <functional>
 #include <iostream>
 
+#include "../emulation/x86/faults.hpp"
 #include "core/instruction_sets.hpp"
-#include "emulation/x86/faults.hpp"
 #include "support.hpp"
 
 namespace latenta::test {

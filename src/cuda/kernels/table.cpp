@@ -8,7 +8,7 @@ namespace latenta {
 std::string cuda_architectures() { return LATENTA_CUDA_ARCHITECTURES; }
 
 // No kernel is in the table without its check.
-#define LATENTA_CHECKED(entry, kernel) checked<kernel, &KernelTable::entry>(#entry, kernel)
+#define LATENTA_CHECKED(entry, kernel) checked<&(kernel), &KernelTable::entry>(#entry, kernel)
 
 const KernelTable* cuda::kernels() {
   static const KernelTable kTable{

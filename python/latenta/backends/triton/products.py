@@ -138,7 +138,8 @@ def _multiply(
 
 
 def bmm_transpose(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    _multiply(a, b, None, 1024, out, bias)
+    # Tensor cores truncate each term, so a sum starts afresh before that nears the error bound.
+    _multiply(a, b, None, 256 if out.dtype == torch.float32 else 1024, out, bias)
 
 
 bmm_transpose_fp8 = _multiply
