@@ -45,7 +45,8 @@ struct SampledBatch {
     options.causal = s.note(given.causal);
     options.round_probabilities = s.note(given.round_probabilities);
     options.batch_invariant = s.note(given.batch_invariant);
-    options.integer_products = s.note(given.integer_products);
+    // A GPU multiplies floats either way.
+    options.integer_products = s.note(given.integer_products && real.out.device == Device::kCpu);
     options.max_logits = s.result(given.max_logits, {tokens, heads});
     options.sink = s.values(given.sink, {heads}, 2);
     if (s.has(given.window)) options.window = longest - 3;

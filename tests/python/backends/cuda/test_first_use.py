@@ -5,10 +5,13 @@ import os
 import signal
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from threading import Barrier
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import latenta
 from backends.cuda.test_strictness import CHECKS, SITES, unbroken
@@ -19,6 +22,7 @@ from latenta._core.library import extension
 from latenta.backends import choice, interface, native
 from latenta.cli import checks, doctor, main
 from latenta.models.synthetic import CompressedShape, LayerShape, Random
+from latenta.weights.quantization import to_fp8, to_int8, to_static_int8
 from support import assert_accurate, assert_same_bits, assert_state_accurate
 
 pytestmark = [needs_emulation, pytest.mark.usefixtures("gpu")]
@@ -141,8 +145,8 @@ def test_a_broken_instruction_gives_a_warning_and_the_right_result(site):
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
             faulthandler.disable()
             anew()
-            settings = emulator.settings
-            settings.order, settings.tracing, settings.broken = order, True, site
+            own = emulator.settings
+            own.order, own.tracing, own.broken = order, True, site
             with warnings.catch_warnings(record=True) as seen:
                 warnings.simplefilter("always")
                 check()
@@ -159,6 +163,46 @@ def test_a_broken_instruction_gives_a_warning_and_the_right_result(site):
     # Without the barrier before the plan's choice of splits, any choice is right.
     is_harmless = site.startswith("barrier attention_plan.cu") and outcomes == {0}
     assert is_harmless or outcomes - {0} in ({WARNED}, {SANITIZER}, {-signal.SIGSEGV})
+
+
+FORMS = [
+    lambda plain: plain,
+    to_fp8,
+    to_int8,
+    lambda plain: to_static_int8(plain, Random().normal(4, plain.weight.shape[1])),
+]
+
+
+@settings(max_examples=settings().max_examples // 4)
+@given(
+    forms=st.tuples(*[st.sampled_from(FORMS)] * 3, st.sampled_from(FORMS[:3])),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    quant=st.sampled_from([None, "fp8", "int8"]),
+    tokens=st.sampled_from([2, 20, 70]),
+    flags=st.tuples(*[st.booleans()] * 7),
+)
+def test_no_right_kernel_fails_its_check_in_a_mixture_of_forms(forms, dtype, quant, tokens, flags):
+    """Each stage of mla_preprocess rounds, so its check needs the most slack."""
+    rank, bias, nz, static, coded, per_channel, ascend = flags
+    random, places = Random(dtype), torch.arange(tokens)
+    emulator.runtime.device.multiprocessors = 1
+    weights = random.weights(LayerShape(32, 32 if rank else None, 2, 32, 16, 16, 16), bias=bias)
+    parts = {x: getattr(weights, x) for x in ("q_down", "q_up", "kv_down", "kv_up")}
+    changed = {x: form(parts[x]) for x, form in zip(parts, forms, strict=True) if parts[x]}
+    options = {"quant": quant, "static_scale": 0.1 if quant and static else None, "nz": nz}
+    cache = latenta.LatentCache.allocate(1, 70, latent_dim=32, rope_dim=16, dtype=dtype, **options)
+    queries = latenta.mla_preprocess(
+        random.normal(tokens, 32),
+        replace(weights, pairing="halves", **changed),
+        random.normal(70, 32 if per_channel else 16),
+        *(places, cache, places),
+        q_factors=torch.ones(2) if coded else None,
+        per_channel=per_channel,
+        ascend_rounding=ascend,
+    )
+    assert not interface.rejected
+    assert emulator.runtime.launched <= emulator.runtime.checked
+    assert queries.q_rope.isfinite().all()
 
 
 def test_a_form_is_checked_once_on_each_device():
