@@ -1,6 +1,7 @@
 // Each sample has two sequences. The first is long enough to be split, and the second fills a tile.
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "core/attention_options.hpp"
 #include "core/samples/samples.hpp"
@@ -87,17 +88,23 @@ Index group_of(const TensorView& q, Index kv_heads) {
   return q.shape[1] / std::max<Index>(kv_heads, 1);
 }
 
-/// Fills in the queries, the options and the results. Returns the widths of a key's two parts.
-template <typename Args>
-std::array<Index, 2> fill_heads(const Args& real, Args& args, Sample& s,
-                                const SampledBatch& batch) {
+/// Fills in the queries, the options and the results. Returns the keys, the values and the rope
+/// keys, which `make(heads, width)` lays out. `rope_heads` is 0 if the real call has none of those.
+template <typename Args, typename Make>
+std::tuple<TensorView, TensorView, Sample::Optional> fill_heads(const Args& real, Args& args,
+                                                                Sample& s,
+                                                                const SampledBatch& batch,
+                                                                Index rope_heads,
+                                                                const Make& make) {
   const Index heads = kSampleKeyHeads * batch.group;
   const Index depth = s.extent().depth;
   const Index rope = real.q_rope ? 32 : 0;
   args.q = s.values(real.q.dtype, {batch.tokens, heads, depth - rope});
   args.q_rope = s.values(real.q_rope, {batch.tokens, heads, rope});
   batch.finish(real, args, s, heads, depth, s.extent().width, real.q.dtype);
-  return {depth - rope, rope};
+  return {make(kSampleKeyHeads, depth - rope), make(kSampleKeyHeads, s.extent().width),
+          real.q_rope ? Sample::Optional(make(s.note(rope_heads > 1) ? kSampleKeyHeads : 1, rope))
+                      : std::nullopt};
 }
 
 }  // namespace
@@ -134,11 +141,8 @@ VarlenAttentionArgs sample_of(const VarlenAttentionArgs& real, Sample& s) {
     return args.k_lens ? s.values(real.q.dtype, {2, heads, batch.longest + 3, width})
                        : s.values(real.q.dtype, {packed, heads, width});
   };
-  const auto [depth, rope] = fill_heads(real, args, s, batch);
-  args.k = keys(kSampleKeyHeads, depth);
-  args.v = keys(kSampleKeyHeads, s.extent().width);
-  if (real.k_rope)
-    args.k_rope = keys(s.note(real.k_rope->shape[1] > 1) ? kSampleKeyHeads : 1, rope);
+  std::tie(args.k, args.v, args.k_rope) =
+      fill_heads(real, args, s, batch, real.k_rope ? real.k_rope->shape[1] : 0, keys);
   return args;
 }
 
@@ -151,11 +155,8 @@ PagedAttentionArgs sample_of(const PagedAttentionArgs& real, Sample& s) {
   const auto pages = [&](Index heads, Index width) {
     return s.values(real.q.dtype, {batch.pages, heads, kSamplePage, width}).transpose(1, 2);
   };
-  const auto [depth, rope] = fill_heads(real, args, s, batch);
-  args.k_cache = pages(kSampleKeyHeads, depth);
-  args.v_cache = pages(kSampleKeyHeads, s.extent().width);
-  if (real.rope_cache)
-    args.rope_cache = pages(s.note(real.rope_cache->shape[2] > 1) ? kSampleKeyHeads : 1, rope);
+  std::tie(args.k_cache, args.v_cache, args.rope_cache) =
+      fill_heads(real, args, s, batch, real.rope_cache ? real.rope_cache->shape[2] : 0, pages);
   return args;
 }
 

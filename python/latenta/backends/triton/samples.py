@@ -42,7 +42,8 @@ def blank(like: Tensor, *sizes: int | None) -> Tensor:
     shape = [own if new is None else new for own, new in zip(like.shape, sizes, strict=False)]
     shape += like.shape[len(sizes) :]
     # An axis that is broadcast goes outside, so that the dense one stays last.
-    order = sorted(range(1, like.dim()), key=lambda axis: -(like.stride(axis) or math.inf))
+    strides = like.stride()
+    order = sorted(range(1, like.dim()), key=lambda axis: -(strides[axis] or math.inf))
     if like.dim() > 1 and like.shape[-1] <= 1:
         order.sort(key=lambda axis: axis == like.dim() - 1)
     return torch.empty_permuted(shape, (0, *order), dtype=like.dtype, device="cpu").zero_()
@@ -192,7 +193,8 @@ def rows_to_write(
     if scale is not None and cache.static_scale:
         sample.fill_scales(scale)
     target = LatentCache(
-        *(blank(x, pages).to(device) for x in (cache.latent, cache.rope)),
+        blank(cache.latent, pages).to(device),
+        blank(cache.rope, pages).to(device),
         None if scale is None else scale.to(device),
         static_scale=cache.static_scale,
         nz=cache.nz,
