@@ -97,10 +97,28 @@ struct StepCall : WeightsCall {
     const auto maybe_cache = [](const CacheOperands& cache) {
       return cache.latent ? std::optional(cache.cache()) : std::nullopt;
     };
-    return {all_weights(),
-            {window_rows.cache(), maybe_cache(entries), maybe_cache(keys), state, key_state},
-            round_probabilities,
-            batch_invariant};
+    const CompressedCaches caches{window_rows.cache(), maybe_cache(entries), maybe_cache(keys),
+                                  state, key_state};
+    drop_unused_columns(caches);
+    return {all_weights(), caches, round_probabilities, batch_invariant};
+  }
+
+  /// Scratch memory follows the entry table's width. On the CPU, the lengths say how much of that
+  /// is in use. Arguments that are not sound are left to the layer's checks.
+  void drop_unused_columns(const CompressedCaches& caches) {
+    const TensorView& lengths = step.seq_lens;
+    const bool readable = lengths.device == Device::kCpu && lengths.rank == 1 &&
+                          (lengths.dtype == DType::kInt32 || lengths.dtype == DType::kInt64);
+    if (!readable || !caches.entries || !step.entry_table || step.entry_table->rank != 2) return;
+    const Index page_size =
+        std::min(caches.entries->latent.shape[1],
+                 (caches.keys ? *caches.keys : *caches.entries).latent.shape[1]);
+    if (page_size < 1 || numbers.rate < 1) return;
+    Index most = 0;
+    for (Index b = 0; b < lengths.shape[0]; ++b) most = std::max(most, index_at(lengths, b));
+    Index& columns = step.entry_table->shape[1];
+    const Index full = most / numbers.rate / page_size;
+    if (full < columns) columns = full + 1;
   }
 
   CacheOperands window_rows;

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import HealthCheck, settings
 
 import gpus
@@ -82,3 +83,11 @@ def no_grad():
 def checked_at_once(monkeypatch):
     """With this, an emulated GPU refuses all that the CPU does."""
     monkeypatch.setenv("LATENTA_CHECK", "1")
+
+
+@pytest.fixture(scope="module")
+def group_of_one():
+    """Makes this process the only rank of the default group."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()

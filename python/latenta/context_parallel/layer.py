@@ -152,6 +152,8 @@ def _select(
 ) -> Tensor:
     """The slots of those chosen keys that this rank holds."""
     (offsets, table, lengths, visible, _), shard = _decoded(batch), batch.grid.shard
+    if lengths.is_cpu and not torch.compiler.is_compiling():  # The scores are as wide as the table.
+        table = table[:, : int(lengths.max()) // batch.page_size + 1]
     scores = index_scores(q, head_weights, keys, table, lengths, cu_seqlens_q=offsets, causal=False)
     places = best_positions(world, shard, scores, topk_indices(scores, visible, top_k))
     slots = own_slots(shard, places.flatten(), table, batch.page_size, offsets * top_k)

@@ -10,7 +10,6 @@ from types import ModuleType
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import latenta
 from arguments import model_cases, vendor_cases  # noqa: F401 - they add their cases
@@ -18,7 +17,7 @@ from arguments.cases import CASES
 from arguments.changes import EQUAL, ODD, RELATIVE, WRONG, changes_of, contents_of
 from latenta.integrations import aiter, ascend, deep_gemm, flash_mla
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = pytest.mark.usefixtures("no_grad", "group_of_one")
 
 # What only latenta itself calls or fills in, and the manual leaves out
 INTERNAL = {
@@ -28,13 +27,6 @@ INTERNAL = {
     "PreparedWeights.is_of",
     *(f"context_parallel.GridBatch{x}" for x in ("", ".begin", ".all_prefilled")),
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def group_of_one():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 def parameters_of(function):

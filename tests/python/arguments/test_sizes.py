@@ -2,18 +2,29 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 import latenta
-from arguments.cases import COMPRESSED, compressed_layer, compressed_step, run_layer, varied_weights
+from arguments.cases import (
+    COMPRESSED,
+    STEP,
+    compressed_layer,
+    compressed_step,
+    run_layer,
+    sparse_weights,
+    step_of,
+    varied_weights,
+)
 from calls import valid_call
 from latenta.backends import choice
 from latenta.bench.measure import peak_memory
+from latenta.context_parallel import Grid, GridBatch
 from latenta.models.synthetic import Random
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = pytest.mark.usefixtures("no_grad", "group_of_one")
 
 
 def test_a_longest_that_would_overflow_is_refused():
@@ -54,3 +65,25 @@ def test_a_layer_takes_the_widest_window_and_chunk():
     torch.testing.assert_close(
         run_layer(widest), run_layer(latenta.MLAAttention(replace(weights, window=None)))
     )
+
+
+def widened(table):
+    return torch.nn.functional.pad(table, (0, 50_000), value=-1)
+
+
+def test_a_compressed_layers_scratch_memory_does_not_follow_a_wide_table():
+    layer, narrow, wide = compressed_layer(), compressed_step(), compressed_step()
+    batch = wide["batch"]
+    wide["batch"] = replace(batch, longest=200_000, entry_table=widened(batch.entry_table))
+    assert peak_memory(lambda: layer(**wide)) < 1.1 * peak_memory(lambda: layer(**narrow))
+    assert torch.equal(layer(**wide), layer(**narrow))
+
+
+@pytest.mark.parametrize("on_grid", [False, True], ids=["one rank", "a grid"])
+def test_a_sparse_layers_scratch_memory_does_not_follow_a_wide_table(on_grid):
+    layer, peaks = latenta.MLAAttention(sparse_weights()), []
+    build = partial(GridBatch.build, Grid()) if on_grid else latenta.Batch.build
+    for table in (STEP["block_table"], widened(STEP["block_table"])):
+        arguments = step_of(layer, build(**STEP | {"block_table": table}))
+        peaks.append(peak_memory(partial(layer, **arguments)))
+    assert peaks[1] < 1.1 * peaks[0]
