@@ -47,9 +47,11 @@ class Pipeline {
     check_values();
     if (context.check_only) return;
     std::byte* workspace = workspace_of(check, context, bytes);
-    Pipeline running(check, context, Arena(workspace).take<std::byte>(0));
-    running.end_ = workspace + bytes;
-    steps(running);
+    run_checked(check, context, [&](const Context& own) {
+      Pipeline running(check, own, Arena(workspace).take<std::byte>(0));
+      running.end_ = workspace + bytes;
+      steps(running);
+    });
   }
 
   [[nodiscard]] bool is_running() const { return base_ != nullptr; }

@@ -46,7 +46,7 @@ class _Recipe:
 
 
 def derived(make: Callable[..., Tensor], *sources: Tensor) -> Tensor:
-    """`make(*sources)`, such as a scale in float32. Unless it is a view, `refresh` recomputes it."""
+    """`make(*sources)`, such as a float32 scale. Unless it is a view, `refresh` recomputes it."""
     result = make(*sources)
     if torch.compiler.is_compiling():  # A graph computes it at each run.
         return result

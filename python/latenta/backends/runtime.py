@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from latenta._core.arguments import require
 from latenta._core.library import extension
 
 
@@ -23,6 +24,7 @@ def active_isa() -> str:
 
 def select_isa(name: str) -> None:
     """Switches the whole process to a set. Raises ValueError if it cannot run here."""
+    require("select_isa", str, name=name)
     extension.select_isa(name)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import require_count
+from latenta._core.arguments import allow, device_of, require_memory, require_size
 from latenta.models.families import family_named
 from latenta.models.settings import text_config
 from latenta.models.traits import modelling_of, require_layer
@@ -48,7 +48,11 @@ def rope_table_for(
     if family is not None and family.pairing == "none":
         raise ValueError(f"{op}: config is {config.model_type}'s, whose layers take cos_sin=None")
     positions = config.max_position_embeddings if positions is None else positions
-    require_count(op, 1, positions=positions)
+    require_size(op, 1, positions=positions)
+    require_memory(op, torch.device("cpu"), 1024 * positions, positions=positions)
+    allow(op, int, layer=layer)
+    allow(op, Mapping, learned=learned)
+    device = device_of(op, device)
     (rotary,) = (
         kind(config)
         for label, kind in modelling_of(config).items()

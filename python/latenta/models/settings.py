@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from latenta._core.errors import UnsupportedError
 from latenta._core.types import Pairing
@@ -35,7 +36,7 @@ def _as_mapping(config: Any) -> dict[str, Any]:
 
 
 def _text_settings(op: str, config: Any) -> dict[str, Any]:
-    if isinstance(config, str | PathLike):
+    if isinstance(config, str | PathLike | Tensor):
         raise TypeError(
             f"{op}: config must be a transformers configuration or the contents of a config.json, "
             f"got a {type(config).__name__}"

@@ -153,13 +153,7 @@ def faults_of(build):
                 yield f"{'.'.join(filter(None, [name, *path]))} = {change.label}: {fault}"[:250]
 
 
-UNCHECKED = pytest.mark.xfail(strict=True, reason="it does not check every argument yet")
-NOT_YET = "select_isa", "rope_table_for", "MLAWeights.from_tensors"
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[UNCHECKED] * (x in NOT_YET)) for x in CASES]
-)
+@pytest.mark.parametrize("name", CASES)
 def test_each_argument(name):
     faults = [fault for build in CASES[name] for fault in faults_of(build)]
     assert not faults, "\n".join(faults)

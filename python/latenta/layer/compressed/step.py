@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from latenta._core.arguments import allow, require, require_dtype, require_size, shape_of
