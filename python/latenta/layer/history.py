@@ -60,7 +60,7 @@ def start_progress(cache: LatentCache, allocator: int, last: int) -> dict[str, A
 
 
 def _holder(cache: LatentCache) -> Tensor:
-    return cache.latent if (entries := cache.entries) is None else entries
+    return cache.latent if cache._entries is None else cache._entries[0]
 
 
 def _written(holder: Tensor) -> dict[str, int]:

@@ -160,3 +160,14 @@ def test_no_model_in_transformers_is_left_out():
             continue
         left_out += [] if known else [family]
     assert not left_out
+
+
+@pytest.mark.parametrize("family", RECIPES)
+def test_a_call_without_no_grad_gives_the_same_logits(family, kernels):
+    ours = pair_of(family)[1]
+    inputs = prompts(ours, IMAGES[:1])
+    expected = ours(**inputs).logits
+    kernels.clear()
+    with torch.enable_grad():
+        assert_logits_close(ours(**inputs).logits, expected)
+    assert kernels["mrope"]

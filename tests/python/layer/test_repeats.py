@@ -73,6 +73,7 @@ def test_a_batch_runs_again_after_ctrl_c_anywhere():
     engine, expected = Engine(), Engine().outputs()[1]
     engine.outputs(STEPS[:1])
     batch = engine.allocator.extend(STEPS[1])
+    engine.run(batch, deepcopy(engine.caches))  # The first run of a batch has more lines.
     lines = lines_of(partial(engine.run, batch, deepcopy(engine.caches)))
     for line in random.Random(0).sample(range(lines - 1), 40):
         caches = deepcopy(engine.caches)

@@ -61,9 +61,13 @@ class _Call:
     def heads(self, hidden: Tensor, width: int) -> tuple[Tensor, ...]:
         """Queries, keys, values and any gates, each [..., heads, width]."""
         parts = [self.projected(name, hidden) for name in self.form.projections]
-        q, k, v = parts if len(parts) == 3 else parts[0].chunk(3, -1)
-        qs = q.unflatten(-1, (-1, 1 + self.form.is_gated, width)).unbind(-2)
-        return qs[0], k.unflatten(-1, (-1, width)), v.unflatten(-1, (-1, width)), *qs[1:]
+        # Autograd allows no write to the views of `chunk` or `unbind`, and `mrope` writes to these.
+        if len(parts) == 1:
+            parts = [parts[0].unflatten(-1, (3, -1)).select(-2, i) for i in range(3)]
+        q, k, v = parts
+        q = q.unflatten(-1, (-1, 1 + self.form.is_gated, width))
+        gates = [q.select(-2, 1)] if self.form.is_gated else []
+        return q.select(-2, 0), k.unflatten(-1, (-1, width)), v.unflatten(-1, (-1, width)), *gates
 
     def norms(self) -> list[HeadNorm] | None:
         """None if they must be called."""
