@@ -118,8 +118,10 @@ def compressed_step():
 
 @pytest.mark.parametrize("make", [sparse_step, compressed_step])
 def test_a_layer_finds_any_wrong_kernel_before_it_writes(make):
-    (expected,), kernels = launched_by(lambda: [make()[0]()])
+    step = make()[0]
+    (expected,), kernels = launched_by(lambda: [step()])
     for kernel in kernels:
+        anew()  # Making a batch launches kernels too.
         step, caches = make()
         before = [x.clone() for x in caches]
         anew(kernel)
@@ -128,9 +130,11 @@ def test_a_layer_finds_any_wrong_kernel_before_it_writes(make):
         assert_same_bits(caches, before)
         assert not emulator.runtime.launched
     for kernel in sorted(kernels)[::5]:
+        anew()
+        step = make()[0]
         anew(kernel)
         with pytest.warns(UserWarning, match=WRONG):
-            torch.testing.assert_close(make()[0](), expected, atol=1e-4, rtol=1e-4)
+            torch.testing.assert_close(step(), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("site", SITES)
