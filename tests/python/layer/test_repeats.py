@@ -122,8 +122,7 @@ def test_a_failed_draft_is_taken_back_and_caches_may_be_filled_by_the_caller():
     with pytest.raises(ValueError, match="hidden"):
         engine.layer(torch.ones(4, 5), COS_SIN, engine.caches, engine.allocator.extend({"a": 4}))
     engine.allocator.truncate("a", 50)
-    for own, other in zip(twin, engine.caches, strict=True):
-        getattr(own, "latent", own).copy_(getattr(other, "latent", other))
+    fill(twin, engine.caches)
     batch, expected = engine.allocator.extend(STEPS[1]), Engine().outputs()[1]
     assert torch.equal(engine.run(batch), expected)
     assert torch.equal(engine.run(batch, twin), expected)
@@ -216,3 +215,18 @@ def test_an_mla_layer_that_missed_a_step_refuses_those_sequences(quant, remedy):
             hidden[:5], layer.weights, table, missed.positions, later, missed.slots
         )
     both({"a": 2, "b": 1})
+
+
+def fill(caches, others):
+    for own, other in zip(caches, others, strict=True):
+        getattr(own, "latent", own).copy_(getattr(other, "latent", other))
+
+
+def test_the_batch_of_a_copied_allocator_is_no_repeat():
+    engine, other = Engine(), Engine()
+    engine.outputs(STEPS[:1])
+    other.layer(torch.ones(53, 48), COS_SIN, other.caches, other.allocator.extend(STEPS[0]))
+    allocator = deepcopy(engine.allocator)
+    engine.outputs(STEPS[1:2])
+    fill(engine.caches, other.caches)
+    assert torch.equal(engine.run(allocator.extend(STEPS[1])), other.outputs(STEPS[1:2])[0])

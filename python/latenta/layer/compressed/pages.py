@@ -1,5 +1,6 @@
 """A small allocator, enough to drive `CompressedAttention`."""
 
+import secrets
 from collections.abc import Hashable, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -107,7 +108,8 @@ class CompressedAllocator:
             return torch.tensor(numbers, dtype=torch.int64, device=self.device)
 
         origin = self._entries._history.add({key: self.length(key) for key in new_tokens})
-        long = [(b, *origin[:2]) for b, count in enumerate(new_tokens.values()) if count > draft]
+        mark = secrets.randbits(62), origin.number  # A copy of the allocator repeats the numbers.
+        long = [(b, *mark) for b, count in enumerate(new_tokens.values()) if count > draft]
         described: dict[str, Any] = {
             "seq_lens": tensor(lengths),
             "cu_seqlens_q": tensor([0, *accumulate(new_tokens.values())]),

@@ -62,7 +62,7 @@ class CompressedBatch:
     # What indexers have chosen, for later layers
     chosen: dict[tuple[Any, ...], Tensor] = field(default_factory=dict, repr=False)
     # An allocator's own: [M, 3], the rows of the batch with more new tokens than a state has spare
-    # rows, each with the allocator's identity and the batch's number.
+    # rows, each with two numbers that no other batch has.
     long_steps: Tensor | None = field(default=None, repr=False)
     origin: Origin | None = field(default=None, repr=False)
 
