@@ -68,6 +68,13 @@ def _written(holder: Tensor) -> dict[str, int]:
     return {"address": holder.data_ptr(), "version": version}
 
 
+def _is_blank(holder: Tensor) -> bool:
+    return (
+        not holder.is_meta
+        and not (holder.view(torch.uint8) if holder.itemsize == 1 else holder).any()
+    )
+
+
 def is_replayed(cache: LatentCache) -> bool:
     """Whether the step goes into a graph, which then runs for other batches without this code."""
     if torch.compiler.is_compiling():
@@ -82,7 +89,9 @@ class Progress:
         self._op, self._origin, self._holder = op, origin, _holder(cache)
         known, now = getattr(self._holder, _PROGRESS, {}), _written(self._holder)
         is_filled = known.get("address") == now["address"] and known["version"] != now["version"]
-        if is_filled or known.get("allocator") != origin.allocator:  # The caller answers for it.
+        if not known and origin.begun and _is_blank(self._holder):
+            known = start_progress(cache, origin.allocator, -1)
+        elif is_filled or known.get("allocator") != origin.allocator:  # The caller answers for it.
             known = start_progress(cache, origin.allocator, origin.number - 1)
         self._known: dict[str, Any] = known
 

@@ -230,3 +230,25 @@ def test_the_batch_of_a_copied_allocator_is_no_repeat():
     engine.outputs(STEPS[1:2])
     fill(engine.caches, other.caches)
     assert torch.equal(engine.run(allocator.extend(STEPS[1])), other.outputs(STEPS[1:2])[0])
+
+
+def mla_step(cache, batch):
+    draw = Random(torch.float32)
+    layer = latenta.MLAAttention(draw.weights(LayerShape(16, 8, 2, 16, 4, 4, 4)))
+    return layer(draw.normal(len(batch.slots), 16), latenta.rope_table(64, 4), cache, batch)
+
+
+def mla_caches(quant=None):
+    like = {"latent_dim": 16, "rope_dim": 4, "dtype": torch.float32, "quant": quant}
+    return [latenta.LatentCache.allocate(8, 8, **like) for _ in range(2)]
+
+
+@pytest.mark.parametrize("quant", [None, "fp8"])
+def test_an_mla_layer_that_missed_the_first_step_refuses_the_second(quant):
+    (first, later), pages = mla_caches(quant), latenta.PageAllocator(8, 8)
+    mla_step(first, prefill := pages.extend({"a": 9}))
+    expected = mla_step(first, batch := pages.extend({"a": 1}))
+    with pytest.raises(ValueError, match="must hold the 9 earlier tokens"):
+        mla_step(later, batch)
+    mla_step(later, prefill)
+    assert torch.equal(mla_step(later, batch), expected)
