@@ -17,8 +17,11 @@ from latenta.cache.paged import LatentCache
 
 # A cache's progress is kept on its tensor, so that it follows copies and pickles. It is a dict of
 # plain numbers, which `torch.load` takes: its "allocator", the "last" batch that it has begun, the
-# batches that it has "missed", and the tensor's "address" and "version" after that.
+# batches that it has "missed", and the tensor's "address" and the caller's "fills" after that.
 _PROGRESS = "_latenta_progress"
+# Caches that are views of one tensor share its version. So their storage has the version after the
+# last step of any layer, and a count of the times that something else has raised it.
+_FILLS = "_latenta_fills"
 _REMEMBERED = 256  # Batches. A missed one matters only until its sequences have been freed.
 
 Begun = deque[tuple[int, int]]  # The number and the earlier tokens of a sequence's last batches
@@ -63,9 +66,12 @@ def _holder(cache: LatentCache) -> Tensor:
     return cache.latent if cache._entries is None else cache._entries[0]
 
 
-def _written(holder: Tensor) -> dict[str, int]:
-    version = 0 if holder.is_inference() else holder._version
-    return {"address": holder.data_ptr(), "version": version}
+def _written(holder: Tensor, by_layer: bool = False) -> dict[str, int]:
+    version, storage = 0 if holder.is_inference() else holder._version, holder.untyped_storage()
+    before, fills = getattr(storage, _FILLS, (version, 0))
+    fills += version != before and not by_layer
+    setattr(storage, _FILLS, (version, fills))
+    return {"address": holder.data_ptr(), "fills": fills}
 
 
 def _is_blank(holder: Tensor) -> bool:
@@ -88,7 +94,7 @@ class Progress:
     def __init__(self, op: str, cache: LatentCache, origin: Origin) -> None:
         self._op, self._origin, self._holder = op, origin, _holder(cache)
         known, now = getattr(self._holder, _PROGRESS, {}), _written(self._holder)
-        is_filled = known.get("address") == now["address"] and known["version"] != now["version"]
+        is_filled = known.get("address") == now["address"] and known["fills"] != now["fills"]
         if not known and origin.begun and _is_blank(self._holder):
             known = start_progress(cache, origin.allocator, -1)
         elif is_filled or known.get("allocator") != origin.allocator:  # The caller answers for it.
@@ -130,6 +136,6 @@ class Progress:
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         known = self._known
-        known.update(_written(self._holder))
+        known.update(_written(self._holder, by_layer=True))
         if kind is None:
             known["missed"] = [x for x in known["missed"] if x != self._origin.number]

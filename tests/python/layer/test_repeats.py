@@ -252,3 +252,16 @@ def test_an_mla_layer_that_missed_the_first_step_refuses_the_second(quant):
         mla_step(later, batch)
     mla_step(later, prefill)
     assert torch.equal(mla_step(later, batch), expected)
+
+
+def test_caches_that_are_views_of_one_tensor_refuse_too():
+    pool, pages = torch.zeros(2, 8, 8, 20), latenta.PageAllocator(8, 8)
+    first, later = (latenta.LatentCache.from_packed(x, latent_dim=16) for x in pool)
+    mla_step(first, batch := pages.extend({"a": 3}))
+    mla_step(later, batch)
+    mla_step(first, pages.extend({"a": 6}))
+    expected = mla_step(first, batch := pages.extend({"a": 1}))
+    with pytest.raises(ValueError, match="must hold the 9 earlier tokens"):
+        mla_step(later, batch)
+    pool[1] = pool[0]
+    assert torch.equal(mla_step(later, batch), expected)
