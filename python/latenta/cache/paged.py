@@ -166,7 +166,7 @@ class LatentCache:
         )
 
         def zeros(width: int, dtype: torch.dtype) -> Tensor:
-            return torch.zeros(pages, page_size, width, dtype=dtype, device=device)
+            return versioned_zeros(pages, page_size, width, dtype=dtype, device=device)
 
         if quant is None:
             _refuse_any(op, "without quant", groups=groups, static_scale=static_scale)
@@ -393,6 +393,14 @@ class LatentCache:
             + (", nz=True" if self.nz else "")
             + (")" if self.quant is None else f", quant={self.quant!r})")
         )
+
+
+def versioned_zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Never an inference tensor, which has no version to show a layer that the caller filled it."""
+    if torch.compiler.is_compiling():
+        return torch.zeros(shape, dtype=dtype, device=device)
+    with torch.inference_mode(False):
+        return torch.zeros(shape, dtype=dtype, device=device)
 
 
 def _static_scale(op: str, given: Any, device: torch.device) -> Tensor:

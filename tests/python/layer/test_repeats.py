@@ -265,3 +265,22 @@ def test_caches_that_are_views_of_one_tensor_refuse_too():
         mla_step(later, batch)
     pool[1] = pool[0]
     assert torch.equal(mla_step(later, batch), expected)
+
+
+@pytest.mark.parametrize("quant", [None, "int8"])
+def test_the_caller_may_fill_caches_in_inference_mode(quant):
+    with torch.inference_mode():
+        (first, later), pages = mla_caches(quant), latenta.PageAllocator(8, 8)
+        for key in "ab":
+            mla_step(first, pages.extend({key: 9}))
+            for name in ("entries",) if quant else ("latent", "rope"):
+                getattr(later, name).copy_(getattr(first, name))
+            batch = pages.extend({key: 1})
+            assert torch.equal(mla_step(later, batch), mla_step(first, batch))
+
+        engine = Engine()
+        twin = engine.layer.allocate_caches(engine.allocator)
+        engine.outputs(STEPS[:1])
+        fill(twin, engine.caches)
+        batch = engine.allocator.extend(STEPS[1])
+        assert torch.equal(engine.run(batch, twin), engine.run(batch))

@@ -12,7 +12,7 @@ from latenta._core.arguments import allow, require, require_choice, require_valu
 from latenta._core.autocast import under_autocast
 from latenta._core.gradients import fail_in_backward
 from latenta.cache.entries import QUANTS
-from latenta.cache.paged import LatentCache
+from latenta.cache.paged import LatentCache, versioned_zeros
 from latenta.cache.parts import FORMATS
 from latenta.cache.rings import with_backup
 from latenta.layer.compressed.pages import CompressedAllocator
@@ -145,5 +145,5 @@ def _rows(
     if format is None or format in QUANTS:
         like: dict[str, Any] = {"dtype": dtype, "device": device, "quant": format}
         return LatentCache.allocate(pages, size, latent_dim=width, rope_dim=0, **like)
-    tensor = torch.zeros(pages, size, int(format[:3]), dtype=torch.uint8, device=device)
+    tensor = versioned_zeros(pages, size, int(format[:3]), dtype=torch.uint8, device=device)
     return LatentCache.from_parts(tensor, format, dtype=dtype)
