@@ -91,7 +91,7 @@ class MLAAttention(Shell[MLAWeights]):
         is_usual = isinstance(batch, Batch) and isinstance(cache, LatentCache)
         if not is_usual or is_replayed(cache) or batch._origin is None:
             return self._step(hidden, cos_sin, cache, batch, key_cache)
-        with Progress("MLAAttention", cache, batch._origin):
+        with Progress("MLAAttention", cache, batch._origin, any_order=True):
             return self._step(hidden, cos_sin, cache, batch, key_cache)
 
     def _step(

@@ -5,6 +5,7 @@ A step that no layer has begun is not counted, as its caller may fill the caches
 """
 
 import secrets
+import threading
 from collections import deque
 from collections.abc import Hashable, Mapping
 from itertools import takewhile
@@ -23,6 +24,7 @@ _PROGRESS = "_latenta_progress"
 # last step of any layer, and a count of the times that something else has raised it.
 _FILLS = "_latenta_fills"
 _REMEMBERED = 256  # Batches. A missed one matters only until its sequences have been freed.
+_lock = threading.RLock()  # Threads may run other sequences on one cache at once.
 
 Begun = deque[tuple[int, int]]  # The number and the earlier tokens of a sequence's last batches
 
@@ -91,14 +93,20 @@ def is_replayed(cache: LatentCache) -> bool:
 class Progress:
     """Of one cache. As a context, it stands around a layer's step on the batch of `origin`."""
 
-    def __init__(self, op: str, cache: LatentCache, origin: Origin) -> None:
+    def __init__(
+        self, op: str, cache: LatentCache, origin: Origin, *, any_order: bool = False
+    ) -> None:
         self._op, self._origin, self._holder = op, origin, _holder(cache)
-        known, now = getattr(self._holder, _PROGRESS, {}), _written(self._holder)
-        is_filled = known.get("address") == now["address"] and known["fills"] != now["fills"]
-        if not known and origin.begun and _is_blank(self._holder):
-            known = start_progress(cache, origin.allocator, -1)
-        elif is_filled or known.get("allocator") != origin.allocator:  # The caller answers for it.
-            known = start_progress(cache, origin.allocator, origin.number - 1)
+        with _lock:
+            known, now = getattr(self._holder, _PROGRESS, {}), _written(self._holder)
+            if not known and origin.begun and _is_blank(self._holder):
+                known = start_progress(cache, origin.allocator, -1)
+            elif known.get("allocator") != origin.allocator:  # The caller answers for it.
+                known = start_progress(cache, origin.allocator, origin.number - 1)
+            elif known["address"] == now["address"] and known["fills"] != now["fills"]:
+                # So it does for what it has written, which may be another thread's later step.
+                last = max(origin.number - 1, known["last"] if any_order else -1)
+                known.update(now, last=last, missed=[])
         self._known: dict[str, Any] = known
 
     @property
@@ -113,14 +121,15 @@ class Progress:
     def begin(self) -> None:
         """A batch that is new to the cache counts as missed from now on, until its step ends."""
         (_, number, begun, sequences), known = self._origin, self._known
-        if not begun or number > begun[-1]:
-            begun.append(number)
-            for start, own in sequences:
-                own.append((number, start))
-        if number > (last := known["last"]):
-            skipped = [x for x in takewhile(last.__lt__, reversed(begun)) if x < number]
-            known["missed"] = [*known["missed"], *skipped, number][-_REMEMBERED:]
-            known["last"] = number
+        with _lock:
+            if not begun or number > begun[-1]:
+                begun.append(number)
+                for start, own in sequences:
+                    own.append((number, start))
+            if number > (last := known["last"]):
+                skipped = [x for x in takewhile(last.__lt__, reversed(begun)) if x < number]
+                known["missed"] = [*known["missed"], *skipped, number][-_REMEMBERED:]
+                known["last"] = number
 
     def __enter__(self) -> None:
         self.begin()
@@ -136,6 +145,7 @@ class Progress:
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         known = self._known
-        known.update(_written(self._holder, by_layer=True))
-        if kind is None:
-            known["missed"] = [x for x in known["missed"] if x != self._origin.number]
+        with _lock:
+            known.update(_written(self._holder, by_layer=True))
+            if kind is None:
+                known["missed"] = [x for x in known["missed"] if x != self._origin.number]

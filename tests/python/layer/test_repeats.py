@@ -2,6 +2,9 @@
 
 import pickle
 import random
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -284,3 +287,25 @@ def test_the_caller_may_fill_caches_in_inference_mode(quant):
         fill(twin, engine.caches)
         batch = engine.allocator.extend(STEPS[1])
         assert torch.equal(engine.run(batch, twin), engine.run(batch))
+
+
+def test_threads_run_their_own_sequences_on_one_cache():
+    draw, table = Random(torch.float32), latenta.rope_table(400, 4)
+    layer = latenta.MLAAttention(draw.weights(LayerShape(16, 8, 2, 16, 4, 4, 4)))
+    cache, pages = layer.allocate_caches(250, 8)[0], latenta.PageAllocator(250, 8)
+    hidden, lock, interval = draw.normal(400, 16), threading.Lock(), sys.getswitchinterval()
+
+    def decode(key):
+        for token in hidden.split(1):
+            with lock:
+                batch = pages.extend({key: 1})
+            out = layer(token, table, cache, batch)
+        return out
+
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            outputs = list(pool.map(decode, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    torch.testing.assert_close(outputs, [decode("alone")] * 4)
