@@ -203,3 +203,10 @@ def test_generate_is_interrupted_and_called_again(failing_pass):
 def test_a_model_that_has_no_variable_generates(name):
     out = MODELS[name]().generate(IDS, max_new_tokens=2, min_new_tokens=2)
     assert out.shape == (2, 32)
+
+
+def test_a_replica_of_data_parallel_runs_its_own_modules():
+    model = MODELS["plain"]()
+    replica = model._replicate_for_data_parallel()
+    replica.lm_head = torch.nn.Identity()
+    assert torch.equal(replica(IDS).logits, model.model(IDS).last_hidden_state)

@@ -57,6 +57,20 @@ class PromptGuard(Wrapper):
         return result
 
 
+class ReplicaGuard(Wrapper):
+    """`DataParallel` copies a model's attributes, whose wrappers would run the original."""
+
+    __slots__ = ()
+    method = "_replicate_for_data_parallel"
+
+    def __call__(self) -> nn.Module:
+        replica: nn.Module = self.__wrapped__()
+        for name, value in vars(self.module()).items():
+            if isinstance(value, Wrapper):
+                vars(replica)[name] = type(value)(replica, value.inner)
+        return replica
+
+
 def _require_new_tokens(cached: int, prompt: Tensor, mask: Any) -> None:
     """transformers cuts the cached tokens off a whole prompt, and does not look if any are left.
 
@@ -78,5 +92,6 @@ def attach(module: nn.Module) -> None:
     """Only to a model that takes a cache."""
     if inspect.signature(type(module).forward).parameters.keys() & {"cache", "past_key_values"}:
         Guard.attach(module)
+        ReplicaGuard.attach(module)
         if hasattr(type(module), PromptGuard.method):
             PromptGuard.attach(module)
