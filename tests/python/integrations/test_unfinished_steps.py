@@ -8,7 +8,14 @@ from copy import deepcopy
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    DynamicCache,
+    EncoderDecoderCache,
+    StaticCache,
+)
 
 import latenta
 from interruptions import interrupt, lines_of
@@ -210,3 +217,21 @@ def test_a_replica_of_data_parallel_runs_its_own_modules():
     replica = model._replicate_for_data_parallel()
     replica.lm_head = torch.nn.Identity()
     assert torch.equal(replica(IDS).logits, model.model(IDS).last_hidden_state)
+
+
+@pytest.mark.parametrize("earlier", [0, 2])
+def test_the_keys_of_an_encoder_are_taken_back_too(earlier, kernels):
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "vocab_size": 97}
+    config = AutoConfig.for_model("bart", **sizes, encoder_ffn_dim=16, decoder_ffn_dim=16)
+    model = AutoModelForSeq2SeqLM.from_config(config, attn_implementation="latenta").eval()
+    cache, untouched = (EncoderDecoderCache(DynamicCache(), DynamicCache()) for _ in range(2))
+
+    def run(source, new, own):
+        return model(source, decoder_input_ids=IDS[:, :new], past_key_values=own).logits
+
+    for own in (cache, untouched) if earlier else ():
+        run(IDS[:, :9], earlier, own)
+    with failing(model.lm_head, MemoryError), pytest.raises(MemoryError):
+        run(IDS[:, 9:18], 3, cache)
+    assert torch.equal(run(IDS[:, :9], 3, cache), run(IDS[:, :9], 3, untouched))
+    assert kernels

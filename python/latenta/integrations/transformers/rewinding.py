@@ -35,12 +35,15 @@ _outside_graph: Callable[[Any], Any] = torch.compiler.disable
 class CacheStep:
     """One forward pass over a cache. It copies no tensor whose size follows the context."""
 
-    def __init__(self, cache: Any) -> None:
+    def __init__(self, whole: Any) -> None:
+        cache = getattr(whole, "self_attention_cache", whole)
         self._cache, self._layers = cache, list(cache.layers)
         linear = [x for x in self._layers if hasattr(x, "conv_states")]
         self._rewinds = [_rewind_of(layer, cache.offloading) for layer in self._layers]
         # Linear layers overwrite their state, and run in order: the first shows whether any has.
         self._rewinds += [_has_same_state(layer) for layer in linear[:1]]
+        if cache is not whole:
+            self._rewinds.append(_cross_attention(whole))
 
     @_outside_graph
     def begin(self) -> None:
@@ -69,7 +72,7 @@ def step_on(args: tuple[Any, ...], kwargs: dict[str, Any]) -> CacheStep | None:
         if isinstance(value, Cache):
             cache = getattr(value, "self_attention_cache", value)
             check_finished(cache)
-            return None if id(cache) in _in_progress else CacheStep(cache)
+            return None if id(cache) in _in_progress else CacheStep(value)
     return None
 
 
@@ -112,6 +115,20 @@ def _rewind_of(layer: Any, is_offloaded: bool) -> Rewind:
         return lambda: True
     before = _copy(layer.get_seq_length())
     return lambda: bool(layer.get_seq_length() == before)
+
+
+def _cross_attention(whole: Any) -> Rewind:
+    """A first step stores the encoder's keys, which a retry with another source would read."""
+    cross, is_updated = whole.cross_attention_cache, dict(whole.is_updated)
+    layers = list(cross.layers)
+    rewinds = [_rewind_of(layer, cross.offloading) for layer in layers]
+
+    def rewind() -> bool:
+        cross.layers[:], whole.is_updated = layers, is_updated
+        are_back = [each() for each in rewinds]
+        return all(are_back)
+
+    return rewind
 
 
 def _recounted(layer: Any) -> Rewind:
