@@ -70,7 +70,12 @@ target_compile_options(latenta PRIVATE ${LATENTA_WARNINGS} -fno-fast-math)
 target_compile_definitions(latenta PRIVATE
   LATENTA_VERSION="${PROJECT_VERSION}"
   LATENTA_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
-target_link_libraries(latenta PRIVATE OpenMP::OpenMP_CXX)
+if(LATENTA_OPENMP)
+  target_sources(latenta PRIVATE cpu/openmp.cpp)
+  target_link_libraries(latenta PRIVATE OpenMP::OpenMP_CXX)
+else()
+  target_sources(latenta PRIVATE cpu/no_openmp.cpp)
+endif()
 
 if(LATENTA_HAS_CUDA)
   add_library(latenta_cuda OBJECT ${LATENTA_CUDA_SOURCES})
@@ -158,7 +163,6 @@ function(latenta_add_isa name supported)
     target_compile_options(latenta_${name} PRIVATE
       -fno-sanitize-address-use-after-scope -fno-sanitize=null,alignment,vptr,object-size)
   endif()
-  target_link_libraries(latenta_${name} PRIVATE OpenMP::OpenMP_CXX)
   target_sources(latenta PRIVATE $<TARGET_OBJECTS:latenta_${name}>)
 endfunction()
 

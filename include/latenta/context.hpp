@@ -9,6 +9,10 @@
 
 namespace latenta {
 
+/// Calls `body(i)` once for each i in [0, count), and returns when all of those calls have. It may
+/// use any threads and any order, or only the calling thread: no task waits for another, or throws.
+using Executor = std::function<void(int count, const std::function<void(int)>& body)>;
+
 /// What a call may use besides its arguments. Operators own no memory and keep no state, so calls
 /// from many threads are safe as long as each has its own workspace.
 struct Context {
@@ -22,7 +26,8 @@ struct Context {
   /// operator returns; on a GPU, until its stream has run it.
   std::function<void*(std::size_t)> allocate{};
 
-  /// CPU threads; 0 takes OpenMP's current number. Results do not depend on it.
+  /// How many CPU threads share the work; 0 takes OpenMP's current number, or 1 in a build without
+  /// OpenMP. Results do not depend on it.
   int threads = 0;
 
   /// The cudaStream_t of a call on a GPU; null is the default stream.
@@ -44,6 +49,10 @@ struct Context {
   /// If set, is told the name of each kernel once it has run, or on a GPU been queued. A layer's
   /// step is several.
   std::function<void(std::string_view kernel)> on_launch{};
+
+  /// If set, runs the CPU's tasks in the place of OpenMP. It needs `threads`, which is the most
+  /// tasks that it is given at once. Results do not depend on who runs them, or in which order.
+  Executor executor{};
 };
 
 }  // namespace latenta

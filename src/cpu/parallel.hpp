@@ -1,8 +1,6 @@
 // Sharing work among the threads of team.hpp.
 #pragma once
 
-#include <omp.h>
-
 #include <atomic>
 #include <optional>
 
@@ -15,17 +13,19 @@ namespace latenta::cpu {
 /// `work` counts multiply-adds or bytes; below 2^17, waking the team costs more than it saves.
 inline int threads_for(double work, int threads) { return work < (1 << 17) ? 1 : threads; }
 
-/// Runs body(thread) on up to `threads` threads.
+/// Runs body(thread) for each thread number below `threads`. No call may wait for another.
 template <typename Function>
 void parallel(int threads, const Function& body) {
   if (threads == 1) return body(0);
   run_on_threads(threads, ThreadBody::of(body));
 }
 
-/// Within `parallel` on several threads: waits for them all, and returns how many OpenMP gave.
-inline int wait_for_team() {
-#pragma omp barrier
-  return omp_get_num_threads();
+/// The same, and after all of those calls, then(thread) likewise.
+template <typename First, typename Second>
+void parallel(int threads, const First& body, const Second& then) {
+  if (threads > 1) return run_on_threads(threads, ThreadBody::of(body), ThreadBody::of(then));
+  body(0);
+  then(0);
 }
 
 constexpr Range share_of(Index count, Index thread, Index threads) {
@@ -40,7 +40,7 @@ void parallel_for(Index count, int threads, const Function& body) {
     return;
   }
   parallel(threads, [&](int thread) {
-    const Range own = share_of(count, thread, omp_get_num_threads());
+    const Range own = share_of(count, thread, threads);
     for (Index i = own.begin; i < own.end; ++i) body(i, thread);
   });
 }

@@ -1,11 +1,14 @@
-// Threads come from OpenMP, so that latenta shares one pool with PyTorch. A call of several stages
-// holds them in one parallel region, where a thread that waits fetches the next stage's weights.
+// Threads come from the caller's executor, or else from OpenMP, whose pool latenta then shares with
+// PyTorch. A call of several stages holds OpenMP's threads in one parallel region, where a thread
+// that waits fetches the next stage's weights.
 #pragma once
 
 #include <cstddef>
 #include <span>
 
 #include "core/index.hpp"
+#include "core/scoped_value.hpp"
+#include "latenta/context.hpp"
 #include "latenta/tensor.hpp"
 
 namespace latenta::cpu {
@@ -18,8 +21,8 @@ struct ThreadBody {
             &function};
   }
 
-  void (*call)(const void* self, int thread);
-  const void* self;
+  void (*call)(const void* self, int thread) = nullptr;
+  const void* self = nullptr;
 };
 
 /// Weights that a stage reads: `count` runs of `bytes`, `stride` apart, which threads share evenly.
@@ -33,11 +36,19 @@ struct Upcoming {
 /// Of a matrix [outputs, inputs] that is cut into runs of so many rows, of which `used` are read.
 Upcoming upcoming(const TensorView& matrix, Index rows, Range used);
 
-/// Runs `body` on up to `threads` threads: those that are held, if any are.
-void run_on_threads(int threads, ThreadBody body);
+/// The threads of a call that states no number; 0 in a build without OpenMP.
+int openmp_threads();
 
-/// Runs `stages` on this thread, and holds the others for its calls of `run_on_threads`. `weights`
-/// are in the order in which it reads them. If threads are held already, it only runs `stages`.
+/// While the result lives, this thread's calls of `run_on_threads` go to the context's executor.
+[[nodiscard]] ScopedValue<const Executor*> use_executor_of(const Context& context);
+
+/// Runs `body` for each thread number below `threads`, and after all of those, `then` if it is set.
+/// The calls may overlap, or come one after another in any order.
+void run_on_threads(int threads, ThreadBody body, ThreadBody then = {});
+
+/// Runs `stages` on this thread, and holds OpenMP's other threads for its calls of
+/// `run_on_threads`. `weights` are in the order in which it reads them. With an executor, or if
+/// threads are held already, it only runs `stages`.
 void hold_threads(int threads, std::span<const Upcoming> weights, ThreadBody stages);
 
 /// Says that the next call of `run_on_threads` reads the weights that start here.

@@ -1,12 +1,12 @@
 // The last step of every operator: find its kernel and scratch memory, and run it.
 #pragma once
 
-#include <omp.h>
-
+#include <algorithm>
 #include <cstddef>
 
 #include "core/kernel_table.hpp"
 #include "core/scoped_value.hpp"
+#include "cpu/team.hpp"
 #include "cuda/backend.hpp"
 #include "latenta/context.hpp"
 #include "ops/check.hpp"
@@ -19,9 +19,15 @@ using Entry = const Kernel<Args>* KernelTable::*;
 
 inline Launch launch_of(const Check& check, const Context& context) {
   check.that(context.threads >= 0, "context.threads must not be negative, got ", context.threads);
+  check.that(context.threads > 0 || !context.executor,
+             "context.threads must be given with context.executor, got 0");
+  const int by_default = cpu::openmp_threads();
+  check.that(context.threads <= 1 || context.executor || by_default > 0,
+             "context.executor must be set for ", context.threads,
+             " threads, as this build has no OpenMP");
   return {.op = check.op(),
           .context = &context,
-          .threads = context.threads > 0 ? context.threads : omp_get_max_threads(),
+          .threads = context.threads > 0 ? context.threads : std::max(by_default, 1),
           .device_index = check.lead().device_index,
           .workspace = nullptr};
 }
@@ -67,6 +73,7 @@ void launch(const Check& check, Entry<Args> entry, const Args& args, const Conte
   launch.sized_for_contents = static_cast<bool>(context.allocate);
   const std::size_t bytes = kernel->workspace_size ? kernel->workspace_size(args, launch) : 0;
   launch.workspace = workspace_of(check, context, bytes);
+  const auto executing = cpu::use_executor_of(context);
   kernel->run(args, launch);
   if (context.on_launch) context.on_launch(check.op());
 }

@@ -38,6 +38,7 @@ void pack_weight(const TensorView& weight, const TensorView& packed, const Conte
   check_packed(check, {"packed", packed});
   check.disjoint({"packed", packed}, {"weight", weight});
   if (context.check_only) return;
+  const auto executing = cpu::use_executor_of(context);
   cpu::parallel_for(weight.shape[0] / kPackedColumns, launch_of(check, context).threads,
                     [&](Index panel, int /*thread*/) {
                       const Index first = panel * kPackedColumns;

@@ -47,6 +47,7 @@ class Pipeline {
     check_values();
     if (context.check_only) return;
     std::byte* workspace = workspace_of(check, context, bytes);
+    const auto executing = cpu::use_executor_of(context);
     run_checked(check, context, [&](const Context& own) {
       Pipeline running(check, own, Arena(workspace).take<std::byte>(0));
       running.end_ = workspace + bytes;

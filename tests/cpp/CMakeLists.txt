@@ -11,6 +11,7 @@ add_executable(latenta_tests
   attention_test.cpp
   compressed_test.cpp
   cuda_tiles_test.cpp
+  executor_test.cpp
   layer_test.cpp
   mrope_test.cpp
   projection_test.cpp
@@ -27,5 +28,5 @@ if(amx IN_LIST LATENTA_MODELLED_ISAS)
   target_compile_definitions(latenta_tests PRIVATE LATENTA_AMX_IS_MODELLED)
 endif()
 target_compile_options(latenta_tests PRIVATE ${LATENTA_WARNINGS})
-target_link_libraries(latenta_tests PRIVATE latenta OpenMP::OpenMP_CXX GTest::gtest_main)
+target_link_libraries(latenta_tests PRIVATE latenta GTest::gtest_main)
 add_test(NAME latenta_tests COMMAND latenta_tests)

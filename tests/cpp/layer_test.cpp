@@ -139,6 +139,21 @@ TEST_P(LayerTest, AFaultOfALateStageComesBeforeAnyWrite) {
   EXPECT_TRUE(std::isnan(value_at(layer.cache.latent, 0)));
 }
 
+TEST_P(LayerTest, AnExecutorRunsEveryStage) {
+  const Layer layer = new_layer(9);
+  const Step step = step_for(layer, {0, kTokens});
+  const TensorView hidden = values({kTokens, kHidden});
+  const TensorView out = room({kTokens, kHidden});
+  int runs = 0;
+  const Executor backwards = [&](int count, const std::function<void(int)>& body) {
+    ++runs;
+    for (int i = count; i-- > 0;) body(i);
+  };
+  test::run(latenta::run, RunArgs{layer, step, hidden, out}, {.threads = 4, .executor = backwards});
+  EXPECT_GT(runs, 0);
+  expect_near(out, in_steps(layer, hidden, {kTokens}), 0);
+}
+
 INSTANTIATE_TEST_SUITE_P(Kernels, LayerTest, all_kernels(), kernel_name);
 
 }  // namespace

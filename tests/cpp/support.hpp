@@ -7,10 +7,12 @@
 #include <cmath>
 #include <cstdint>
 #include <random>
+#include <thread>
 #include <tuple>
 #include <vector>
 
 #include "core/index.hpp"
+#include "cpu/team.hpp"
 #include "latenta/latenta.hpp"
 
 namespace latenta::test {
@@ -68,10 +70,21 @@ inline TensorView indices(const std::vector<Index>& values) {
   return TensorView::dense(values.data(), DType::kInt64, {std::ssize(values)});
 }
 
+/// An executor that starts a thread for each task.
+inline void on_new_threads(int count, const std::function<void(int)>& body) {
+  std::vector<std::jthread> threads;
+  threads.reserve(count);
+  for (int i = 0; i < count; ++i) threads.emplace_back(body, i);
+}
+
+inline Context on_threads(int threads) {
+  return {.threads = threads, .executor = cpu::openmp_threads() > 0 ? Executor() : on_new_threads};
+}
+
 /// Runs an operator in a workspace of exactly the size asked for, misaligned and full of NaN.
 template <typename Args>
-void run(void (*op)(const Args&, const Context&), const Args& args, int threads = 3) {
-  Context context{.threads = threads};
+void run(void (*op)(const Args&, const Context&), const Args& args,
+         Context context = on_threads(3)) {
   std::vector<std::byte> workspace(workspace_size(args, context) + 1, std::byte{0xFF});
   context.workspace = std::span(workspace).subspan(1);
   op(args, context);

@@ -438,10 +438,12 @@ void attend(const Attention& attention, const KeySource& source, const Launch& l
   const AttentionPlan plan(shape, sequences, threads);
   const Call call{attention, source, scratch, plan, whole_rows};
   Tickets tickets;
-  parallel(plan.tasks() > 1 ? threads : 1, [&](int thread) {
+  const int team = plan.tasks() > 1 ? threads : 1;
+  const auto work = [&](int thread) {
     if (thread < scratch.bounds.workers) Worker(call, tickets, thread).run();
-    if (plan.partials() > 0) merge_partials(call, thread, wait_for_team());
-  });
+  };
+  if (plan.partials() == 0) return parallel(team, work);
+  parallel(team, work, [&](int thread) { merge_partials(call, thread, team); });
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -80,6 +80,27 @@ def test_the_cpp_tests_pass_under_asan_and_ubsan(run, sanitized, missing, tmp_pa
     assert {"portable", "avx512_bf16", "amx"} <= sets_that_passed(output)
 
 
+def test_the_cpp_tests_pass_with_clang_and_without_openmp(root, run, missing):
+    if not shutil.which("clang++-19"):
+        missing("clang-19 is not installed")
+    build = root / "build/clang"
+    options = {
+        "CMAKE_CXX_COMPILER": "clang++-19",
+        "CMAKE_CXX_FLAGS_RELEASE": "-O0",  # The kernels keep their own level.
+        "LATENTA_CUDA": "OFF",
+        "LATENTA_ISAS": "",
+        "LATENTA_OPENMP": "OFF",
+        "LATENTA_TESTS": "ON",
+        "LATENTA_WERROR": "ON",
+    }
+    run(
+        "cmake", "-S", root, "-B", build, "-G", "Ninja", *(f"-D{k}={v}" for k, v in options.items())
+    )
+    run("cmake", "--build", build, "--target", "latenta_tests")
+    assert "omp" not in run("ldd", build / "tests/cpp/latenta_tests")
+    assert sets_that_passed(run(build / "tests/cpp/latenta_tests")) == {"portable"}
+
+
 def sets_that_passed(output):
     return set(re.findall(r"\[       OK \] \S+DecodeMatchesPlainLoops/(\w+)_bfloat16", output))
 
