@@ -20,7 +20,7 @@ $(BUILT): SETS := --config-settings=cmake.args=-ULATENTA_ISAS
 LIBRARY := CMakeLists.txt pyproject.toml $(shell find bindings cmake include src -type f)
 CPP := $(shell find bindings cmake examples include src tests -name '*.[ch]pp' -o -name '*.cu*' -o -name '*.h')
 
-.PHONY: manual demo serve test test-builds wheel sdist bench doctor gpu lint format install vllm-classes ascend-compiler test-vllm bench-vllm bench-peers
+.PHONY: manual demo serve test test-builds wheel sdist bench doctor gpu lint format install vllm-classes oldest-transformers ascend-compiler test-vllm bench-vllm bench-peers
 
 serve bench: install
 demo: $(if $(wildcard $(BUILT)),$(BUILT),$(BUILT_FOR_HERE))
@@ -48,6 +48,9 @@ gpu:
 
 # With these, `make test-builds` also runs the plugin in vLLM's real layers.
 vllm-classes: $(VLLM:%=build/vllm-classes/%/stamp)
+
+# With this, it also runs the integration on the oldest transformers that latenta takes.
+oldest-transformers: build/oldest/stamp
 
 # With this, it also compiles the Triton kernels for Ascend. It needs Python 3.10 or 3.11.
 ascend-compiler: build/ascend/stamp
@@ -105,7 +108,7 @@ build/vllm-classes/needs.stamp: tools/install_vllm.sh | .venv/requirements.stamp
 	$< needs $(@D)/needs
 	touch $@
 
-build/peers/stamp build/ascend/stamp: build/%/stamp: tools/%.txt | .venv/requirements.stamp
+build/peers/stamp build/ascend/stamp build/oldest/stamp: build/%/stamp: tools/%.txt | .venv/requirements.stamp
 	$(PIP) --upgrade --no-deps --target $(@D) -r $<
 	touch $@
 

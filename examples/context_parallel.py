@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import latenta
 from latenta.context_parallel import Grid, GridAllocator
-from latenta.models.synthetic import V2_LITE, Random
+from latenta.synthetic import V2_LITE, Random
 
 PAGE = 64
 

@@ -4,8 +4,8 @@ Shapes use T tokens, B sequences, H heads, C latent width, R rope width, N no-ro
 V value width.
 """
 
-from latenta import context_parallel, reference
-from latenta._core import aliases as _aliases
+from latenta import context_parallel, reference, synthetic  # noqa: F401
+from latenta._core import pickled as _pickled
 from latenta._core.library import extension as _extension
 from latenta._core.paths import get_cmake_dir, get_include
 from latenta._core.types import AttentionState, CacheRows, CompressedQueries, HeadNorm, Queries
@@ -33,9 +33,8 @@ from latenta.layer.compressed.stages import (
 from latenta.layer.compressed.step import CompressedBatch, CompressedCaches
 from latenta.layer.indexer import PooledKeys
 from latenta.layer.pages import OutOfPagesError, PageAllocator
-from latenta.models import files as _files  # noqa: F401 - provides MLAWeights.from_pretrained
+from latenta.models.kimi_k2 import register_kimi_k2 as _register_kimi_k2
 from latenta.models.rope_tables import rope_table_for
-from latenta.ops import indexer as _indexer  # noqa: F401 - provides IndexerWeights' methods
 from latenta.ops.attention import merge_states, mla_decode, paged_attention, varlen_attention
 from latenta.ops.bmm import bmm_transpose, bmm_transpose_fp8
 from latenta.ops.cache import read_cache, slots_of, write_cache
@@ -51,7 +50,8 @@ from latenta.weights.compressed import (
     EntryIndexerWeights,
 )
 from latenta.weights.indexer import HeadScaling, IndexerWeights, KeyPooling, LayerNorm
-from latenta.weights.mla import MLAWeights, RMSNorm
+from latenta.weights.mla import MLAWeights
+from latenta.weights.parts import RMSNorm
 from latenta.weights.prepared import PreparedWeights
 from latenta.weights.projections import (
     Fp8Projection,
@@ -60,7 +60,8 @@ from latenta.weights.projections import (
     StaticInt8Projection,
 )
 
-_aliases.install()
+_pickled.install()
+_register_kimi_k2()
 
 __version__ = _extension.version()
 

@@ -89,7 +89,8 @@ TEST(Schedule, ASmallProductTakesNoMoreScratchOnManyThreads) {
   const test::Tensor weight(DType::kBFloat16, {256, 512});
   const test::Tensor out(DType::kBFloat16, {1, 1, 256});
   const ProjectArgs args{.x = x.view(), .projection = {weight.view()}, .out = out.view()};
-  EXPECT_EQ(workspace_size(args, {.threads = kThreads}), workspace_size(args, {.threads = 2}));
+  EXPECT_EQ(workspace_size(args, test::on_threads(kThreads)),
+            workspace_size(args, test::on_threads(2)));
 }
 
 }  // namespace

@@ -16,8 +16,9 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from latenta.models import deepseek_v4
 from latenta.models.families import FAMILIES, home_of
-from latenta.models.synthetic import Random
+from latenta.models.synthetic import CompressedShape, Random, v4_model
 
 VOCABULARY = 97
 
@@ -196,6 +197,13 @@ def build(variant, dtype=torch.float32, seed=0, attn_implementation=None, **over
         )
     Random(dtype, seed).fill(model)
     return model.eval()
+
+
+def build_v4(kinds, dtype=torch.float32):
+    if is_older_than(deepseek_v4.OLDEST):
+        pytest.skip("latenta refuses deepseek_v4 in this release of transformers")
+    shape = CompressedShape(48, 24, 4, 32, 8, 2, 16, window=6, index_heads=24, index_head=16)
+    return v4_model(shape, [f"{kind}_attention" for kind in kinds], dtype, index_topk=3)
 
 
 def save_with_tokenizer(model, folder):

@@ -51,7 +51,9 @@ def test_the_python_in_the_docs_runs(page, kernels):
 
 def test_the_reference_has_each_public_name_and_variable():
     listed = set(
-        re.findall(r"::: latenta\.(?!integrations)(\w+)", (ROOT / "docs/api.md").read_text())
+        re.findall(
+            r"::: latenta\.(?!integrations|synthetic)(\w+)", (ROOT / "docs/api.md").read_text()
+        )
     )
     assert listed == set(latenta.__all__) - {"reference"}
     files = [*(ROOT / "python").rglob("*.py"), *(ROOT / "src").rglob("*.cpp")]

@@ -18,9 +18,9 @@ def test_private_functions_are_called_in_one_file(root):
     assert [x.name for x in files if re.search(r"torch\._C\b", x.read_text())] == ["internals.py"]
 
 
-def test_the_package_has_at_most_16_entries(root):
+def test_the_package_has_at_most_17_entries(root):
     names = {x.name for x in (root / "python/latenta").iterdir()} - {"__pycache__"}
-    assert len(names) <= 16
+    assert len(names) <= 17
 
 
 def test_each_watcher_is_noticed():

@@ -1,6 +1,5 @@
 """One long context over several ranks of `torch.distributed`."""
 
-from latenta.context_parallel import layer as layer
 from latenta.context_parallel.attention import decode
 from latenta.context_parallel.batch import GridAllocator, GridBatch
 from latenta.context_parallel.grid import Grid

@@ -6,7 +6,6 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from latenta._core.provided import provide
 from latenta._core.types import AttentionState, CacheRows, Pairing
 from latenta.cache.paged import LatentCache
 from latenta.context_parallel.agreement import OwnWork
@@ -60,7 +59,6 @@ def _begin(
     return batch.begin(_OP, shaped, settings, similar, after)
 
 
-@provide
 def run_on_grid(
     weights: MLAWeights,
     options: Options,

@@ -12,7 +12,6 @@ from latenta._core.arguments import allow, require, require_count, shape_of
 from latenta._core.autocast import under_autocast, without_autocast
 from latenta._core.errors import UnsupportedError
 from latenta._core.gradients import fail_in_backward
-from latenta._core.provided import PROVIDED
 from latenta._core.staleness import fingerprint
 from latenta.cache.paged import LatentCache, as_key_cache
 from latenta.layer.batch import Batch, SpreadBatch
@@ -111,9 +110,12 @@ class MLAAttention(Shell[MLAWeights]):
             return self._keys(key_cache, cache)
 
         with without_autocast(weights.q_up.weight):
-            inputs = hidden, cos_sin, cache, batch, key_cache
-            out: Tensor = PROVIDED["run_on_grid"](weights, self.options, *inputs, check)
-        return out
+            from latenta.context_parallel.layer import run_on_grid
+
+            spread: Any = batch
+            return run_on_grid(
+                weights, self.options, hidden, cos_sin, cache, spread, key_cache, check
+            )
 
     def release_weights(self) -> None:
         """Keeps only the prepared copy, so that the matrices it was made from can be freed."""

@@ -44,7 +44,7 @@ class Batch:
     lengths: tuple[int, ...]
     decode_only: bool  # No sequence has more than one new token
     pages_needed: int  # The highest page in use, plus one
-    routes: dict[Any, Any] = field(default_factory=dict, repr=False)  # Not read; pickles have it
+    routes: dict[Any, Any] = field(default_factory=dict, repr=False)  # Not read; the manual has it
     # By top_k, the slots [T, top_k] that the last indexer chose, for later layers that have none
     selections: dict[int, Any] = field(default_factory=dict, repr=False)
     _origin: Origin | None = field(default=None, init=False, repr=False)  # Set by an allocator
@@ -197,4 +197,4 @@ def pages_needed(op: str, block_table: Tensor, lengths: Sequence[int], page_size
 
 
 class SpreadBatch:
-    """A step whose context lies on several ranks. `context_parallel` provides its layer."""
+    """A step whose context lies on several ranks. `context_parallel` runs its layer."""

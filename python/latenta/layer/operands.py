@@ -11,7 +11,8 @@ from latenta._core.staleness import is_derived
 from latenta.backends.operands import projection_of
 from latenta.weights.fp8_heads import Fp8Heads
 from latenta.weights.indexer import HeadScaling, IndexerWeights, KeyPooling, LayerNorm
-from latenta.weights.mla import MLAWeights, RMSNorm
+from latenta.weights.mla import MLAWeights
+from latenta.weights.parts import RMSNorm
 from latenta.weights.projections import AnyProjection, Fp8Projection, Projection
 
 PARTS = (

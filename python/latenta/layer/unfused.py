@@ -9,7 +9,8 @@ from latenta.layer.batch import Batch
 from latenta.ops.cache import write_cache
 from latenta.ops.indexer import rotated
 from latenta.ops.project import project
-from latenta.weights.mla import MLAWeights, RMSNorm
+from latenta.weights.mla import MLAWeights
+from latenta.weights.parts import RMSNorm
 
 
 def _normed(x: Tensor, norm: RMSNorm | None) -> Tensor:

@@ -7,14 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from latenta._core.errors import UnsupportedError
-from latenta._core.provided import provide
 from latenta._core.staleness import derived
 from latenta.models.checkpoint_forms import Stored, projection_of, refuse_foreign_forms
 from latenta.models.families import Traits, home_of
 from latenta.models.settings import Settings
 from latenta.models.traits import empty_module, traits_of
 from latenta.weights.indexer import HeadScaling, IndexerWeights, KeyPooling, LayerNorm
-from latenta.weights.mla import MLAWeights, RMSNorm
+from latenta.weights.mla import MLAWeights
+from latenta.weights.parts import RMSNorm
 from latenta.weights.projections import Projection
 
 _KEYS = {"kv_down": "kv_a_proj_with_mqa", "kv_norm": "kv_a_layernorm", "kv_up": "kv_b_proj"}
@@ -116,7 +116,6 @@ def _weights(parts: Mapping[str, Any], traits: Traits) -> MLAWeights:
     )
 
 
-@provide
 def weights_of_tensors(
     op: str, tensors: Mapping[str, Tensor], config: Any, prefix: str, layer: int | None
 ) -> MLAWeights:

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.modules import module as all_modules
 
 from latenta._core.errors import UnsupportedError
-from latenta._core.provided import provide
 from latenta._core.staleness import derived
 from latenta._core.types import HeadNorm
 from latenta.models.checkpoint_forms import Stored, projection_of
@@ -45,7 +44,6 @@ def _plain_tensors(op: str, attention: Any) -> dict[str, Tensor]:
     return tensors
 
 
-@provide
 def compressed_weights_of_module(attention: Any) -> CompressedWeights:
     read = partial(compressed_weights_of, "CompressedWeights.from_module")
     weights: CompressedWeights = Source(attention, read).attach(read(attention))

@@ -7,20 +7,15 @@ from torch import Tensor
 
 from latenta._core.arguments import VALUE_DTYPES, allow, require, require_count
 from latenta._core.errors import UnsupportedError
-from latenta._core.provided import provide
 from latenta.models.checkpoint_forms import refuse_foreign_forms
 from latenta.models.checkpoints import weights_of_tensors
 from latenta.models.families import family_named, is_known
-from latenta.models.kimi_k2 import register_kimi_k2
 from latenta.models.pretrained import Checkpoint
 from latenta.weights.mla import MLAWeights
 
 _OWN_DTYPE = ("indexer.weights_proj.weight", "_ape")
 
-register_kimi_k2()
 
-
-@provide
 def weights_of_files(
     name: str | os.PathLike[str],
     layer: int,

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from latenta._core.errors import UnsupportedError
-from latenta._core.provided import provide
 from latenta.models.checkpoints import assemble, indexer_names_of, names_of, pooling_names_of
 from latenta.models.families import Traits
 from latenta.models.settings import check_blocks
@@ -121,7 +120,6 @@ def is_causal(attention: Any) -> bool:
     return bool(attention.is_causal and attention.config.__dict__.get("is_causal", True))
 
 
-@provide
 def weights_of_module(attention: Any) -> MLAWeights:
     weights: MLAWeights = Source(attention, _read_weights).attach(_read_weights(attention))
     return weights

@@ -12,7 +12,8 @@ from latenta.cache.paged import LatentCache
 from latenta.ops.cache import write_cache
 from latenta.weights.compressed import CompressedWeights, CompressorWeights, EntryIndexerWeights
 from latenta.weights.indexer import IndexerWeights, LayerNorm
-from latenta.weights.mla import MLAWeights, RMSNorm
+from latenta.weights.mla import MLAWeights
+from latenta.weights.parts import RMSNorm
 from latenta.weights.projections import Projection
 
 

@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.nn.functional import layer_norm
 
 from latenta._core.arguments import VALUE_DTYPES, Renamed, require_dtype, shape_of
-from latenta._core.provided import provide
 from latenta._core.types import Pairing
 from latenta.ops.project import project
 from latenta.ops.rope import mrope
@@ -41,7 +40,6 @@ def _check(op: str, weights: IndexerWeights, hidden: Tensor, cos_sin: Tensor | N
         )
 
 
-@provide
 def indexer_keys(
     weights: IndexerWeights, hidden: Tensor, cos_sin: Tensor | None, positions: Tensor
 ) -> Tensor:
@@ -53,7 +51,6 @@ def indexer_keys(
     return k[:, 0].to(hidden.dtype)
 
 
-@provide
 def indexer_queries(
     weights: IndexerWeights,
     hidden: Tensor,

@@ -4,14 +4,12 @@ import torch
 from torch import Tensor
 
 from latenta._core.arguments import output, require
-from latenta._core.provided import provide
 from latenta.backends.dispatch import register
 from latenta.weights.projections import AnyProjection, Projection, check_form, scales_of, shape_of
 
 _project = register("project")
 
 
-@provide
 def project(
     x: Tensor,
     projection: AnyProjection,

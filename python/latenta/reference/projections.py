@@ -5,7 +5,8 @@ from latenta._core.types import CacheRows, Queries
 from latenta.cache.paged import LatentCache
 from latenta.reference.cache import write_cache
 from latenta.reference.rope import at_least_float32, rotate
-from latenta.weights.mla import MLAWeights, RMSNorm
+from latenta.weights.mla import MLAWeights
+from latenta.weights.parts import RMSNorm
 from latenta.weights.projections import (
     AnyProjection,
     Int8Projection,

@@ -19,7 +19,6 @@ from latenta._core.arguments import (
     require_one_device,
     require_size,
 )
-from latenta._core.provided import PROVIDED
 from latenta._core.staleness import refresh
 from latenta._core.types import HeadNorm
 from latenta.weights import quantization
@@ -153,8 +152,9 @@ class CompressedWeights:
         A `CompressedAttention` made from them reads the module again at each call.
         """
         require("CompressedWeights.from_module", torch.nn.Module, attention=attention)
-        weights: CompressedWeights = PROVIDED["compressed_weights_of_module"](attention)
-        return weights
+        from latenta.models.deepseek_v4 import compressed_weights_of_module
+
+        return compressed_weights_of_module(attention)
 
     @property
     def dtype(self) -> torch.dtype:

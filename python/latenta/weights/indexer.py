@@ -16,7 +16,6 @@ from latenta._core.arguments import (
     require_number,
     require_one_device,
 )
-from latenta._core.provided import PROVIDED
 from latenta._core.types import Pairing
 from latenta.weights.projections import AnyProjection, check_form, mapped
 
@@ -132,12 +131,14 @@ class IndexerWeights:
 
     def keys(self, hidden: Tensor, cos_sin: Tensor | None, positions: Tensor) -> Tensor:
         """[T, W], before any pooling."""
-        keys: Tensor = PROVIDED["indexer_keys"](self, hidden, cos_sin, positions)
-        return keys
+        from latenta.ops.indexer import indexer_keys
+
+        return indexer_keys(self, hidden, cos_sin, positions)
 
     def queries(
         self, hidden: Tensor, q_inner: Tensor, cos_sin: Tensor | None, positions: Tensor
     ) -> tuple[Tensor, Tensor]:
         """[T, I, W], before any `head_scaling`; and the heads' weights [T, I]."""
-        q, weights = PROVIDED["indexer_queries"](self, hidden, q_inner, cos_sin, positions)
-        return q, weights
+        from latenta.ops.indexer import indexer_queries
+
+        return indexer_queries(self, hidden, q_inner, cos_sin, positions)

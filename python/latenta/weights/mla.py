@@ -24,14 +24,12 @@ from latenta._core.arguments import (
     require_size,
 )
 from latenta._core.errors import UnsupportedError
-from latenta._core.provided import PROVIDED
 from latenta._core.staleness import refresh
 from latenta._core.types import Pairing
 from latenta.weights import quantization
 from latenta.weights.following import Source
 from latenta.weights.indexer import HeadScaling, IndexerWeights, check_vectors, converted
-from latenta.weights.parts import PACKED, check_part
-from latenta.weights.parts import RMSNorm as RMSNorm  # Pickles name it here.
+from latenta.weights.parts import PACKED, RMSNorm, check_part
 from latenta.weights.projections import (
     AnyProjection,
     Projection,
@@ -224,8 +222,9 @@ class MLAWeights:
         An `MLAAttention` made from them reads the module again at each call.
         """
         require("MLAWeights.from_module", torch.nn.Module, attention=attention)
-        weights: MLAWeights = PROVIDED["weights_of_module"](attention)
-        return weights
+        from latenta.models.modules import weights_of_module
+
+        return weights_of_module(attention)
 
     @classmethod
     def from_tensors(
@@ -247,8 +246,9 @@ class MLAWeights:
         require(op, str, prefix=prefix)
         if layer is not None:
             require_count(op, 0, layer=layer)
-        weights: MLAWeights = PROVIDED["weights_of_tensors"](op, tensors, config, prefix, layer)
-        return weights
+        from latenta.models.checkpoints import weights_of_tensors
+
+        return weights_of_tensors(op, tensors, config, prefix, layer)
 
     @classmethod
     def from_pretrained(
@@ -269,9 +269,9 @@ class MLAWeights:
             subfolder: The folder inside `checkpoint` that holds config.json.
             variant: Selects the files with this infix, as "fp16" does model.fp16.safetensors.
         """
-        load = PROVIDED["weights_of_files"]
-        weights: MLAWeights = load(checkpoint, layer, revision, subfolder, variant)
-        return weights
+        from latenta.models.files import weights_of_files
+
+        return weights_of_files(checkpoint, layer, revision, subfolder, variant)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -392,7 +392,9 @@ class MLAWeights:
         inner = hidden = hidden.detach().to(self.dtype).contiguous()
         if self.q_down is not None and self.q_norm is not None:
             gain, shift, eps = self.q_norm
-            plain = PROVIDED["project"](hidden, self.q_down, out_dtype=torch.float32)
+            from latenta.ops.project import project
+
+            plain = project(hidden, self.q_down, out_dtype=torch.float32)
             inner = torch.rms_norm(plain, gain.shape, gain.float(), eps) + (
                 0 if shift is None else shift
             )

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from latenta._core.provided import PROVIDED
 from latenta._core.staleness import refresh
 from latenta.weights.projections import (
     WEIGHT_BLOCK,
@@ -79,9 +78,11 @@ def folded_zero_point(weight: Tensor, zero_point: Tensor) -> Tensor:
     A layer may need it at each call, so the rows are summed by a product with ones: PyTorch's sum
     would first widen the whole weight.
     """
+    from latenta.ops.project import project
+
     ones = weight.new_ones(max(1, *weight.shape), dtype=torch.float32)
     summing = StaticInt8Projection(weight, ones[: len(weight)], ones[:1])
-    sums: Tensor = PROVIDED["project"](ones[None, : weight.shape[1]], summing)[0]
+    sums = project(ones[None, : weight.shape[1]], summing)[0]
     return -zero_point.int().reshape(1) * sums.int()
 
 

@@ -8,8 +8,7 @@ from transformers.masking_utils import create_causal_mask
 
 import latenta
 from latenta import UnsupportedError
-from latenta.models.synthetic import CompressedShape, v4_model
-from models import assert_logits_close, attention_layers, build, skip_unless_known, tokens
+from models import assert_logits_close, attention_layers, build, build_v4, tokens
 from mrope_models import build_mrope
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -17,11 +16,8 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 IDS = tokens(1, 26) % 90 + 1
 
 
-def v4(**settings):
-    skip_unless_known("deepseek_v4")
-    shape = CompressedShape(48, 24, 4, 32, 8, 2, 16, window=6, index_heads=24, index_head=16)
-    kinds = ["compressed_sparse_attention"] * 2
-    return v4_model(shape, kinds, torch.float32, index_topk=3, **settings)
+def v4():
+    return build_v4(["compressed_sparse"] * 2)
 
 
 MODELS = {

@@ -19,8 +19,8 @@ from transformers import (
 
 import latenta
 from interruptions import interrupt, lines_of
-from latenta.models.synthetic import CompressedShape, Random, v4_model
-from models import assert_logits_close, build, skip_unless_known, tokens
+from latenta.models.synthetic import Random
+from models import assert_logits_close, build, build_v4, tokens
 from mrope_models import build_mrope
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -38,13 +38,6 @@ def plain(kind, **settings):
     return model.eval()
 
 
-def v4():
-    skip_unless_known("deepseek_v4")
-    shape = CompressedShape(48, 24, 4, 32, 8, 2, 16, window=6, index_heads=24, index_head=16)
-    kinds = ["sliding_attention", "compressed_sparse_attention"]
-    return latenta.enable(v4_model(shape, kinds, torch.float32, index_topk=3))
-
-
 MODELS = {
     "dense": lambda: latenta.enable(build("youtu")),
     "8 bits": lambda: latenta.enable(build("youtu"), cache_quant="int8"),
@@ -52,7 +45,7 @@ MODELS = {
     "sparse": lambda: latenta.enable(build("glm_moe_dsa")),
     "sliding": lambda: latenta.enable(build("dots3_note")),
     "shared latents": lambda: latenta.enable(build("mistral_large4")),
-    "V4": v4,
+    "V4": lambda: latenta.enable(build_v4(["sliding", "compressed_sparse"])),
     "M-RoPE": lambda: latenta.enable(build_mrope("qwen2_vl")),
     "plain": lambda: plain("llama"),
     "plain, sliding": lambda: plain("mistral", sliding_window=5),

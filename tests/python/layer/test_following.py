@@ -9,9 +9,9 @@ import torch
 import latenta
 from latenta import CompressedAttention, CompressedWeights, MLAAttention, MLAWeights
 from latenta.context_parallel.grid import _part
-from latenta.models.synthetic import CompressedShape, Random, v4_model
+from latenta.models.synthetic import Random
 from latenta.weights.quantization import quantize
-from models import attention_layers, build, skip_unless_known
+from models import attention_layers, build, build_v4
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -21,9 +21,7 @@ TABLE = latenta.rope_table(32, 8)
 def module_of(kind, seed=0, dtype=torch.float32):
     if kind == "MLA":
         return attention_layers(build("hy_v4", dtype, seed))[0]
-    skip_unless_known("deepseek_v4")
-    shape = CompressedShape(48, 24, 4, 32, 8, 2, 16, window=6, index_heads=24, index_head=16)
-    model = v4_model(shape, ["compressed_sparse_attention"], dtype, index_topk=3)
+    model = build_v4(["compressed_sparse"], dtype)
     Random(dtype, seed).fill(model)
     return model.model.layers[0].self_attn
 

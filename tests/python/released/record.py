@@ -22,7 +22,7 @@ from latenta.synthetic import CompressedShape, LayerShape, Random, v4_model
 HERE = Path(__file__).parent
 SHAPE = LayerShape(hidden=16, query_rank=8, heads=2, latent=16, rope=4, nope=4, value=4)
 COMPRESSED = CompressedShape(16, 8, 2, 16, 4, 2, 8, window=6, index_heads=8, index_head=8)
-WITH_SIGNATURES = ["", ".context_parallel", ".reference", ".models.synthetic"]
+WITH_SIGNATURES = ["", ".context_parallel", ".reference", ".synthetic"]
 WITH_SIGNATURES += [f".integrations.{x}" for x in ("flash_mla", "deep_gemm", "ascend", "aiter")]
 
 
@@ -72,7 +72,7 @@ def interface():
     modules = [import_module(f"latenta{path}") for path in WITH_SIGNATURES]
     return {
         "signatures": {
-            f"{module.__name__.replace('.models', '')}:{name}": signatures_of(getattr(module, name))
+            f"{module.__name__}:{name}": signatures_of(getattr(module, name))
             for module in modules
             for name in defined_in(module)
         },

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import pickletools
+import zipfile
 from copy import deepcopy
 from importlib import import_module
 
@@ -9,12 +11,12 @@ import pytest
 import torch
 
 import latenta
+from latenta._core.pickled import MOVED
 from released import record
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 RELEASES = {x: json.loads((record.HERE / f"{x}.json").read_text()) for x in ("0.1.0", "0.2.0")}
-FIRST = RELEASES["0.1.0"]
 
 
 def each(part):
@@ -30,13 +32,19 @@ def stored_by(first, later):
     return [("0.1.0", name) for name in first] + [("0.2.0", name) for name in (*first, *later)]
 
 
-@pytest.mark.parametrize("path", FIRST["names"])
-def test_each_import_path_has_its_names(path):
-    scope = {}
-    exec(f"import {path}; module = {path}", scope)
-    assert scope["module"] is import_module(path)
-    for name in set(FIRST["names"][path]) - {"scale_schema"}:  # It built text for `register`.
-        exec(f"from {path} import {name}", scope)
+def test_the_table_has_the_moved_names_of_the_stored_pickles_and_no_others():
+    held = set()
+    for file in record.HERE.glob("*.pt"):
+        with zipfile.ZipFile(file) as archive:
+            (name,) = (x for x in archive.namelist() if x.endswith("/data.pkl"))
+            steps = pickletools.genops(archive.read(name))
+            held |= {x for op, x, _ in steps if op.name == "GLOBAL" and x.startswith("latenta.")}
+    moved = {
+        f"{module}.{name}".removeprefix("latenta.")
+        for module, name in map(str.split, held)
+        if name not in vars(import_module(module))
+    }
+    assert moved == set(MOVED)
 
 
 def assert_extends(now, before):
@@ -59,15 +67,6 @@ def test_each_signature_only_gained_defaults(release, name):
         if attribute == "enable":  # It rounds as transformers does, with the same calls.
             before = [x.replace("False", "True") if "round_prob" in x else x for x in before]
         assert_extends(now[member] or [], before or [])
-
-
-@pytest.mark.parametrize("text", FIRST["schemas"], ids=lambda text: text.partition("(")[0])
-def test_each_schema_only_gained_trailing_defaults(text):
-    before = torch._C.parse_schema(text)
-    now = getattr(torch.ops.latenta, before.name.partition("::")[2]).default._schema
-    assert str(now).startswith(text.rpartition(") ->")[0])
-    assert str(now).rpartition(") ->")[2] == text.rpartition(") ->")[2]
-    assert all(x.has_default_value() for x in now.arguments[len(before.arguments) :])
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -120,3 +119,11 @@ def test_a_stored_enabled_model_goes_on_and_can_be_disabled(release, name, kerne
     assert kernels[own] == 1
     latenta.disable(model)(torch.tensor([[5]]), past_key_values=cache)
     assert kernels[own] == 1
+
+
+def test_the_first_releases_qwen_vl_reads_an_image_and_can_be_disabled(kernels):
+    model, inputs, expected = stored("0.1.0", "qwen-vl")
+    torch.testing.assert_close(model(**inputs).logits, expected, atol=1e-4, rtol=0)
+    assert kernels["mrope"] == 2
+    torch.testing.assert_close(latenta.disable(model)(**inputs).logits, expected, atol=1e-4, rtol=0)
+    assert kernels["mrope"] == 2

@@ -14,7 +14,8 @@ from latenta.backends.operands import cache_of, projection_of
 from latenta.backends.pytorch.cache import PAST_THE_END, picked, write_rows
 from latenta.cache.paged import LatentCache
 from latenta.reference import projections
-from latenta.weights.mla import MLAWeights, RMSNorm
+from latenta.weights.mla import MLAWeights
+from latenta.weights.parts import RMSNorm
 from latenta.weights.projections import Projection, shape_of
 from latenta.weights.quantization import dequantize
 

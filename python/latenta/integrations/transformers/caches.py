@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
 from latenta._core.errors import UnsupportedError
+from latenta._core.pickled import offer_in
 from latenta.cache.entries import EntryLayout
 from latenta.integrations.transformers import indexer_keys
 from latenta.integrations.transformers.cache_layers import (
@@ -182,5 +183,4 @@ def _static_rows(
     return rows._replace(commit=lambda: layer.cumulative_length.add_(new))
 
 
-# As pickles of version 0.1.0 name them
-RoomyLayer, RoomySparseLayer = GrowingLayer, GrowingSparseLayer
+offer_in(__name__)

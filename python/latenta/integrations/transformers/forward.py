@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from latenta._core.autocast import under_autocast, without_autocast
 from latenta._core.errors import UnsupportedError
 from latenta._core.gradients import fail_in_backward
+from latenta._core.pickled import offer_in
 from latenta.integrations.transformers import indexer_keys, paged, traced
 from latenta.integrations.transformers.arguments import by_name, cache_in, rounds_by_default
 from latenta.integrations.transformers.caches import (
@@ -21,7 +22,6 @@ from latenta.integrations.transformers.caches import (
 )
 from latenta.integrations.transformers.copies import as_asked
 from latenta.integrations.transformers.decoder import STEP, is_placeholder
-from latenta.integrations.transformers.decoder import before_decoder as before_decoder  # In pickles
 from latenta.integrations.transformers.masks import read_mask
 from latenta.integrations.transformers.parts import (
     KV_UP,
@@ -257,3 +257,5 @@ _outside_graph = torch.compiler.disable(
     _Call._run_eagerly,
     reason="latenta traces no 8-bit, sparse or paged cache, gate, called kv_b_proj or weight_quant",
 )
+
+offer_in(__name__)

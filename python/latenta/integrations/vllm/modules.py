@@ -14,7 +14,8 @@ from latenta.layer.heads import HeadWeights
 from latenta.ops.cache import write_cache
 from latenta.ops.preprocess import mla_preprocess
 from latenta.ops.rope import mrope
-from latenta.weights.mla import MLAWeights, RMSNorm
+from latenta.weights.mla import MLAWeights
+from latenta.weights.parts import RMSNorm
 from latenta.weights.projections import Projection
 
 # They rotate by rows of `cos_sin_cache`, and do nothing else.
