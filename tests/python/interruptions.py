@@ -1,5 +1,6 @@
 """Presses Ctrl-C at a chosen point of a call."""
 
+import linecache
 import sys
 from itertools import count
 
@@ -11,7 +12,10 @@ def _traced(call, on_line):
         name = frame.f_code.co_filename
         if "/latenta/" not in name and not name.endswith("cache_utils.py"):
             return None
-        if event == "line":
+        # Python takes no signal between a block's end and its `__exit__`, but it traces that line.
+        if event == "line" and not linecache.getline(name, frame.f_lineno).lstrip().startswith(
+            "with "
+        ):
             on_line()
         return trace
 

@@ -26,7 +26,7 @@ _FILLS = "_latenta_fills"
 _REMEMBERED = 256  # Batches. A missed one matters only until its sequences have been freed.
 _lock = threading.RLock()  # Threads may run other sequences on one cache at once.
 
-Begun = deque[tuple[int, int]]  # The number and the earlier tokens of a sequence's last batches
+Begun = deque[tuple[int, range]]  # The number and the new tokens of a sequence's last batches
 
 
 class Origin(NamedTuple):
@@ -35,7 +35,7 @@ class Origin(NamedTuple):
     allocator: int
     number: int
     begun: deque[int]  # The allocator's last batches that some layer has begun
-    sequences: tuple[tuple[int, Begun], ...]  # Each one's earlier tokens, and its share of those
+    sequences: tuple[tuple[range, Begun], ...]  # Each one's new tokens, and its share of those
 
 
 class History:
@@ -46,9 +46,9 @@ class History:
         self._begun: deque[int] = deque(maxlen=_REMEMBERED)
         self._sequences: dict[Hashable, Begun] = {}
 
-    def add(self, starts: Mapping[Hashable, int]) -> Origin:
-        """For a batch of these sequences, each with its earlier tokens."""
-        own = ((x, self._sequences.setdefault(key, deque(maxlen=4))) for key, x in starts.items())
+    def add(self, tokens: Mapping[Hashable, range]) -> Origin:
+        """For a batch of these sequences, each with the places of its new tokens."""
+        own = ((x, self._sequences.setdefault(key, deque(maxlen=32))) for key, x in tokens.items())
         self.batches += 1
         return Origin(self.identity, self.batches - 1, self._begun, tuple(own))
 
@@ -96,7 +96,9 @@ class Progress:
     def __init__(
         self, op: str, cache: LatentCache, origin: Origin, *, any_order: bool = False
     ) -> None:
+        """`any_order` is for a cache in which a step overwrites nothing but its own tokens."""
         self._op, self._origin, self._holder = op, origin, _holder(cache)
+        self._any_order = any_order
         with _lock:
             known, now = getattr(self._holder, _PROGRESS, {}), _written(self._holder)
             if not known and origin.begun and _is_blank(self._holder):
@@ -124,8 +126,8 @@ class Progress:
         with _lock:
             if not begun or number > begun[-1]:
                 begun.append(number)
-                for start, own in sequences:
-                    own.append((number, start))
+                for tokens, own in sequences:
+                    own.append((number, tokens))
             if number > (last := known["last"]):
                 skipped = [x for x in takewhile(last.__lt__, reversed(begun)) if x < number]
                 known["missed"] = [*known["missed"], *skipped, number][-_REMEMBERED:]
@@ -133,15 +135,22 @@ class Progress:
 
     def __enter__(self) -> None:
         self.begin()
-        (_, number, _, sequences), known = self._origin, self._known
-        for start, own in sequences if len(known["missed"]) > (number in known["missed"]) else ():
-            earlier = [x for x, first in own if x < number and first < start]
-            if earlier and earlier[-1] in known["missed"]:
+        (_, number, _, sequences), missed = self._origin, self._known["missed"]
+        for tokens, own in sequences if len(missed) > (number in missed) else ():
+            if not self._holds(tokens.start, own):
                 raise ValueError(
-                    f"{self._op}: the cache must hold the {start} earlier tokens of a sequence in "
-                    "batch, but this layer did not finish their step; truncate the sequence to "
-                    "before that step, or free it"
+                    f"{self._op}: the cache must hold the {tokens.start} earlier tokens of a "
+                    "sequence in batch, but this layer did not finish their step; truncate the "
+                    "sequence to before that step, or free it"
                 )
+
+    def _holds(self, length: int, begun: Begun) -> bool:
+        missed = self._known["missed"]
+        earlier = [(n, x) for n, x in begun if n < self._origin.number and x.start < length]
+        if not earlier or earlier[-1][0] not in missed:
+            return True
+        # A draft model has cached the same tokens in batches of its own, since truncated.
+        return self._any_order and any(n not in missed and x.stop >= length for n, x in earlier)
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         known = self._known

@@ -126,8 +126,8 @@ class PageAllocator(Pages[Batch]):
         only other layers ran.
         """
         batch = super().extend(new_tokens)
-        starts = map(int.__sub__, batch.lengths, batch.new_tokens)
-        origin = self._history.add(dict(zip(new_tokens, starts, strict=True)))
+        pairs = zip(new_tokens, batch.lengths, batch.new_tokens, strict=True)
+        origin = self._history.add({key: range(end - new, end) for key, end, new in pairs})
         object.__setattr__(batch, "_origin", origin)
         return batch
 

@@ -99,8 +99,7 @@ def test_ctrl_c_anywhere_takes_the_step_back(name, static):
     for line in random.Random(0).sample(range(lines - 1), 8):
         own = deepcopy(cache)
         interrupt(functools.partial(step, model, own), line)
-        with torch.no_grad():  # Ctrl-C may have come as PyTorch's modes were being switched.
-            assert torch.equal(step(model, own), expected), f"after line {line}"
+        assert torch.equal(step(model, own), expected), f"after line {line}"
 
 
 @pytest.mark.parametrize("new", [1, 7])

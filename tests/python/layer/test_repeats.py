@@ -72,6 +72,7 @@ def test_a_batch_runs_again_after(first, format):
         assert torch.equal(out, right)
 
 
+@pytest.mark.usefixtures("no_grad")
 def test_a_batch_runs_again_after_ctrl_c_anywhere():
     engine, expected = Engine(), Engine().outputs()[1]
     engine.outputs(STEPS[:1])
@@ -80,8 +81,7 @@ def test_a_batch_runs_again_after_ctrl_c_anywhere():
     lines = lines_of(partial(engine.run, batch, deepcopy(engine.caches)))
     for line in random.Random(0).sample(range(lines - 1), 40):
         caches = deepcopy(engine.caches)
-        with torch.no_grad():
-            interrupt(partial(engine.run, batch, caches), line)
+        interrupt(partial(engine.run, batch, caches), line)
         assert torch.equal(engine.run(batch, caches), expected), f"after line {line}"
 
 
@@ -309,3 +309,23 @@ def test_threads_run_their_own_sequences_on_one_cache():
     finally:
         sys.setswitchinterval(interval)
     torch.testing.assert_close(outputs, [decode("alone")] * 4)
+
+
+def test_a_draft_model_shares_its_targets_allocator():
+    draw, table = Random(torch.float32), latenta.rope_table(64, 4)
+    layer = latenta.MLAAttention(draw.weights(LayerShape(16, 8, 2, 16, 4, 4, 4)))
+    draft, target = (layer.allocate_caches(8, 8)[0] for _ in range(2))
+    pages, hidden = latenta.PageAllocator(8, 8), draw.normal(30, 16)
+
+    def run(cache, new):
+        batch = pages.extend({"a": new})
+        return layer(hidden[batch.positions], table, cache, batch)
+
+    for start in (0, 3, 6, 9):
+        drafted = torch.cat([run(draft, 1) for _ in range(5)])
+        pages.truncate("a", start)
+        torch.testing.assert_close(run(target, 5), drafted, atol=1e-4, rtol=0)
+        pages.truncate("a", start + 3)
+    run(target, 4)
+    with pytest.raises(ValueError, match="must hold the 16 earlier tokens"):
+        run(draft, 1)

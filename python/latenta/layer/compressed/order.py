@@ -22,7 +22,7 @@ def _progress(op: str, caches: CompressedCaches, batch: CompressedBatch) -> Prog
         return None
     lengths, offsets = batch.seq_lens, batch.cu_seqlens_q
     if lengths.is_cpu and offsets.is_cpu:
-        starts = [start for start, _ in batch.origin.sequences]
+        starts = [tokens.start for tokens, _ in batch.origin.sequences]
         fits = (lengths.shape, offsets.shape) == ((len(starts),), (len(starts) + 1,))
         if not fits or (lengths - offsets[1:] + offsets[:-1]).tolist() != starts:
             return None
@@ -71,7 +71,7 @@ def in_order(
                     stack.enter_context(refusing_repeats(op, state, *step, each.overlap))
         elif (progress := _progress(op, caches, batch)) is not None:
             # A batch that starts all of its sequences needs nothing of the caches.
-            if progress.is_ahead and any(start > 0 for start, _ in batch.origin.sequences):
+            if progress.is_ahead and any(tokens.start for tokens, _ in batch.origin.sequences):
                 require_latest(op, caches, batch)
             progress.go_back()
             stack.enter_context(progress)

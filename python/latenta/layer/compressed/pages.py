@@ -107,7 +107,10 @@ class CompressedAllocator:
         def tensor(numbers: list[Any]) -> Tensor:
             return torch.tensor(numbers, dtype=torch.int64, device=self.device)
 
-        origin = self._entries._history.add({key: self.length(key) for key in new_tokens})
+        ends = zip(new_tokens, lengths, strict=True)
+        origin = self._entries._history.add(
+            {key: range(self.length(key), end) for key, end in ends}
+        )
         mark = secrets.randbits(62), origin.number  # A copy of the allocator repeats the numbers.
         long = [(b, *mark) for b, count in enumerate(new_tokens.values()) if count > draft]
         described: dict[str, Any] = {
