@@ -20,7 +20,7 @@ from latenta import (
 from latenta.bench.measure import peak_memory
 from latenta.models.synthetic import V2_LITE, LayerShape, Random
 from latenta.weights.mla import FORMS
-from latenta.weights.quantization import dequantize
+from latenta.weights.quantization import dequantize, with_static_input
 from support import assert_same_bits, offsets
 
 SHAPE = LayerShape(hidden=144, query_rank=48, heads=3, latent=256, rope=8, nope=32, value=24)
@@ -175,7 +175,7 @@ def checkpoint(style):
     for field, name in NAMES.items():
         part = getattr(weights, field)
         if field == "kv_up" and form == FORMS[2]:
-            part = latenta.quantization.with_static_input(part, torch.tensor(0.25), torch.tensor(3))
+            part = with_static_input(part, torch.tensor(0.25), torch.tensor(3))
         more = {} if isinstance(part, Projection) else scales(part)
         tensors |= {
             f"{name}.{key}": x.contiguous() for key, x in ({"weight": part.weight} | more).items()

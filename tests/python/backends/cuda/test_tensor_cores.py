@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 import latenta
 from gpus import EMULATED, emulator, needs_emulation
-from latenta import LatentCache, Projection, quantization, reference
+from latenta import LatentCache, Projection, reference
 from latenta.models.synthetic import LayerShape, Random
+from latenta.ops.project import project_heads
+from latenta.weights import quantization
 from preprocessing import assert_as_accurate_as_unfused
 from support import (
     assert_accurate,
@@ -303,7 +305,7 @@ def test_8_bit_products_on_every_tile(form, card):
             inputs = x[:, None], projection.weight.T.contiguous()[None], 1e-4
             out, exact = latenta.bmm_transpose_fp8(*inputs), reference.bmm_transpose_fp8(*inputs)
         elif form == "absorption":
-            out = latenta.projections.project_heads(x[:, None, :144], projection, range(144), True)
+            out = project_heads(x[:, None, :144], projection, range(144), True)
             exact = x[:, None, :144].double() @ quantization.dequantize(projection, torch.float64)
         else:
             out = latenta.project(x, projection, out_dtype=torch.float32)

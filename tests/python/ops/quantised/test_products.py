@@ -6,10 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import latenta
-from latenta import LatentCache, Projection, quantization, reference
+from latenta import LatentCache, Projection, reference
 from latenta.models.synthetic import LayerShape, Random
 from latenta.ops.project import project_heads
 from latenta.reference.accuracy import row_errors
+from latenta.weights import quantization
 from latenta.weights.mla import FORMS
 from latenta.weights.projections import mapped
 from preprocessing import assert_no_worse
