@@ -191,7 +191,8 @@ def test_weight_quant_follows_new_weights(stock):
 @pytest.mark.parametrize("powers_of_two", [False, True])
 def test_weights_that_were_fp8_get_their_codes_back(powers_of_two):
     """As when transformers has dequantised a checkpoint for want of a GPU."""
-    blocks = torch.randn(2, 128, 3, 128)
+    # It is seeded: a block whose largest code is 224 has the same values at half the scale.
+    blocks = torch.randn(2, 128, 3, 128, generator=torch.Generator().manual_seed(0))
     scale = blocks.abs().amax((1, 3), keepdim=True) / 448
     scale = scale.log2().ceil().exp2() if powers_of_two else scale
     codes = (blocks / scale).to(torch.float8_e4m3fn)
