@@ -29,9 +29,10 @@ def fingerprint(tensor: Tensor) -> Hashable:
 class _Recipe:
     """How a small tensor is computed from others."""
 
-    def __init__(self, make: Callable[..., Tensor], sources: tuple[Tensor, ...]) -> None:
-        self.make, self.sources = make, sources
-        self.made = make(*sources).clone()
+    def __init__(
+        self, make: Callable[..., Tensor], sources: tuple[Tensor, ...], made: Tensor
+    ) -> None:
+        self.make, self.sources, self.made = make, sources, made
 
     def apply(self, tensor: Tensor) -> None:
         """A value whose source has not changed stays, so a write to `tensor` itself counts too."""
@@ -52,7 +53,7 @@ def derived(make: Callable[..., Tensor], *sources: Tensor) -> Tensor:
         return result
     if all(result.data_ptr() != source.data_ptr() for source in sources):
         result = result.contiguous()
-        setattr(result, _RECIPE, _Recipe(make, sources))
+        setattr(result, _RECIPE, _Recipe(make, sources, result.clone()))
     return result
 
 

@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latenta._core.arguments import INDEX_DTYPES
+
 _SAVED, _OVERWRITTEN = "_latenta_saved", "_latenta_overwritten"
-_CPU, _INDICES = torch.device("cpu"), (torch.int32, torch.int64)
+_CPU = torch.device("cpu")
 
 
 def with_backup(state: Tensor) -> Tensor:
@@ -80,11 +82,11 @@ def is_ring(state: Any, table: Any, seq_lens: Any, device: torch.device) -> bool
         all(isinstance(x, Tensor) and x.device == device for x in (state, table, seq_lens))
         and (state.dim(), table.dim()) == (3, 2)
         and min(len(state), *table.shape) > 0
-        and table.dtype in _INDICES
+        and table.dtype in INDEX_DTYPES
         and _has_indices(seq_lens, len(table), device)
     )
 
 
 def _has_indices(tensor: Any, count: int, device: torch.device) -> bool:
     is_there = isinstance(tensor, Tensor) and tensor.device == device
-    return is_there and tensor.dtype in _INDICES and tensor.shape == (count,)
+    return is_there and tensor.dtype in INDEX_DTYPES and tensor.shape == (count,)
