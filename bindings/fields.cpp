@@ -3,7 +3,7 @@
 #include <nanobind/stl/tuple.h>
 #include <sys/mman.h>
 
-#include "core/nz.hpp"
+#include "format/nz.hpp"
 
 namespace latenta::bindings {
 namespace {

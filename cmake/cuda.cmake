@@ -4,31 +4,31 @@ set(LATENTA_HAS_CUDA OFF)
 
 # The tests build these too, for the host.
 set(LATENTA_CUDA_SOURCES
-  blocks/attention.cu
-  blocks/attention_general.cu
-  blocks/attention_merge.cu
-  blocks/attention_plan.cu
-  blocks/gemm.cu
-  blocks/gemm_general.cu
-  blocks/quantise.cu
-  cublas.cpp
+  attention/attention.cu
+  attention/attention_general.cu
+  attention/attention_merge.cu
+  attention/attention_plan.cu
   error_flag.cpp
   first_use.cpp
   gpu.cpp
-  kernels/bmm_transpose.cu
-  kernels/cache.cu
-  kernels/compressed.cu
-  kernels/index_scores.cu
-  kernels/latent_attention.cu
-  kernels/layer.cu
-  kernels/merge_states.cu
-  kernels/mla_preprocess.cu
-  kernels/mrope.cu
-  kernels/norm_rope.cu
-  kernels/project.cu
-  kernels/table.cpp
-  kernels/topk_indices.cu
-  kernels/varlen_attention.cu
+  load/quantise.cu
+  matmul/cublas.cpp
+  matmul/gemm.cu
+  matmul/gemm_general.cu
+  ops/bmm_transpose.cu
+  ops/cache.cu
+  ops/compressed.cu
+  ops/index_scores.cu
+  ops/latent_attention.cu
+  ops/layer.cu
+  ops/merge_states.cu
+  ops/mla_preprocess.cu
+  ops/mrope.cu
+  ops/norm_rope.cu
+  ops/project.cu
+  ops/table.cpp
+  ops/topk_indices.cu
+  ops/varlen_attention.cu
   script.cpp
   trial_memory.cpp)
 list(TRANSFORM LATENTA_CUDA_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)

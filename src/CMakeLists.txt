@@ -1,37 +1,33 @@
 add_library(latenta STATIC
-  core/cache.cpp
   core/instruction_sets.cpp
   core/matmul.cpp
   core/overlap.cpp
   core/runtime.cpp
-  core/sample.cpp
-  core/samples/attention.cpp
-  core/samples/layers.cpp
-  core/samples/products.cpp
-  core/samples/rows.cpp
-  core/self_check.cpp
   core/tensor.cpp
-  cpu/attention_plan.cpp
-  cpu/gemm_plan.cpp
+  cpu/attention/attention_plan.cpp
+  cpu/matmul/gemm_plan.cpp
+  cpu/matmul/step_weights.cpp
   cpu/probe.cpp
-  cpu/step_weights.cpp
-  cpu/team.cpp
+  cpu/threads/team.cpp
   cuda/tiles.cpp
-  layer/attend.cpp
-  layer/check.cpp
-  layer/compressed.cpp
-  layer/compressed_check.cpp
-  layer/compressed_stages.cpp
-  layer/plan.cpp
-  layer/prepare.cpp
-  layer/run.cpp
-  layer/unfused.cpp
+  format/cache.cpp
+  layer/compressed/check.cpp
+  layer/compressed/run.cpp
+  layer/compressed/stages.cpp
+  layer/mla/attend.cpp
+  layer/mla/check.cpp
+  layer/mla/plan.cpp
+  layer/mla/prepare.cpp
+  layer/mla/run.cpp
+  layer/mla/unfused.cpp
   ops/bmm_transpose.cpp
   ops/cache.cpp
-  ops/cache_pool.cpp
-  ops/check.cpp
+  ops/checks/cache_pool.cpp
+  ops/checks/check.cpp
+  ops/checks/host_indices.cpp
+  ops/checks/projection_check.cpp
+  ops/checks/row_parts.cpp
   ops/compress.cpp
-  ops/host_indices.cpp
   ops/index_scores.cpp
   ops/merge_states.cpp
   ops/mla_decode.cpp
@@ -40,26 +36,30 @@ add_library(latenta STATIC
   ops/pack_weight.cpp
   ops/paged_attention.cpp
   ops/project.cpp
-  ops/projection_check.cpp
-  ops/row_parts.cpp
   ops/segments.cpp
   ops/sparse_mla.cpp
   ops/topk_indices.cpp
-  ops/varlen_attention.cpp)
+  ops/varlen_attention.cpp
+  samples/attention.cpp
+  samples/layers.cpp
+  samples/products.cpp
+  samples/rows.cpp
+  samples/sample.cpp
+  samples/self_check.cpp)
 add_library(latenta::latenta ALIAS latenta)
 
 # These small files would each spend most of their time on the same headers.
 set_target_properties(latenta PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 get_target_property(sources latenta SOURCES)
 foreach(source IN LISTS sources)
-  if(source MATCHES "^(core/sample|cpu|ops|layer/compressed|layer)")
+  if(source MATCHES "^(samples|cpu|ops|layer/compressed|layer)")
     string(MAKE_C_IDENTIFIER ${CMAKE_MATCH_1} group)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
   endif()
 endforeach()
 
 # It fills and compares tensors element by element, also in a build that is not optimised.
-set_source_files_properties(core/sample.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(samples/sample.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
 target_compile_features(latenta PUBLIC cxx_std_20)
 target_include_directories(latenta
@@ -71,10 +71,10 @@ target_compile_definitions(latenta PRIVATE
   LATENTA_VERSION="${PROJECT_VERSION}"
   LATENTA_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 if(LATENTA_OPENMP)
-  target_sources(latenta PRIVATE cpu/openmp.cpp)
+  target_sources(latenta PRIVATE cpu/threads/openmp.cpp)
   target_link_libraries(latenta PRIVATE OpenMP::OpenMP_CXX)
 else()
-  target_sources(latenta PRIVATE cpu/no_openmp.cpp)
+  target_sources(latenta PRIVATE cpu/threads/no_openmp.cpp)
 endif()
 
 if(LATENTA_HAS_CUDA)
@@ -112,39 +112,39 @@ set(neon_bf16_flags -march=armv8.2-a+dotprod+bf16)
 # Builds the CPU kernels for one set, which runs where the function `supported` says so.
 function(latenta_add_isa name supported)
   add_library(latenta_${name} OBJECT
-    cpu/blocks/attention.cpp
-    cpu/blocks/attention_block.cpp
-    cpu/blocks/attention_integers.cpp
-    cpu/blocks/dots.cpp
-    cpu/blocks/gemm.cpp
-    cpu/blocks/gemm_step.cpp
-    cpu/blocks/matrix_unit.cpp
-    cpu/blocks/microkernel.cpp
-    cpu/blocks/online_softmax.cpp
-    cpu/blocks/panels.cpp
-    cpu/blocks/part_rows.cpp
-    cpu/blocks/quantise.cpp
-    cpu/blocks/scaled.cpp
-    cpu/blocks/selection.cpp
-    cpu/blocks/strips.cpp
-    cpu/blocks/tile_loader.cpp
-    cpu/kernels/bmm_transpose.cpp
-    cpu/kernels/cache.cpp
-    cpu/kernels/compressed.cpp
-    cpu/kernels/index_scores.cpp
-    cpu/kernels/layer.cpp
-    cpu/kernels/merge_states.cpp
-    cpu/kernels/mla_decode.cpp
-    cpu/kernels/mla_preprocess.cpp
-    cpu/kernels/mrope.cpp
-    cpu/kernels/norm_rope.cpp
-    cpu/kernels/paged_attention.cpp
-    cpu/kernels/probes.cpp
-    cpu/kernels/project.cpp
-    cpu/kernels/sparse_mla.cpp
-    cpu/kernels/table.cpp
-    cpu/kernels/topk_indices.cpp
-    cpu/kernels/varlen_attention.cpp)
+    cpu/attention/attention.cpp
+    cpu/attention/attention_block.cpp
+    cpu/attention/attention_integers.cpp
+    cpu/attention/online_softmax.cpp
+    cpu/load/part_rows.cpp
+    cpu/load/quantise.cpp
+    cpu/load/scaled.cpp
+    cpu/load/strips.cpp
+    cpu/load/tile_loader.cpp
+    cpu/matmul/dots.cpp
+    cpu/matmul/gemm.cpp
+    cpu/matmul/gemm_step.cpp
+    cpu/matmul/matrix_unit.cpp
+    cpu/matmul/microkernel.cpp
+    cpu/matmul/panels.cpp
+    cpu/ops/bmm_transpose.cpp
+    cpu/ops/cache.cpp
+    cpu/ops/compressed.cpp
+    cpu/ops/index_scores.cpp
+    cpu/ops/layer.cpp
+    cpu/ops/merge_states.cpp
+    cpu/ops/mla_decode.cpp
+    cpu/ops/mla_preprocess.cpp
+    cpu/ops/mrope.cpp
+    cpu/ops/norm_rope.cpp
+    cpu/ops/paged_attention.cpp
+    cpu/ops/probes.cpp
+    cpu/ops/project.cpp
+    cpu/ops/selection.cpp
+    cpu/ops/sparse_mla.cpp
+    cpu/ops/table.cpp
+    cpu/ops/topk_indices.cpp
+    cpu/ops/varlen_attention.cpp)
   target_include_directories(latenta_${name} PRIVATE . ${PROJECT_SOURCE_DIR}/include)
   target_compile_definitions(latenta_${name} PRIVATE
     LATENTA_ISA=${name} LATENTA_ISA_NAME="${name}" ${${name}_macros})

@@ -11,9 +11,7 @@ from pathlib import Path
 import nanobind
 
 ROOT = Path(__file__).parents[1]
-KERNELS = sorted(
-    x for part in ("blocks", "kernels") for x in (ROOT / "src/cpu" / part).glob("*.cpp")
-)
+KERNELS = [x for x in (ROOT / "src/cpu").rglob("*.cpp") if "::LATENTA_ISA" in x.read_text()]
 X86, ARM = (f"--target={machine}-linux-gnu" for machine in ("x86_64", "aarch64"))
 AVX512 = [X86, "-march=sapphirerapids", "-DLATENTA_AVX512"]
 
@@ -29,7 +27,7 @@ SAMPLED_SETS = {
     "avx512": AVX512,
     "neon_bf16": [ARM, "-march=armv8.6-a", "-DLATENTA_NEON", "-DLATENTA_BFLOAT16_DOT"],
 }
-SAMPLE = ROOT / "src/cpu/kernels/probes.cpp"
+SAMPLE = ROOT / "src/cpu/ops/probes.cpp"
 CHOOSER = ROOT / "src/core/instruction_sets.cpp"
 CHOICES = [[X86, "-DLATENTA_HAS_AMX=has_amx"], [ARM, "-DLATENTA_HAS_NEON_BF16=has_neon_bf16"]]
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdio>
 
-#include "core/self_check.hpp"
+#include "samples/self_check.hpp"
 
 #ifdef __x86_64__
 #include <cpuid.h>

@@ -1,7 +1,7 @@
 #include "cpu/probe.hpp"
 
 #include "core/kernel_table.hpp"
-#include "cpu/parallel.hpp"
+#include "cpu/threads/parallel.hpp"
 
 namespace latenta::cpu {
 

@@ -9,8 +9,8 @@
 #include <tuple>
 
 #include "core/message.hpp"
-#include "cuda/cublas.hpp"
 #include "cuda/gpu.hpp"
+#include "cuda/matmul/cublas.hpp"
 #include "cuda/trial_memory.hpp"
 #include "latenta/error.hpp"
 

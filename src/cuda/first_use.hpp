@@ -5,8 +5,8 @@
 #include <string>
 
 #include "core/instruction_sets.hpp"
-#include "core/samples/samples.hpp"
 #include "cuda/backend.hpp"
+#include "samples/samples.hpp"
 
 namespace latenta::cuda {
 

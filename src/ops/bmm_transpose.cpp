@@ -1,9 +1,9 @@
 #include "latenta/bmm_transpose.hpp"
 
-#include "cpu/weight_strips.hpp"
-#include "ops/check.hpp"
+#include "cpu/matmul/weight_strips.hpp"
+#include "ops/checks/check.hpp"
+#include "ops/checks/projection_check.hpp"
 #include "ops/launch.hpp"
-#include "ops/projection_check.hpp"
 
 namespace latenta {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <limits>
 
-#include "ops/check.hpp"
-#include "ops/host_indices.hpp"
+#include "ops/checks/check.hpp"
+#include "ops/checks/host_indices.hpp"
+#include "ops/checks/row_parts.hpp"
 #include "ops/launch.hpp"
-#include "ops/row_parts.hpp"
 
 namespace latenta {
 namespace {

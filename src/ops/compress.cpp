@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "ops/row_parts.hpp"
+#include "ops/checks/row_parts.hpp"
 
 namespace latenta {
 namespace {

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "latenta/compress.hpp"
-#include "ops/cache_pool.hpp"
-#include "ops/host_indices.hpp"
+#include "ops/checks/cache_pool.hpp"
+#include "ops/checks/host_indices.hpp"
 #include "ops/pipeline.hpp"
 
 namespace latenta {

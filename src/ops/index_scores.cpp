@@ -1,7 +1,7 @@
 #include "latenta/index_scores.hpp"
 
+#include "ops/checks/pages.hpp"
 #include "ops/launch.hpp"
-#include "ops/pages.hpp"
 
 namespace latenta {
 namespace {

@@ -6,10 +6,10 @@
 
 #include "core/kernel_table.hpp"
 #include "core/scoped_value.hpp"
-#include "cpu/team.hpp"
+#include "cpu/threads/team.hpp"
 #include "cuda/backend.hpp"
 #include "latenta/context.hpp"
-#include "ops/check.hpp"
+#include "ops/checks/check.hpp"
 
 namespace latenta {
 

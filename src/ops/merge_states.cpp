@@ -1,7 +1,7 @@
 #include "latenta/merge_states.hpp"
 
 #include "core/overlap.hpp"
-#include "ops/check.hpp"
+#include "ops/checks/check.hpp"
 #include "ops/launch.hpp"
 
 namespace latenta {

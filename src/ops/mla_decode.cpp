@@ -1,9 +1,9 @@
 #include "latenta/mla_decode.hpp"
 
-#include "ops/attention_check.hpp"
+#include "ops/checks/attention_check.hpp"
+#include "ops/checks/pages.hpp"
+#include "ops/checks/row_parts.hpp"
 #include "ops/launch.hpp"
-#include "ops/pages.hpp"
-#include "ops/row_parts.hpp"
 #include "ops/segments.hpp"
 
 namespace latenta {

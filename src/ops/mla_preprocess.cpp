@@ -2,11 +2,11 @@
 
 #include <cmath>
 
-#include "cpu/weight_strips.hpp"
-#include "ops/check.hpp"
-#include "ops/host_indices.hpp"
+#include "cpu/matmul/weight_strips.hpp"
+#include "ops/checks/check.hpp"
+#include "ops/checks/host_indices.hpp"
+#include "ops/checks/projection_check.hpp"
 #include "ops/launch.hpp"
-#include "ops/projection_check.hpp"
 
 namespace latenta {
 namespace {

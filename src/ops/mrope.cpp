@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/check.hpp"
-#include "ops/host_indices.hpp"
+#include "ops/checks/check.hpp"
+#include "ops/checks/host_indices.hpp"
 #include "ops/launch.hpp"
 
 namespace latenta {

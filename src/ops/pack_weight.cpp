@@ -1,9 +1,9 @@
 #include <cstring>
 
-#include "cpu/parallel.hpp"
+#include "cpu/threads/parallel.hpp"
 #include "latenta/project.hpp"
+#include "ops/checks/projection_check.hpp"
 #include "ops/launch.hpp"
-#include "ops/projection_check.hpp"
 
 namespace latenta {
 namespace {

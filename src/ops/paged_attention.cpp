@@ -1,8 +1,8 @@
 #include "latenta/paged_attention.hpp"
 
-#include "ops/attention_check.hpp"
+#include "ops/checks/attention_check.hpp"
+#include "ops/checks/pages.hpp"
 #include "ops/launch.hpp"
-#include "ops/pages.hpp"
 
 namespace latenta {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "core/arena.hpp"
 #include "latenta/context.hpp"
-#include "ops/check.hpp"
+#include "ops/checks/check.hpp"
 #include "ops/launch.hpp"
 
 namespace latenta {

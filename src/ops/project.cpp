@@ -1,7 +1,7 @@
 #include "latenta/project.hpp"
 
+#include "ops/checks/projection_check.hpp"
 #include "ops/launch.hpp"
-#include "ops/projection_check.hpp"
 
 namespace latenta {
 namespace {

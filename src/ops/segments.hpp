@@ -5,7 +5,7 @@
 
 #include "latenta/mla_decode.hpp"
 #include "latenta/sparse_mla.hpp"
-#include "ops/check.hpp"
+#include "ops/checks/check.hpp"
 
 namespace latenta {
 

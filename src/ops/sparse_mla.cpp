@@ -1,10 +1,10 @@
 #include "latenta/sparse_mla.hpp"
 
 #include "cuda/backend.hpp"
-#include "ops/attention_check.hpp"
-#include "ops/host_indices.hpp"
+#include "ops/checks/attention_check.hpp"
+#include "ops/checks/host_indices.hpp"
+#include "ops/checks/row_parts.hpp"
 #include "ops/launch.hpp"
-#include "ops/row_parts.hpp"
 #include "ops/segments.hpp"
 
 namespace latenta {

@@ -2,8 +2,8 @@
 
 #include <limits>
 
-#include "ops/check.hpp"
-#include "ops/host_indices.hpp"
+#include "ops/checks/check.hpp"
+#include "ops/checks/host_indices.hpp"
 #include "ops/launch.hpp"
 
 namespace latenta {

@@ -1,7 +1,7 @@
 #include "latenta/varlen_attention.hpp"
 
-#include "ops/attention_check.hpp"
-#include "ops/host_indices.hpp"
+#include "ops/checks/attention_check.hpp"
+#include "ops/checks/host_indices.hpp"
 #include "ops/launch.hpp"
 
 namespace latenta {

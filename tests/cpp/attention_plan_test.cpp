@@ -1,4 +1,4 @@
-#include "cpu/attention_plan.hpp"
+#include "cpu/attention/attention_plan.hpp"
 
 #include <gtest/gtest.h>
 

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cpu/attention_plan.hpp"
-#include "cpu/gemm_plan.hpp"
-#include "cpu/parallel.hpp"
+#include "cpu/attention/attention_plan.hpp"
+#include "cpu/matmul/gemm_plan.hpp"
+#include "cpu/threads/parallel.hpp"
 #include "support.hpp"
 
 namespace latenta::cpu {

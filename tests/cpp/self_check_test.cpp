@@ -1,4 +1,4 @@
-#include "core/self_check.hpp"
+#include "samples/self_check.hpp"
 
 #include <functional>
 #include <iostream>

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "core/index.hpp"
-#include "cpu/team.hpp"
+#include "cpu/threads/team.hpp"
 #include "latenta/latenta.hpp"
 
 namespace latenta::test {

@@ -1,8 +1,8 @@
 // Conversions between floats and the 8-bit and 4-bit dtypes.
 #pragma once
 
-#include "core/row_parts.hpp"
 #include "cpu/simd/vec.hpp"
+#include "format/row_parts.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 

@@ -37,7 +37,7 @@ def as_operand(strips: Tensor, width: int) -> Tensor:
     """Returns `strips` [..., strips, rows, run] as the operators take a matrix [..., rows, width].
 
     That is a view [..., rows, strips, run] where the kernels read one, and otherwise a plain copy
-    that lasts for one call. See src/cpu/weight_strips.hpp.
+    that lasts for one call. See src/cpu/matmul/weight_strips.hpp.
     """
     count, rows, run = strips.shape[-3:]
     view = strips.transpose(-3, -2)

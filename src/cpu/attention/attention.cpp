@@ -1,0 +1,449 @@
+#include "cpu/attention/attention.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "cpu/attention/attention_block.hpp"
+#include "cpu/simd/codes.hpp"
+#include "cpu/threads/parallel.hpp"
+
+namespace latenta::cpu::LATENTA_ISA {
+namespace {
+
+/// Up to this size a workspace is not trimmed to the batch, so that an allocator can hand out the
+/// same warm block at every step of a growing sequence.
+constexpr std::size_t kSteadyWorkspace = std::size_t{4} << 20;
+
+DType key_dtype(const Attention& attention) {
+  return attention.widened.value_or(attention.q[1].dtype);
+}
+
+/// 8-bit codes are exact in bfloat16 too, and their scales then multiply each group's sums.
+Format score_format(const Attention& attention) {
+  const bool floats = attention.quantised && attention.quantised->scales.group % kByteRun != 0;
+  return floats ? Format::kFloat : format_for(key_dtype(attention));
+}
+
+bool multiplies_integers(const Attention& attention) {
+  return attention.options.integer_products && attention.quantised &&
+         attention.quantised->scales.group % kIntegerRun == 0;
+}
+
+/// 8-bit values are exact as bfloat16 too. Their scales then multiply the probabilities, which are
+/// rounded for each group.
+Format value_format(const Attention& attention) {
+  const std::optional<QuantisedKeys>& codes = attention.quantised;
+  if (!codes)
+    return attention.options.round_probabilities || kHasMatrixUnit ? score_format(attention)
+                                                                   : Format::kFloat;
+  const bool pairs = attention.options.round_probabilities && !kHasMatrixUnit &&
+                     !multiplies_integers(attention) && codes->scales.group % kPanel == 0 &&
+                     widens_codes_quickly();
+  return pairs ? score_format(attention) : Format::kFloat;
+}
+
+/// On a matrix unit, a probability is a sum of so many bfloat16 values.
+int probability_terms(const Attention& attention) {
+  if (attention.options.round_probabilities) return 1;
+  return attention.out.dtype == DType::kFloat32 ? 3 : 2;
+}
+
+AttentionShape shape_of(const Attention& attention) {
+  // A block's queries and outputs fill at most 400 KB of L2.
+  const Index key_width = attention.q[0].shape[2] + attention.q[1].shape[2];
+  const Index row_words = words_for(score_format(attention), key_width) + attention.out.shape[2];
+  const Index group = attention.out.shape[1] / std::max<Index>(attention.kv_heads, 1);
+  const std::optional<Index> window = attention.options.window;
+  Index rows = (Index{100} << 10) / std::max<Index>(row_words, 1);
+  // A block attends to the windows of all its tokens, so those are few beside a window's keys.
+  if (window) rows = std::min(rows, std::min(*window, 4 * kMaxBlockRows) / 4 * group);
+  return {
+      .kv_heads = attention.kv_heads,
+      .group = group,
+      .block_rows = std::clamp<Index>(rows / 64 * 64, 64, kMaxBlockRows),
+      .min_split = attention.min_split,
+      .tile = kHasMatrixUnit || value_format(attention) == Format::kFloat ? kKeyTile / 2 : kKeyTile,
+      .causal = attention.options.causal,
+      .visible = attention.options.visible ? &*attention.options.visible : nullptr,
+      .window = window,
+      .first_visible =
+          attention.options.first_visible ? &*attention.options.first_visible : nullptr};
+}
+
+BlockShape block_shape_of(const Attention& attention, const AttentionShape& shape) {
+  const Index tokens = attention.cu_seqlens_q ? attention.out.shape[0] : 1;
+  return {.rows = round_up(std::min(shape.block_rows, tokens * shape.group), kLanes),
+          .keys = shape.tile,
+          .query_dtype = attention.q[1].dtype,
+          .dtype = key_dtype(attention),
+          .key_widths = {attention.q[0].shape[2], attention.q[1].shape[2]},
+          .value_width = attention.out.shape[2],
+          .score_format = score_format(attention),
+          .value_format = value_format(attention),
+          .probability_terms = probability_terms(attention),
+          .quantised = attention.quantised,
+          .integers = multiplies_integers(attention),
+          .coded_queries = attention.options.q_scale.has_value(),
+          .hides = attention.options.hide.has_value(),
+          .gap = attention.gap};
+}
+
+/// The bytes of a widened row: an odd number of cache lines, so that rows fall in different sets.
+Index widened_pitch(const Attention& attention, const BlockShape& block) {
+  const Index bytes = (block.key_widths[0] + block.key_widths[1]) * size_of(block.dtype);
+  return attention.widened ? (ceil_div(bytes, kCacheLine) | 1) * kCacheLine : 0;
+}
+
+/// Calls `body(cache, rows, first)` for each run of rows of parts that lie in one cache.
+template <typename Body>
+void for_each_cache(const KeyRows& rows, Index count, const Body& body) {
+  for (Index first = 0, end = 0; first < count; first = end) {
+    while (end < count && rows.cache[end] == rows.cache[first]) ++end;
+    body(*rows.cache[first], std::span(rows.of_parts).subspan(first, end - first), first);
+  }
+}
+
+struct ThreadShape {
+  BlockShape block;
+  Index merge_depth;
+  Index widened_pitch;
+};
+
+struct ThreadScratch {
+  ThreadScratch(Arena& arena, const ThreadShape& shape)
+      : block(arena, shape.block),
+        states(arena, shape.merge_depth, {shape.block.rows, shape.block.value_width}),
+        widened(arena.take<std::byte>(shape.block.keys * shape.widened_pitch)) {}
+
+  AttentionBlock block;
+  Repeated<State, StateShape> states;
+  std::byte* widened;
+};
+
+struct Scratch {
+  Scratch(Arena& arena, const Attention& attention, const AttentionShape& cut,
+          const BatchBounds& batch, int threads)
+      : shape(cut),
+        block(block_shape_of(attention, shape)),
+        bounds(shape, batch, threads),
+        partials(arena, bounds.partials, {block.rows, block.value_width}),
+        of_thread(arena, bounds.workers,
+                  {block, bounds.merge_depth, widened_pitch(attention, block)}) {}
+
+  AttentionShape shape;
+  BlockShape block;
+  PlanBounds bounds;
+  Repeated<State, StateShape> partials;
+  Repeated<ThreadScratch, ThreadShape> of_thread;
+};
+
+/// What all threads of one call share.
+struct Call {
+  const Attention& attention;
+  const KeySource& source;
+  const Scratch& scratch;
+  const AttentionPlan& plan;
+  Index whole_rows;  ///< Of a block, had none been made smaller
+
+  /// The token and head of one of a task's rows.
+  [[nodiscard]] std::array<Index, 2> place_of(const AttentionTask& task, Index row) const {
+    const Index group = scratch.shape.group;
+    const Index in_sequence = task.rows.begin + row;
+    return {plan.sequence(task.sequence).tokens.begin + in_sequence / group,
+            task.kv_head * group + in_sequence % group};
+  }
+
+  void finish(const AttentionTask& task, const State& state, Index row) const {
+    const auto [token, head] = place_of(task, row);
+    const float sink =
+        attention.options.sink ? read<float>(attention.options.sink->at(head)) : kMinusInfinity;
+    const float lse = state.finish(row, sink, attention.out.dtype, attention.out.at(token, head));
+    write(attention.lse.at(token, head), lse);
+    if (attention.options.max_logits)
+      write(attention.options.max_logits->at(token, head),
+            std::isfinite(lse) ? state.max[row] : lse);
+  }
+};
+
+/// One thread's share of the tasks.
+class Worker {
+ public:
+  Worker(const Call& call, Tickets& tickets, int thread)
+      : call_(call), tickets_(tickets), scratch_(call.scratch.of_thread[thread]) {}
+
+  void run() {
+    claim_next_task();
+    while (next_task_.sequence >= 0) {
+      const AttentionTask task = next_task_;
+      load_queries(task);
+      attend_splits(task);
+      if (task.partial >= 0) continue;
+      const State result = state_at(task, 0);
+      for (Index row = 0; row < task.rows.size(); ++row) call_.finish(task, result, row);
+    }
+  }
+
+ private:
+  [[nodiscard]] State state_at(const AttentionTask& task, Index level) const {
+    return level == 0 && task.partial >= 0 ? call_.scratch.partials[task.partial]
+                                           : scratch_.states[level];
+  }
+
+  [[nodiscard]] bool has_queries_of(const AttentionTask& task) const {
+    return task.sequence == loaded_.sequence && task.kv_head == loaded_.kv_head &&
+           task.rows.begin == loaded_.rows.begin;
+  }
+
+  void prefetch_rows(const AttentionTask& task, const TensorView& tensor) {
+    const Index bytes = tensor.shape[2] * size_of(tensor.dtype);
+    for (Index row = 0; bytes > 0 && row < task.rows.size(); ++row) {
+      const auto [token, head] = call_.place_of(task, row);
+      prefetch_.add(tensor.at(token, head), bytes);
+    }
+  }
+
+  void prefetch_queries(const AttentionTask& task) {
+    if (has_queries_of(task)) return;
+    for (const TensorView& span : call_.attention.q) prefetch_rows(task, span);
+  }
+
+  void prefetch_results(const AttentionTask& task) {
+    if (task.partial < 0) prefetch_rows(task, call_.attention.out);
+  }
+
+  void load_queries(const AttentionTask& task) {
+    if (has_queries_of(task)) return;
+    loaded_ = task;
+    const AttentionOptions& options = call_.attention.options;
+    const SequencePlan& sequence = call_.plan.sequence(task.sequence);
+    for (Index row = 0; row < task.rows.size(); ++row) {
+      const auto [token, head] = call_.place_of(task, row);
+      for (int span = 0; span < kSpans; ++span) {
+        queries_.values[span][row] = call_.attention.q[span].at(token, head);
+      }
+      queries_.visible[row] = call_.plan.visible_keys(task.sequence, task.rows.begin + row);
+      if (options.q_scale) queries_.scale[row] = options.q_scale->at(token, head);
+      if (options.hide) {
+        queries_.hide[row] = options.hide->at(options.hide->shape[0] > 1 ? task.sequence : 0,
+                                              token - sequence.tokens.begin, sequence.dropped);
+      }
+    }
+    // The kernel follows the whole block, so that the thread count changes no bit.
+    const Index rows = sequence.tokens.size() * call_.scratch.shape.group;
+    const Index whole =
+        std::min(call_.whole_rows, rows - task.rows.begin / call_.whole_rows * call_.whole_rows);
+    scratch_.block.load_queries(queries_, task.rows.size(), whole, options.scale);
+  }
+
+  /// Leaves the task's state at level 0. Splits merge as the digits of a binary counter carry.
+  void attend_splits(const AttentionTask& task) {
+    const Index split_keys = call_.plan.sequence(task.sequence).split_keys;
+    Index levels = 0;
+    const auto merge_top = [&] {
+      const State top = state_at(task, --levels);
+      const State below = state_at(task, levels - 1);
+      for (Index row = 0; row < task.rows.size(); ++row) below.merge(row, top);
+    };
+    if (task.first_tile == task.keys.end) {
+      state_at(task, 0).clear(task.rows.size());
+      claim_next_task();
+      return;
+    }
+    for (Index key = task.keys.begin, done = 1; key < task.keys.end; key += split_keys, ++done) {
+      attend_split(task,
+                   {std::max(key, task.first_tile), std::min(key + split_keys, task.keys.end)},
+                   state_at(task, levels++));
+      for (Index carry = done; carry % 2 == 0; carry /= 2) merge_top();
+    }
+    while (levels > 1) merge_top();
+  }
+
+  void attend_split(const AttentionTask& task, Range keys, const State& state) {
+    state.clear(task.rows.size());
+    const Index step = call_.scratch.shape.tile;
+    for (Index key = keys.begin; key < keys.end; key += step) {
+      const Range tile{key, std::min(key + step, keys.end)};
+      std::swap(rows_, next_rows_);
+      if (tile.end < task.keys.end) {
+        locate_next_tile(task, tile.end);
+      } else {
+        claim_next_task();
+        prefetch_queries(next_task_);
+      }
+      prefetch_.walk_pages();
+      // The last tile has the next task to fetch, and under a causal mask little work.
+      const Index tiles_left = ceil_div(task.keys.end - key, step);
+      if (tiles_left == 2 || (tiles_left == 1 && key == task.first_tile)) prefetch_results(task);
+      if (call_.attention.widened) widen(*rows_, tile.size());
+      scratch_.block.attend(*rows_, tile, state, key == keys.begin, prefetch_);
+    }
+  }
+
+  void widen(KeyRows& rows, Index count) const {
+    const BlockShape& shape = call_.scratch.block;
+    const ValueRows tile{shape.dtype, scratch_.widened,
+                         scratch_.widened + shape.key_widths[0] * size_of(shape.dtype),
+                         widened_pitch(call_.attention, shape)};
+    for_each_cache(rows, count, [&](const LatentCache& cache, auto own, Index first) {
+      const Index skipped = first * tile.pitch;
+      read_parts(cache, own, {tile.dtype, tile.latent + skipped, tile.rope + skipped, tile.pitch});
+    });
+    for (Index j = 0; j < count; ++j) {
+      rows.key[0][j] = rows.value[j] = tile.latent + j * tile.pitch;
+      rows.key[1][j] = tile.rope + j * tile.pitch;
+    }
+  }
+
+  /// Called one tile early, so that the next task's first tile is prefetched like any other.
+  void claim_next_task() {
+    next_task_ = call_.plan.task(tickets_.take());
+    locate_next_tile(next_task_, next_task_.first_tile);
+  }
+
+  void locate_next_tile(const AttentionTask& task, Index key) {
+    prefetch_.clear();
+    const Index count = std::min(call_.scratch.shape.tile, task.keys.end - key);
+    if (count == 0) return;
+    const Index first = call_.plan.sequence(task.sequence).keys.begin + key;
+    call_.source.locate(task.sequence, task.kv_head, {first, first + count}, *next_rows_);
+    if (call_.attention.widened) {
+      return for_each_cache(*next_rows_, count, [&](const LatentCache& cache, auto own, Index) {
+        prefetch_parts(cache, own, prefetch_);
+      });
+    }
+    const BlockShape& shape = call_.scratch.block;
+    const Index size = size_of(shape.dtype);
+    const Index key_bytes = shape.key_widths[0] * (shape.quantised ? 1 : size);
+    const Index rope_bytes = shape.key_widths[1] * size;
+    const Index value_bytes = shape.value_width * size;
+    const KeyRows& rows = *next_rows_;
+    const auto each = [&](const auto& addresses, Index bytes) {
+      const auto used = std::span(addresses).first(count);
+      if (shape.gap > 0 && &addresses != &rows.scale)
+        return prefetch_strips(used, bytes, shape.gap, prefetch_);
+      prefetch_.add_each(used, bytes);
+    };
+    // A quantised entry has its scales between the two spans.
+    const auto gap = reinterpret_cast<std::uintptr_t>(rows.key[1][0]) -
+                     reinterpret_cast<std::uintptr_t>(rows.key[0][0]) - key_bytes;
+    if (gap < kCacheLine && shape.gap == 0) {
+      each(rows.key[0], key_bytes + static_cast<Index>(gap) + rope_bytes);
+    } else {
+      if (shape.quantised) each(rows.scale, 4);
+      each(rows.key[0], key_bytes);
+      each(rows.key[1], rope_bytes);
+    }
+    if (rows.value[0] != rows.key[0][0]) each(rows.value, value_bytes);
+  }
+
+  [[maybe_unused]] MatrixUnit unit_;
+  const Call& call_;
+  Tickets& tickets_;
+  ThreadScratch scratch_;
+  AttentionTask loaded_;
+  AttentionTask next_task_;
+  QueryRows queries_;
+  std::array<KeyRows, 2> both_rows_;
+  KeyRows* rows_ = both_rows_.data();
+  KeyRows* next_rows_ = rows_ + 1;
+  PrefetchList prefetch_;
+};
+
+/// Continues the pairwise merge over the pieces of a block, of which `task` is the first.
+void merge_pieces(const Call& call, const AttentionTask& task, Range rows) {
+  const Index pieces = call.plan.sequence(task.sequence).pieces;
+  for (Index step = 1; step < pieces; step *= 2) {
+    for (Index piece = 0; piece + step < pieces; piece += 2 * step) {
+      const State left = call.scratch.partials[task.partial + piece];
+      const State right = call.scratch.partials[task.partial + piece + step];
+      for (Index row = rows.begin; row < rows.end; ++row) left.merge(row, right);
+    }
+  }
+  const State result = call.scratch.partials[task.partial];
+  for (Index row = rows.begin; row < rows.end; ++row) call.finish(task, result, row);
+}
+
+/// Each thread takes an even share of the rows that were cut into pieces.
+void merge_partials(const Call& call, int thread, int threads) {
+  Index turn = 0;
+  for (Index first = 0; first < call.plan.partials();) {
+    const AttentionTask task = call.plan.task_of_partial(first);
+    const Index share = ceil_div(task.rows.size(), threads);
+    for (Index row = 0; row < task.rows.size(); row += share) {
+      if (turn++ % threads == thread)
+        merge_pieces(call, task, {row, std::min(row + share, task.rows.size())});
+    }
+    first += call.plan.sequence(task.sequence).pieces;
+  }
+}
+
+Index most_keys_of(const Attention& attention, const KeySource& source) {
+  Index most = 0;
+  for (Index b = 0; b < attention.sequences; ++b) most = std::max(most, source.keys_of(b).size());
+  return most;
+}
+
+}  // namespace
+
+std::size_t attention_workspace_size(const Attention& attention, const KeySource& source,
+                                     Index room, const Launch& launch) {
+  const Index most_keys = launch.sized_for_contents ? most_keys_of(attention, source) : room;
+  return attention_workspace_size(attention, most_keys, launch.threads);
+}
+
+std::size_t attention_workspace_size(const Attention& attention, Index most_keys, int threads) {
+  const AttentionShape whole = shape_of(attention);
+  const auto size_for = [&](Index tokens, Index keys) {
+    const auto size_with = [&](Index rows) {
+      Arena arena;
+      arena.take<SequencePlan>(attention.sequences);
+      AttentionShape cut = whole;
+      cut.block_rows = rows;
+      const Scratch scratch(arena, attention, cut, {attention.sequences, tokens, keys}, threads);
+      return arena.workspace_size();
+    };
+    std::size_t size = size_with(whole.block_rows);
+    for (const Index rows : kSmallerBlocks) {
+      if (threads > 1) size = std::max(size, size_with(rows));
+    }
+    return size;
+  };
+  constexpr Index kAny = Index{1} << 24;
+  return std::max(size_for(attention.out.shape[0], most_keys),
+                  std::min(size_for(kAny, kAny), kSteadyWorkspace));
+}
+
+void attend(const Attention& attention, const KeySource& source, const Launch& launch) {
+  Arena arena(launch.workspace);
+  const BatchBounds batch{attention.sequences, attention.out.shape[0],
+                          most_keys_of(attention, source)};
+  const std::span sequences(arena.take<SequencePlan>(attention.sequences),
+                            static_cast<std::size_t>(attention.sequences));
+  double pairs = 0;
+  for (Index b = 0; b < attention.sequences; ++b) {
+    const Range tokens = tokens_of(attention.cu_seqlens_q, b);
+    const Range keys = source.keys_of(b);
+    sequences[b] = {.tokens = tokens, .keys = keys};
+    pairs += static_cast<double>(
+        tokens.size() * attention.out.shape[1] *
+        (std::min(keys.size(), attention.options.window.value_or(keys.size())) + 1));
+  }
+  const Index widths = attention.q[0].shape[2] + attention.out.shape[2];
+  const int threads = threads_for(pairs * static_cast<double>(widths), launch.threads);
+  AttentionShape shape = shape_of(attention);
+  const Index whole_rows =
+      std::exchange(shape.block_rows, block_rows_for(shape, sequences, threads));
+  const Scratch scratch(arena, attention, shape, batch, launch.threads);
+  const AttentionPlan plan(shape, sequences, threads);
+  const Call call{attention, source, scratch, plan, whole_rows};
+  Tickets tickets;
+  const int team = plan.tasks() > 1 ? threads : 1;
+  const auto work = [&](int thread) {
+    if (thread < scratch.bounds.workers) Worker(call, tickets, thread).run();
+  };
+  if (plan.partials() == 0) return parallel(team, work);
+  parallel(team, work, [&](int thread) { merge_partials(call, thread, team); });
+}
+
+}  // namespace latenta::cpu::LATENTA_ISA

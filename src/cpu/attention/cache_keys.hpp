@@ -1,0 +1,107 @@
+// Keys that lie in a cache. All heads share one, whose latent is also the value.
+#pragma once
+
+#include "cpu/attention/attention.hpp"
+#include "cpu/load/slots.hpp"
+
+namespace latenta::cpu::LATENTA_ISA {
+
+/// A copy of a cache's strides, which stores to KeyRows cannot alias: with pages of one token, the
+/// loops that use it are hot.
+struct Pages {
+  explicit Pages(const TensorView& view)
+      : data(static_cast<const std::byte*>(view.data)),
+        page_bytes(view.strides[0] * size_of(view.dtype)),
+        row_bytes(view.strides[1] * size_of(view.dtype)) {}
+
+  [[nodiscard]] const std::byte* at(Index page, Index row) const {
+    return data + (page * page_bytes + row * row_bytes);
+  }
+
+  const std::byte* data;
+  Index page_bytes;
+  Index row_bytes;
+};
+
+class RowFinder {
+ public:
+  explicit RowFinder(const LatentCache& cache)
+      : latent_(row_starts(cache.latent, cache.nz)),
+        rope_(row_starts(cache.rope, cache.nz)),
+        scale_(cache.scale.value_or(TensorView{})) {}
+
+  void operator()(Index page, Index row, Index j, KeyRows& rows) const {
+    rows.key[0][j] = rows.value[j] = latent_.at(page, row);
+    rows.key[1][j] = rope_.at(page, row);
+    if (scale_.data != nullptr) rows.scale[j] = scale_.at(page, row);
+  }
+
+ private:
+  Pages latent_;
+  Pages rope_;
+  Pages scale_;
+};
+
+/// Calls `body(find)`, where `find(page, row, j, rows)` enters key j of a tile.
+template <typename Body>
+void with_row_finder(const LatentCache& cache, const Body& body) {
+  if (cache.parts.empty()) return body(RowFinder(cache));
+  body([&cache](Index page, Index row, Index j, KeyRows& rows) {
+    rows.of_parts[j] = {page, row};
+    rows.cache[j] = &cache;
+  });
+}
+
+/// Calls `body(page, row, j)` for key j of `keys`, which are a sequence's.
+template <typename Body>
+void for_each_paged(const TensorView table, Index page_size, Index sequence, Range keys,
+                    const Body& body) {
+  Index row = keys.begin % page_size;
+  for (Index column = keys.begin / page_size, j = 0; j < keys.size(); ++column, row = 0) {
+    const Index page = index_at(table, sequence, column);
+    for (; row < page_size && j < keys.size(); ++row, ++j) body(page, row, j);
+  }
+}
+
+class PagedKeys final : public KeySource {
+ public:
+  PagedKeys(const LatentCache& cache, const TensorView& block_table, const TensorView& seq_lens)
+      : cache_(cache), block_table_(block_table), seq_lens_(seq_lens) {}
+
+  [[nodiscard]] Range keys_of(Index sequence) const override {
+    return {0, index_at(seq_lens_, sequence)};
+  }
+
+  void locate(Index sequence, Index /*kv_head*/, Range keys, KeyRows& rows) const override {
+    with_row_finder(cache_, [&](const auto find) {
+      for_each_paged(block_table_, cache_.latent.shape[1], sequence, keys,
+                     [&](Index page, Index row, Index j) { find(page, row, j, rows); });
+    });
+  }
+
+ private:
+  const LatentCache& cache_;
+  const TensorView& block_table_;
+  const TensorView& seq_lens_;
+};
+
+/// What dense and sparse MLA have in common.
+template <typename Args>
+Attention latent_attention(const Args& args, Index sequences) {
+  const LatentCache& cache = args.cache;
+  return {.q = {args.q_latent, args.q_rope},
+          .cu_seqlens_q = std::nullopt,
+          .sequences = sequences,
+          .kv_heads = 1,
+          .min_split = 512,
+          .options = options_of(args),
+          .out = args.out,
+          .lse = args.lse,
+          .quantised = cache.scale ? std::optional(QuantisedKeys{cache.latent.dtype,
+                                                                 scales_of(cache, nullptr)})
+                                   : std::nullopt,
+          .widened = cache.parts.empty() ? std::nullopt : std::optional(exact_dtype_of(cache)),
+          .gap = strip_gap(cache.latent, cache.nz)};
+}
+
+}  // namespace latenta::cpu::LATENTA_ISA

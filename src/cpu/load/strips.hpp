@@ -1,0 +1,45 @@
+// Rows in the NZ layout, to and from plain ones.
+#pragma once
+
+#include "cpu/load/tile_loader.hpp"
+#include "format/nz.hpp"
+
+namespace latenta::cpu::LATENTA_ISA {
+
+/// Either row may have a gap; its bytes are then whole strips.
+inline void copy_strips(std::byte* target, Index target_gap, const std::byte* source,
+                        Index source_gap, Index bytes) {
+  if (bytes == 0) return;
+  if (target_gap == 0 && source_gap == 0) {
+    std::memcpy(target, source, bytes);
+    return;
+  }
+  for (Index i = 0; i < bytes / kStrip; ++i)
+    std::memcpy(target + i * (kStrip + target_gap), source + i * (kStrip + source_gap), kStrip);
+}
+
+/// Room in which a piece of a tile lies plain. It is filled just before use, so it stays in L1.
+class PlainRoom {
+ public:
+  /// For sources of at most so many rows, and of so many bytes in all.
+  PlainRoom(Arena& arena, Index rows, Index bytes)
+      : rows_(arena.take<const std::byte*>(rows)),
+        bytes_(arena.take<std::byte>(bytes + rows * 2 * kCacheLine)) {}
+
+  /// The same values with no gap, valid until the next call.
+  [[nodiscard]] Source plain(const Source& source, Prefetcher& ahead) const {
+    return source.gap == 0 ? source : copy_of(source, ahead);
+  }
+
+ private:
+  [[nodiscard]] Source copy_of(Source source, Prefetcher& ahead) const;
+
+  const std::byte** rows_;
+  std::byte* bytes_;
+};
+
+/// Adds rows of so many bytes that start at `rows`.
+void prefetch_strips(std::span<const std::byte* const> rows, Index bytes, Index gap,
+                     PrefetchList& list);
+
+}  // namespace latenta::cpu::LATENTA_ISA

@@ -1,0 +1,78 @@
+// The tile loader: stored rows, wherever they lie, to operands of the micro-kernel. It reads
+// exactly the values asked for, and pads what it writes with zeros.
+#pragma once
+
+#include "cpu/load/prefetch.hpp"
+#include "cpu/matmul/format.hpp"
+#include "cpu/simd/bytes.hpp"
+
+namespace latenta::cpu::LATENTA_ISA {
+
+/// kRunUnit of 8-bit codes.
+constexpr float unit_of(DType codes) {
+  if (codes == DType::kFloat8E4M3Fnuz) return kRunUnit<DType::kFloat8E4M3Fnuz>;
+  return codes == DType::kInt8 ? 1 : kRunUnit<DType::kFloat8E4M3>;
+}
+
+/// Value i of row r is multiplied by the float at rows[r] + (offset + i) / group * stride.
+struct RowScales {
+  const std::byte* const* rows = nullptr;
+  Index stride = 0;
+  Index group = 1;
+  Index offset = 0;
+};
+
+/// Values [first, first + width) of `count` stored rows.
+struct Source {
+  DType dtype;
+  const std::byte* const* rows;
+  Index count;
+  Index first;
+  Index width;
+  RowScales scales{};  ///< Of 8-bit values that become floats
+  Index gap = 0;       ///< Of rows in the NZ layout. Most loaders take none; see strips.hpp.
+
+  [[nodiscard]] bool is_scaled() const { return scales.rows != nullptr; }
+
+  /// Whether a row's values all have the scale that lies `first_scale()` bytes into its scales.
+  [[nodiscard]] bool has_one_scale() const {
+    return (scales.offset + first) % scales.group + width <= scales.group;
+  }
+  [[nodiscard]] Index first_scale() const {
+    return (scales.offset + first) / scales.group * scales.stride;
+  }
+
+  /// Of a row with one scale.
+  [[nodiscard]] float factor_of(Index row, Index place) const {
+    return read<float>(scales.rows[row] + place) * unit_of(dtype);
+  }
+
+  [[nodiscard]] Source with_rows(Index from, Index how_many) const {
+    Source part = *this;
+    part.rows += from;
+    part.count = how_many;
+    if (is_scaled()) part.scales.rows += from;
+    return part;
+  }
+};
+
+/// Rows that are summed along their length, each padded to whole vectors: tile[row * pitch + word].
+/// As pairs of bfloat16, here and below, 8-bit rows are still to be multiplied by `factor_of`.
+void load_rows(Format format, const Source& source, float* tile, Index pitch, Prefetcher& ahead);
+
+/// Whether `load_rows` takes these as they lie in the NZ layout.
+bool loads_rows_of_strips(Format format, const Source& source);
+
+/// The same, transposed: tile[word * pitch + row]. Scaled rows have at most kDepth values.
+void load_columns(Format format, const Source& source, float* tile, Index pitch, Prefetcher& ahead);
+
+/// Rows that are summed across, at most kPanel values of each: tile[word * kPanel + value].
+void load_panel(Format format, const Source& source, float* tile, Prefetcher& ahead);
+
+/// The work of loading this many bytes, as a Prefetcher counts it.
+constexpr Index work_to_load(Index bytes) { return bytes * kWorkToLoadLine / kCacheLine; }
+
+/// That of loading this many scaled values.
+constexpr Index work_to_widen(Index values) { return 3 * values / kLanes; }
+
+}  // namespace latenta::cpu::LATENTA_ISA

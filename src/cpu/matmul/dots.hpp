@@ -1,0 +1,57 @@
+// The micro-kernel for a handful of queries or tokens, here called vectors. Laying out a tile of
+// keys or weights would then cost as much as using it, so their rows are read where they lie, once.
+//
+// Four registers hold a few words of every vector: up to four vectors take a register each, and
+// more share them, in groups of lanes. The same words of a stored row are repeated in each group,
+// and the lanes of a group are added up at the end.
+#pragma once
+
+#include <span>
+
+#include "cpu/load/tile_loader.hpp"
+#include "format/nz.hpp"
+
+namespace latenta::cpu::LATENTA_ISA {
+
+inline constexpr Index kMaxDotVectors = kLanes;
+
+/// Stored rows in a register tile: their words, four sums each and one register of vectors fill
+/// the register file.
+inline constexpr Index kDotRows = kRegisters == 32 ? 6 : 3;
+
+/// Registers that hold vectors.
+constexpr Index registers_for(Index count) { return count <= 2 ? count : 4; }
+
+/// Vectors that share a register.
+constexpr Index groups_for(Index count) {
+  Index groups = 1;
+  while (4 * groups < count) groups *= 2;
+  return groups;
+}
+
+/// The vectors that are multiplied, padding included: the work for each stored word, times kLanes.
+constexpr Index dot_work(Index count) { return registers_for(count) * groups_for(count); }
+
+/// Whether so many vectors can meet rows in the NZ layout, as no step reads past a strip.
+constexpr bool reads_strips(Format format, DType dtype, Index count) {
+  return kLanes * values_per_word(format) * size_of(dtype) / groups_for(count) <= kStrip;
+}
+
+/// Words that `load_dot_vectors` fills.
+Index dot_vector_words(Format format, Index count, Index width);
+
+/// Lays out at most kMaxDotVectors stored rows as vectors.
+void load_dot_vectors(Format format, const Source& source, float* target);
+
+/// c[row][v] = stored row . vector v
+struct Dots {
+  Format format;
+  std::span<const Source> parts;  ///< Of the stored rows; their products add up
+  const float* vectors;           ///< The parts in turn
+  Index count;                    ///< Of vectors
+  float* c;                       ///< [row][dot_work(count)], with room for four rows more
+};
+
+void multiply(const Dots& dots, Prefetcher& ahead);
+
+}  // namespace latenta::cpu::LATENTA_ISA

@@ -1,0 +1,37 @@
+#include "cpu/ops/kernels.hpp"
+
+namespace latenta::cpu::LATENTA_ISA {
+
+constinit const KernelTable kTable{
+    .name = LATENTA_ISA_NAME,
+    .write_cache = &kWriteCache,
+    .read_cache = &kReadCache,
+    .slots_of = &kSlotsOf,
+    .mla_preprocess = &kMlaPreprocess,
+    .mla_decode = &kMlaDecode,
+    .varlen_attention = &kVarlenAttention,
+    .paged_attention = &kPagedAttention,
+    .merge_states = &kMergeStates,
+    .bmm_transpose = &kBmmTranspose,
+    .bmm_transpose_fp8 = &kBmmTransposeFp8,
+    .project = &kProject,
+    .mrope = &kMrope,
+    .index_scores = &kIndexScores,
+    .topk_indices = &kTopkIndices,
+    .sparse_mla = &kSparseMla,
+    .count_indices = &kCountIndices,
+    .visible_keys = &kVisibleKeys,
+    .expand_groups = &kExpandGroups,
+    .scale_heads = &kScaleHeads,
+    .index_rows = &kIndexRows,
+    .norm_rope = &kNormRope,
+    .token_places = &kTokenPlaces,
+    .list_slots = &kListSlots,
+    .pool_groups = &kPoolGroups,
+    .rank_blocks = &kRankBlocks,
+    .keep_blocks = &kKeepBlocks,
+    .select_keys = &kSelectKeys,
+    .probes = &kProbes,
+};
+
+}  // namespace latenta::cpu::LATENTA_ISA

@@ -1,0 +1,12 @@
+// What team.hpp does without an executor. A build without OpenMP has `no_openmp.cpp` in its place.
+#pragma once
+
+#include "cpu/threads/team.hpp"
+
+namespace latenta::cpu {
+
+void run_on_openmp(int threads, ThreadBody body, ThreadBody then);
+
+void hold_openmp(int threads, std::span<const Upcoming> weights, ThreadBody stages);
+
+}  // namespace latenta::cpu

@@ -1,0 +1,131 @@
+// Rows of a cache that is made of parts, a channel at a time.
+#pragma once
+
+#include "cuda/load/bytes.cuh"
+#include "format/row_parts.hpp"
+
+namespace latenta::cuda {
+
+/// An e2m1 code is a float16 whose exponent has two bits.
+LATENTA_DEVICE float from_float4(std::uint32_t code) {
+  return widen<DType::kFloat16>(static_cast<std::uint16_t>((code & 7) << 9 | (code & 8) << 12)) *
+         (1 << 14);
+}
+
+/// To nearest, ties to even, saturating. NaN becomes 0.
+LATENTA_DEVICE std::uint32_t to_float4(float value) {
+  if (!(value >= -kInfinity)) return 0;
+  const float size = fminf(fabsf(value), kLargestFloat4);
+  // Beside 2^22 times a number's power of two, a float keeps one bit of its fraction.
+  const float rounder = fmaxf(from_bits(bits_of(size) & 0x7F800000), 1) * (1 << 22);
+  const std::uint32_t half =
+      round_pair<DType::kFloat16>(((size + rounder) - rounder) / (1 << 14), 0);
+  return half >> 9 | (bits_of(value) >> 28 & 8);
+}
+
+LATENTA_DEVICE float scale_at(DType dtype, const std::byte* address) {
+  if (dtype == DType::kFloat32) return *reinterpret_cast<const float*>(address);
+  return dtype == DType::kFloat8E8M0 ? from_e8m0(static_cast<std::uint32_t>(*address))
+                                     : load_byte(dtype, address);
+}
+
+LATENTA_DEVICE void store_scale(DType dtype, std::byte* address, float scale) {
+  if (dtype == DType::kFloat32) {
+    *reinterpret_cast<float*>(address) = scale;
+  } else {
+    *address = dtype == DType::kFloat8E8M0 ? static_cast<std::byte>(bits_of(scale) >> 23)
+                                           : narrow_to(dtype, scale);
+  }
+}
+
+/// Reads one channel of any row.
+class PartChannel {
+ public:
+  LATENTA_DEVICE PartChannel(const RowPart& part, Index page_size, int channel)
+      : part_(part),
+        code_(start_of(part.codes, page_size, 0) + code_offset(part, page_size, channel)),
+        scale_(part.groups == 0 ? 0
+                                : start_of(part.scales, page_size, 0) +
+                                      scale_offset(part, channel / (part.width / part.groups))),
+        shift_(channel % 2 * 4) {}
+
+  [[nodiscard]] LATENTA_DEVICE float of(const std::byte* page, Index row) const {
+    const std::byte* code = page + code_ + row * part_.codes.pitch;
+    if (!is_code(part_.storage)) return load_value(part_.storage, code, 0);
+    const float value = part_.storage == DType::kFloat4E2M1
+                            ? from_float4(static_cast<std::uint32_t>(*code) >> shift_)
+                            : load_byte(part_.storage, code);
+    if (part_.groups == 0) return value;
+    return value * scale_at(part_.scale, page + scale_ + row * part_.scales.pitch);
+  }
+
+ private:
+  const RowPart& part_;
+  Index code_;
+  Index scale_;
+  int shift_;
+};
+
+/// A cache's parts, as a kernel's parameter.
+struct RowParts {
+  explicit RowParts(const LatentCache& cache)
+      : count(static_cast<int>(cache.parts.size())), page_size(cache.latent.shape[1]) {
+    std::ranges::copy(cache.parts, parts);
+  }
+
+  /// Channel `i` of the latent, or of the rope.
+  [[nodiscard]] LATENTA_DEVICE PartChannel channel(bool rope, int i) const {
+    const RowPart* part = parts;
+    for (; part->is_rope != rope || i >= part->width; ++part) {
+      if (part->is_rope == rope) i -= static_cast<int>(part->width);
+    }
+    return {*part, page_size, i};
+  }
+
+  /// A warp stores `values`, a row's latent or its rope, in a page.
+  LATENTA_DEVICE void write(bool rope, DType dtype, const std::byte* values, std::byte* page,
+                            Index row) const {
+    for (const RowPart* part = parts; part != parts + count; ++part) {
+      if (part->is_rope != rope) continue;
+      write_part(*part, [&](int i) { return load_value(dtype, values, i); }, page, row);
+      values += bytes_of(dtype, part->width);
+    }
+  }
+
+  RowPart parts[RowPart::kMostInRow];
+  int count;
+  Index page_size;
+
+ private:
+  template <typename Value>
+  LATENTA_DEVICE void write_part(const RowPart& part, const Value& value, std::byte* page,
+                                 Index row) const {
+    const auto size = static_cast<int>(part.width / greater<Index>(part.groups, 1));
+    const int together = part.storage == DType::kFloat4E2M1 ? 2 : 1;
+    for (int first = 0; first < part.width; first += size) {
+      float scale = 1;
+      if (part.groups > 0) {
+        const float wanted = scale_for(part, largest_magnitude(first, first + size, value));
+        std::byte* place =
+            page + start_of(part.scales, page_size, row) + scale_offset(part, first / size);
+        if (lane_id() == 0) store_scale(part.scale, place, wanted);
+        scale = part.scale == DType::kFloat8E4M3 ? round_to_float8(wanted) : wanted;
+      }
+      const float divisor = scale == 0 ? kInfinity : scale;
+      for (int i = first + together * lane_id(); i < first + size; i += together * kWarp) {
+        std::byte* code =
+            page + start_of(part.codes, page_size, row) + code_offset(part, page_size, i);
+        if (part.storage == DType::kFloat4E2M1) {
+          *code = static_cast<std::byte>(to_float4(value(i) / divisor) |
+                                         to_float4(value(i + 1) / divisor) << 4);
+        } else if (is_code(part.storage)) {
+          *code = narrow_to(part.storage, value(i) / divisor);
+        } else {
+          store_value(part.storage, code, 0, value(i));
+        }
+      }
+    }
+  }
+};
+
+}  // namespace latenta::cuda

@@ -1,0 +1,305 @@
+// With a query rank, four launches: both down projections, the query norm, the up projection, and
+// a last one that absorbs, rotates, normalises the keys and caches them. Without one, two.
+#include <algorithm>
+
+#include "core/arena.hpp"
+#include "cuda/load/rows.cuh"
+#include "cuda/load/slots.cuh"
+#include "cuda/matmul/gemm_mma.cuh"
+#include "cuda/ops/kernels.hpp"
+
+namespace latenta::cuda {
+namespace {
+
+/// Tokens that go through all launches together; it bounds the scratch memory.
+constexpr Index kStageTokens = 2048;
+constexpr int kRowThreads = 128;
+
+struct QueryNorm {
+  RowNorm norm;
+  Strided c_q;
+  Strided q_inner;
+  Strided exact;  ///< If present, it gets the same in float32
+  Index tokens;
+};
+
+__global__ void __launch_bounds__(kRowThreads, 4)
+    query_norm_kernel(const __grid_constant__ QueryNorm p) {
+  const Index token = grid_warp();
+  if (token >= p.tokens) return;
+  const TypedRow source{p.c_q.dtype, p.c_q.at(token)};
+  p.norm.apply(source, 1, {p.q_inner.dtype, p.q_inner.at(token)});
+  if (p.exact.present) p.norm.apply(source, 1, {DType::kFloat32, p.exact.at(token)});
+}
+
+/// A warp turns one absorbed query into int8.
+struct QueryCodes {
+  Strided absorbed;
+  Strided factors;
+  Strided q;
+  Index rows;
+  int heads;
+  int width;
+  bool through_float16;
+};
+
+__global__ void __launch_bounds__(kRowThreads, 4)
+    query_codes_kernel(const __grid_constant__ QueryCodes p) {
+  const Index token = grid_warp() / p.heads;
+  const Index head = grid_warp() % p.heads;
+  for (int i = lane_id(); grid_warp() < p.rows && i < p.width; i += kWarp) {
+    const float value = load_value(p.absorbed.dtype, p.absorbed.at(token, head), i);
+    p.q.at(token, head)[i] = to_int8(value * p.factors.number(head), p.through_float16);
+  }
+}
+
+/// All that follows the projections, apart from absorption. A warp takes a token's key, or a few of
+/// its query heads.
+struct Finish {
+  static constexpr int kHeads = 4;
+
+  [[nodiscard]] constexpr int warps_per_token() const { return 1 + (heads + kHeads - 1) / kHeads; }
+  [[nodiscard]] Index blocks(int threads) const {
+    return ceil_div(tokens * warps_per_token(), threads / kWarp);
+  }
+
+  LATENTA_DEVICE void run(Index warp) const {
+    const Index token = warp / warps_per_token();
+    const auto part = static_cast<int>(warp % warps_per_token());
+    if (token >= tokens) return;
+    const Index slot = slots.index(token);
+    const Index position = cos_sin.present ? positions.index(token) : -1;
+    const bool turns = position >= 0 && position < table_rows;
+    // Only a token that is not cached may lie outside the table.
+    const bool lost = cos_sin.present && !turns && slot >= 0;
+    if (lost) report(error_word, BadIndex::kPreprocessPosition);
+    const auto store_rope = [&](TypedRow source, float factor, TypedRow target) {
+      if (turns && per_channel) {
+        turn_channels(source, {cos_sin.dtype, cos_sin.at(position)}, rope_dim, factor, target);
+      } else if (turns) {
+        rotate_row(pairing, source, {cos_sin.dtype, cos_sin.at(position)}, rope_dim, factor,
+                   target);
+      } else {
+        scale_row(source, rope_dim, lost ? kNaN : factor, target);
+      }
+    };
+
+    if (part > 0) {
+      const float factor = query_scale.present ? query_scale.number(token) : 1;
+      for (int head = (part - 1) * kHeads; head < lesser(part * kHeads, heads); ++head) {
+        std::byte* source = queries.at(token, head);
+        if (!absorb) scale_row({q.dtype, source}, nope_dim, factor, {q.dtype, q.at(token, head)});
+        store_rope({q.dtype, source + Index{nope_dim} * value_size(q.dtype)}, factor,
+                   {q.dtype, q_rope.at(token, head)});
+      }
+    } else if (slot >= cache.slots) {
+      report(error_word, BadIndex::kPreprocessSlot);
+    } else if (slot >= 0) {
+      const TypedRow source{c_kv.dtype, c_kv.at(token)};
+      if (cache.scale.present) {
+        const float inverse = kv_norm.inverse_of(source);
+        cache.quantise_latent(
+            slot, [&](int i) { return kv_norm.entry(source, inverse, i) * latent_scale; },
+            ascend_rounding);
+      } else {
+        kv_norm.apply(source, latent_scale, cache.row(cache.latent, slot));
+      }
+      store_rope({source.dtype, source.at(kv_norm.width)}, 1, cache.row(cache.rope, slot));
+    }
+  }
+
+  Strided queries;  ///< [T, H, N + R], as projected
+  Strided c_kv;
+  Strided cos_sin;
+  Strided positions;
+  Strided slots;
+  Strided query_scale;
+  Strided q;
+  Strided q_rope;
+  CacheRows cache;
+  RowNorm kv_norm;
+  float latent_scale;
+  Pairing pairing;
+  bool absorb;
+  bool per_channel;
+  bool ascend_rounding;
+  Index tokens;
+  Index table_rows;
+  int heads;
+  int nope_dim;
+  int rope_dim;
+  std::int32_t* error_word;
+};
+
+__global__ void __launch_bounds__(kRowThreads, 4)
+    finish_kernel(const __grid_constant__ Finish finish) {
+  finish.run(grid_warp());
+}
+
+struct AbsorbAndFinish {
+  TiledGemm absorb;
+  Finish finish;
+  int finish_blocks;
+};
+
+template <DType kType, int kTile>
+__global__ void __launch_bounds__(MmaGemm<kType, kTile, false>::kThreads,
+                                  MmaGemm<kType, kTile, false>::kResident)
+    absorb_and_finish_kernel(const __grid_constant__ AbsorbAndFinish p) {
+  const int block = static_cast<int>(blockIdx.x) - p.finish_blocks;
+  if (block < 0) {
+    p.finish.run(grid_warp());
+  } else {
+    MmaGemm<kType, kTile, false>::run(p.absorb, block);
+  }
+}
+
+void absorb_and_finish(const Gpu& gpu, const std::optional<Gemm>& absorb, const Finish& finish) {
+  const std::optional<int> tile = absorb && !absorb->dense_along_k() && !absorb->b_scales
+                                      ? tile_for(*absorb, gpu.limits())
+                                      : std::nullopt;
+  if (!absorb || !tile) {
+    if (absorb) run_gemms(gpu, *absorb);
+    gpu.run(finish_kernel, {finish.blocks(kRowThreads), kRowThreads}, finish);
+    return;
+  }
+  const GemmTile& shape = kGemmTiles[*tile];
+  const Index finish_blocks = finish.blocks(shape.threads());
+  const AbsorbAndFinish both{TiledGemm(*absorb, shape.rows, shape.columns), finish,
+                             static_cast<int>(finish_blocks)};
+  with_gemm_tile<false>(absorb->a.dtype, *tile, [&]<DType kType, int kTile>() {
+    gpu.run(absorb_and_finish_kernel<kType, kTile>,
+            {finish_blocks + both.absorb.blocks, shape.threads(), shape.shared_bytes()}, both);
+  });
+}
+
+/// [tokens, width] each, with aligned rows.
+struct Scratch {
+  Scratch(Arena& arena, const MlaPreprocessArgs& args) {
+    const Index tokens = std::min(kStageTokens, args.hidden.shape[0]);
+    const auto take = [&](DType dtype, Index width) {
+      const Index pitch = round_up(width, kChunkValues);
+      TensorView rows = TensorView::dense(arena.take<std::byte>(tokens * pitch * size_of(dtype)),
+                                          dtype, {tokens, pitch});
+      rows.shape[1] = width;
+      return rows;
+    };
+    const DType dtype = args.hidden.dtype;
+    const bool ascend = args.ascend_rounding;
+    const Index inner = args.q_inner ? args.q_inner->shape[1] : 0;
+    c_q = take(ascend ? dtype : DType::kFloat32, inner);
+    c_kv = take(ascend ? dtype : DType::kFloat32, args.weights.kv_down.weight.shape[0]);
+    queries = take(dtype, args.weights.q_up.weight.shape[0]);
+    if (ascend && quantiser_of(args.weights.q_up)) exact_inner = take(DType::kFloat32, inner);
+    if (args.q_factors) absorbed = take(dtype, args.q.shape[1] * args.q.shape[2]);
+    for_q_down =
+        take_quantised_rows(arena, tokens, args.weights.q_down.value_or(Projection{}), ascend);
+    for_q_up = take_quantised_rows(arena, tokens, args.weights.q_up, ascend);
+    for_kv_down = take_quantised_rows(arena, tokens, args.weights.kv_down, ascend);
+  }
+
+  TensorView c_q;
+  TensorView c_kv;
+  TensorView queries;
+  std::optional<TensorView> exact_inner;
+  std::optional<TensorView> absorbed;  ///< If `q` is int8
+  QuantisedRows for_q_down;
+  QuantisedRows for_q_up;
+  QuantisedRows for_kv_down;
+};
+
+void run_stage(const Gpu& gpu, const MlaPreprocessArgs& args, const Scratch& scratch,
+               Range tokens) {
+  begin_stretch();
+  const auto stretch = [&](const TensorView& tensor) {
+    return tensor.narrow(0, tokens.begin, tokens.size());
+  };
+  const auto stretch_if = [&](const std::optional<TensorView>& tensor) {
+    return tensor ? std::optional(stretch(*tensor)) : std::nullopt;
+  };
+  // Quantises the input, if the projection takes it so, and gives the product.
+  const auto project = [&](const TensorView& input, const Projection& projection,
+                           const QuantisedRows& quantised, const TensorView& out) {
+    quantise_input(gpu, input, projection, quantised);
+    return Gemm{matmul_of(input, projection, quantised),
+                out.narrow(0, 0, tokens.size()).split(1, 1),
+                {},
+                true};
+  };
+  const MlaWeights& weights = args.weights;
+  const TensorView hidden = stretch(args.hidden);
+  const TensorView queries = scratch.queries.narrow(0, 0, tokens.size());
+  const Gemm kv_down = project(hidden, weights.kv_down, scratch.for_kv_down, scratch.c_kv);
+  if (weights.q_down && weights.q_norm && args.q_inner) {
+    const TensorView q_inner = stretch(*args.q_inner);
+    run_gemms(gpu, project(hidden, *weights.q_down, scratch.for_q_down, scratch.c_q), kv_down);
+    gpu.run(query_norm_kernel, {ceil_div(tokens.size(), kRowThreads / kWarp), kRowThreads},
+            QueryNorm{RowNorm(*weights.q_norm), Strided(scratch.c_q), Strided(q_inner),
+                      Strided(scratch.exact_inner), tokens.size()});
+    const TensorView input = scratch.exact_inner.value_or(q_inner).narrow(0, 0, tokens.size());
+    run_gemms(gpu, project(input, weights.q_up, scratch.for_q_up, queries));
+  } else {
+    run_gemms(gpu, project(hidden, weights.q_up, scratch.for_q_up, queries), kv_down);
+  }
+
+  const TensorView by_head = queries.split(1, weights.heads);
+  const Index rope_dim = args.q_rope.shape[2];
+  const Index nope_dim = by_head.shape[2] - rope_dim;
+  const TensorView q = scratch.absorbed
+                           ? scratch.absorbed->narrow(0, 0, tokens.size()).split(1, weights.heads)
+                           : stretch(args.q);
+  std::optional<Gemm> absorb;
+  if (args.absorb) {
+    absorb = {
+        matmul_of(by_head.narrow(2, 0, nope_dim), weights.kv_up, {.transposed = true}, nope_dim), q,
+        stretch_if(args.query_scale)};
+  }
+  absorb_and_finish(gpu, absorb,
+                    {.queries = Strided(by_head),
+                     .c_kv = Strided(scratch.c_kv),
+                     .cos_sin = Strided(args.cos_sin),
+                     .positions = Strided(stretch_if(args.positions)),
+                     .slots = Strided(stretch(args.slots)),
+                     .query_scale = Strided(stretch_if(args.query_scale)),
+                     .q = Strided(q),
+                     .q_rope = Strided(stretch(args.q_rope)),
+                     .cache = CacheRows(args.cache),
+                     .kv_norm = RowNorm(weights.kv_norm),
+                     .latent_scale = weights.latent_scale,
+                     .pairing = weights.pairing,
+                     .absorb = args.absorb,
+                     .per_channel = args.per_channel,
+                     .ascend_rounding = args.ascend_rounding,
+                     .tokens = tokens.size(),
+                     .table_rows = args.cos_sin ? args.cos_sin->shape[0] : 0,
+                     .heads = static_cast<int>(weights.heads),
+                     .nope_dim = static_cast<int>(nope_dim),
+                     .rope_dim = static_cast<int>(rope_dim),
+                     .error_word = gpu.error_word()});
+  if (!args.q_factors) return;
+  const Index rows = tokens.size() * weights.heads;
+  gpu.run(query_codes_kernel, {ceil_div(rows, kRowThreads / kWarp), kRowThreads},
+          QueryCodes{Strided(q), Strided(args.q_factors), Strided(stretch(args.q)), rows,
+                     static_cast<int>(weights.heads), static_cast<int>(q.shape[2]),
+                     args.ascend_rounding});
+}
+
+void run(const MlaPreprocessArgs& args, const Launch& launch) {
+  const Gpu gpu(launch);
+  Arena arena(launch.workspace);
+  const Scratch scratch(arena, args);
+  in_stretches(args.hidden.shape[0], kStageTokens,
+               [&](Range tokens) { run_stage(gpu, args, scratch, tokens); });
+}
+
+std::size_t scratch_size(const MlaPreprocessArgs& args, const Launch& /*launch*/) {
+  Arena arena;
+  const Scratch scratch(arena, args);
+  return arena.workspace_size();
+}
+
+}  // namespace
+
+constinit const Kernel<MlaPreprocessArgs> kMlaPreprocess{run, scratch_size};
+
+}  // namespace latenta::cuda

@@ -1,0 +1,243 @@
+#include "layer/mla/check.hpp"
+
+#include <algorithm>
+
+#include "layer/mla/stages.hpp"
+#include "ops/checks/pages.hpp"
+#include "ops/compress.hpp"
+
+namespace latenta {
+
+LayerCheck::LayerCheck(const Check& check, const Layer& layer)
+    : check_(check), layer_(layer), cache_(check.cache(layer.cache)) {
+  const LayerWeights& weights = layer.weights;
+  const Index heads = weights.attention.heads;
+  const TensorView& kv_up = weights.attention.kv_up.weight;
+  check.that(heads >= 1 && kv_up.rank == 2 && kv_up.shape[0] % heads == 0,
+             "kv_up must be a matrix with as many rows for each of at least one head, got ",
+             kv_up.shape[0], " rows for ", heads, " heads");
+  check.finite("scale", weights.scale);
+  check.that(layer.options.context_chunk >= 1, "context_chunk must be at least 1, got ",
+             layer.options.context_chunk);
+  check.count("top_k", weights.top_k.value_or(1), 1);
+  check.that(!layer.options.integer_products || layer.cache.latent.dtype == DType::kInt8,
+             "integer_products needs an int8 cache, got ", name_of(layer.cache.latent.dtype));
+  check.exactly(DType::kFloat32, {"sink", weights.sink}, {{"H", heads}});
+  check.that(weights.window.value_or(1) >= 1 && !(weights.window && weights.top_k),
+             "window must be at least 1, in a layer without top_k, got ",
+             weights.window.value_or(1));
+  const Index rate = stages::pooling_rate(weights);
+  check.that(rate == 1 ||
+                 (rate > 1 && weights.top_k >= rate && (weights.top_k.value_or(0) + 1) % rate == 0),
+             "top_k must be one less than a multiple of the ", rate, " tokens of an index key");
+  if (layer.key_cache) {
+    const CacheShape keys = check.cache(*layer.key_cache);
+    check.that(keys.rope_dim == 0 && layer.key_cache->rope.dtype == layer.cache.rope.dtype,
+               "key_cache must have the dtype of cache, and no rope channels");
+  }
+}
+
+void LayerCheck::step(const Step& step, Index tokens) const {
+  check_.indices({"slots", step.slots}, {{"T", tokens}});
+  check_.indices({"key_slots", step.key_slots}, {{"T", tokens}});
+  check_.indices({"seq_lens", step.seq_lens}, {{"B"}});
+  const Dim sequences{"B", step.seq_lens.shape[0]};
+  check_.indices({"block_table", step.block_table}, {sequences, {"pages per sequence"}});
+  check_.indices({"key_block_table", step.key_block_table}, {sequences, {"pages per sequence"}});
+  check_.indices({"state_table", step.state_table}, {sequences, {"columns"}});
+  check_.indices({"cu_seqlens_q", step.cu_seqlens_q}, {{"B+1", step.seq_lens.shape[0] + 1}});
+  routes(step, tokens);
+  if (!stages::has_sparse_route(step)) return;
+  if (!layer_.weights.top_k || !step.selection)
+    check_.refuse("a plan with a sparse route needs a layer with top_k, and a step's selection");
+  const Index top_k = *layer_.weights.top_k;
+  check_.exactly(DType::kInt64, {"selection", step.selection}, {{"T", tokens}, {"top_k", top_k}});
+  const auto& strides = step.selection->strides;
+  check_.that((tokens <= 1 || strides[0] == top_k) && (top_k == 1 || strides[1] == 1),
+              "selection must be dense");
+}
+
+void LayerCheck::routes(const Step& step, Index tokens) const {
+  Range covered;  // Sequences and tokens so far
+  for (const Route& route : step.plan) {
+    const bool lone = route.sequences == 1 && route.longest >= (step.causal ? route.tokens : 1);
+    check_.that(route.first_sequence >= covered.begin && route.first_token == covered.end &&
+                    std::min({route.sequences, route.tokens, route.longest}) >= 0 &&
+                    (route.path != Path::kContinued || lone) &&
+                    (route.path != Path::kFresh || step.causal),
+                "plan must be one that plan or plan_decode made for this step");
+    covered = {route.first_sequence + route.sequences, route.first_token + route.tokens};
+  }
+  check_.that(covered.begin <= step.seq_lens.shape[0] && covered.end == tokens, "plan must be for ",
+              tokens, " tokens of ", step.seq_lens.shape[0], " sequences, got one for ",
+              covered.end, " of ", covered.begin);
+}
+
+void LayerCheck::hidden(const TensorView& hidden) const {
+  const LayerWeights& weights = layer_.weights;
+  check_.values({"hidden", hidden}, {{"T"}, {"D"}}, {"the cache", layer_.cache.rope});
+  check_.that(weights.indexer.has_value() == layer_.key_cache.has_value(),
+              "key_cache must be given exactly when the layer has an indexer");
+  if (weights.indexer) indexer(*weights.indexer);
+  variations();
+}
+
+void LayerCheck::variations() const {
+  const LayerWeights& weights = layer_.weights;
+  const MlaWeights& own = weights.attention;
+  head_scaling(weights.head_scaling, own.heads);
+  const LayerShape shape = shape_of(layer_);
+  if (weights.gate) {
+    const Index rows = weights.gate->weight.shape[0];
+    check_.that(
+        !weights.gated_queries && (rows == own.heads || rows == own.heads * shape.value_dim),
+        "gate must have H or H * V rows, in a layer without gated queries, got ", rows);
+  }
+  if (stages::is_fused(weights)) return;
+  check_.that(
+      own.q_down.has_value() == own.q_norm.has_value() && (own.q_down || !weights.gated_queries),
+      "q_down and q_norm must come together, and with gated queries");
+  check_.that(
+      own.q_up.weight.shape[0] % own.heads == 0 && std::min(shape.nope_dim, shape.value_dim) >= 0,
+      "q_up must have as many rows for each head as the cache and kv_up imply, got ",
+      own.q_up.weight.shape[0]);
+  check_.that(!own.kv_norm.bias && !(own.q_norm && own.q_norm->bias) &&
+                  !(weights.rope_norm && weights.rope_norm->bias),
+              "norms must have no bias beside gated_queries, rope_norm or shares_latents");
+  check_.finite("latent_scale", own.latent_scale);
+}
+
+void LayerCheck::head_scaling(const std::optional<HeadScaling>& scaling, Index heads) const {
+  if (!scaling) return;
+  check_.values({"head_scaling.slope", scaling->slope}, {{"heads", heads}});
+  check_.values({"head_scaling.bias", scaling->bias}, {{"heads", heads}});
+}
+
+void LayerCheck::angles(const Step& step) const {
+  const Dim tokens{"T", step.slots.shape[0]};
+  check_.exactly(DType::kFloat32, {"query_scale", step.query_scale}, {tokens});
+  const bool turns = cache_.rope_dim > 0 && layer_.weights.attention.pairing != Pairing::kNone;
+  if (stages::is_fused(layer_.weights) || cache_.rope_dim == 0) return;
+  check_.that(!turns || (step.cos_sin && step.positions && cache_.rope_dim % 2 == 0),
+              "cos_sin and positions must be given, and R be even, in a layer that rotates");
+  check_.values({"cos_sin", step.cos_sin}, {{"P"}, {"R", cache_.rope_dim}});
+  check_.indices({"positions", step.positions}, {tokens});
+}
+
+void LayerCheck::positions(const Step& step, HostIndices& host) const {
+  if (!step.cos_sin || !step.positions || cache_.rope_dim == 0) return;
+  const TensorView rows = host(*step.positions);
+  const TensorView slots = host(step.slots);
+  check_.slots(slots, layer_.cache);
+  for (Index t = 0; t < slots.shape[0]; ++t) {
+    const Index row = index_at(rows, t);
+    check_.that(index_at(slots, t) < 0 || (row >= 0 && row < step.cos_sin->shape[0]), "positions[",
+                t, "] must be a row of cos_sin, in [0, ", step.cos_sin->shape[0], "), got ", row);
+  }
+}
+
+void LayerCheck::indexer(const IndexerWeights& weights) const {
+  check_.that(layer_.weights.top_k && (layer_.weights.attention.q_down || weights.input_norm),
+              "indexer must come with top_k and q_down, which feeds it, or else an input_norm");
+  head_scaling(weights.head_scaling, weights.head_weights.weight.shape[0]);
+  if (const auto& norm = weights.input_norm) {
+    const Dim hidden{"D", weights.k.weight.shape[1]};
+    check_.values({"indexer.input_norm.weight", norm->weight}, {hidden});
+    check_.values({"indexer.input_norm.bias", norm->bias}, {hidden});
+  }
+  check_.that(weights.pairing != Pairing::kNone, "indexer.pairing must be one that rotates");
+  const Dim width{"W", weights.k.weight.shape[0]};
+  check_.values({"indexer.k_norm.weight", weights.k_norm.weight}, {width});
+  check_.values({"indexer.k_norm.bias", weights.k_norm.bias}, {width});
+  const Index cached = layer_.key_cache ? layer_.key_cache->latent.shape[2] : 0;
+  check_.that(cached == width.size && cached >= cache_.rope_dim,
+              "key_cache must be as wide as the indexer's keys, ", weights.k.weight.shape[0],
+              ", and those at least R=", cache_.rope_dim, ", got ", cached);
+}
+
+void LayerCheck::queries(const Queries& queries, const Step& step) const {
+  const Named like{"the cache", layer_.cache.rope};
+  const Dim tokens{"T", step.slots.shape[0]};
+  const Dim heads{"H", layer_.weights.attention.heads};
+  const Dim width = queries.absorbed ? Dim{"C", cache_.latent_dim} : Dim{"N"};
+  check_.values({"q", queries.q}, {tokens, heads, width}, like);
+  check_.values({"q_rope", queries.q_rope}, {tokens, heads, {"R", cache_.rope_dim}}, like);
+  check_.that(!queries.absorbed || std::ranges::all_of(step.plan,
+                                                       [](const Route& route) {
+                                                         return route.path == Path::kAbsorbed ||
+                                                                route.path == Path::kSparse;
+                                                       }),
+              "queries must not be absorbed, as the plan expands keys");
+  check_.values({"gates", queries.gates}, {tokens, heads, {"1 or V"}});
+  check_.that(queries.gates.has_value() == (layer_.weights.gate || layer_.weights.gated_queries),
+              "gates must be given exactly when the layer has some");
+  if (const auto& gates = queries.gates) {
+    const Index each = stages::gate_width(layer_);
+    check_.that(gates->shape[2] == each && (gates->shape[1] <= 1 || gates->strides[1] == each),
+                "gates must have dense rows of ", each, " for each head, got ", gates->shape[2]);
+  }
+  check_.that(queries.index_q.has_value() == queries.index_weights.has_value(),
+              "index_q and index_weights must come together");
+  if (!queries.index_q) {
+    check_.that(!layer_.weights.indexer || !stages::has_sparse_route(step),
+                "index_q must be given, as the layer has an indexer and the plan a sparse route");
+    return;
+  }
+  if (!layer_.key_cache) check_.refuse("index_q must come with a key_cache");
+  const Dim key_width{"W", layer_.key_cache->latent.shape[2]};
+  check_.values({"index_q", queries.index_q}, {tokens, {"I"}, key_width}, like);
+  check_.that(queries.index_q->shape[1] >= 1, "index_q must have at least one head, got none");
+  check_.values({"index_weights", queries.index_weights},
+                {tokens, {"I", queries.index_q->shape[1]}});
+}
+
+void LayerCheck::values(Named values, const Queries& queries) const {
+  const MlaWeights& weights = layer_.weights.attention;
+  const Index both = weights.kv_up.weight.shape[0] / weights.heads;
+  const Dim width = queries.absorbed ? Dim{"V"} : Dim{"V", both - queries.q.shape[2]};
+  check_.values(values, {{"T", queries.q.shape[0]}, {"H", weights.heads}, width},
+                {"the cache", layer_.cache.rope});
+}
+
+void LayerCheck::pages(const Step& step, const Context& context) const {
+  HostIndices host(check_, context);
+  if (!host.readable()) return;
+  const Named tokens{"slots", step.slots};
+  plan_fits_lengths(check_pages(check_, host, step, tokens, layer_.cache.latent));
+  if (!stages::is_fused(layer_.weights)) positions(step, host);
+  if (!layer_.key_cache) return;
+  if (const Index rate = stages::pooling_rate(layer_.weights); rate > 1) {
+    using Args = CompressArgs;
+    const Args read = host.fetch(stages::pooling_of(layer_, step), &Args::seq_lens,
+                                 &Args::cu_seqlens_q, &Args::state_table, &Args::block_table);
+    for (Index b = 0; b < read.seq_lens.shape[0]; ++b) {
+      check_rows(check_, {"key_block_table", read.block_table},
+                 {read.block_table, read.cache.latent, false}, b,
+                 {0, index_at(read.seq_lens, b) / rate});
+    }
+    if (!step.causal) return;
+    check_lengths(check_, read.seq_lens, read.cu_seqlens_q, step.slots.shape[0]);
+    return check_compression(check_, read, "key_block_table", "its place");
+  }
+  check_.slots(host(step.key_slots.value_or(step.slots)), *layer_.key_cache);
+  Step keys = step;
+  keys.block_table = step.key_block_table.value_or(step.block_table);
+  check_pages(check_, host, keys, tokens, layer_.key_cache->latent);
+}
+
+void LayerCheck::plan_fits_lengths(const Step& step) const {
+  for (const Route& route : step.plan) {
+    const Index end = route.first_sequence + route.sequences;
+    bool fits = index_at(step.cu_seqlens_q, route.first_sequence) == route.first_token &&
+                index_at(step.cu_seqlens_q, end) == route.first_token + route.tokens;
+    for (Index b = route.first_sequence; b < end; ++b) {
+      const Index length = index_at(step.seq_lens, b);
+      fits &= route.path == Path::kContinued ? length == route.longest : length <= route.longest;
+      fits &= route.path != Path::kFresh || length == tokens_of(step.cu_seqlens_q, b).size();
+    }
+    check_.that(fits, "plan must be for these seq_lens and cu_seqlens_q, but sequences ",
+                route.first_sequence, " to ", end - 1, " differ from it");
+  }
+}
+
+}  // namespace latenta

@@ -1,0 +1,161 @@
+#include "samples/self_check.hpp"
+
+#include <array>
+
+#include "samples/samples.hpp"
+
+namespace latenta {
+namespace {
+
+/// Of a call that only gives a sample its form, a tensor needs no more than a dtype.
+TensorView like(DType dtype) { return TensorView::dense(nullptr, dtype, {2, 2, 2}); }
+
+constexpr TensorView kIndices{.dtype = DType::kInt64, .rank = 1};
+constexpr TensorView kFloats{.dtype = DType::kFloat32, .rank = 3, .shape = {2, 2, 2}};
+
+LatentCache cache_like(DType dtype, DType storage) {
+  LatentCache cache{.latent = like(storage), .rope = like(dtype)};
+  if (storage != dtype) cache.scale = TensorView::dense(nullptr, DType::kFloat32, {2, 2, 1});
+  return cache;
+}
+
+class Comparison {
+ public:
+  Comparison(const KernelTable& first, const KernelTable& second) : tables_{&first, &second} {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+      // Few rows are read in place. Many fill two tiles of AMX and a part of a third.
+      for (const Index rows : {0, 34}) {
+        attention(dtype, rows);
+        products(dtype, rows);
+      }
+      rows_of(dtype);
+    }
+  }
+
+  [[nodiscard]] bool agrees() const { return agrees_; }
+
+ private:
+  template <typename Args>
+  void compare(const Kernel<Args>* KernelTable::* entry, const Args& form,
+               const SampleExtent& extent = {}) {
+    if (!agrees_) return;
+    std::array samples{Sample(extent), Sample(extent)};
+    for (const int i : {0, 1})
+      samples.at(i).run<Args>(*(tables_.at(i)->*entry), sample_of(form, samples.at(i)));
+    agrees_ = samples[0].agrees_with(samples[1]);
+  }
+
+  void attention(DType dtype, Index rows) {
+    const SampleExtent extent{.rows = rows, .depth = 150, .width = 128, .keys = 83};
+    const auto decode = [&](DType storage, DType out, bool rounds, bool integers) {
+      compare(&KernelTable::mla_decode,
+              {.q_latent = like(dtype),
+               .q_rope = like(dtype),
+               .cache = cache_like(dtype, storage),
+               .block_table = kIndices,
+               .seq_lens = kIndices,
+               .cu_seqlens_q = kIndices,
+               .round_probabilities = rounds,
+               .out = like(out),
+               .integer_products = integers},
+              extent);
+    };
+    decode(dtype, DType::kFloat32, false, false);
+    // The other dtypes become floats as they are loaded, and then share the rest of their path.
+    if (dtype != DType::kBFloat16) return;
+    decode(dtype, dtype, false, false);
+    for (const DType storage : {dtype, DType::kFloat8E4M3}) decode(storage, dtype, true, false);
+    for (const DType storage : {DType::kFloat8E4M3, DType::kInt8})
+      decode(storage, DType::kFloat32, false, false);
+    decode(DType::kInt8, DType::kFloat32, false, true);
+    compare(&KernelTable::varlen_attention,
+            {.q = like(dtype), .cu_seqlens_q = kIndices, .cu_seqlens_k = kIndices, .out = kFloats},
+            extent);
+    if (rows == 0) return;
+    compare(&KernelTable::paged_attention,
+            {.q = like(dtype), .block_table = kIndices, .seq_lens = kIndices, .out = kFloats},
+            extent);
+    compare(&KernelTable::sparse_mla,
+            {.q_latent = like(dtype),
+             .q_rope = like(dtype),
+             .cache = cache_like(dtype, dtype),
+             .indices = kIndices,
+             .out = kFloats},
+            extent);
+    for (const DType storage : {dtype, DType::kFloat8E4M3, DType::kInt8}) {
+      compare(&KernelTable::index_scores, {.q = like(dtype),
+                                           .head_weights = kFloats,
+                                           .key_cache = cache_like(dtype, storage),
+                                           .block_table = kIndices,
+                                           .seq_lens = kIndices});
+    }
+  }
+
+  void products(DType dtype, Index rows) {
+    const SampleExtent extent{.rows = rows, .depth = 148};
+    const TensorView one_head = TensorView::dense(nullptr, dtype, {2, 1, 2});
+    compare(&KernelTable::bmm_transpose, {.a = one_head, .b = like(dtype), .out = kFloats}, extent);
+    const auto project = [&](DType storage, bool blocks, bool packed) {
+      Projection projection{.weight = like(storage), .packed = packed};
+      if (storage != dtype) projection.scale = TensorView{.rank = blocks ? 2 : 1};
+      compare(&KernelTable::project, {.x = one_head, .projection = projection, .out = kFloats},
+              extent);
+      return projection;
+    };
+    const Projection plain = project(dtype, false, false);
+    project(dtype, false, true);
+    if (dtype != DType::kBFloat16) return;
+    for (const bool packed : {false, true}) {
+      project(DType::kInt8, false, packed);
+      for (const bool blocks : {false, true}) project(DType::kFloat8E4M3, blocks, packed);
+    }
+    compare(&KernelTable::bmm_transpose_fp8,
+            {.a = one_head, .b = like(DType::kFloat8E4M3), .out = kFloats}, extent);
+    const MlaWeights weights{
+        .heads = 1, .q_up = plain, .kv_down = plain, .kv_norm = {like(dtype)}, .kv_up = plain};
+    compare(&KernelTable::mla_preprocess,
+            {.hidden = like(dtype),
+             .weights = weights,
+             .cos_sin = kFloats,
+             .positions = kIndices,
+             .cache = cache_like(dtype, dtype),
+             .slots = kIndices,
+             .q = like(dtype)},
+            extent);
+  }
+
+  /// The kernels that use vectors, but multiply no matrices.
+  void rows_of(DType dtype) {
+    const TensorView values = like(dtype);
+    for (const DType storage : {dtype, DType::kFloat8E4M3, DType::kInt8}) {
+      const LatentCache cache = cache_like(dtype, storage);
+      compare(&KernelTable::write_cache, {values, values, cache, kIndices});
+      compare(&KernelTable::read_cache, {cache, kIndices, values, values});
+    }
+    for (const Pairing pairing : {Pairing::kHalves, Pairing::kAdjacent}) {
+      MropeArgs rotation{
+          .q = values, .positions = kIndices, .cos_sin = kFloats, .pairing = pairing};
+      compare(&KernelTable::mrope, rotation);
+      rotation.q_norm = {values};
+      compare(&KernelTable::norm_rope, rotation);
+    }
+    const std::array states{values, values};
+    compare(&KernelTable::merge_states, {.outs = states, .lses = states, .out = values});
+    compare(&KernelTable::topk_indices, {.scores = values, .lengths = kIndices});
+    compare(&KernelTable::scale_heads, {.heads = values, .gates = values});
+    compare(&KernelTable::index_rows,
+            {.source = values, .norm = LayerNorm{values, values}, .out = values});
+    compare(&KernelTable::pool_groups, {.offsets = kIndices, .values = values, .gates = values});
+  }
+
+  std::array<const KernelTable*, 2> tables_;
+  bool agrees_ = true;
+};
+
+}  // namespace
+
+bool kernels_agree(const KernelTable& first, const KernelTable& second) {
+  return Comparison(first, second).agrees();
+}
+
+}  // namespace latenta
