@@ -48,11 +48,10 @@ def _members_of(body: str, pattern: re.Pattern[str]) -> Iterator[Member]:
         if code.startswith("///"):
             comment += code + "\n"
             continue
-        if found := pattern.fullmatch(code):
-            if not code.startswith("static "):
-                yield Member(*found.group("type", "name", "default"), _text_of(comment) or after)
-        elif code and not code.startswith("[[nodiscard]]") and not line.startswith("    "):
-            raise SystemExit(f"tools/fields.py cannot read this member: {code}")
+        if code and not line.startswith(("  static ", "  [[nodiscard]]", "    ")):
+            if not (found := pattern.fullmatch(code)):
+                raise SystemExit(f"tools/fields.py cannot read this member: {code}")
+            yield Member(*found.group("type", "name", "default"), _text_of(comment) or after)
         comment = ""
 
 
