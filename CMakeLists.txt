@@ -35,6 +35,10 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
+if(SKBUILD) # A wheel carries the C and C++ package inside the Python one.
+  set(CMAKE_INSTALL_LIBDIR latenta/lib)
+  set(CMAKE_INSTALL_INCLUDEDIR latenta/include)
+endif()
 include(GNUInstallDirs)
 if(LATENTA_OPENMP)
   find_package(OpenMP REQUIRED COMPONENTS CXX)
@@ -53,10 +57,6 @@ if(LATENTA_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-if(SKBUILD) # A wheel carries the C++ package inside the Python one.
-  set(CMAKE_INSTALL_LIBDIR latenta/lib)
-  set(CMAKE_INSTALL_INCLUDEDIR latenta/include)
-endif()
 add_subdirectory(src)
 if(SKBUILD)
   add_subdirectory(bindings)

@@ -93,6 +93,26 @@ else()
   target_sources(latenta PRIVATE cuda/absent.cpp)
 endif()
 
+# The C API is in the static library too. The shared library links the same objects.
+add_library(latenta_c_api OBJECT api/c_api.cpp)
+target_include_directories(latenta_c_api PRIVATE . ${PROJECT_SOURCE_DIR}/include)
+target_compile_options(latenta_c_api PRIVATE ${LATENTA_WARNINGS} -fno-fast-math)
+target_sources(latenta PRIVATE $<TARGET_OBJECTS:latenta_c_api>)
+
+add_library(latenta_c SHARED $<TARGET_OBJECTS:latenta_c_api>)
+add_library(latenta::c ALIAS latenta_c)
+target_include_directories(latenta_c
+  INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(latenta_c PRIVATE latenta)
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
+target_link_options(latenta_c PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--version-script=${exports}>)
+set_target_properties(latenta_c PROPERTIES
+  OUTPUT_NAME latenta EXPORT_NAME c LINKER_LANGUAGE CXX LINK_DEPENDS ${exports})
+if(NOT SKBUILD) # A wheel cannot hold symbolic links, so each further name would be a copy.
+  set_target_properties(latenta_c PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+endif()
+
 # The macros that choose each instruction set's code, and its compiler flags.
 set(avx2_macros LATENTA_AVX2)
 set(avx2_flags -mavx2 -mfma -mf16c)

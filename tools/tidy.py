@@ -1,4 +1,4 @@
-"""Runs clang-tidy on the C++ files given, or on all of them."""
+"""Runs clang-tidy on the C and C++ files given, or on all of them."""
 
 import os
 import shutil
@@ -48,6 +48,7 @@ FLAGS = [
     *(f"-isystem{x}" for x in (nanobind.include_dir(), sysconfig.get_path("include"))),
     *('-DLATENTA_VERSION=""', '-DLATENTA_COMPILER=""', '-DLATENTA_ISA_NAME=""'),
 ]
+C_FLAGS = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wshadow", f"-I{ROOT / 'include'}"]
 
 
 def flags_of(sets: dict[str, list[str]]) -> list[list[str]]:
@@ -72,7 +73,8 @@ def has_headers(flags: list[str]) -> bool:
 
 
 def is_clean(file: Path, flags: list[str]) -> bool:
-    command = ["clang-tidy", "--quiet", str(file), "--", *flags, *FLAGS]
+    common = C_FLAGS if file.suffix == ".c" else FLAGS
+    command = ["clang-tidy", "--quiet", str(file), "--", *flags, *common]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         print(done.stdout or done.stderr, flush=True)
@@ -85,7 +87,7 @@ def main() -> int:
         file
         for folder in folders
         for file in sorted((ROOT / folder).rglob("*"))
-        if file.suffix in (".cpp", ".cu")
+        if file.suffix in (".c", ".cpp", ".cu")
     ]
     wanted = [(file, flags) for file in files for flags in builds_of(file)]
     jobs = [job for job in wanted if has_headers(job[1])]

@@ -7,7 +7,7 @@ V value width.
 from latenta import context_parallel, reference, synthetic  # noqa: F401
 from latenta._core import pickled as _pickled
 from latenta._core.library import extension as _extension
-from latenta._core.paths import get_cmake_dir, get_include
+from latenta._core.paths import get_cmake_dir, get_include, get_library, get_pkg_config_dir
 from latenta._core.types import AttentionState, CacheRows, CompressedQueries, HeadNorm, Queries
 from latenta.backends.flags import check_indices
 from latenta.backends.runtime import (
@@ -115,6 +115,8 @@ __all__ = [
     "enable",
     "get_cmake_dir",
     "get_include",
+    "get_library",
+    "get_pkg_config_dir",
     "index_scores",
     "instruction_sets",
     "merge_states",
