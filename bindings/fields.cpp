@@ -3,7 +3,7 @@
 #include <nanobind/stl/tuple.h>
 #include <sys/mman.h>
 
-#include "format/nz.hpp"
+#include "format/strips.hpp"
 
 namespace latenta::bindings {
 namespace {

@@ -1,4 +1,5 @@
 // A layer's step and its attend stage as operators. layer/operands.py writes their arguments.
+#include "format/cache.hpp"
 #include "layer_fields.hpp"
 
 namespace latenta::bindings {
@@ -205,8 +206,8 @@ void define_attend(nb::module_& module) {
     const Layer layer = call.layer();
     const Index both =
         layer.weights.attention.kv_up.weight.shape[0] / std::max<Index>(call.heads, 1);
-    const LayerShape shape{layer.cache.latent.shape[2], both - call.out.shape[2], call.out.shape[2],
-                           call.top_k};
+    const LayerShape shape{shape_of(layer.cache).latent_dim, both - call.out.shape[2],
+                           call.out.shape[2], call.top_k};
     const std::vector<Route> routes = call.routes(shape, layer.cache.latent.shape[1]);
     call.step.plan = routes;
     attend({layer, call.step, call.queries, call.out}, context);

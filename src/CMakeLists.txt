@@ -11,6 +11,9 @@ add_library(latenta STATIC
   cpu/threads/team.cpp
   cuda/tiles.cpp
   format/cache.cpp
+  format/check.cpp
+  format/entries.cpp
+  format/row_format.cpp
   layer/compressed/check.cpp
   layer/compressed/run.cpp
   layer/compressed/stages.cpp
@@ -26,7 +29,6 @@ add_library(latenta STATIC
   ops/checks/check.cpp
   ops/checks/host_indices.cpp
   ops/checks/projection_check.cpp
-  ops/checks/row_parts.cpp
   ops/compress.cpp
   ops/index_scores.cpp
   ops/merge_states.cpp
@@ -52,7 +54,7 @@ add_library(latenta::latenta ALIAS latenta)
 set_target_properties(latenta PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 get_target_property(sources latenta SOURCES)
 foreach(source IN LISTS sources)
-  if(source MATCHES "^(samples|cpu|ops|layer/compressed|layer)")
+  if(source MATCHES "^(samples|cpu|format|ops|layer/compressed|layer)")
     string(MAKE_C_IDENTIFIER ${CMAKE_MATCH_1} group)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
   endif()

@@ -27,7 +27,7 @@ struct EntryLayout {
 };
 
 /// A paged cache: views of one buffer or of several. Slot s is row s % page_size of page
-/// s / page_size. "The cache's dtype" is that of `rope`.
+/// s / page_size. "The cache's dtype" is that of `rope`. Every operator takes every format.
 struct LatentCache {
   TensorView latent{};  ///< [pages, page_size, C]; the cache's dtype, kFloat8E4M3 or kInt8
   TensorView rope{};    ///< [pages, page_size, R]; R may be 0
@@ -36,11 +36,11 @@ struct LatentCache {
   std::optional<TensorView> scale{};
   /// Writes read `scale` instead, and saturate. Strides of 0 then spread it over the cache.
   bool static_scale = false;
-  /// Any other byte format, for mla_decode, sparse_mla, write_cache and read_cache. With parts,
-  /// `latent` is kUInt8 [pages, page_size, bytes] with dense pages, and C and R are the sums of the
-  /// parts' widths. Rope parts lie in the bytes of `rope`; if its rows are empty, in `latent`'s.
+  /// Any other byte format. With parts, `latent` is kUInt8 [pages, page_size, bytes] with dense
+  /// pages, and C and R are the sums of the parts' widths. Rope parts are stored in the bytes of
+  /// `rope`; if its rows are empty, in `latent`'s.
   RowPartList parts{};
-  /// Ascend's NZ layout, for those operators and mla_preprocess. `latent` and `rope` have dense
+  /// Ascend's NZ layout. `latent` and `rope` have dense
   /// pages, within which rows are cut into strips of 32 bytes: all rows' first strips come first.
   bool nz = false;
 
@@ -50,7 +50,7 @@ struct LatentCache {
 };
 
 struct WriteCacheArgs {
-  TensorView latent{};  ///< [T, C], in the cache's dtype
+  TensorView latent{};  ///< [T, C], in the cache's dtype or float32
   TensorView rope{};    ///< [T, R]
   LatentCache cache{};  ///< Result
   TensorView slots{};   ///< [T]; negative: not written
@@ -63,7 +63,7 @@ void write_cache(const WriteCacheArgs& args, const Context& context = {});
 struct ReadCacheArgs {
   LatentCache cache{};
   TensorView slots{};   ///< [T]; a negative slot reads as zeros
-  TensorView latent{};  ///< Result [T, C], in the cache's dtype
+  TensorView latent{};  ///< Result [T, C], in the cache's dtype or float32
   TensorView rope{};    ///< Result [T, R]
 };
 

@@ -33,10 +33,10 @@ struct CompressArgs {
   /// back.
   std::optional<TensorView> state{};
   std::optional<TensorView> state_table{};  ///< [B, columns]
-  LatentCache cache{};                      ///< Result, in any form, with C = D and no rope part
+  LatentCache cache{};                      ///< Result, with C = D and no rope part
   TensorView block_table{};                 ///< [B, pages per sequence], which counts entries
-  /// Result [T, D], in the cache's dtype: the entry that a token closes, before it is turned; zeros
-  /// for other tokens.
+  /// Result [T, D], in the cache's dtype or float32: the entry that a token closes, before it is
+  /// turned; zeros for other tokens.
   std::optional<TensorView> unturned{};
 };
 

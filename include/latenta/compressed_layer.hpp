@@ -71,9 +71,9 @@ struct CompressedWeights {
 /// Caches with different tables may lie in one pool of blocks, page p of each in block p, if a step
 /// uses no page through two tables. That is checked wherever index values are.
 struct CompressedCaches {
-  LatentCache window{};  ///< In any form, like `entries`
+  LatentCache window{};
   std::optional<LatentCache> entries{};
-  std::optional<LatentCache> keys{};      ///< An indexer's: plain or 8-bit, and not made of parts
+  std::optional<LatentCache> keys{};      ///< An indexer's
   std::optional<TensorView> state{};      ///< The compressor's, as in CompressArgs; any value dtype
   std::optional<TensorView> key_state{};  ///< That of the indexer's compressor
 };

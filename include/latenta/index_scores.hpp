@@ -10,7 +10,7 @@
 namespace latenta {
 
 struct IndexScoresArgs {
-  TensorView q{};                            ///< [T, H, D], in the cache's dtype
+  TensorView q{};                            ///< [T, H, D], in the cache's dtype or float32
   TensorView head_weights{};                 ///< [T, H], any value dtype
   LatentCache key_cache{};                   ///< Its latent is the key, and R is 0
   TensorView block_table{};                  ///< [B, pages per sequence]

@@ -30,7 +30,7 @@ extern "C" {
 // NOLINTBEGIN(modernize-use-using, performance-enum-size, readability-identifier-naming)
 
 /// A checksum of this header's declarations. Pass it to each `_init` function.
-#define LATENTA_ABI 0x74597B73U
+#define LATENTA_ABI 0xA17E2A15U
 
 /// The value of an optional int64_t or float that is absent.
 #define LATENTA_NONE (-0x7FFFFFFFFFFFFFFFLL - 1)
@@ -312,7 +312,7 @@ typedef struct latenta_entry_layout {
 latenta_status latenta_entry_layout_init(latenta_entry_layout* target, uint32_t abi);
 
 /// A paged cache: views of one buffer or of several. Slot s is row s % page_size of page s /
-/// page_size. "The cache's dtype" is that of `rope`.
+/// page_size. "The cache's dtype" is that of `rope`. Every operator takes every format.
 typedef struct latenta_latent_cache {
   uint32_t stamp;
   /// [pages, page_size, C]; the cache's dtype, LATENTA_DTYPE_FLOAT8_E4M3 or LATENTA_DTYPE_INT8
@@ -324,23 +324,22 @@ typedef struct latenta_latent_cache {
   latenta_tensor scale;
   /// Writes read `scale` instead, and saturate. Strides of 0 then spread it over the cache.
   bool static_scale;
-  /// Any other byte format, for mla_decode, sparse_mla, write_cache and read_cache. With parts,
-  /// `latent` is LATENTA_DTYPE_UINT8 [pages, page_size, bytes] with dense pages, and C and R are
-  /// the sums of the parts' widths. Rope parts lie in the bytes of `rope`; if its rows are empty,
-  /// in `latent`'s.
+  /// Any other byte format. With parts, `latent` is LATENTA_DTYPE_UINT8 [pages, page_size, bytes]
+  /// with dense pages, and C and R are the sums of the parts' widths. Rope parts are stored in the
+  /// bytes of `rope`; if its rows are empty, in `latent`'s.
   struct {
     latenta_row_part items[LATENTA_MOST_IN_ROW];
     int64_t count;
   } parts;
-  /// Ascend's NZ layout, for those operators and mla_preprocess. `latent` and `rope` have dense
-  /// pages, within which rows are cut into strips of 32 bytes: all rows' first strips come first.
+  /// Ascend's NZ layout. `latent` and `rope` have dense pages, within which rows are cut into
+  /// strips of 32 bytes: all rows' first strips come first.
   bool nz;
 } latenta_latent_cache;
 latenta_status latenta_latent_cache_init(latenta_latent_cache* target, uint32_t abi);
 
 typedef struct latenta_write_cache_args {
   uint32_t stamp;
-  /// [T, C], in the cache's dtype
+  /// [T, C], in the cache's dtype or float32
   latenta_tensor latent;
   /// [T, R]
   latenta_tensor rope;
@@ -356,7 +355,7 @@ typedef struct latenta_read_cache_args {
   latenta_latent_cache cache;
   /// [T]; a negative slot reads as zeros
   latenta_tensor slots;
-  /// Result [T, C], in the cache's dtype
+  /// Result [T, C], in the cache's dtype or float32
   latenta_tensor latent;
   /// Result [T, R]
   latenta_tensor rope;
@@ -422,78 +421,6 @@ latenta_status latenta_merge_states(const latenta_merge_states_args* args,
                                     const latenta_context* context);
 latenta_status latenta_merge_states_workspace_size(const latenta_merge_states_args* args,
                                                    const latenta_context* context, size_t* bytes);
-
-/// x / sqrt(mean(x^2) + eps) * (offset + weight); without a weight, that last factor is 1.
-typedef struct latenta_head_norm {
-  uint32_t stamp;
-  /// [D], any value dtype. Optional.
-  latenta_tensor weight;
-  /// Default: 1e-6.
-  float eps;
-  float offset;
-} latenta_head_norm;
-latenta_status latenta_head_norm_init(latenta_head_norm* target, uint32_t abi);
-
-/// Where plain keys and values are cached. Slot s is row s % page_size of page s / page_size.
-typedef struct latenta_head_cache {
-  uint32_t stamp;
-  /// Result [pages, page_size, Hkv, Dk], in q's dtype
-  latenta_tensor keys;
-  /// [T]; negative: not cached, and not turned if it cannot be
-  latenta_tensor slots;
-  /// [T, Hkv, Dv]. Optional.
-  latenta_tensor v;
-  /// Result [pages, page_size, Hkv, Dv]; given with `v`. Optional.
-  latenta_tensor values;
-} latenta_head_cache;
-latenta_status latenta_head_cache_init(latenta_head_cache* target, uint32_t abi);
-
-typedef struct latenta_mrope_args {
-  uint32_t stamp;
-  /// [T, H, D], rotated in place; D is at least R
-  latenta_tensor q;
-  /// [T, Hkv, Dk], likewise, in q's dtype. Optional.
-  latenta_tensor k;
-  /// Rows of cos_sin: [T], or [3, T] for time, height and width
-  latenta_tensor positions;
-  /// [P, R]: R/2 cosines, R/2 sines; any value dtype
-  latenta_tensor cos_sin;
-  /// How many of the R/2 frequencies follow each row of [3, T] positions. Optional: 3 of them.
-  const int64_t* sections;
-  bool interleave_sections;
-  /// Or LATENTA_PAIRING_ADJACENT. Default: LATENTA_PAIRING_HALVES.
-  latenta_pairing pairing;
-  /// In place of `sections`, for positions [A, T]: the row that each cosine of `cos_sin` follows.
-  /// Optional.
-  latenta_tensor axes;
-  /// `cos_sin` is [P, 2R]: each channel takes the cosine and the sine in its own column.
-  bool per_channel;
-  /// Of the R that turn
-  int64_t first_channel;
-  /// Turns back
-  bool inverse;
-  /// Optional.
-  const latenta_head_norm* q_norm;
-  /// Optional.
-  const latenta_head_norm* k_norm;
-  /// The norms follow the rotation
-  bool norm_after;
-  /// Optional.
-  const latenta_head_cache* cache;
-} latenta_mrope_args;
-latenta_status latenta_mrope_args_init(latenta_mrope_args* target, uint32_t abi);
-
-/// Turns each pair (a, b) of a head's first R channels into (a cos - b sin, b cos + a sin). With
-/// sections (s0, s1, s2), frequency i takes its position from row
-///
-///   in chunks:    0 if i < s0;  1 if i < s0 + s1;  else 2
-///   interleaved:  1 if i % 3 = 1 and i < 3 s1;  2 if i % 3 = 2 and i < 3 s2;  else 0
-///
-/// Norms, rotation and the write of the cache are one pass, with one rounding. Only the members
-/// from `axes` on need a workspace. Fails for a position outside cos_sin.
-latenta_status latenta_mrope(const latenta_mrope_args* args, const latenta_context* context);
-latenta_status latenta_mrope_workspace_size(const latenta_mrope_args* args,
-                                            const latenta_context* context, size_t* bytes);
 
 /// Hkv divides H. Members without a comment mean what they do in latenta_mla_decode_args.
 typedef struct latenta_paged_attention_args {
@@ -698,7 +625,7 @@ latenta_status latenta_varlen_attention_workspace_size(const latenta_varlen_atte
 
 typedef struct latenta_index_scores_args {
   uint32_t stamp;
-  /// [T, H, D], in the cache's dtype
+  /// [T, H, D], in the cache's dtype or float32
   latenta_tensor q;
   /// [T, H], any value dtype
   latenta_tensor head_weights;
@@ -728,6 +655,85 @@ latenta_status latenta_index_scores(const latenta_index_scores_args* args,
 latenta_status latenta_index_scores_workspace_size(const latenta_index_scores_args* args,
                                                    const latenta_context* context, size_t* bytes);
 
+/// x / sqrt(mean(x^2) + eps) * (offset + weight); without a weight, that last factor is 1.
+typedef struct latenta_head_norm {
+  uint32_t stamp;
+  /// [D], any value dtype. Optional.
+  latenta_tensor weight;
+  /// Default: 1e-6.
+  float eps;
+  float offset;
+} latenta_head_norm;
+latenta_status latenta_head_norm_init(latenta_head_norm* target, uint32_t abi);
+
+/// Where keys and values are cached. Slot s is row s % page_size of page s / page_size. A cache has
+/// q's dtype, or any dtype if q is float32.
+typedef struct latenta_head_cache {
+  uint32_t stamp;
+  /// Result [pages, page_size, Hkv, Dk]; left empty with `key_cache`
+  latenta_tensor keys;
+  /// [T]. A negative slot skips the write. If that token's position is also out of range, the token
+  /// is left unrotated.
+  latenta_tensor slots;
+  /// [T, Hkv, Dv]. Optional.
+  latenta_tensor v;
+  /// Result [pages, page_size, Hkv, Dv]; given with `v`. Optional.
+  latenta_tensor values;
+  /// Result, in place of `keys`: a cache in any format, with C = Hkv * Dk and R = 0. It gets the
+  /// rotated `k`, as write_cache stores it. Optional.
+  const latenta_latent_cache* key_cache;
+  /// Result, in place of `values`; C = Hkv * Dv. Optional.
+  const latenta_latent_cache* value_cache;
+} latenta_head_cache;
+latenta_status latenta_head_cache_init(latenta_head_cache* target, uint32_t abi);
+
+typedef struct latenta_mrope_args {
+  uint32_t stamp;
+  /// [T, H, D], rotated in place; D is at least R
+  latenta_tensor q;
+  /// [T, Hkv, Dk], likewise, in q's dtype. Optional.
+  latenta_tensor k;
+  /// Rows of cos_sin: [T], or [3, T] for time, height and width
+  latenta_tensor positions;
+  /// [P, R]: R/2 cosines, R/2 sines; any value dtype
+  latenta_tensor cos_sin;
+  /// How many of the R/2 frequencies follow each row of [3, T] positions. Optional: 3 of them.
+  const int64_t* sections;
+  bool interleave_sections;
+  /// Or LATENTA_PAIRING_ADJACENT. Default: LATENTA_PAIRING_HALVES.
+  latenta_pairing pairing;
+  /// In place of `sections`, for positions [A, T]: the row that each cosine of `cos_sin` follows.
+  /// Optional.
+  latenta_tensor axes;
+  /// `cos_sin` is [P, 2R]: each channel takes the cosine and the sine in its own column.
+  bool per_channel;
+  /// Of the R that turn
+  int64_t first_channel;
+  /// Turns back
+  bool inverse;
+  /// Optional.
+  const latenta_head_norm* q_norm;
+  /// Optional.
+  const latenta_head_norm* k_norm;
+  /// The norms follow the rotation
+  bool norm_after;
+  /// Optional.
+  const latenta_head_cache* cache;
+} latenta_mrope_args;
+latenta_status latenta_mrope_args_init(latenta_mrope_args* target, uint32_t abi);
+
+/// Turns each pair (a, b) of a head's first R channels into (a cos - b sin, b cos + a sin). With
+/// sections (s0, s1, s2), frequency i takes its position from row
+///
+///   in chunks:    0 if i < s0;  1 if i < s0 + s1;  else 2
+///   interleaved:  1 if i % 3 = 1 and i < 3 s1;  2 if i % 3 = 2 and i < 3 s2;  else 0
+///
+/// Norms, rotation and the write of the cache are one pass, with one rounding. Only the members
+/// from `axes` on need a workspace. Fails for a position outside cos_sin.
+latenta_status latenta_mrope(const latenta_mrope_args* args, const latenta_context* context);
+latenta_status latenta_mrope_workspace_size(const latenta_mrope_args* args,
+                                            const latenta_context* context, size_t* bytes);
+
 /// More keys for the softmax of mla_decode or sparse_mla: a cache, and a way to name its rows. The
 /// cache has the widths and dtype of the call's own, in any form. Exactly one of `indices` and
 /// `block_table` is given; each member means what it does in the operator that has it.
@@ -750,56 +756,6 @@ typedef struct latenta_segment {
   int64_t window;
 } latenta_segment;
 latenta_status latenta_segment_init(latenta_segment* target, uint32_t abi);
-
-/// With m = `rate`, group g is tokens g m to g m + m - 1 of a sequence. n is 2 with `overlap`, else
-/// 1, and D is the width of an entry.
-typedef struct latenta_compress_args {
-  uint32_t stamp;
-  /// [T, n D], any value dtype
-  latenta_tensor values;
-  /// Likewise; needed unless n m is 1. Optional.
-  latenta_tensor gates;
-  int64_t rate;
-  /// An entry pools the first D channels of the group before and the last D of its own group.
-  bool overlap;
-  /// [m, n D], added to the gates. Optional.
-  latenta_tensor position_bias;
-  /// Optional.
-  const latenta_head_norm* norm;
-  /// [P, R]: turns an entry's last R channels, in adjacent pairs
-  latenta_tensor cos_sin;
-  /// [T]: the row of `cos_sin` for the entry that a token closes; by default g m. Those of other
-  /// tokens may hold anything. Optional.
-  latenta_tensor positions;
-  /// [B], in tokens, the new ones included
-  latenta_tensor seq_lens;
-  /// [B + 1]
-  latenta_tensor cu_seqlens_q;
-  /// [pages, page_size, 2 n D] in the dtype of `values`; needed with `gates`. It keeps the values
-  /// and gates of a sequence's last tokens: token p in page state_table[b, p / page_size %
-  /// columns]. That ring needs n m - 1 rows, and each further row lets one more token be taken
-  /// back. Optional.
-  latenta_tensor state;
-  /// [B, columns]. Optional.
-  latenta_tensor state_table;
-  /// Result, in any form, with C = D and no rope part
-  latenta_latent_cache cache;
-  /// [B, pages per sequence], which counts entries
-  latenta_tensor block_table;
-  /// Result [T, D], in the cache's dtype: the entry that a token closes, before it is turned; zeros
-  /// for other tokens. Optional.
-  latenta_tensor unturned;
-} latenta_compress_args;
-latenta_status latenta_compress_args_init(latenta_compress_args* target, uint32_t abi);
-
-/// DeepSeek-V4's compressor. Caches an entry for each group that the new tokens complete:
-///
-///   entry[g] = rotate(norm(sum_i softmax_i(gates[i] + bias[i % m]) * values[i]))
-///
-/// Each channel has a softmax of its own. Fails for a missing page or row of `cos_sin`.
-latenta_status latenta_compress(const latenta_compress_args* args, const latenta_context* context);
-latenta_status latenta_compress_workspace_size(const latenta_compress_args* args,
-                                               const latenta_context* context, size_t* bytes);
 
 /// x / sqrt(mean(x^2) + eps) * weight + bias
 typedef struct latenta_rms_norm {
@@ -838,7 +794,7 @@ latenta_status latenta_mla_weights_init(latenta_mla_weights* target, uint32_t ab
 
 typedef struct latenta_mla_preprocess_args {
   uint32_t stamp;
-  /// [T, D], in the cache's dtype
+  /// [T, D], in the cache's dtype or float32
   latenta_tensor hidden;
   latenta_mla_weights weights;
   /// [P, R]: R/2 cosines, R/2 sines. Needed to rotate. Optional.
@@ -882,6 +838,56 @@ latenta_status latenta_mla_preprocess(const latenta_mla_preprocess_args* args,
                                       const latenta_context* context);
 latenta_status latenta_mla_preprocess_workspace_size(const latenta_mla_preprocess_args* args,
                                                      const latenta_context* context, size_t* bytes);
+
+/// With m = `rate`, group g is tokens g m to g m + m - 1 of a sequence. n is 2 with `overlap`, else
+/// 1, and D is the width of an entry.
+typedef struct latenta_compress_args {
+  uint32_t stamp;
+  /// [T, n D], any value dtype
+  latenta_tensor values;
+  /// Likewise; needed unless n m is 1. Optional.
+  latenta_tensor gates;
+  int64_t rate;
+  /// An entry pools the first D channels of the group before and the last D of its own group.
+  bool overlap;
+  /// [m, n D], added to the gates. Optional.
+  latenta_tensor position_bias;
+  /// Optional.
+  const latenta_head_norm* norm;
+  /// [P, R]: turns an entry's last R channels, in adjacent pairs
+  latenta_tensor cos_sin;
+  /// [T]: the row of `cos_sin` for the entry that a token closes; by default g m. Those of other
+  /// tokens may hold anything. Optional.
+  latenta_tensor positions;
+  /// [B], in tokens, the new ones included
+  latenta_tensor seq_lens;
+  /// [B + 1]
+  latenta_tensor cu_seqlens_q;
+  /// [pages, page_size, 2 n D] in the dtype of `values`; needed with `gates`. It keeps the values
+  /// and gates of a sequence's last tokens: token p in page state_table[b, p / page_size %
+  /// columns]. That ring needs n m - 1 rows, and each further row lets one more token be taken
+  /// back. Optional.
+  latenta_tensor state;
+  /// [B, columns]. Optional.
+  latenta_tensor state_table;
+  /// Result, with C = D and no rope part
+  latenta_latent_cache cache;
+  /// [B, pages per sequence], which counts entries
+  latenta_tensor block_table;
+  /// Result [T, D], in the cache's dtype or float32: the entry that a token closes, before it is
+  /// turned; zeros for other tokens. Optional.
+  latenta_tensor unturned;
+} latenta_compress_args;
+latenta_status latenta_compress_args_init(latenta_compress_args* target, uint32_t abi);
+
+/// DeepSeek-V4's compressor. Caches an entry for each group that the new tokens complete:
+///
+///   entry[g] = rotate(norm(sum_i softmax_i(gates[i] + bias[i % m]) * values[i]))
+///
+/// Each channel has a softmax of its own. Fails for a missing page or row of `cos_sin`.
+latenta_status latenta_compress(const latenta_compress_args* args, const latenta_context* context);
+latenta_status latenta_compress_workspace_size(const latenta_compress_args* args,
+                                               const latenta_context* context, size_t* bytes);
 
 typedef struct latenta_mla_decode_args {
   uint32_t stamp;
@@ -988,238 +994,6 @@ latenta_status latenta_sparse_mla(const latenta_sparse_mla_args* args,
                                   const latenta_context* context);
 latenta_status latenta_sparse_mla_workspace_size(const latenta_sparse_mla_args* args,
                                                  const latenta_context* context, size_t* bytes);
-
-// One attention layer of DeepSeek-V4 or V4.1, for a packed batch that mixes prefill and decode:
-//
-//   hidden -- prepare --> queries -- attend --> values -- project_out --> out
-//
-// Each token has one row of D channels, which is key and value for all H heads. A query sees the
-// newest `window` rows, and entries that each pool `rate` tokens. The last R channels turn, in
-// adjacent pairs. X is the hidden width, Q the query rank, I an indexer's heads and W their width.
-
-/// The members are those of latenta_compress_args.
-typedef struct latenta_compressor_weights {
-  uint32_t stamp;
-  /// [n D, X]
-  latenta_projection values;
-  /// [n D, X]. Optional.
-  const latenta_projection* gates;
-  /// Optional.
-  latenta_tensor position_bias;
-  latenta_head_norm norm;
-  bool overlap;
-} latenta_compressor_weights;
-latenta_status latenta_compressor_weights_init(latenta_compressor_weights* target, uint32_t abi);
-
-/// Its keys come from `compressor`, or from `k`. With neither, an earlier layer has cached them.
-typedef struct latenta_entry_indexer_weights {
-  uint32_t stamp;
-  /// [I * W, Q]
-  latenta_projection q;
-  /// [I, X]
-  latenta_projection head_weights;
-  /// Optional.
-  const latenta_compressor_weights* compressor;
-  /// [W, D], of the layer's entries before they are turned. Optional.
-  const latenta_projection* k;
-  latenta_head_norm k_norm;
-} latenta_entry_indexer_weights;
-latenta_status latenta_entry_indexer_weights_init(latenta_entry_indexer_weights* target,
-                                                  uint32_t abi);
-
-/// One layer picks, for each token, its newest block of entries and those with the best scores. The
-/// indexers of later layers choose only among them.
-typedef struct latenta_candidates {
-  uint32_t stamp;
-  int64_t block_size;
-  int64_t blocks;
-  bool picks;
-} latenta_candidates;
-latenta_status latenta_candidates_init(latenta_candidates* target, uint32_t abi);
-
-typedef struct latenta_compressed_weights {
-  uint32_t stamp;
-  int64_t heads;
-  /// [Q, X]
-  latenta_projection q_down;
-  latenta_head_norm q_norm;
-  /// [H * D, Q]
-  latenta_projection q_up;
-  /// If set, each query head gets a norm without a weight. Default: LATENTA_NONE.
-  float head_eps;
-  /// [D, X]
-  latenta_projection kv;
-  latenta_head_norm kv_norm;
-  /// [H], float32
-  latenta_tensor sink;
-  /// Of the softmax; required
-  float scale;
-  /// G, which divides H * D
-  int64_t groups;
-  /// [G * O, H * D / G]: each group has rows of its own, as with latenta_head_rows
-  latenta_projection out_down;
-  /// [X, G * O]
-  latenta_projection out_up;
-  int64_t window;
-  /// 0 in a layer that sees only its window
-  int64_t rate;
-  /// Without one, a layer with a rate reads the entries that an earlier layer has cached. Optional.
-  const latenta_compressor_weights* compressor;
-  /// A sparse layer sees so many entries. Default: LATENTA_NONE.
-  int64_t top_k;
-  /// Without one, a sparse layer takes an earlier layer's selection. Optional.
-  const latenta_entry_indexer_weights* indexer;
-  /// Optional.
-  const latenta_candidates* candidates;
-} latenta_compressed_weights;
-latenta_status latenta_compressed_weights_init(latenta_compressed_weights* target, uint32_t abi);
-
-/// Rows are latents with R = 0. Each cache has a page size of its own.
-///
-/// Caches with different tables may lie in one pool of blocks, page p of each in block p, if a step
-/// uses no page through two tables. That is checked wherever index values are.
-typedef struct latenta_compressed_caches {
-  uint32_t stamp;
-  /// In any form, like `entries`
-  latenta_latent_cache window;
-  /// Optional.
-  const latenta_latent_cache* entries;
-  /// An indexer's: plain or 8-bit, and not made of parts. Optional.
-  const latenta_latent_cache* keys;
-  /// The compressor's, as in latenta_compress_args; any value dtype. Optional.
-  latenta_tensor state;
-  /// That of the indexer's compressor. Optional.
-  latenta_tensor key_state;
-} latenta_compressed_caches;
-latenta_status latenta_compressed_caches_init(latenta_compressed_caches* target, uint32_t abi);
-
-typedef struct latenta_compressed_layer {
-  uint32_t stamp;
-  latenta_compressed_weights weights;
-  latenta_compressed_caches caches;
-  /// As in latenta_mla_decode_args
-  bool round_probabilities;
-  /// Likewise
-  bool batch_invariant;
-} latenta_compressed_layer;
-latenta_status latenta_compressed_layer_init(latenta_compressed_layer* target, uint32_t abi);
-
-/// The new tokens of B sequences, packed one sequence after another.
-typedef struct latenta_compressed_step {
-  uint32_t stamp;
-  /// [B], the new tokens included
-  latenta_tensor seq_lens;
-  /// [B + 1]
-  latenta_tensor cu_seqlens_q;
-  /// No sequence is longer. It is all that a step reads on the host, so a captured step can be
-  /// replayed with any lengths up to it.
-  int64_t longest;
-  /// [B, columns]. Token p lies in page window_table[b, p / page_size % columns], so the table may
-  /// be a ring. Only the pages of the new tokens and their windows are read.
-  latenta_tensor window_table;
-  /// [B, pages per sequence], for `entries` and `keys`. Optional.
-  latenta_tensor entry_table;
-  /// For both states, as in latenta_compress_args. Optional.
-  latenta_tensor state_table;
-  /// [P, R]: R/2 cosines, R/2 sines
-  latenta_tensor cos_sin;
-  /// [T] rows of cos_sin; by default a token's place. Optional.
-  latenta_tensor positions;
-  /// [T], as `positions` of latenta_compress_args. Optional.
-  latenta_tensor entry_positions;
-  /// [T], each in [1, window], for a shorter window. Optional.
-  latenta_tensor window_sizes;
-  /// [T, top_k], int32. An indexer writes the numbers of its entries there, and a sparse layer
-  /// without one reads them. Neither happens while longest / rate is at most top_k. Optional.
-  latenta_tensor selection;
-  /// [T, blocks], int32; likewise. Optional.
-  latenta_tensor candidates;
-} latenta_compressed_step;
-latenta_status latenta_compressed_step_init(latenta_compressed_step* target, uint32_t abi);
-
-typedef struct latenta_compressed_queries {
-  uint32_t stamp;
-  /// [T, H, D]
-  latenta_tensor q;
-  /// [T, I, W], and [T, I] in float32. Needed if the layer's indexer has to choose. Optional.
-  latenta_tensor index_q;
-  /// Optional.
-  latenta_tensor index_weights;
-} latenta_compressed_queries;
-latenta_status latenta_compressed_queries_init(latenta_compressed_queries* target, uint32_t abi);
-
-typedef struct latenta_compressed_prepare_args {
-  uint32_t stamp;
-  const latenta_compressed_layer* layer;
-  const latenta_compressed_step* step;
-  /// [T, X], in the caches' dtype
-  latenta_tensor hidden;
-  /// Result
-  latenta_compressed_queries queries;
-} latenta_compressed_prepare_args;
-latenta_status latenta_compressed_prepare_args_init(latenta_compressed_prepare_args* target,
-                                                    uint32_t abi);
-
-typedef struct latenta_compressed_attend_args {
-  uint32_t stamp;
-  const latenta_compressed_layer* layer;
-  const latenta_compressed_step* step;
-  latenta_compressed_queries queries;
-  /// Result [T, H, D], any value dtype; still turned
-  latenta_tensor values;
-} latenta_compressed_attend_args;
-latenta_status latenta_compressed_attend_args_init(latenta_compressed_attend_args* target,
-                                                   uint32_t abi);
-
-typedef struct latenta_compressed_project_out_args {
-  uint32_t stamp;
-  const latenta_compressed_weights* weights;
-  /// [T, H, D]
-  latenta_tensor values;
-  latenta_tensor cos_sin;
-  /// [T]
-  latenta_tensor positions;
-  /// Result [T, X], any value dtype
-  latenta_tensor out;
-} latenta_compressed_project_out_args;
-latenta_status latenta_compressed_project_out_args_init(latenta_compressed_project_out_args* target,
-                                                        uint32_t abi);
-
-typedef struct latenta_compressed_run_args {
-  uint32_t stamp;
-  const latenta_compressed_layer* layer;
-  const latenta_compressed_step* step;
-  /// [T, X], in the caches' dtype
-  latenta_tensor hidden;
-  /// Result [T, X], any value dtype
-  latenta_tensor out;
-} latenta_compressed_run_args;
-latenta_status latenta_compressed_run_args_init(latenta_compressed_run_args* target, uint32_t abi);
-
-/// Projects, normalises and rotates; compresses; writes all of the layer's caches.
-latenta_status latenta_compressed_prepare(const latenta_compressed_prepare_args* args,
-                                          const latenta_context* context);
-latenta_status latenta_compressed_prepare_workspace_size(
-    const latenta_compressed_prepare_args* args, const latenta_context* context, size_t* bytes);
-
-/// One softmax over the window, the entries and the sink.
-latenta_status latenta_compressed_attend(const latenta_compressed_attend_args* args,
-                                         const latenta_context* context);
-latenta_status latenta_compressed_attend_workspace_size(const latenta_compressed_attend_args* args,
-                                                        const latenta_context* context,
-                                                        size_t* bytes);
-
-/// Turns the values back by their query's position, and projects each group, then all.
-latenta_status latenta_compressed_project_out(const latenta_compressed_project_out_args* args,
-                                              const latenta_context* context);
-latenta_status latenta_compressed_project_out_workspace_size(
-    const latenta_compressed_project_out_args* args, const latenta_context* context, size_t* bytes);
-
-/// All three. Queries exist for a few hundred tokens at a time.
-latenta_status latenta_compressed_run(const latenta_compressed_run_args* args,
-                                      const latenta_context* context);
-latenta_status latenta_compressed_run_workspace_size(const latenta_compressed_run_args* args,
-                                                     const latenta_context* context, size_t* bytes);
 
 // One MLA layer, dense or sparse, for a packed batch that mixes prefill and decode:
 //
@@ -1507,6 +1281,237 @@ latenta_status latenta_layer_run(const latenta_layer_run_args* args,
                                  const latenta_context* context);
 latenta_status latenta_layer_run_workspace_size(const latenta_layer_run_args* args,
                                                 const latenta_context* context, size_t* bytes);
+
+// One attention layer of DeepSeek-V4 or V4.1, for a packed batch that mixes prefill and decode:
+//
+//   hidden -- prepare --> queries -- attend --> values -- project_out --> out
+//
+// Each token has one row of D channels, which is key and value for all H heads. A query sees the
+// newest `window` rows, and entries that each pool `rate` tokens. The last R channels turn, in
+// adjacent pairs. X is the hidden width, Q the query rank, I an indexer's heads and W their width.
+
+/// The members are those of latenta_compress_args.
+typedef struct latenta_compressor_weights {
+  uint32_t stamp;
+  /// [n D, X]
+  latenta_projection values;
+  /// [n D, X]. Optional.
+  const latenta_projection* gates;
+  /// Optional.
+  latenta_tensor position_bias;
+  latenta_head_norm norm;
+  bool overlap;
+} latenta_compressor_weights;
+latenta_status latenta_compressor_weights_init(latenta_compressor_weights* target, uint32_t abi);
+
+/// Its keys come from `compressor`, or from `k`. With neither, an earlier layer has cached them.
+typedef struct latenta_entry_indexer_weights {
+  uint32_t stamp;
+  /// [I * W, Q]
+  latenta_projection q;
+  /// [I, X]
+  latenta_projection head_weights;
+  /// Optional.
+  const latenta_compressor_weights* compressor;
+  /// [W, D], of the layer's entries before they are turned. Optional.
+  const latenta_projection* k;
+  latenta_head_norm k_norm;
+} latenta_entry_indexer_weights;
+latenta_status latenta_entry_indexer_weights_init(latenta_entry_indexer_weights* target,
+                                                  uint32_t abi);
+
+/// One layer picks, for each token, its newest block of entries and those with the best scores. The
+/// indexers of later layers choose only among them.
+typedef struct latenta_candidates {
+  uint32_t stamp;
+  int64_t block_size;
+  int64_t blocks;
+  bool picks;
+} latenta_candidates;
+latenta_status latenta_candidates_init(latenta_candidates* target, uint32_t abi);
+
+typedef struct latenta_compressed_weights {
+  uint32_t stamp;
+  int64_t heads;
+  /// [Q, X]
+  latenta_projection q_down;
+  latenta_head_norm q_norm;
+  /// [H * D, Q]
+  latenta_projection q_up;
+  /// If set, each query head gets a norm without a weight. Default: LATENTA_NONE.
+  float head_eps;
+  /// [D, X]
+  latenta_projection kv;
+  latenta_head_norm kv_norm;
+  /// [H], float32
+  latenta_tensor sink;
+  /// Of the softmax; required
+  float scale;
+  /// G, which divides H * D
+  int64_t groups;
+  /// [G * O, H * D / G]: each group has rows of its own, as with latenta_head_rows
+  latenta_projection out_down;
+  /// [X, G * O]
+  latenta_projection out_up;
+  int64_t window;
+  /// 0 in a layer that sees only its window
+  int64_t rate;
+  /// Without one, a layer with a rate reads the entries that an earlier layer has cached. Optional.
+  const latenta_compressor_weights* compressor;
+  /// A sparse layer sees so many entries. Default: LATENTA_NONE.
+  int64_t top_k;
+  /// Without one, a sparse layer takes an earlier layer's selection. Optional.
+  const latenta_entry_indexer_weights* indexer;
+  /// Optional.
+  const latenta_candidates* candidates;
+} latenta_compressed_weights;
+latenta_status latenta_compressed_weights_init(latenta_compressed_weights* target, uint32_t abi);
+
+/// Rows are latents with R = 0. Each cache has a page size of its own.
+///
+/// Caches with different tables may lie in one pool of blocks, page p of each in block p, if a step
+/// uses no page through two tables. That is checked wherever index values are.
+typedef struct latenta_compressed_caches {
+  uint32_t stamp;
+  latenta_latent_cache window;
+  /// Optional.
+  const latenta_latent_cache* entries;
+  /// An indexer's. Optional.
+  const latenta_latent_cache* keys;
+  /// The compressor's, as in latenta_compress_args; any value dtype. Optional.
+  latenta_tensor state;
+  /// That of the indexer's compressor. Optional.
+  latenta_tensor key_state;
+} latenta_compressed_caches;
+latenta_status latenta_compressed_caches_init(latenta_compressed_caches* target, uint32_t abi);
+
+typedef struct latenta_compressed_layer {
+  uint32_t stamp;
+  latenta_compressed_weights weights;
+  latenta_compressed_caches caches;
+  /// As in latenta_mla_decode_args
+  bool round_probabilities;
+  /// Likewise
+  bool batch_invariant;
+} latenta_compressed_layer;
+latenta_status latenta_compressed_layer_init(latenta_compressed_layer* target, uint32_t abi);
+
+/// The new tokens of B sequences, packed one sequence after another.
+typedef struct latenta_compressed_step {
+  uint32_t stamp;
+  /// [B], the new tokens included
+  latenta_tensor seq_lens;
+  /// [B + 1]
+  latenta_tensor cu_seqlens_q;
+  /// No sequence is longer. It is all that a step reads on the host, so a captured step can be
+  /// replayed with any lengths up to it.
+  int64_t longest;
+  /// [B, columns]. Token p lies in page window_table[b, p / page_size % columns], so the table may
+  /// be a ring. Only the pages of the new tokens and their windows are read.
+  latenta_tensor window_table;
+  /// [B, pages per sequence], for `entries` and `keys`. Optional.
+  latenta_tensor entry_table;
+  /// For both states, as in latenta_compress_args. Optional.
+  latenta_tensor state_table;
+  /// [P, R]: R/2 cosines, R/2 sines
+  latenta_tensor cos_sin;
+  /// [T] rows of cos_sin; by default a token's place. Optional.
+  latenta_tensor positions;
+  /// [T], as `positions` of latenta_compress_args. Optional.
+  latenta_tensor entry_positions;
+  /// [T], each in [1, window], for a shorter window. Optional.
+  latenta_tensor window_sizes;
+  /// [T, top_k], int32. An indexer writes the numbers of its entries there, and a sparse layer
+  /// without one reads them. Neither happens while longest / rate is at most top_k. Optional.
+  latenta_tensor selection;
+  /// [T, blocks], int32; likewise. Optional.
+  latenta_tensor candidates;
+} latenta_compressed_step;
+latenta_status latenta_compressed_step_init(latenta_compressed_step* target, uint32_t abi);
+
+typedef struct latenta_compressed_queries {
+  uint32_t stamp;
+  /// [T, H, D]
+  latenta_tensor q;
+  /// [T, I, W], and [T, I] in float32. Needed if the layer's indexer has to choose. Optional.
+  latenta_tensor index_q;
+  /// Optional.
+  latenta_tensor index_weights;
+} latenta_compressed_queries;
+latenta_status latenta_compressed_queries_init(latenta_compressed_queries* target, uint32_t abi);
+
+typedef struct latenta_compressed_prepare_args {
+  uint32_t stamp;
+  const latenta_compressed_layer* layer;
+  const latenta_compressed_step* step;
+  /// [T, X], in the caches' dtype
+  latenta_tensor hidden;
+  /// Result
+  latenta_compressed_queries queries;
+} latenta_compressed_prepare_args;
+latenta_status latenta_compressed_prepare_args_init(latenta_compressed_prepare_args* target,
+                                                    uint32_t abi);
+
+typedef struct latenta_compressed_attend_args {
+  uint32_t stamp;
+  const latenta_compressed_layer* layer;
+  const latenta_compressed_step* step;
+  latenta_compressed_queries queries;
+  /// Result [T, H, D], any value dtype; still turned
+  latenta_tensor values;
+} latenta_compressed_attend_args;
+latenta_status latenta_compressed_attend_args_init(latenta_compressed_attend_args* target,
+                                                   uint32_t abi);
+
+typedef struct latenta_compressed_project_out_args {
+  uint32_t stamp;
+  const latenta_compressed_weights* weights;
+  /// [T, H, D]
+  latenta_tensor values;
+  latenta_tensor cos_sin;
+  /// [T]
+  latenta_tensor positions;
+  /// Result [T, X], any value dtype
+  latenta_tensor out;
+} latenta_compressed_project_out_args;
+latenta_status latenta_compressed_project_out_args_init(latenta_compressed_project_out_args* target,
+                                                        uint32_t abi);
+
+typedef struct latenta_compressed_run_args {
+  uint32_t stamp;
+  const latenta_compressed_layer* layer;
+  const latenta_compressed_step* step;
+  /// [T, X], in the caches' dtype
+  latenta_tensor hidden;
+  /// Result [T, X], any value dtype
+  latenta_tensor out;
+} latenta_compressed_run_args;
+latenta_status latenta_compressed_run_args_init(latenta_compressed_run_args* target, uint32_t abi);
+
+/// Projects, normalises and rotates; compresses; writes all of the layer's caches.
+latenta_status latenta_compressed_prepare(const latenta_compressed_prepare_args* args,
+                                          const latenta_context* context);
+latenta_status latenta_compressed_prepare_workspace_size(
+    const latenta_compressed_prepare_args* args, const latenta_context* context, size_t* bytes);
+
+/// One softmax over the window, the entries and the sink.
+latenta_status latenta_compressed_attend(const latenta_compressed_attend_args* args,
+                                         const latenta_context* context);
+latenta_status latenta_compressed_attend_workspace_size(const latenta_compressed_attend_args* args,
+                                                        const latenta_context* context,
+                                                        size_t* bytes);
+
+/// Turns the values back by their query's position, and projects each group, then all.
+latenta_status latenta_compressed_project_out(const latenta_compressed_project_out_args* args,
+                                              const latenta_context* context);
+latenta_status latenta_compressed_project_out_workspace_size(
+    const latenta_compressed_project_out_args* args, const latenta_context* context, size_t* bytes);
+
+/// All three. Queries exist for a few hundred tokens at a time.
+latenta_status latenta_compressed_run(const latenta_compressed_run_args* args,
+                                      const latenta_context* context);
+latenta_status latenta_compressed_run_workspace_size(const latenta_compressed_run_args* args,
+                                                     const latenta_context* context, size_t* bytes);
 
 /// Makes a cache of views of `entries`, which is uint8 [pages, page_size, bytes].
 latenta_status latenta_cache_from_entries(const latenta_tensor* entries,

@@ -33,7 +33,7 @@ struct MlaWeights {
 };
 
 struct MlaPreprocessArgs {
-  TensorView hidden{};  ///< [T, D], in the cache's dtype
+  TensorView hidden{};  ///< [T, D], in the cache's dtype or float32
   MlaWeights weights{};
   std::optional<TensorView> cos_sin{};    ///< [P, R]: R/2 cosines, R/2 sines. Needed to rotate.
   std::optional<TensorView> positions{};  ///< [T] rows of cos_sin. Needed to rotate.

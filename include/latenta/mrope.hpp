@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "latenta/cache.hpp"
 #include "latenta/context.hpp"
 #include "latenta/pairing.hpp"
 #include "latenta/tensor.hpp"
@@ -18,12 +19,19 @@ struct HeadNorm {
   float offset = 0;
 };
 
-/// Where plain keys and values are cached. Slot s is row s % page_size of page s / page_size.
+/// Where keys and values are cached. Slot s is row s % page_size of page s / page_size. A cache has
+/// q's dtype, or any dtype if q is float32.
 struct HeadCache {
-  TensorView keys{};              ///< Result [pages, page_size, Hkv, Dk], in q's dtype
-  TensorView slots{};             ///< [T]; negative: not cached, and not turned if it cannot be
-  std::optional<TensorView> v{};  ///< [T, Hkv, Dv]
+  TensorView keys{};  ///< Result [pages, page_size, Hkv, Dk]; left empty with `key_cache`
+  /// [T]. A negative slot skips the write. If that token's position is also out of range, the token
+  /// is left unrotated.
+  TensorView slots{};
+  std::optional<TensorView> v{};       ///< [T, Hkv, Dv]
   std::optional<TensorView> values{};  ///< Result [pages, page_size, Hkv, Dv]; given with `v`
+  /// Result, in place of `keys`: a cache in any format, with C = Hkv * Dk and R = 0. It gets the
+  /// rotated `k`, as write_cache stores it.
+  std::optional<LatentCache> key_cache{};
+  std::optional<LatentCache> value_cache{};  ///< Result, in place of `values`; C = Hkv * Dv
 };
 
 struct MropeArgs {

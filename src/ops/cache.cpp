@@ -4,7 +4,6 @@
 
 #include "ops/checks/check.hpp"
 #include "ops/checks/host_indices.hpp"
-#include "ops/checks/row_parts.hpp"
 #include "ops/launch.hpp"
 
 namespace latenta {
@@ -13,12 +12,12 @@ namespace {
 /// What writing and reading share: one row of `latent` and of `rope` for each slot.
 template <typename Args>
 void check_rows(const Check& check, const Args& args, const Context& context) {
-  const CacheShape cache = check_any_cache(check, args.cache);
-  const Named like{"the cache", args.cache.rope};
+  const Cache cache = check.cache(args.cache);
   check.indices({"slots", args.slots}, {{"T"}});
   const Index tokens = args.slots.shape[0];
-  check.values({"latent", args.latent}, {{"T", tokens}, {"C", cache.latent_dim}}, like);
-  check.values({"rope", args.rope}, {{"T", tokens}, {"R", cache.rope_dim}}, like);
+  check.activations({"latent", args.latent}, {{"T", tokens}, {"C", cache.latent_dim}}, cache);
+  check.values({"rope", args.rope}, {{"T", tokens}, {"R", cache.rope_dim}},
+               {"latent", args.latent});
   if (HostIndices host(check, context); host.readable()) check.slots(host(args.slots), args.cache);
 }
 

@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "ops/checks/row_parts.hpp"
-
 namespace latenta {
 namespace {
 
@@ -27,8 +25,7 @@ void check_state(const Check& check, const CompressArgs& args) {
 
 Check check_shapes(const CompressArgs& args) {
   const Check check("compress", {"values", args.values});
-  const CacheShape cache = check_any_cache(check, args.cache);
-  check.not_nz("the cache", args.cache);
+  const Cache cache = check.cache(args.cache);
   check.that(cache.rope_dim == 0, "the cache must have no rope part, got R=", cache.rope_dim);
   check.that(args.rate >= 1 && args.rate < Index{1} << 30, "rate must be in [1, 2^30), got ",
              args.rate);
@@ -48,8 +45,7 @@ Check check_shapes(const CompressArgs& args) {
   const Index sequences = args.seq_lens.shape[0];
   check.indices({"cu_seqlens_q", args.cu_seqlens_q}, {{"B+1", sequences + 1}});
   check.indices({"block_table", args.block_table}, {{"B", sequences}, {"pages per sequence"}});
-  check.values({"unturned", args.unturned}, {tokens, {"D", cache.latent_dim}},
-               {"the cache", args.cache.rope});
+  check.activations({"unturned", args.unturned}, {tokens, {"D", cache.latent_dim}}, cache);
   check_state(check, args);
   return check;
 }

@@ -8,10 +8,9 @@ namespace {
 
 Check check_shapes(const IndexScoresArgs& args) {
   const Check check("index_scores", {"key_cache", args.key_cache.latent});
-  const CacheShape cache = check.cache(args.key_cache);
+  const Cache cache = check.cache(args.key_cache, LATENTA_CACHE_NAMES("key_cache"));
   check.that(cache.rope_dim == 0, "key_cache must have no rope part, got R=", cache.rope_dim);
-  check.values({"q", args.q}, {{"T"}, {"H"}, {"D", cache.latent_dim}},
-               {"key_cache", args.key_cache.rope});
+  check.activations({"q", args.q}, {{"T"}, {"H"}, {"D", cache.latent_dim}}, cache);
   const Dim tokens{"T", args.q.shape[0]};
   check.values({"head_weights", args.head_weights}, {tokens, {"H", args.q.shape[1]}});
   check_sequences(check, args, {"q", args.q});

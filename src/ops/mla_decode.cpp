@@ -2,7 +2,6 @@
 
 #include "ops/checks/attention_check.hpp"
 #include "ops/checks/pages.hpp"
-#include "ops/checks/row_parts.hpp"
 #include "ops/launch.hpp"
 #include "ops/segments.hpp"
 
@@ -11,7 +10,7 @@ namespace {
 
 Check check_shapes(const MlaDecodeArgs& args) {
   const Check check("mla_decode", {"the cache", args.cache.latent});
-  const CacheShape cache = check_any_cache(check, args.cache);
+  const Cache cache = check.cache(args.cache);
   const Named like{"the cache", args.cache.rope};
   const Shape queries{{"T"}, {"H"}, {"C", cache.latent_dim}};
   check.that(args.q_scale || args.q_latent.dtype != DType::kInt8,

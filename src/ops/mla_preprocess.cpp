@@ -81,14 +81,14 @@ Index check_weights(const Check& check, const MlaPreprocessArgs& args, const Cac
 }
 
 bool rotates(const MlaPreprocessArgs& args) {
-  return args.weights.pairing != Pairing::kNone && args.cache.rope.shape[2] > 0;
+  return args.weights.pairing != Pairing::kNone && shape_of(args.cache).rope_dim > 0;
 }
 
 Check check_shapes(const MlaPreprocessArgs& args) {
   const Check check("mla_preprocess", {"the cache", args.cache.latent});
-  const CacheShape cache = check.plain_or_nz_cache(args.cache);
-  const Named like{"the cache", args.cache.rope};
-  check.values({"hidden", args.hidden}, {{"T"}, {"D"}}, like);
+  const Cache cache = check.cache(args.cache);
+  const Named like{"hidden", args.hidden};
+  check.activations(like, {{"T"}, {"D"}}, cache);
   const MlaWeights& weights = args.weights;
   if (weights.q_down) check_strips(check, {"weights.q_down", weights.q_down->weight}, 2);
   check_strips(check, {"weights.q_up", weights.q_up.weight}, 2);

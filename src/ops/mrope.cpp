@@ -5,7 +5,7 @@
 
 #include "ops/checks/check.hpp"
 #include "ops/checks/host_indices.hpp"
-#include "ops/launch.hpp"
+#include "ops/pipeline.hpp"
 
 namespace latenta {
 namespace {
@@ -43,20 +43,41 @@ Named weight_of(std::string_view name, const std::optional<HeadNorm>& norm) {
   return norm ? Named(name, norm->weight) : Named(name, std::nullopt);
 }
 
+/// Checks the cache that gets `heads`, which is either `pages` or `cache`, and returns its shape.
+CacheShape check_target(const Check& check, const CacheNames& names, const TensorView& pages,
+                        const std::optional<LatentCache>& cache, Named heads, const char* width) {
+  const auto& shape = heads.view->shape;
+  if (!cache) {
+    const Named target{names.cache, pages};
+    check.values(target, {{"pages"}, {"page_size"}, {"Hkv", shape[1]}, {width, shape[2]}},
+                 heads.view->dtype == DType::kFloat32 ? target : Named("q", check.lead()));
+    return {pages.shape[0], pages.shape[1], shape[1] * shape[2], 0};
+  }
+  check.that(pages.rank == 0, names.cache, " must be a tensor or a LatentCache, got both");
+  const Cache rows = check.cache(*cache, names);
+  check.that(rows.latent_dim == shape[1] * shape[2] && rows.rope_dim == 0, names.cache,
+             " must have rows of Hkv * ", width, " = ", shape[1] * shape[2],
+             " channels and no rope part, got ", rows.latent_dim, " and R=", rows.rope_dim);
+  check.activations(heads, {{"T"}, {"Hkv"}, {width}}, rows);
+  return static_cast<const CacheShape&>(rows);
+}
+
 void check_cache(const Check& check, const MropeArgs& args, const HeadCache& cache) {
   if (!args.k) check.refuse("k must be given with k_cache, got none");
-  const Named q{"q", args.q};
   const Dim tokens{"T", args.q.shape[0]};
-  const Dim heads{"Hkv", args.k->shape[1]};
-  check.values({"k_cache", cache.keys}, {{"pages"}, {"page_size"}, heads, {"Dk", args.k->shape[2]}},
-               q);
+  const CacheShape keys = check_target(check, LATENTA_CACHE_NAMES("k_cache"), cache.keys,
+                                       cache.key_cache, {"k", args.k}, "Dk");
   check.indices({"slots", cache.slots}, {tokens});
-  check.that(cache.v.has_value() == cache.values.has_value(), "v and v_cache must come together");
+  check.that(cache.v.has_value() == (cache.values || cache.value_cache),
+             "v and v_cache must come together");
   if (!cache.v) return;
-  check.values({"v", cache.v}, {tokens, heads, {"Dv"}}, q);
-  const auto& shape = cache.keys.shape;
-  check.values({"v_cache", cache.values},
-               {{"pages", shape[0]}, {"page_size", shape[1]}, heads, {"Dv", cache.v->shape[2]}}, q);
+  check.values({"v", cache.v}, {tokens, {"Hkv", args.k->shape[1]}, {"Dv"}}, {"q", args.q});
+  const CacheShape values =
+      check_target(check, LATENTA_CACHE_NAMES("v_cache"), cache.values.value_or(TensorView{}),
+                   cache.value_cache, {"v", cache.v}, "Dv");
+  check.that(values.pages == keys.pages && values.page_size == keys.page_size, "v_cache must have ",
+             keys.pages, " pages of ", keys.page_size, " rows like k_cache, got ", values.pages,
+             " of ", values.page_size);
 }
 
 Check check_shapes(const MropeArgs& args) {
@@ -101,7 +122,7 @@ void check_indices(const Check& check, HostIndices& host, const MropeArgs& args)
   const std::optional<TensorView> table = host(args.axes);
   check.lengths({"axes", table}, axes - 1);
   const TensorView slots = args.cache ? host(args.cache->slots) : TensorView{};
-  if (args.cache) check.slots(slots, {.latent = args.cache->keys});
+  if (args.cache) check.slots(slots, args.cache->key_cache.value_or(LatentCache{args.cache->keys}));
   const Index rows = args.cos_sin.shape[0];
   for (Index axis = 0; axis < axes; ++axis) {
     for (Index t = 0; t < positions.shape[positions.rank - 1]; ++t) {
@@ -119,29 +140,97 @@ Entry<MropeArgs> entry_for(const MropeArgs& args) {
   return plain ? &KernelTable::mrope : &KernelTable::norm_rope;
 }
 
+/// A call whose kernel writes only the caches that are tensors. Its `keys` may have no channels.
+struct KernelCall : MropeArgs {};
+
+void run_kernel(const KernelCall& args, const Context& context) {
+  launch<MropeArgs>(Check("mrope", {"q", args.q}), entry_for(args), args, context);
+}
+
+std::size_t workspace_size(const KernelCall& args, const Context& context) {
+  return scratch_size<MropeArgs>(Check("mrope", {"q", args.q}), entry_for(args), args, context);
+}
+
+void write_heads(Pipeline& pipeline, TensorView heads, const LatentCache& cache,
+                 const TensorView& slots) {
+  const Pipeline::Scope scope(pipeline);
+  const auto shape = heads.shape;
+  if (shape[1] > 1 && heads.strides[1] != shape[2]) {
+    const TensorView dense = pipeline.take(heads.dtype, {shape[0], shape[1], shape[2]});
+    pipeline.call(&KernelTable::index_rows, {.source = heads, .out = dense});
+    heads = dense;
+  }
+  TensorView rows = heads;
+  rows.rank = 2;
+  rows.shape = {shape[0], shape[1] * shape[2]};
+  rows.strides = {heads.strides[0], 1};
+  pipeline.call(write_cache, {rows, rows.narrow(1, 0, 0), cache, slots});
+}
+
+bool writes_rows(const MropeArgs& args) {
+  return args.cache && (args.cache->key_cache || args.cache->value_cache);
+}
+
+void rotate_and_write(Pipeline& pipeline, const MropeArgs& args) {
+  if (!args.cache || !args.k) return;  // Both were checked.
+  const HeadCache& cache = *args.cache;
+  HeadCache tensors{cache.keys, cache.slots, cache.values ? cache.v : std::nullopt, cache.values};
+  if (cache.key_cache) tensors.keys = cache.key_cache->rope.narrow(2, 0, 0).split(2, 1);
+  KernelCall call{args};
+  call.cache = tensors;
+  pipeline.call(run_kernel, call);
+  if (cache.key_cache) write_heads(pipeline, *args.k, *cache.key_cache, cache.slots);
+  if (cache.value_cache && cache.v)
+    write_heads(pipeline, *cache.v, *cache.value_cache, cache.slots);
+}
+
+void check_memory(const Check& check, const MropeArgs& args) {
+  const Named none{"", std::nullopt};
+  const HeadCache* cache = args.cache ? &*args.cache : nullptr;
+  const auto of_cache = [&](std::string_view name, const auto HeadCache::* member) {
+    return cache != nullptr ? Named(name, cache->*member) : none;
+  };
+  const LatentCache* keys = cache != nullptr && cache->key_cache ? &*cache->key_cache : nullptr;
+  const LatentCache* values =
+      cache != nullptr && cache->value_cache ? &*cache->value_cache : nullptr;
+  const auto scale_of = [&](std::string_view name, const LatentCache* rows, bool is_static) {
+    return rows != nullptr && rows->static_scale == is_static ? Named(name, rows->scale) : none;
+  };
+  check.results(
+      {{"q", args.q},
+       {"k", args.k},
+       keys != nullptr ? Named("k_cache", keys->latent) : of_cache("k_cache", &HeadCache::keys),
+       values != nullptr ? Named("v_cache", values->latent)
+                         : of_cache("v_cache", &HeadCache::values),
+       scale_of("k_cache.scale", keys, false),
+       scale_of("v_cache.scale", values, false)},
+      {{"positions", args.positions},
+       {"cos_sin", args.cos_sin},
+       {"axes", args.axes},
+       weight_of("q_norm.weight", args.q_norm),
+       weight_of("k_norm.weight", args.k_norm),
+       of_cache("slots", &HeadCache::slots),
+       of_cache("v", &HeadCache::v),
+       scale_of("k_cache.scale", keys, true),
+       scale_of("v_cache.scale", values, true)});
+}
+
 }  // namespace
 
 void mrope(const MropeArgs& args, const Context& context) {
   const Check check = check_shapes(args);
-  const std::optional<HeadCache>& cache = args.cache;
-  const Named none{"", std::nullopt};
-  check.results({{"q", args.q},
-                 {"k", args.k},
-                 cache ? Named("k_cache", cache->keys) : none,
-                 cache ? Named("v_cache", cache->values) : none},
-                {{"positions", args.positions},
-                 {"cos_sin", args.cos_sin},
-                 {"axes", args.axes},
-                 weight_of("q_norm.weight", args.q_norm),
-                 weight_of("k_norm.weight", args.k_norm),
-                 cache ? Named("slots", cache->slots) : none,
-                 cache ? Named("v", cache->v) : none});
+  check_memory(check, args);
   if (HostIndices host(check, context); host.readable()) check_indices(check, host, args);
-  launch(check, entry_for(args), args, context);
+  if (!writes_rows(args)) return launch(check, entry_for(args), args, context);
+  Pipeline::run(
+      check, context, [&](Pipeline& pipeline) { rotate_and_write(pipeline, args); }, [] {});
 }
 
 std::size_t workspace_size(const MropeArgs& args, const Context& context) {
-  return scratch_size(check_shapes(args), entry_for(args), args, context);
+  const Check check = check_shapes(args);
+  if (!writes_rows(args)) return scratch_size(check, entry_for(args), args, context);
+  return Pipeline::size_of(check, context,
+                           [&](Pipeline& pipeline) { rotate_and_write(pipeline, args); });
 }
 
 }  // namespace latenta

@@ -63,16 +63,16 @@ void for_each_call(const Check& check, const Args& args, const Body& body) {
 
 /// Whether the CPU's kernel can take all keys as one list: it then only needs each row's address.
 bool is_one_list(const SparseMlaArgs& args) {
-  const LatentCache& first = args.cache;
+  const Check check("sparse_mla", {"the cache", args.cache.latent});
+  const Cache first(args.cache);
   const auto is_alike = [&](const Segment& segment) {
-    const LatentCache& other = segment.cache;
-    return segment.indices && !first.nz && !other.nz && other.latent.dtype == first.latent.dtype &&
-           other.scale.has_value() == first.scale.has_value() &&
-           (!other.scale || !first.scale ||
-            (other.scale->shape[2] == first.scale->shape[2] &&
-             other.scale->strides[2] == first.scale->strides[2]));
+    try {
+      return segment.indices && first.reads_like(check.cache(segment.cache));
+    } catch (const Error&) {
+      return false;  // The segment's own call reports it.
+    }
   };
-  return first.latent.device == Device::kCpu && std::ranges::all_of(args.segments, is_alike);
+  return first.device == Device::kCpu && std::ranges::all_of(args.segments, is_alike);
 }
 
 /// Has `check_call(op, call)` check each further segment as a call of its own.

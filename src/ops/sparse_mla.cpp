@@ -3,7 +3,6 @@
 #include "cuda/backend.hpp"
 #include "ops/checks/attention_check.hpp"
 #include "ops/checks/host_indices.hpp"
-#include "ops/checks/row_parts.hpp"
 #include "ops/launch.hpp"
 #include "ops/segments.hpp"
 
@@ -12,7 +11,7 @@ namespace {
 
 Check check_shapes(const SparseMlaArgs& args) {
   const Check check("sparse_mla", {"the cache", args.cache.latent});
-  const CacheShape cache = check_any_cache(check, args.cache);
+  const Cache cache = check.cache(args.cache);
   const Named like{"the cache", args.cache.rope};
   check.that(
       check.lead().device != Device::kCuda || cache.pages * cache.page_size <= cuda::kMaxCount,

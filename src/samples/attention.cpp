@@ -167,9 +167,10 @@ IndexScoresArgs sample_of(const IndexScoresArgs& real, Sample& s) {
   constexpr Index kPages = 9;
   constexpr Index kKeys = kPages * kSamplePage - 3;
   const Index tokens = real.cu_seqlens_q ? 3 : 2;
-  return {.q = s.values(real.q.dtype, {tokens, kHeads, kWidth}),
+  const SampledCache keys = sample_cache(real.key_cache, s, kPages, kWidth, 0, false);
+  return {.q = s.values(real.q.dtype, {tokens, kHeads, keys.latent_dim}),
           .head_weights = s.values(real.head_weights.dtype, {tokens, kHeads}),
-          .key_cache = sample_cache(real.key_cache, s, kPages, kWidth, 0, false).cache,
+          .key_cache = keys.cache,
           .block_table = s.indices(real.block_table.dtype, {2, kPages},
                                    [](Index i) { return i * 4 % kPages; }),
           .seq_lens = s.list(real.seq_lens.dtype, {kKeys, 30}),

@@ -1,6 +1,6 @@
 // Caches, and the operators that work row by row.
 #include "core/instruction_sets.hpp"
-#include "format/row_parts.hpp"
+#include "format/cache.hpp"
 #include "samples/samples.hpp"
 
 namespace latenta {
@@ -9,21 +9,13 @@ namespace {
 constexpr Index kSampleTokens = 5;
 
 SampledCache cache_of_parts(const LatentCache& real, Sample& s, Index pages, bool written) {
-  for (const RowPart& part : real.parts) {
-    for (const Index number :
-         {part.width, Index{static_cast<int>(part.storage)}, part.codes.plane, part.codes.pitch,
-          part.codes.offset, part.groups, Index{static_cast<int>(part.scale)}, part.scales.plane,
-          part.scales.pitch, part.scales.offset, part.scale_interleave, Index{part.is_rope}}) {
-      s.note(number);
-    }
-  }
+  for (const Index number : numbers_of_parts(real)) s.note(number);
   const DType dtype = real.rope.dtype;
-  const SampledCache sampled{
-      {.latent = s.result(DType::kUInt8, {pages, kSamplePage, s.note(real.latent.shape[2])}),
-       .rope = s.result(dtype, {pages, kSamplePage, s.note(real.rope.shape[2])}),
-       .parts = real.parts},
-      width_of(real.parts, false),
-      width_of(real.parts, true)};
+  const CacheShape shape = shape_of(real);
+  SampledCache sampled{real, shape.latent_dim, shape.rope_dim};
+  sampled.cache.latent =
+      s.result(DType::kUInt8, {pages, kSamplePage, s.note(real.latent.shape[2])});
+  sampled.cache.rope = s.result(dtype, {pages, kSamplePage, s.note(real.rope.shape[2])});
   if (written || !s.has_memory()) return sampled;
   // Random bytes would hold NaN, and scales of any size.
   const Index slots = pages * kSamplePage;
@@ -45,20 +37,20 @@ std::optional<HeadNorm> head_norm_like(const std::optional<HeadNorm>& real, Samp
 
 SampledCache sample_cache(const LatentCache& real, Sample& s, Index pages, Index latent_dim,
                           Index rope_dim, bool written) {
-  if (s.note(real.parts.size()) > 0) return cache_of_parts(real, s, pages, written);
-  if (s.note(real.rope.shape[2] == 0)) rope_dim = 0;
+  const Cache given(real);
+  if (s.note(given.reader) == Reader::kParts) return cache_of_parts(real, s, pages, written);
+  if (s.note(given.rope_dim == 0)) rope_dim = 0;
   const auto rows = [&](DType dtype, Index width) {
     const Sample::Sizes shape{pages, kSamplePage, width};
     return written ? s.result(dtype, shape) : s.values(dtype, shape);
   };
-  // With one row in a page, the NZ layout is the plain one, and kernels take it for that.
-  LatentCache cache{.latent = rows(real.latent.dtype, latent_dim),
-                    .rope = rows(real.rope.dtype, rope_dim),
-                    .static_scale = s.note(real.static_scale),
-                    .nz = s.note(real.nz && real.latent.shape[1] > 1)};
-  if (s.has(real.scale) && real.scale) {
+  LatentCache cache{.latent = rows(given.latent().storage, latent_dim),
+                    .rope = rows(given.format.dtype, rope_dim),
+                    .static_scale = s.note(given.format.static_scale),
+                    .nz = s.note(given.gap() > 0)};
+  if (given.reader == Reader::kScaledCodes) {
     const Index groups =
-        s.note(real.scale->shape[2] > 1) ? std::max<Index>(latent_dim / 128, 2) : 1;
+        s.note(given.latent().groups > 1) ? std::max<Index>(latent_dim / 128, 2) : 1;
     cache.scale = written && !cache.static_scale ? rows(DType::kFloat32, groups)
                                                  : s.scales({pages, kSamplePage, groups}, -6);
   }
@@ -122,10 +114,12 @@ MropeArgs sample_of(const MropeArgs& real, Sample& s) {
   args.axes = s.indices(real.axes, {columns / 2},
                         [&](Index i) { return args.positions.rank == 1 ? 0 : i * i % 7 % 3; });
   if (s.has(real.cache) && real.cache) {
-    args.cache = {.keys = s.result(dtype, {2, kSamplePage, 2, kWidth}),
-                  .slots = sample_slots(real.cache->slots.dtype, s, kSampleTokens),
-                  .v = s.values(real.cache->v, {kSampleTokens, 2, 40}),
-                  .values = s.result(real.cache->values, {2, kSamplePage, 2, 40})};
+    args.cache = {
+        .keys = s.result(real.cache->keys.dtype,
+                         {2, kSamplePage, 2, s.note(real.cache->keys.shape[3] > 0) ? kWidth : 0}),
+        .slots = sample_slots(real.cache->slots.dtype, s, kSampleTokens),
+        .v = s.values(real.cache->v, {kSampleTokens, 2, 40}),
+        .values = s.result(real.cache->values, {2, kSamplePage, 2, 40})};
   }
   return args;
 }

@@ -285,7 +285,7 @@ class Worker {
     const ValueRows tile{shape.dtype, scratch_.widened,
                          scratch_.widened + shape.key_widths[0] * size_of(shape.dtype),
                          widened_pitch(call_.attention, shape)};
-    for_each_cache(rows, count, [&](const LatentCache& cache, auto own, Index first) {
+    for_each_cache(rows, count, [&](const Cache& cache, auto own, Index first) {
       const Index skipped = first * tile.pitch;
       read_parts(cache, own, {tile.dtype, tile.latent + skipped, tile.rope + skipped, tile.pitch});
     });
@@ -308,7 +308,7 @@ class Worker {
     const Index first = call_.plan.sequence(task.sequence).keys.begin + key;
     call_.source.locate(task.sequence, task.kv_head, {first, first + count}, *next_rows_);
     if (call_.attention.widened) {
-      return for_each_cache(*next_rows_, count, [&](const LatentCache& cache, auto own, Index) {
+      return for_each_cache(*next_rows_, count, [&](const Cache& cache, auto own, Index) {
         prefetch_parts(cache, own, prefetch_);
       });
     }

@@ -20,8 +20,8 @@ struct KeyRows {
   std::array<std::array<const std::byte*, kKeyTile>, kSpans> key;
   std::array<const std::byte*, kKeyTile> value;
   std::array<const std::byte*, kKeyTile> scale;  ///< Of a quantised row
-  std::array<PageRow, kKeyTile> of_parts;  ///< In place of all those, if rows are made of parts
-  std::array<const LatentCache*, kKeyTile> cache;  ///< Of each of those
+  std::array<PageRow, kKeyTile> of_parts;    ///< In place of all those, if rows are made of parts
+  std::array<const Cache*, kKeyTile> cache;  ///< Of each of those
 };
 
 /// Keys whose first span is 8-bit, and is also the value.

@@ -25,10 +25,8 @@ struct Pages {
 
 class RowFinder {
  public:
-  explicit RowFinder(const LatentCache& cache)
-      : latent_(row_starts(cache.latent, cache.nz)),
-        rope_(row_starts(cache.rope, cache.nz)),
-        scale_(cache.scale.value_or(TensorView{})) {}
+  explicit RowFinder(const Cache& cache)
+      : latent_(cache.latent().codes), rope_(cache.rope().codes), scale_(cache.latent().scales) {}
 
   void operator()(Index page, Index row, Index j, KeyRows& rows) const {
     rows.key[0][j] = rows.value[j] = latent_.at(page, row);
@@ -37,30 +35,19 @@ class RowFinder {
   }
 
  private:
-  Pages latent_;
-  Pages rope_;
-  Pages scale_;
+  Place latent_;
+  Place rope_;
+  Place scale_;
 };
 
 /// Calls `body(find)`, where `find(page, row, j, rows)` enters key j of a tile.
 template <typename Body>
-void with_row_finder(const LatentCache& cache, const Body& body) {
-  if (cache.parts.empty()) return body(RowFinder(cache));
+void with_row_finder(const Cache& cache, const Body& body) {
+  if (cache.reader != Reader::kParts) return body(RowFinder(cache));
   body([&cache](Index page, Index row, Index j, KeyRows& rows) {
     rows.of_parts[j] = {page, row};
     rows.cache[j] = &cache;
   });
-}
-
-/// Calls `body(page, row, j)` for key j of `keys`, which are a sequence's.
-template <typename Body>
-void for_each_paged(const TensorView table, Index page_size, Index sequence, Range keys,
-                    const Body& body) {
-  Index row = keys.begin % page_size;
-  for (Index column = keys.begin / page_size, j = 0; j < keys.size(); ++column, row = 0) {
-    const Index page = index_at(table, sequence, column);
-    for (; row < page_size && j < keys.size(); ++row, ++j) body(page, row, j);
-  }
 }
 
 class PagedKeys final : public KeySource {
@@ -74,13 +61,13 @@ class PagedKeys final : public KeySource {
 
   void locate(Index sequence, Index /*kv_head*/, Range keys, KeyRows& rows) const override {
     with_row_finder(cache_, [&](const auto find) {
-      for_each_paged(block_table_, cache_.latent.shape[1], sequence, keys,
+      for_each_paged(block_table_, cache_.page_size, sequence, keys,
                      [&](Index page, Index row, Index j) { find(page, row, j, rows); });
     });
   }
 
  private:
-  const LatentCache& cache_;
+  Cache cache_;
   const TensorView& block_table_;
   const TensorView& seq_lens_;
 };
@@ -88,7 +75,8 @@ class PagedKeys final : public KeySource {
 /// What dense and sparse MLA have in common.
 template <typename Args>
 Attention latent_attention(const Args& args, Index sequences) {
-  const LatentCache& cache = args.cache;
+  const Cache cache(args.cache);
+  const bool has_parts = cache.reader == Reader::kParts;
   return {.q = {args.q_latent, args.q_rope},
           .cu_seqlens_q = std::nullopt,
           .sequences = sequences,
@@ -97,11 +85,12 @@ Attention latent_attention(const Args& args, Index sequences) {
           .options = options_of(args),
           .out = args.out,
           .lse = args.lse,
-          .quantised = cache.scale ? std::optional(QuantisedKeys{cache.latent.dtype,
-                                                                 scales_of(cache, nullptr)})
-                                   : std::nullopt,
-          .widened = cache.parts.empty() ? std::nullopt : std::optional(exact_dtype_of(cache)),
-          .gap = strip_gap(cache.latent, cache.nz)};
+          .quantised =
+              cache.reader == Reader::kScaledCodes
+                  ? std::optional(QuantisedKeys{cache.latent().storage, scales_of(cache, nullptr)})
+                  : std::nullopt,
+          .widened = has_parts ? std::optional(exact_dtype_of(cache.format)) : std::nullopt,
+          .gap = has_parts ? 0 : cache.gap()};
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -13,53 +13,43 @@ namespace {
 /// The most channels that are widened at once, on the stack.
 constexpr Index kPiece = 512;
 
-/// Channels of a part whose codes lie together, `offset` bytes after the row's first.
+/// Channels of a part whose codes are stored together, `offset` bytes after the row's first code.
 struct Piece {
   Index first;
   Index count;
   Index offset;
 };
 
-/// A part within its pages.
-class StoredPart {
- public:
-  StoredPart(const LatentCache& cache, const RowPart& part)
-      : part_(part), pages_(part.is_rope ? rope_pages_of(cache) : cache.latent) {}
+std::byte* start_of(const Place& place, PageRow at) { return place.at(at.page, at.row); }
 
-  [[nodiscard]] std::byte* codes(PageRow at) const { return start(part_.codes, at); }
-  [[nodiscard]] std::byte* scales(PageRow at) const { return start(part_.scales, at); }
-
-  template <typename Body>
-  void for_each_piece(Range channels, const Body& body) const {
-    const BytePlace& place = part_.codes;
-    for (Index first = channels.begin; first < channels.end;) {
-      const Index room =
-          place.pitch - (place.offset + bytes_of(part_.storage, first)) % place.pitch;
-      const Index count =
-          std::min({channels.end - first, channels_in(part_.storage, room), kPiece});
-      body(Piece{first, count, code_offset(part_, pages_.shape[1], first)});
-      first += count;
-    }
-  }
-
- private:
-  [[nodiscard]] std::byte* start(const BytePlace& place, PageRow at) const {
-    return pages_.at(at.page) + start_of(place, pages_.shape[1], at.row);
-  }
-
-  const RowPart& part_;
-  const TensorView& pages_;
-};
-
-/// Calls `body(part, values)` with the place of each part's first channel in a row of `rows`.
 template <typename Body>
-void for_each_part(const LatentCache& cache, const ValueRows& rows, const Body& body) {
-  std::array next{rows.latent, rows.rope};
-  for (const RowPart& part : cache.parts) {
-    std::byte*& values = next[part.is_rope ? 1 : 0];
-    body(part, values);
-    values += part.width * size_of(rows.dtype);
+void for_each_piece(const Part& part, Range channels, const Body& body) {
+  const Place& place = part.codes;
+  for (Index first = channels.begin; first < channels.end;) {
+    Index count = std::min(channels.end - first, kPiece);
+    if (place.gap > 0) {
+      const Index left = place.pitch - (place.lead + bytes_of(part.storage, first)) % place.pitch;
+      count = std::min(count, channels_in(part.storage, left));
+    }
+    body(Piece{first, count, part.code_offset(first)});
+    first += count;
   }
+}
+
+/// Calls `body(part, own, index)` for each part that has some of `channels`. `own` counts them from
+/// the part's first channel, and `index` is the number of the role's channels that come before.
+template <typename Body>
+void for_each_part(const Cache& cache, Channels channels, const Body& body) {
+  for (const Part& part : cache.format) {
+    Range& rest = part.role == Role::kRope ? channels.rope : channels.latent;
+    const Range own{std::max<Index>(rest.begin, 0), std::min(rest.end, part.width)};
+    if (own.begin < own.end) body(part, own, own.begin - rest.begin);
+    rest = {rest.begin - part.width, rest.end - part.width};
+  }
+}
+
+std::byte* values_of(const ValueRows& rows, const Part& part, Index index) {
+  return (part.role == Role::kRope ? rows.rope : rows.latent) + index * size_of(rows.dtype);
 }
 
 template <typename Body>
@@ -93,24 +83,23 @@ void store_scale(DType dtype, std::byte* address, float scale) {
                                         : narrow_to<DType::kFloat8E4M3>(splat(scale))[0]);
 }
 
-/// The channels of a piece that share a scale end at `end`; the scale lies at `offset`.
+/// The channels of a piece that share a scale end at `end`; the scale is stored at `offset`.
 struct Stretch {
-  std::int32_t end;
-  std::int32_t offset;
+  Index end;
+  Index offset;
 };
 
-/// The same in every row, so the divisions are done once for a tile.
-std::span<const Stretch> stretches_of(const RowPart& part, Piece piece,
-                                      std::array<Stretch, kPiece>& room) {
+/// They are the same in every row, so the divisions are done once for a tile.
+std::span<const Stretch> stretches_of(const Part& part, Piece piece,
+                                      std::array<Stretch, kPiece>& buffer) {
   if (part.groups == 0) return {};
   const Index size = part.width / part.groups;
   std::size_t count = 0;
   for (Index group = piece.first / size; group * size < piece.first + piece.count; ++group) {
-    room[count++] = {
-        static_cast<std::int32_t>(std::min((group + 1) * size - piece.first, piece.count)),
-        static_cast<std::int32_t>(scale_offset(part, group))};
+    buffer[count++] = {std::min((group + 1) * size - piece.first, piece.count),
+                       part.scale_offset(group)};
   }
-  return {room.data(), count};
+  return {buffer.data(), count};
 }
 
 template <DType kType>
@@ -167,18 +156,18 @@ bool widen_by_powers(const std::byte* codes, const std::byte* scales, Index coun
 }
 #endif
 
-void read_piece(const RowPart& part, const StoredPart& stored, Piece piece,
-                std::span<const PageRow> rows, DType dtype, std::byte* target, Index pitch) {
+void read_piece(const Part& part, Piece piece, std::span<const PageRow> rows, DType dtype,
+                std::byte* target, Index pitch) {
   if (part.storage == dtype) {
     for (const PageRow& row : rows) {
-      std::memcpy(target, stored.codes(row) + piece.offset, bytes_of(dtype, piece.count));
+      std::memcpy(target, start_of(part.codes, row) + piece.offset, bytes_of(dtype, piece.count));
       target += pitch;
     }
     return;
   }
   alignas(kCacheLine) std::array<float, kPiece> values;
-  std::array<Stretch, kPiece> room;
-  const std::span<const Stretch> stretches = stretches_of(part, piece, room);
+  std::array<Stretch, kPiece> buffer;
+  const std::span<const Stretch> stretches = stretches_of(part, piece, buffer);
 #ifdef LATENTA_BFLOAT16_DOT
   const bool by_powers = dtype == DType::kBFloat16 && part.storage == DType::kFloat8E4M3 &&
                          part.groups > 0 && part.scale == DType::kFloat8E8M0 &&
@@ -188,16 +177,16 @@ void read_piece(const RowPart& part, const StoredPart& stored, Piece piece,
   const auto widen = part.width == 32 * part.groups ? widen_by_powers<32> : widen_by_powers<64>;
 #endif
   for (const PageRow& row : rows) {
-    const std::byte* codes = stored.codes(row) + piece.offset;
+    const std::byte* codes = start_of(part.codes, row) + piece.offset;
     std::byte* own = std::exchange(target, target + pitch);
 #ifdef LATENTA_BFLOAT16_DOT
     if (by_powers && &rows.back() - &row >= kRowsAhead) {
       const PageRow later = (&row)[kRowsAhead];
-      __builtin_prefetch(stored.scales(later));
+      __builtin_prefetch(start_of(part.scales, later));
       for (Index i = 0; i < piece.count + kCacheLine; i += kCacheLine)
-        __builtin_prefetch(stored.codes(later) + i);
+        __builtin_prefetch(start_of(part.codes, later) + i);
     }
-    if (by_powers && widen(codes, stored.scales(row), piece.count, own)) continue;
+    if (by_powers && widen(codes, start_of(part.scales, row), piece.count, own)) continue;
 #endif
     if (is_code(part.storage)) {
       with_code_dtype(part.storage, [&]<DType kType>() {
@@ -206,7 +195,8 @@ void read_piece(const RowPart& part, const StoredPart& stored, Piece piece,
     } else {
       load_row(part.storage, codes, piece.count, values.data());
     }
-    if (part.groups > 0) apply_scales(part.scale, stored.scales(row), stretches, values.data());
+    if (part.groups > 0)
+      apply_scales(part.scale, start_of(part.scales, row), stretches, values.data());
     store_row(values.data(), piece.count, 1, dtype, own);
   }
 }
@@ -222,84 +212,79 @@ void store_codes(const float* values, Index count, float scale, DType storage, s
   });
 }
 
+void write_part(DType dtype, const std::byte* values, const Part& part, PageRow row) {
+  alignas(kCacheLine) std::array<float, kPiece> floats;
+  const Index size = part.width / std::max<Index>(part.groups, 1);
+  for (Index first = 0; first < part.width; first += size) {
+    float scale = 1;
+    if (part.groups > 0) {
+      std::byte* place = start_of(part.scales, row) + part.scale_offset(first / size);
+      const float largest = largest_magnitude(dtype, values + bytes_of(dtype, first), size);
+      store_scale(part.scale, place, part.scale_for(largest));
+      scale = scale_at(part.scale, place);
+    }
+    for_each_piece(part, {first, first + size}, [&](Piece piece) {
+      load_row(dtype, values + bytes_of(dtype, piece.first), piece.count, floats.data());
+      store_codes(floats.data(), piece.count, scale, part.storage,
+                  start_of(part.codes, row) + piece.offset);
+    });
+  }
+}
+
 }  // namespace
 
-DType exact_dtype_of(const LatentCache& cache) {
-  // A code has at most 8 significant bits, as bfloat16 does; a float code and an e4m3 scale 4 each.
-  const auto fits = [](const RowPart& part) {
-    if (!is_code(part.storage)) return part.storage == DType::kBFloat16;
-    return part.groups == 0 || part.scale == DType::kFloat8E8M0 ||
-           (part.scale == DType::kFloat8E4M3 && part.storage != DType::kInt8);
-  };
-  const bool narrow =
-      cache.rope.dtype == DType::kBFloat16 && std::ranges::all_of(cache.parts, fits);
-  return narrow ? DType::kBFloat16 : DType::kFloat32;
-}
-
-void read_parts(const LatentCache& cache, std::span<const PageRow> rows, const ValueRows& target) {
-  for_each_part(cache, target, [&](const RowPart& part, std::byte* values) {
-    const StoredPart stored(cache, part);
-    stored.for_each_piece({0, part.width}, [&](Piece piece) {
-      read_piece(part, stored, piece, rows, target.dtype,
-                 values + bytes_of(target.dtype, piece.first), target.pitch);
+void read_parts(const Cache& cache, std::span<const PageRow> rows, const ValueRows& target,
+                const Channels& channels) {
+  for_each_part(cache, channels, [&](const Part& part, Range own, Index index) {
+    for_each_piece(part, own, [&](Piece piece) {
+      read_piece(part, piece, rows, target.dtype,
+                 values_of(target, part, index + piece.first - own.begin), target.pitch);
     });
   });
 }
 
-void write_parts(const ValueRows& source, const LatentCache& cache, PageRow row) {
-  alignas(kCacheLine) std::array<float, kPiece> floats;
-  for_each_part(cache, source, [&](const RowPart& part, const std::byte* values) {
-    const StoredPart stored(cache, part);
-    const Index size = part.width / std::max<Index>(part.groups, 1);
-    for (Index first = 0; first < part.width; first += size) {
-      float scale = 1;
-      if (part.groups > 0) {
-        std::byte* place = stored.scales(row) + scale_offset(part, first / size);
-        const float largest =
-            largest_magnitude(source.dtype, values + bytes_of(source.dtype, first), size);
-        store_scale(part.scale, place, scale_for(part, largest));
-        scale = scale_at(part.scale, place);
-      }
-      stored.for_each_piece({first, first + size}, [&](Piece piece) {
-        load_row(source.dtype, values + bytes_of(source.dtype, piece.first), piece.count,
-                 floats.data());
-        store_codes(floats.data(), piece.count, scale, part.storage,
-                    stored.codes(row) + piece.offset);
-      });
-    }
-  });
-}
-
-void prefetch_parts(const LatentCache& cache, std::span<const PageRow> rows, PrefetchList& list) {
-  // Runs of bytes that follow each other in a row are asked for as one.
-  struct Run {
-    const TensorView* pages = nullptr;
-    Index pitch = 0;
-    Range bytes;  ///< From the start of a page, for its first row
-  } open;
+void prefetch_parts(const Cache& cache, std::span<const PageRow> rows, PrefetchList& list,
+                    const Channels& channels) {
+  // Runs of bytes that follow each other in a row are fetched as one.
+  Place open;
+  Index open_bytes = 0;
   const auto flush = [&] {
-    for (const PageRow& row : open.pages == nullptr ? rows.first(0) : rows)
-      list.add(open.pages->at(row.page) + row.row * open.pitch + open.bytes.begin,
-               open.bytes.size());
+    for (const PageRow& row : open_bytes == 0 ? rows.first(0) : rows)
+      list.add(start_of(open, row), open_bytes);
   };
-  const auto add = [&](const RowPart& part, const BytePlace& place, Index offset, Index bytes) {
-    const TensorView* pages = part.is_rope ? &rope_pages_of(cache) : &cache.latent;
-    const Index first = start_of(place, pages->shape[1], 0) + offset;
-    if (pages != open.pages || place.pitch != open.pitch || first != open.bytes.end) {
+  const auto add = [&](const Place& place, Index offset, Index bytes) {
+    if (place.data + offset != open.data + open_bytes || place.pitch != open.pitch ||
+        place.page_bytes != open.page_bytes) {
       flush();
-      open = {pages, place.pitch, {first, first}};
+      open = {place.data + offset, place.page_bytes, place.pitch};
+      open_bytes = 0;
     }
-    open.bytes.end += bytes;
+    open_bytes += bytes;
   };
-  for (const RowPart& part : cache.parts) {
-    StoredPart(cache, part).for_each_piece({0, part.width}, [&](Piece piece) {
-      add(part, part.codes, piece.offset, bytes_of(part.storage, piece.count));
+  for_each_part(cache, channels, [&](const Part& part, Range own, Index /*index*/) {
+    for_each_piece(part, own, [&](Piece piece) {
+      add(part.codes, piece.offset, bytes_of(part.storage, piece.count));
     });
-  }
-  for (const RowPart& part : cache.parts) {
-    if (part.groups > 0) add(part, part.scales, 0, bytes_of(part.scale, part.groups));
-  }
+  });
+  for_each_part(cache, channels, [&](const Part& part, Range /*own*/, Index /*index*/) {
+    if (part.groups > 0) add(part.scales, 0, bytes_of(part.scale, part.groups));
+  });
   flush();
+}
+
+void write_row(const ValueRows& source, const Cache& cache, PageRow row, bool through_float16) {
+  const bool is_fast = cache.reader != Reader::kParts;
+  for_each_part(cache, {}, [&](const Part& part, Range /*own*/, Index index) {
+    const std::byte* values = values_of(source, part, index);
+    if (is_fast && part.groups > 0) {
+      quantise_latent(source.dtype, values, cache, row, through_float16);
+    } else if (is_fast && part.storage == source.dtype) {
+      copy_strips(start_of(part.codes, row), part.codes.gap, values, 0,
+                  bytes_of(part.storage, part.width));
+    } else {
+      write_part(source.dtype, values, part, row);
+    }
+  });
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -1,17 +1,13 @@
-// Rows of a cache that is made of parts, to values and back.
+// Rows of a cache in any format, to values and back, part by part.
 #pragma once
 
+#include <limits>
 #include <span>
 
 #include "cpu/load/prefetch.hpp"
-#include "format/row_parts.hpp"
+#include "cpu/load/slots.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
-
-struct PageRow {
-  Index page;
-  Index row;
-};
 
 /// Rows of a value dtype, `pitch` bytes apart.
 struct ValueRows {
@@ -21,13 +17,21 @@ struct ValueRows {
   Index pitch = 0;
 };
 
-/// The narrowest dtype that the kernels multiply, and that holds each of the cache's values.
-DType exact_dtype_of(const LatentCache& cache);
+/// Some channels of a row, such as one head's. In a float4 part they start at an even channel.
+struct Channels {
+  Range latent{0, std::numeric_limits<Index>::max()};
+  Range rope{0, std::numeric_limits<Index>::max()};
+};
 
-void read_parts(const LatentCache& cache, std::span<const PageRow> rows, const ValueRows& target);
+/// This is the general reader. It stores `channels` from the start of each row of `target`.
+void read_parts(const Cache& cache, std::span<const PageRow> rows, const ValueRows& target,
+                const Channels& channels = {});
 
-void write_parts(const ValueRows& source, const LatentCache& cache, PageRow row);
+void prefetch_parts(const Cache& cache, std::span<const PageRow> rows, PrefetchList& list,
+                    const Channels& channels = {});
 
-void prefetch_parts(const LatentCache& cache, std::span<const PageRow> rows, PrefetchList& list);
+/// `through_float16` rounds values to float16 before they become the int8 of scaled codes.
+void write_row(const ValueRows& source, const Cache& cache, PageRow row,
+               bool through_float16 = false);
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -57,21 +57,23 @@ float largest_magnitude(DType dtype, const std::byte* source, Index count) {
   return from_bits(joined(largest, 1, [](Bits a, Bits b) { return a > b ? a : b; }))[0];
 }
 
-void quantise_latent(DType dtype, const std::byte* source, const LatentCache& cache, CacheRow row,
+void quantise_latent(DType dtype, const std::byte* source, const Cache& cache, PageRow row,
                      bool through_float16) {
-  const RowScales scales = scales_of(cache, nullptr);
-  with_byte_dtype(cache.latent.dtype, [&]<DType kStored>() {
-    constexpr float kLargest = kStored == DType::kInt8 ? kLargestInt8 : kLargestFloat8;
-    for (Index g = 0; g < groups_of(cache); ++g) {
-      const Index count = cache.latent.shape[2] / groups_of(cache);
+  const Part part = cache.latent();
+  std::byte* const codes = part.codes.at(row.page, row.row);
+  const Index gap = part.codes.gap;
+  const Index count = part.width / part.groups;
+  with_byte_dtype(part.storage, [&]<DType kStored>() {
+    for (Index g = 0; g < part.groups; ++g) {
       const std::byte* values = source + g * count * size_of(dtype);
-      std::byte* scale = row.scale + g * scales.stride;
-      if (!cache.static_scale) write(scale, largest_magnitude(dtype, values, count) / kLargest);
+      std::byte* scale = part.scales.at(row.page, row.row) + g * part.scale_step;
+      if (!cache.format.static_scale)
+        write(scale, part.scale_for(largest_magnitude(dtype, values, count)));
       const Coding coding{read<float>(scale), 0, through_float16 && kStored == DType::kInt8};
       for (Index i = g * count, end = i + count, run = 0; i < end; i += run) {
-        run = row.gap == 0 ? count : std::min(kStrip - i % kStrip, end - i);
+        run = gap == 0 ? count : std::min(kStrip - i % kStrip, end - i);
         quantise<kStored>(dtype, source + i * size_of(dtype), run, coding,
-                          row.latent + across_strips(i, row.gap));
+                          codes + across_strips(i, gap));
       }
     }
   });

@@ -9,9 +9,9 @@ namespace latenta::cpu::LATENTA_ISA {
 /// NaN if any value is.
 float largest_magnitude(DType dtype, const std::byte* source, Index count);
 
-/// Stores a latent of any value dtype in a row of a quantised cache.
-void quantise_latent(DType dtype, const std::byte* source, const LatentCache& cache, CacheRow row,
-                     bool through_float16 = false);
+/// Stores a latent of any value dtype in a row of scaled codes.
+void quantise_latent(DType dtype, const std::byte* source, const Cache& cache, PageRow row,
+                     bool through_float16);
 
 /// target = i8(factor * source)
 void store_int8_row(const float* source, Index count, float factor, bool through_float16,

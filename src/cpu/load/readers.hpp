@@ -9,7 +9,7 @@
 
 #include "cpu/matmul/format.hpp"
 #include "cpu/simd/codes.hpp"
-#include "format/nz.hpp"
+#include "format/strips.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 

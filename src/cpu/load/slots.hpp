@@ -5,59 +5,51 @@
 
 #include "cpu/load/strips.hpp"
 #include "cpu/threads/parallel.hpp"
-#include "latenta/cache.hpp"
+#include "format/cache.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
-struct CacheRow {
-  std::byte* latent;
-  std::byte* rope;
-  std::byte* scale;  ///< Null in a plain cache
-  Index gap;         ///< Between strips, in the NZ layout
+struct PageRow {
+  Index page;
+  Index row;
 };
 
-inline Index groups_of(const LatentCache& cache) { return cache.scale ? cache.scale->shape[2] : 1; }
-
-/// Of latents whose first scales lie at `rows`; none in a plain cache.
-inline RowScales scales_of(const LatentCache& cache, const std::byte* const* rows) {
-  if (!cache.scale) return {};
-  return {rows, 4 * cache.scale->strides[2],
-          std::max<Index>(cache.latent.shape[2] / groups_of(cache), 1)};
+inline PageRow row_at(const Cache& cache, Index slot) {
+  return {slot / cache.page_size, slot % cache.page_size};
 }
 
-inline CacheRow row_at(const LatentCache& cache, Index slot) {
-  const Index page = slot / cache.latent.shape[1];
-  const Index row = slot % cache.latent.shape[1];
-  const auto start = [&](const TensorView& part) {
-    return cache.nz && part.size() > 0 ? part.at(page) + row * kStrip : part.at(page, row);
-  };
-  return {start(cache.latent), start(cache.rope),
-          cache.scale ? cache.scale->at(page, row) : nullptr, strip_gap(cache.latent, cache.nz)};
+/// Calls `body(page, row, j)` for key j of `keys`, which are a sequence's.
+template <typename Body>
+void for_each_paged(const TensorView table, Index page_size, Index sequence, Range keys,
+                    const Body& body) {
+  Index row = keys.begin % page_size;
+  for (Index column = keys.begin / page_size, j = 0; j < keys.size(); ++column, row = 0) {
+    const Index page = index_at(table, sequence, column);
+    for (; row < page_size && j < keys.size(); ++row, ++j) body(page, row, j);
+  }
 }
 
-/// Runs body(token, slot, thread) for each token whose slot is not negative. A slot belongs to one
+/// Describes the scales of scaled codes, whose first scales are stored at `rows`.
+inline RowScales scales_of(const Cache& cache, const std::byte* const* rows) {
+  if (cache.reader != Reader::kScaledCodes) return {};
+  const Part& latent = cache.latent();
+  return {rows, latent.scale_step, std::max<Index>(latent.width / latent.groups, 1)};
+}
+
+/// Runs body(token, row, thread) for each token whose slot is not negative. A slot belongs to one
 /// thread, which takes its tokens in order, so a slot named twice ends whole, as the last wrote it.
 template <typename Body>
-void for_each_slot(const LatentCache& cache, const TensorView& slots, Range tokens, int threads,
-                   const Body& body) {
-  constexpr Index kNeighbours = 16;  // Keeps threads off each other's cache lines
+void for_each_cached(const Cache& cache, const TensorView& slots, Range tokens, int threads,
+                     const Body& body) {
+  constexpr Index kNeighbours = 16;  // This keeps threads off each other's cache lines.
   const Index owners = threads_for(
-      static_cast<double>(tokens.size() * (cache.latent.shape[2] + cache.rope.shape[2]) * 4),
-      threads);
+      static_cast<double>(tokens.size() * (cache.latent_dim + cache.rope_dim) * 4), threads);
   parallel_for(owners, threads, [&](Index owner, int thread) {
     for (Index token = tokens.begin; token < tokens.end; ++token) {
       const Index slot = index_at(slots, token);
-      if (slot >= 0 && slot / kNeighbours % owners == owner) body(token, slot, thread);
+      if (slot >= 0 && slot / kNeighbours % owners == owner)
+        body(token, row_at(cache, slot), thread);
     }
-  });
-}
-
-/// The same, with the slot's row.
-template <typename Body>
-void for_each_cached(const LatentCache& cache, const TensorView& slots, Range tokens, int threads,
-                     const Body& body) {
-  for_each_slot(cache, slots, tokens, threads, [&](Index token, Index slot, int thread) {
-    body(token, row_at(cache, slot), thread);
   });
 }
 

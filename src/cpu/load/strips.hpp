@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/load/tile_loader.hpp"
-#include "format/nz.hpp"
+#include "format/strips.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 

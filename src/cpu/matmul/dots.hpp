@@ -9,7 +9,7 @@
 #include <span>
 
 #include "cpu/load/tile_loader.hpp"
-#include "format/nz.hpp"
+#include "format/strips.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 

@@ -8,7 +8,7 @@
 
 #include "cpu/load/quantise.hpp"
 #include "cpu/matmul/matrix_unit.hpp"
-#include "format/nz.hpp"
+#include "format/strips.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 namespace {

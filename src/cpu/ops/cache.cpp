@@ -1,9 +1,7 @@
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 #include "cpu/load/part_rows.hpp"
-#include "cpu/load/quantise.hpp"
 #include "cpu/load/rows.hpp"
 #include "cpu/load/scaled.hpp"
 #include "cpu/load/slots.hpp"
@@ -14,75 +12,65 @@ namespace {
 
 Index row_bytes(const TensorView& rows) { return rows.shape[1] * size_of(rows.dtype); }
 
-/// A null source gives zeros.
-void read_row(std::byte* target, const std::byte* source, Index gap, Index bytes) {
-  if (source != nullptr) return copy_strips(target, 0, source, gap, bytes);
-  if (bytes > 0) std::memset(target, 0, bytes);
-}
-
-PageRow place_of(const LatentCache& cache, Index slot) {
-  return {slot / cache.latent.shape[1], slot % cache.latent.shape[1]};
-}
-
 template <typename Args>
 ValueRows values_of(const Args& args, Index token) {
   return {args.latent.dtype, args.latent.at(token), args.rope.at(token)};
 }
 
 void write_rows(const WriteCacheArgs& args, const Launch& launch) {
-  if (!args.cache.parts.empty()) {
-    return for_each_slot(args.cache, args.slots, {0, args.slots.shape[0]}, launch.threads,
-                         [&](Index token, Index slot, int /*thread*/) {
-                           write_parts(values_of(args, token), args.cache,
-                                       place_of(args.cache, slot));
-                         });
-  }
-  for_each_cached(args.cache, args.slots, {0, args.slots.shape[0]}, launch.threads,
-                  [&](Index token, CacheRow row, int /*thread*/) {
-                    if (args.cache.scale) {
-                      quantise_latent(args.latent.dtype, args.latent.at(token), args.cache, row);
-                    } else {
-                      copy_strips(row.latent, row.gap, args.latent.at(token), 0,
-                                  row_bytes(args.latent));
-                    }
-                    copy_strips(row.rope, row.gap, args.rope.at(token), 0, row_bytes(args.rope));
+  const Cache cache(args.cache);
+  for_each_cached(cache, args.slots, {0, args.slots.shape[0]}, launch.threads,
+                  [&](Index token, PageRow row, int /*thread*/) {
+                    write_row(values_of(args, token), cache, row);
                   });
 }
 
-void dequantise_latent(const LatentCache& cache, CacheRow row, DType dtype, std::byte* target) {
+void dequantise_latent(const Cache& cache, PageRow row, DType dtype, std::byte* target) {
   constexpr Index kStep = 512;
   alignas(kCacheLine) std::array<float, kStep> values;
   std::array<std::byte, kStep> plain;
   Prefetcher nothing;
-  for (Index first = 0; first < cache.latent.shape[2]; first += kStep) {
-    const Index width = std::min(kStep, cache.latent.shape[2] - first);
-    const std::byte* codes = row.latent + across_strips(first, row.gap);
-    if (row.gap > 0) {
-      copy_strips(plain.data(), 0, codes, row.gap, width);
+  const Part& part = cache.latent();
+  const std::byte* first_scale = part.scales.at(row.page, row.row);
+  RowScales scales = scales_of(cache, &first_scale);
+  for (Index first = 0; first < part.width; first += kStep) {
+    const Index width = std::min(kStep, part.width - first);
+    const std::byte* codes = part.codes.at(row.page, row.row) + part.code_offset(first);
+    if (part.codes.gap > 0) {
+      copy_strips(plain.data(), 0, codes, part.codes.gap, width);
       codes = plain.data();
     }
-    RowScales scales = scales_of(cache, &row.scale);
     scales.offset = first;
-    widen_rows({cache.latent.dtype, &codes, 1, 0, width, scales}, values.data(), 0, nothing);
+    widen_rows({part.storage, &codes, 1, 0, width, scales}, values.data(), 0, nothing);
     store_row(values.data(), width, 1, dtype, target + first * size_of(dtype));
   }
 }
 
+void read_row(const Cache& cache, PageRow row, const ValueRows& target) {
+  if (cache.reader == Reader::kParts || target.dtype != cache.format.dtype)
+    return read_parts(cache, std::array{row}, target);
+  const auto copy = [&](const Part& part, std::byte* values) {
+    copy_strips(values, 0, part.codes.at(row.page, row.row), part.codes.gap,
+                bytes_of(part.storage, part.width));
+  };
+  if (cache.reader == Reader::kScaledCodes) {
+    dequantise_latent(cache, row, target.dtype, target.latent);
+  } else {
+    copy(cache.latent(), target.latent);
+  }
+  copy(cache.rope(), target.rope);
+}
+
 void read_rows(const ReadCacheArgs& args, const Launch& launch) {
+  const Cache cache(args.cache);
   const Index tokens = args.slots.shape[0];
   const int threads =
       threads_for(static_cast<double>(tokens * row_bytes(args.latent)), launch.threads);
   parallel_for(tokens, threads, [&](Index token, int /*thread*/) {
     const Index slot = index_at(args.slots, token);
-    if (slot >= 0 && !args.cache.parts.empty())
-      return read_parts(args.cache, std::array{place_of(args.cache, slot)}, values_of(args, token));
-    const CacheRow row = slot < 0 ? CacheRow{} : row_at(args.cache, slot);
-    if (row.scale != nullptr) {
-      dequantise_latent(args.cache, row, args.latent.dtype, args.latent.at(token));
-    } else {
-      read_row(args.latent.at(token), row.latent, row.gap, row_bytes(args.latent));
-    }
-    read_row(args.rope.at(token), row.rope, row.gap, row_bytes(args.rope));
+    if (slot >= 0) return read_row(cache, row_at(cache, slot), values_of(args, token));
+    std::fill_n(args.latent.at(token), row_bytes(args.latent), std::byte{0});
+    std::fill_n(args.rope.at(token), row_bytes(args.rope), std::byte{0});
   });
 }
 

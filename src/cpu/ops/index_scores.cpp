@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "cpu/attention/cache_keys.hpp"
+#include "cpu/load/part_rows.hpp"
 #include "cpu/load/rows.hpp"
 #include "cpu/matmul/microkernel.hpp"
 #include "cpu/ops/kernels.hpp"
@@ -17,20 +17,32 @@ constexpr Index kTaskKeys = 1024;
 
 /// Keys that are located at a time.
 constexpr Index kTile = 4 * kRowGroup;
-static_assert(kTile <= kKeyTile);
+
+/// Returns the format of the products. Pairs of bfloat16 must hold the keys exactly.
+Format product_format(const Cache& cache, DType queries) {
+  if (cache.reader == Reader::kParts && exact_dtype_of(cache.format) != queries)
+    return Format::kFloat;
+  if (cache.reader == Reader::kScaledCodes && scales_of(cache, nullptr).group % kByteRun != 0)
+    return Format::kFloat;
+  return format_for(queries);
+}
 
 struct ScoreShape {
-  explicit ScoreShape(const IndexScoresArgs& args)
-      : format(args.key_cache.scale && scales_of(args.key_cache, nullptr).group % kByteRun != 0
-                   ? Format::kFloat
-                   : format_for(args.q.dtype)),
-        heads(args.q.shape[1]),
-        width(args.q.shape[2]),
+  explicit ScoreShape(const IndexScoresArgs& args) : ScoreShape(args.q, Cache(args.key_cache)) {}
+
+  ScoreShape(const TensorView& q, const Cache& cache)
+      : format(product_format(cache, q.dtype)),
+        heads(q.shape[1]),
+        width(q.shape[2]),
         pitch(round_up(heads, kPanel)),
-        words(words_for(format, width)) {}
+        words(words_for(format, width)),
+        copied_row(cache.reader == Reader::kParts || cache.gap() > 0
+                       ? round_up(4 * width, kCacheLine)
+                       : 0) {}
 
   Format format;
   Index heads, width, pitch, words;
+  Index copied_row;  ///< The bytes of a key that is copied before it is multiplied
 };
 
 struct ScoreTiles {
@@ -38,21 +50,28 @@ struct ScoreTiles {
       : queries(arena.take<float>(shape.pitch * shape.words)),
         weights(arena.take<float>(shape.pitch)),
         keys(arena.take<float>(kRowGroup * kRowPitch)),
-        products(arena.take<float>(kRowGroup * shape.pitch)) {}
+        products(arena.take<float>(kRowGroup * shape.pitch)),
+        copies(arena.take<std::byte>(kTile * shape.copied_row)) {}
 
   float* queries;  ///< [panel][word][kPanel]
   float* weights;
   float* keys;
   float* products;  ///< [key][pitch]
+  std::byte* copies;
+};
+
+/// The rows of one tile of keys.
+struct KeyTile {
+  Index count;
+  std::array<PageRow, kTile> places;
+  std::array<const std::byte*, kTile> rows;
+  std::array<const std::byte*, kTile> scales;
 };
 
 class Scorer {
  public:
   Scorer(const IndexScoresArgs& args, const ScoreTiles& tiles)
-      : args_(args),
-        shape_(args),
-        tiles_(tiles),
-        source_(args.key_cache, args.block_table, args.seq_lens) {}
+      : args_(args), cache_(args.key_cache), shape_(args.q, cache_), tiles_(tiles) {}
 
   /// Fills `columns` of a row of scores. The tokens of its calls must not fall.
   void score_row(Index token, Range columns, std::byte* row) {
@@ -74,31 +93,60 @@ class Scorer {
     const auto tile_from = [&](Index key) {
       return Range{key, std::clamp(keys.end, key, key + kTile)};
     };
-    KeyRows* rows = both_rows_.data();
-    KeyRows* next = rows + 1;
-    source_.locate(sequence, 0, tile_from(keys.begin), *rows);
-    for (Index key = keys.begin; key < keys.end; key += kTile, std::swap(rows, next)) {
-      const Range later = tile_from(key + kTile);
-      const LatentCache& cache = args_.key_cache;
-      source_.locate(sequence, 0, later, *next);
-      prefetch_.clear();
-      prefetch_.add_each(std::span(next->key[0]).first(later.size()),
-                         shape_.width * size_of(cache.latent.dtype));
-      if (cache.scale)
-        prefetch_.add_each(std::span(next->scale).first(later.size()), 4 * groups_of(cache));
+    KeyTile* tile = both_tiles_.data();
+    KeyTile* next = tile + 1;
+    locate(sequence, tile_from(keys.begin), *tile);
+    for (Index key = keys.begin; key < keys.end; key += kTile, std::swap(tile, next)) {
+      locate(sequence, tile_from(key + kTile), *next);
+      prefetch(*next);
       Prefetcher ahead = prefetch_.spread_over(kTile * shape_.heads * shape_.words / kLanes);
-      const Source stored{cache.latent.dtype,
-                          rows->key[0].data(),
-                          tile_from(key).size(),
-                          0,
-                          0,
-                          scales_of(cache, rows->scale.data())};
+      const Source stored = unbroken_rows(*tile);
       for (Index j = 0; j < stored.count; j += kRowGroup) {
         const Index count = std::min(kRowGroup, stored.count - j);
         multiply_heads(stored.with_rows(j, count), ahead);
         weigh(count, row + 4 * (key + j));
       }
     }
+  }
+
+  void locate(Index sequence, Range keys, KeyTile& tile) const {
+    const Place codes = cache_.latent().codes;
+    const Place scales = cache_.latent().scales;
+    tile.count = keys.size();
+    for_each_paged(args_.block_table, cache_.page_size, sequence, keys,
+                   [&](Index page, Index row, Index j) {
+                     tile.places[j] = {page, row};
+                     tile.rows[j] = codes.at(page, row);
+                     tile.scales[j] = scales.at(page, row);
+                   });
+  }
+
+  void prefetch(const KeyTile& tile) {
+    prefetch_.clear();
+    if (shape_.copied_row > 0)
+      return prefetch_parts(cache_, std::span(tile.places).first(tile.count), prefetch_);
+    const Part& part = cache_.latent();
+    prefetch_.add_each(std::span(tile.rows).first(tile.count), bytes_of(part.storage, part.width));
+    if (part.groups > 0)
+      prefetch_.add_each(std::span(tile.scales).first(tile.count), 4 * part.groups);
+  }
+
+  /// Returns the keys as unbroken rows of values or of scaled codes, copied if they must be.
+  Source unbroken_rows(KeyTile& tile) const {
+    const Part& part = cache_.latent();
+    const bool has_parts = cache_.reader == Reader::kParts;
+    const DType dtype = has_parts ? exact_dtype_of(cache_.format) : part.storage;
+    if (has_parts) {
+      read_parts(cache_, std::span(tile.places).first(tile.count),
+                 {dtype, tiles_.copies, nullptr, shape_.copied_row});
+    }
+    for (Index j = 0; shape_.copied_row > 0 && j < tile.count; ++j) {
+      std::byte* copy = tiles_.copies + j * shape_.copied_row;
+      if (!has_parts)
+        copy_strips(copy, 0, tile.rows[j], part.codes.gap, bytes_of(dtype, part.width));
+      tile.rows[j] = copy;
+    }
+    return {dtype, tile.rows.data(), tile.count, 0, 0, scales_of(cache_, tile.scales.data())};
   }
 
   void load_token(Index token) {
@@ -166,12 +214,12 @@ class Scorer {
 
   [[maybe_unused]] MatrixUnit unit_;
   const IndexScoresArgs& args_;
+  Cache cache_;
   ScoreShape shape_;
   ScoreTiles tiles_;
-  PagedKeys source_;
   Index sequence_ = 0;
   Index loaded_ = -1;
-  std::array<KeyRows, 2> both_rows_;
+  std::array<KeyTile, 2> both_tiles_;
   PrefetchList prefetch_;
 };
 

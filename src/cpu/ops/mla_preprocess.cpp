@@ -2,6 +2,7 @@
 #include <array>
 #include <cmath>
 
+#include "cpu/load/part_rows.hpp"
 #include "cpu/load/quantise.hpp"
 #include "cpu/load/rows.hpp"
 #include "cpu/load/slots.hpp"
@@ -20,8 +21,8 @@ struct Widths {
   explicit Widths(const MlaPreprocessArgs& args)
       : heads(args.weights.heads),
         inner(args.q_inner ? args.q_inner->shape[1] : 0),
-        latent(args.cache.latent.shape[2]),
-        rope(args.cache.rope.shape[2]),
+        latent(args.weights.kv_norm.weight.shape[0]),
+        rope(args.q_rope.shape[2]),
         nope(args.weights.q_up.weight.shape[0] / heads - rope) {}
 
   Index heads, inner, latent, rope, nope;
@@ -36,13 +37,13 @@ struct RowScratch {
         sin(arena.take<float>(FloatRotation::room_for(widths.rope) + kLanes)),
         rotated(arena.take<float>(widths.rope + kLanes)),
         normed(arena.take<float>(std::max(widths.inner, widths.latent))),
-        plain(arena.take<std::byte>(4 * std::max(widths.latent, widths.rope))) {}
+        key_rope(arena.take<std::byte>(4 * widths.rope)) {}
 
   float* cos;
   float* sin;
   float* rotated;
   float* normed;
-  std::byte* plain;  ///< A row on its way to the NZ layout
+  std::byte* key_rope;
 };
 
 /// [tokens, heads, width], with room to read a whole vector from its last value.
@@ -189,7 +190,8 @@ class Stages final : public GemmSink {
     float* query = row.sums;
     for (Index head = row.columns.begin / head_width; head * head_width < row.columns.end; ++head) {
       store_row(query, widths_.nope, scale, q_nope_.dtype, q_nope_.at(row.token, head));
-      store_rope(query + widths_.nope, rotation, rows, scale, args_.q_rope.at(token, head));
+      store_rope(query + widths_.nope, rotation, rows, scale, args_.q_rope.dtype,
+                 args_.q_rope.at(token, head));
       query += head_width;
     }
   }
@@ -238,31 +240,19 @@ class Stages final : public GemmSink {
   }
 
   void write_keys() const {
-    const auto write_key = [&](Index token, CacheRow row, int thread) {
+    const Cache cache(args_.cache);
+    const auto write_key = [&](Index token, PageRow row, int thread) {
       const RowScratch rows = scratch_.rows[thread];
       float* c_kv = floats_at(scratch_.c_kv, token - tokens_.begin);
-      const auto store = [&](std::byte* target, Index width, const auto& fill) {
-        fill(row.gap == 0 ? target : rows.plain);
-        if (row.gap > 0)
-          copy_strips(target, row.gap, rows.plain, 0, width * size_of(args_.hidden.dtype));
-      };
+      const ValueRows key{DType::kFloat32, reinterpret_cast<std::byte*>(rows.normed),
+                          rows.key_rope};
       round_if_ascend(c_kv, widths_.latent);
       rms_norm(args_.weights.kv_norm, c_kv, widths_.latent, rows.normed);
-      const float factor = args_.weights.latent_scale;
-      if (args_.cache.scale) {
-        auto* scaled = reinterpret_cast<std::byte*>(rows.normed);
-        store_row(rows.normed, widths_.latent, factor, DType::kFloat32, scaled);
-        quantise_latent(DType::kFloat32, scaled, args_.cache, row, args_.ascend_rounding);
-      } else {
-        store(row.latent, widths_.latent, [&](std::byte* target) {
-          store_row(rows.normed, widths_.latent, factor, args_.hidden.dtype, target);
-        });
-      }
-      store(row.rope, widths_.rope, [&](std::byte* target) {
-        store_rope(c_kv + widths_.latent, rotation_of(token, rows), rows, 1, target);
-      });
+      store_row(rows.normed, widths_.latent, args_.weights.latent_scale, key.dtype, key.latent);
+      store_rope(c_kv + widths_.latent, rotation_of(token, rows), rows, 1, key.dtype, key.rope);
+      write_row(key, cache, row, args_.ascend_rounding);
     };
-    for_each_cached(args_.cache, args_.slots, tokens_, threads_, write_key);
+    for_each_cached(cache, args_.slots, tokens_, threads_, write_key);
   }
 
   void absorb_queries() const {
@@ -303,7 +293,7 @@ class Stages final : public GemmSink {
   }
 
   void store_rope(float* source, const std::optional<FloatRotation>& rotation,
-                  const RowScratch& rows, float scale, std::byte* target) const {
+                  const RowScratch& rows, float scale, DType dtype, std::byte* target) const {
     round_if_ascend(source, widths_.rope);
     if (rotation && args_.per_channel) {
       turn_channels(source, rows);
@@ -318,7 +308,7 @@ class Stages final : public GemmSink {
       }
       rotation->apply(reinterpret_cast<std::byte*>(rows.rotated));
     }
-    store_row(rotation ? rows.rotated : source, widths_.rope, scale, args_.hidden.dtype, target);
+    store_row(rotation ? rows.rotated : source, widths_.rope, scale, dtype, target);
   }
 
   const MlaPreprocessArgs& args_;

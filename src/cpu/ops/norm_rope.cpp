@@ -261,13 +261,26 @@ void pass_token(const MropeArgs& args, const HeadTables& tables, Index token,
   if (args.k) pass(*args.k, args.k_norm, tables.gains[1]);
 }
 
+void copy_head(DType from, const std::byte* source, Index width, DType to, std::byte* target) {
+  if (from == to) {
+    std::memcpy(target, source, width * size_of(to));
+    return;
+  }
+  with_dtype(to, [&]<DType kType>() {  // Only float32 may differ from its cache.
+    for (Index i = 0; i < width; i += kLanes) {
+      store_values<kType>(target + i * size_of(kType),
+                          load_values<DType::kFloat32>(source + 4 * i, width - i), width - i);
+    }
+  });
+}
+
 void cache_token(const TensorView& k, const HeadCache& cache, Index token) {
   const Index slot = index_at(cache.slots, token);
   const auto copy = [&](const TensorView& source, const TensorView& pages) {
-    const Index bytes = source.shape[2] * size_of(source.dtype);
-    for (Index head = 0; slot >= 0 && bytes > 0 && head < source.shape[1]; ++head)
-      std::memcpy(pages.at(slot / pages.shape[1], slot % pages.shape[1], head),
-                  source.at(token, head), bytes);
+    for (Index head = 0; slot >= 0 && pages.shape[3] > 0 && head < source.shape[1]; ++head) {
+      copy_head(source.dtype, source.at(token, head), pages.shape[3], pages.dtype,
+                pages.at(slot / pages.shape[1], slot % pages.shape[1], head));
+    }
   };
   copy(k, cache.keys);
   if (cache.v && cache.values) copy(*cache.v, *cache.values);

@@ -1,3 +1,5 @@
+#include <memory>
+
 #include "core/arena.hpp"
 #include "cpu/attention/cache_keys.hpp"
 #include "cpu/ops/kernels.hpp"
@@ -27,10 +29,11 @@ Index lists_of(const SparseMlaArgs& args) { return 1 + std::ssize(args.segments)
 /// Each token is a sequence, whose keys are the indices of all lists without the negative ones.
 class ChosenKeys final : public KeySource {
  public:
-  ChosenKeys(const SparseMlaArgs& args, Chosen* chosen)
-      : args_(args), lists_(lists_of(args)), chosen_(chosen) {
+  ChosenKeys(const SparseMlaArgs& args, Chosen* chosen, Cache* caches)
+      : args_(args), lists_(lists_of(args)), chosen_(chosen), caches_(caches) {
     for (Index n = 0; n < lists_; ++n) {
       const KeyList list(args, n);
+      std::construct_at(caches + n, list.cache);
       for (Index t = 0; t < list.indices.shape[0]; ++t) {
         Chosen so_far{};
         const std::optional<TensorView>& counts = list.counts;
@@ -53,17 +56,19 @@ class ChosenKeys final : public KeySource {
   void locate(Index token, Index /*kv_head*/, Range keys, KeyRows& rows) const override {
     for (Index n = 0; n < lists_ && keys.end > 0; ++n) {
       const Chosen chosen = chosen_[token * lists_ + n];
-      if (keys.begin < chosen.count) locate_in(KeyList(args_, n), token, chosen, keys, rows);
+      if (keys.begin < chosen.count)
+        locate_in(KeyList(args_, n), caches_[n], token, chosen, keys, rows);
       keys = {keys.begin - chosen.count, keys.end - chosen.count};
     }
   }
 
  private:
   /// `keys` count from the list's first, and may reach past either of its ends.
-  static void locate_in(const KeyList list, Index token, Chosen chosen, Range keys, KeyRows& rows) {
-    const Index page_size = list.cache.latent.shape[1];
+  static void locate_in(const KeyList list, const Cache& cache, Index token, Chosen chosen,
+                        Range keys, KeyRows& rows) {
+    const Index page_size = cache.page_size;
     const Index end = std::min(keys.end, chosen.count);
-    with_row_finder(list.cache, [&](const auto find) {
+    with_row_finder(cache, [&](const auto find) {
       for (Index i = std::clamp<Index>(keys.begin, 0, chosen.unbroken), key = i; key < end; ++i) {
         const Index slot = index_at(list.indices, token, i);
         if (slot < 0) continue;
@@ -76,12 +81,13 @@ class ChosenKeys final : public KeySource {
   const SparseMlaArgs& args_;
   Index lists_;
   const Chosen* chosen_;
+  const Cache* caches_;
 };
 
 Attention attention_of(const SparseMlaArgs& args) {
   Attention attention = latent_attention(args, args.indices.shape[0]);
   for (const Segment& segment : args.segments) {
-    if (attention.widened && exact_dtype_of(segment.cache) == DType::kFloat32)
+    if (attention.widened && exact_dtype_of(Cache(segment.cache).format) == DType::kFloat32)
       attention.widened = DType::kFloat32;
   }
   return attention;
@@ -89,7 +95,8 @@ Attention attention_of(const SparseMlaArgs& args) {
 
 void run(const SparseMlaArgs& args, const Launch& launch) {
   Arena arena(launch.workspace);
-  const ChosenKeys keys(args, arena.take<Chosen>(args.indices.shape[0] * lists_of(args)));
+  auto* caches = arena.take<Cache>(lists_of(args));
+  const ChosenKeys keys(args, arena.take<Chosen>(args.indices.shape[0] * lists_of(args)), caches);
   Launch rest = launch;
   rest.workspace += arena.workspace_size();
   attend(attention_of(args), keys, rest);
@@ -105,6 +112,7 @@ Index most_chosen(const KeyList& list, const Launch& launch) {
 
 std::size_t scratch_size(const SparseMlaArgs& args, const Launch& launch) {
   Arena arena;
+  arena.take<Cache>(lists_of(args));
   arena.take<Chosen>(args.indices.shape[0] * lists_of(args));
   Index most = 0;
   for (Index n = 0; n < lists_of(args); ++n) most += most_chosen(KeyList(args, n), launch);

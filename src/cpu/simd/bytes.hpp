@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/simd/vec.hpp"
-#include "format/row_parts.hpp"
+#include "format/row_format.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 

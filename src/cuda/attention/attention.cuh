@@ -10,7 +10,7 @@
 #include "cuda/attention/online_softmax.cuh"
 #include "cuda/backend.hpp"
 #include "cuda/gpu.hpp"
-#include "format/nz.hpp"
+#include "format/strips.hpp"
 
 namespace latenta::cuda {
 

@@ -25,6 +25,7 @@ struct Shared {
   const std::byte* keys[2][kKeys];  ///< Null for a page that does not exist
   const std::byte* values[kKeys];
   const std::byte* scales[kKeys];
+  int pages[kKeys];
   int rows[kKeys];     ///< Within their pages
   bool absent[kKeys];  ///< Its index is negative
   float key_tile[kKeys][kDepth + 1];
@@ -49,6 +50,7 @@ LATENTA_DEVICE void locate_key(const Attention& a, const Task& task, int key, Sh
     row = static_cast<int>(place[1]);
   }
   shared.absent[thread_id()] = absent;
+  shared.pages[thread_id()] = static_cast<int>(outer);
   shared.rows[thread_id()] = row;
   const auto address = [&](const Strided& tensor) {
     return exists ? tensor.at(outer, row, task.kv_head) : nullptr;
@@ -95,9 +97,9 @@ struct PlainRows {
 
 struct RowsOfParts {
   [[nodiscard]] LATENTA_DEVICE auto key(int span, int i, const Shared& shared) const {
-    const auto read = [=, &shared, row_bytes = a.k[span].strides[1],
-                       channel = parts.channel(span == 1, i)](int key) {
-      return channel.of(shared.keys[span][key] - shared.rows[key] * row_bytes, shared.rows[key]);
+    const PartChannel channel = parts.channel(span == 1 ? Role::kRope : Role::kLatent, i);
+    const auto read = [=, &shared](int key) {
+      return channel.of(shared.pages[key], shared.rows[key]);
     };
     return or_missing(shared.keys[span], shared, read);
   }
@@ -265,7 +267,7 @@ void run_general(const Gpu& gpu, const Attention& attention, Index blocks) {
 
 void run_general(const Gpu& gpu, const Attention& attention, Index blocks,
                  const LatentCache& of_parts) {
-  run_on(gpu, RowsOfParts{attention, RowParts(of_parts)}, blocks);
+  run_on(gpu, RowsOfParts{attention, RowParts(Cache(of_parts))}, blocks);
 }
 
 }  // namespace latenta::cuda

@@ -1,8 +1,8 @@
-// Rows of a cache that is made of parts, a channel at a time.
+// The general reader and writer: rows of a cache in any format, a channel at a time.
 #pragma once
 
 #include "cuda/load/bytes.cuh"
-#include "format/row_parts.hpp"
+#include "format/cache.hpp"
 
 namespace latenta::cuda {
 
@@ -41,26 +41,24 @@ LATENTA_DEVICE void store_scale(DType dtype, std::byte* address, float scale) {
 /// Reads one channel of any row.
 class PartChannel {
  public:
-  LATENTA_DEVICE PartChannel(const RowPart& part, Index page_size, int channel)
+  LATENTA_DEVICE PartChannel(const Part& part, int channel)
       : part_(part),
-        code_(start_of(part.codes, page_size, 0) + code_offset(part, page_size, channel)),
-        scale_(part.groups == 0 ? 0
-                                : start_of(part.scales, page_size, 0) +
-                                      scale_offset(part, channel / (part.width / part.groups))),
+        code_(part.code_offset(channel)),
+        scale_(part.groups == 0 ? 0 : part.scale_offset(channel / (part.width / part.groups))),
         shift_(channel % 2 * 4) {}
 
-  [[nodiscard]] LATENTA_DEVICE float of(const std::byte* page, Index row) const {
-    const std::byte* code = page + code_ + row * part_.codes.pitch;
+  [[nodiscard]] LATENTA_DEVICE float of(Index page, Index row) const {
+    const std::byte* code = part_.codes.at(page, row) + code_;
     if (!is_code(part_.storage)) return load_value(part_.storage, code, 0);
     const float value = part_.storage == DType::kFloat4E2M1
                             ? from_float4(static_cast<std::uint32_t>(*code) >> shift_)
                             : load_byte(part_.storage, code);
     if (part_.groups == 0) return value;
-    return value * scale_at(part_.scale, page + scale_ + row * part_.scales.pitch);
+    return value * scale_at(part_.scale, part_.scales.at(page, row) + scale_);
   }
 
  private:
-  const RowPart& part_;
+  const Part& part_;
   Index code_;
   Index scale_;
   int shift_;
@@ -68,53 +66,53 @@ class PartChannel {
 
 /// A cache's parts, as a kernel's parameter.
 struct RowParts {
-  explicit RowParts(const LatentCache& cache)
-      : count(static_cast<int>(cache.parts.size())), page_size(cache.latent.shape[1]) {
-    std::ranges::copy(cache.parts, parts);
+  explicit RowParts(const Cache& cache)
+      : count(cache.format.count), static_scale(cache.format.static_scale) {
+    std::ranges::copy(cache.format, parts);
   }
 
-  /// Channel `i` of the latent, or of the rope.
-  [[nodiscard]] LATENTA_DEVICE PartChannel channel(bool rope, int i) const {
-    const RowPart* part = parts;
-    for (; part->is_rope != rope || i >= part->width; ++part) {
-      if (part->is_rope == rope) i -= static_cast<int>(part->width);
+  /// Returns channel `i` of the latent, or of the rope.
+  [[nodiscard]] LATENTA_DEVICE PartChannel channel(Role role, int i) const {
+    const Part* part = parts;
+    for (; part->role != role || i >= part->width; ++part) {
+      if (part->role == role) i -= static_cast<int>(part->width);
     }
-    return {*part, page_size, i};
+    return {*part, i};
   }
 
-  /// A warp stores `values`, a row's latent or its rope, in a page.
-  LATENTA_DEVICE void write(bool rope, DType dtype, const std::byte* values, std::byte* page,
+  /// A warp stores `values`, which are a row's latent or its rope.
+  LATENTA_DEVICE void write(Role role, DType dtype, const std::byte* values, Index page,
                             Index row) const {
-    for (const RowPart* part = parts; part != parts + count; ++part) {
-      if (part->is_rope != rope) continue;
+    for (const Part* part = parts; part != parts + count; ++part) {
+      if (part->role != role) continue;
       write_part(*part, [&](int i) { return load_value(dtype, values, i); }, page, row);
       values += bytes_of(dtype, part->width);
     }
   }
 
-  RowPart parts[RowPart::kMostInRow];
+  Part parts[RowPart::kMostInRow];
   int count;
-  Index page_size;
+  bool static_scale;
 
  private:
   template <typename Value>
-  LATENTA_DEVICE void write_part(const RowPart& part, const Value& value, std::byte* page,
+  LATENTA_DEVICE void write_part(const Part& part, const Value& value, Index page,
                                  Index row) const {
     const auto size = static_cast<int>(part.width / greater<Index>(part.groups, 1));
     const int together = part.storage == DType::kFloat4E2M1 ? 2 : 1;
     for (int first = 0; first < part.width; first += size) {
       float scale = 1;
       if (part.groups > 0) {
-        const float wanted = scale_for(part, largest_magnitude(first, first + size, value));
-        std::byte* place =
-            page + start_of(part.scales, page_size, row) + scale_offset(part, first / size);
-        if (lane_id() == 0) store_scale(part.scale, place, wanted);
+        std::byte* place = part.scales.at(page, row) + part.scale_offset(first / size);
+        const float wanted = static_scale
+                                 ? scale_at(part.scale, place)
+                                 : part.scale_for(largest_magnitude(first, first + size, value));
+        if (!static_scale && lane_id() == 0) store_scale(part.scale, place, wanted);
         scale = part.scale == DType::kFloat8E4M3 ? round_to_float8(wanted) : wanted;
       }
       const float divisor = scale == 0 ? kInfinity : scale;
       for (int i = first + together * lane_id(); i < first + size; i += together * kWarp) {
-        std::byte* code =
-            page + start_of(part.codes, page_size, row) + code_offset(part, page_size, i);
+        std::byte* code = part.codes.at(page, row) + part.code_offset(i);
         if (part.storage == DType::kFloat4E2M1) {
           *code = static_cast<std::byte>(to_float4(value(i) / divisor) |
                                          to_float4(value(i + 1) / divisor) << 4);

@@ -2,21 +2,22 @@
 #pragma once
 
 #include "cuda/load/bytes.cuh"
-#include "latenta/cache.hpp"
+#include "format/cache.hpp"
 
 namespace latenta::cuda {
 
 struct CacheRows {
-  explicit CacheRows(const LatentCache& cache)
-      : latent(row_starts(cache.latent, cache.nz)),
-        rope(row_starts(cache.rope, cache.nz)),
-        scale(cache.scale),
-        static_scale(cache.static_scale),
-        width(static_cast<int>(cache.latent.shape[2])),
-        groups(cache.scale ? static_cast<int>(cache.scale->shape[2]) : 1),
-        page_size(cache.latent.shape[1]),
-        slots(cache.latent.shape[0] * page_size),
-        gap(strip_gap(cache.latent, cache.nz)) {}
+  /// Only `page_size`, `slots` and `width` are of use if the cache has the general reader.
+  explicit CacheRows(const Cache& cache)
+      : latent(cache.latent_rows()),
+        rope(cache.rope_rows()),
+        scale(cache.scale_rows()),
+        static_scale(cache.format.static_scale),
+        width(static_cast<int>(cache.latent_dim)),
+        groups(static_cast<int>(std::max<Index>(cache.latent().groups, 1))),
+        page_size(cache.page_size),
+        slots(cache.slots()),
+        gap(cache.gap()) {}
 
   /// `part` is `latent`, `rope` or `scale`.
   [[nodiscard]] LATENTA_DEVICE std::byte* at(const Strided& part, Index slot) const {

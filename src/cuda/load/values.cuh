@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "cuda/threads.cuh"
-#include "format/nz.hpp"
+#include "format/strips.hpp"
 
 namespace latenta::cuda {
 

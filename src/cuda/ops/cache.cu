@@ -14,8 +14,8 @@ constexpr int kThreads = 128;
 /// A warp takes a token.
 struct RowCopy {
   template <typename Args>
-  RowCopy(const Args& args, const Gpu& gpu)
-      : cache(args.cache),
+  RowCopy(const Args& args, const Cache& rows, const Gpu& gpu)
+      : cache(rows),
         slots(args.slots),
         latent(args.latent),
         rope(args.rope),
@@ -102,14 +102,9 @@ __global__ void __launch_bounds__(kThreads, kLightResident<kThreads>)
   }
 }
 
-/// The same for a cache that is made of parts.
+/// The same for any format, and for rows of another dtype than the cache's.
 struct PartCopy : RowCopy {
-  template <typename Args>
-  PartCopy(const Args& args, const Gpu& gpu)
-      : RowCopy(args, gpu), parts(args.cache), rope_pages(rope_pages_of(args.cache)) {}
-
   RowParts parts;
-  Strided rope_pages;
 };
 
 __global__ void __launch_bounds__(kThreads) write_parts_kernel(const __grid_constant__ PartCopy c) {
@@ -120,8 +115,8 @@ __global__ void __launch_bounds__(kThreads) write_parts_kernel(const __grid_cons
   } else if (slot >= 0) {
     const Index page = slot / c.cache.page_size;
     const Index row = slot % c.cache.page_size;
-    c.parts.write(false, c.latent.dtype, c.latent.at(token), c.cache.latent.at(page), row);
-    c.parts.write(true, c.rope.dtype, c.rope.at(token), c.rope_pages.at(page), row);
+    c.parts.write(Role::kLatent, c.latent.dtype, c.latent.at(token), page, row);
+    c.parts.write(Role::kRope, c.rope.dtype, c.rope.at(token), page, row);
   }
 }
 
@@ -130,15 +125,15 @@ __global__ void __launch_bounds__(kThreads) read_parts_kernel(const __grid_const
   if (token >= c.tokens) return;
   const Index slot = c.slots.index(token);
   if (slot < 0 || slot >= c.cache.slots) return fill_missing(c, token, slot);
-  const auto read = [&](bool rope, const Strided& pages, const Strided& target, Index bytes) {
+  const auto read = [&](Role role, const Strided& target, Index bytes) {
     for (int i = lane_id(); i < bytes / value_size(target.dtype); i += kWarp) {
       const float value =
-          c.parts.channel(rope, i).of(pages.at(slot / c.cache.page_size), slot % c.cache.page_size);
+          c.parts.channel(role, i).of(slot / c.cache.page_size, slot % c.cache.page_size);
       store_value(target.dtype, target.at(token), i, value);
     }
   };
-  read(false, c.cache.latent, c.latent, c.latent_bytes);
-  read(true, c.rope_pages, c.rope, c.rope_bytes);
+  read(Role::kLatent, c.latent, c.latent_bytes);
+  read(Role::kRope, c.rope, c.rope_bytes);
 }
 
 /// A thread takes a token, and checks one offset.
@@ -175,20 +170,22 @@ __global__ void __launch_bounds__(kThreads, kLightResident<kThreads>)
   if (i < s.sequences.tokens) *reinterpret_cast<Index*>(s.out.at(i)) = slot_of(s, i);
 }
 
-void write_rows(const WriteCacheArgs& args, const Launch& launch) {
+template <typename Args, typename Fast, typename General>
+void copy_rows(const Args& args, const Launch& launch, Fast fast, General general) {
   const Gpu gpu(launch);
-  const RowCopy copy(args, gpu);
-  if (!args.cache.parts.empty())
-    return gpu.run(write_parts_kernel, copy.grid(), PartCopy(args, gpu));
-  gpu.run(write_cache_kernel, copy.grid(), copy);
+  const Cache cache(args.cache);
+  const RowCopy copy(args, cache, gpu);
+  if (cache.reader == Reader::kParts || args.latent.dtype != cache.format.dtype)
+    return gpu.run(general, copy.grid(), PartCopy{copy, RowParts(cache)});
+  gpu.run(fast, copy.grid(), copy);
+}
+
+void write_rows(const WriteCacheArgs& args, const Launch& launch) {
+  copy_rows(args, launch, write_cache_kernel, write_parts_kernel);
 }
 
 void read_rows(const ReadCacheArgs& args, const Launch& launch) {
-  const Gpu gpu(launch);
-  const RowCopy copy(args, gpu);
-  if (!args.cache.parts.empty())
-    return gpu.run(read_parts_kernel, copy.grid(), PartCopy(args, gpu));
-  gpu.run(read_cache_kernel, copy.grid(), copy);
+  copy_rows(args, launch, read_cache_kernel, read_parts_kernel);
 }
 
 void find_slots(const SlotsOfArgs& args, const Launch& launch) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/gpu.hpp"
+#include "cuda/load/part_rows.cuh"
 #include "cuda/load/sequences.cuh"
 #include "cuda/load/shared_tile.cuh"
 #include "cuda/load/slots.cuh"
@@ -44,6 +45,8 @@ struct KeyRow {
   std::byte* values = nullptr;
   std::byte* scales = nullptr;
   bool exists = false;
+  int page = 0;
+  int row = 0;
 };
 
 /// What a block works on.
@@ -86,7 +89,7 @@ class Stretch {
       return {};
     }
     return {s_.cache.latent.at(page, key % page_size), s_.cache.scale.at(page, key % page_size),
-            true};
+            true, static_cast<int>(page), key % page_size};
   }
 
   LATENTA_DEVICE void store(int key, const KeyRow& row, float sum) const {
@@ -112,22 +115,37 @@ class Stretch {
 /// NaN stays NaN.
 LATENTA_DEVICE float relu(float value) { return value < 0 ? 0 : value; }
 
+/// The general kernel's parameter, for the formats of the fast readers.
+struct PlainKeys : Scoring {
+  [[nodiscard]] LATENTA_DEVICE float channel(const KeyRow& row, int i) const {
+    const DType stored = cache.latent.dtype;
+    const std::byte* code = row.values + across_strips(i * size_of(stored), cache.gap);
+    if (!cache.scale.present) return load_value(stored, code, 0);
+    return load_byte(stored, code) * cache.scale_in(row.scales, i / (cache.width / cache.groups));
+  }
+};
+
+/// The same for any other format.
+struct KeysOfParts : Scoring {
+  [[nodiscard]] LATENTA_DEVICE float channel(const KeyRow& row, int i) const {
+    return parts.channel(Role::kLatent, i).of(row.page, row.row);
+  }
+
+  RowParts parts;
+};
+
 /// A thread takes a key, and a few heads at a time.
+template <typename Keys>
 __global__ void __launch_bounds__(kThreads, 4)
-    general_index_kernel(const __grid_constant__ Scoring s) {
+    general_index_kernel(const __grid_constant__ Keys s) {
   constexpr int kTogether = 16;
   const Stretch stretch(s);
   const KeyRow row = stretch.row_of(stretch.first + thread_id());
-  const DType stored = s.cache.latent.dtype;
   float total = 0;
   for (int head = 0; row.exists && head < s.heads; head += kTogether) {
     float products[kTogether] = {};
     for (int i = 0; i < s.cache.width; ++i) {
-      const float value =
-          s.cache.scale.present
-              ? load_byte(stored, row.values + i) *
-                    s.cache.scale_in(row.scales, i / (s.cache.width / s.cache.groups))
-              : load_value(stored, row.values, i);
+      const float value = s.channel(row, i);
 #pragma unroll
       for (int h = 0; h < kTogether; ++h)
         products[h] = fmaf(
@@ -219,38 +237,41 @@ __global__ void __launch_bounds__(kThreads, 3) mma_index_kernel(const __grid_con
   }
 }
 
-bool suits_tensor_cores(const IndexScoresArgs& args) {
-  const LatentCache& cache = args.key_cache;
-  return args.q.dtype != DType::kFloat32 && args.q.size() > 0 && args.q.shape[2] <= kDepth &&
-         rows_are_aligned(args.q, 2, kChunk) && rows_are_aligned(cache.latent, 2, kChunk) &&
-         (!cache.scale || cache.scale->shape[2] == 1);
+bool suits_tensor_cores(const TensorView& q, const Cache& cache) {
+  return cache.gap() == 0 && cache.latent().groups <= 1 && q.dtype != DType::kFloat32 &&
+         q.size() > 0 && q.shape[2] <= kDepth && rows_are_aligned(q, 2, kChunk) &&
+         rows_are_aligned(cache.latent_rows(), 2, kChunk);
 }
 
 void run(const IndexScoresArgs& args, const Launch& launch) {
   const Gpu gpu(launch);
-  const TensorView& keys = args.key_cache.latent;
+  const Cache cache(args.key_cache);
   const Index columns = args.out.shape[1];
   const Scoring scoring{
       .q = Strided(args.q),
       .weights = Strided(args.head_weights),
-      .cache = CacheRows(args.key_cache),
+      .cache = CacheRows(cache),
       .block_table = Strided(args.block_table),
       .seq_lens = Strided(args.seq_lens),
       .sequences = {Strided(args.cu_seqlens_q), args.seq_lens.shape[0], args.q.shape[0]},
       .visible = Strided(args.visible),
       .first_visible = Strided(args.first_visible),
       .out = Strided(args.out),
-      .pages = keys.shape[0],
+      .pages = cache.pages,
       .heads = static_cast<int>(args.q.shape[1]),
       .columns = static_cast<int>(columns),
-      .room = static_cast<int>(std::min(args.block_table.shape[1] * keys.shape[1], columns)),
+      .room = static_cast<int>(std::min(args.block_table.shape[1] * cache.page_size, columns)),
       .scale =
           1 / std::sqrt(static_cast<float>(std::max<Index>(args.q.shape[1] * args.q.shape[2], 1))),
       .causal = args.causal,
       .error_word = gpu.error_word()};
   const Index blocks = args.q.shape[0] * ceil_div(columns, kKeys);
-  if (!decide(suits_tensor_cores(args)))
-    return gpu.run(general_index_kernel, {blocks, kThreads}, scoring);
+  if (cache.reader == Reader::kParts) {
+    return gpu.run(general_index_kernel<KeysOfParts>, {blocks, kThreads},
+                   KeysOfParts{scoring, RowParts(cache)});
+  }
+  if (!decide(suits_tensor_cores(args.q, cache)))
+    return gpu.run(general_index_kernel<PlainKeys>, {blocks, kThreads}, PlainKeys{scoring});
   gpu.run(args.q.dtype == DType::kBFloat16 ? mma_index_kernel<DType::kBFloat16>
                                            : mma_index_kernel<DType::kFloat16>,
           {blocks, kThreads, kSharedBytes}, scoring);

@@ -1,7 +1,7 @@
 // mla_decode and sparse_mla, which run the same kernels on other rows of the cache.
 #include "cuda/attention/attention_mma.cuh"
 #include "cuda/ops/kernels.hpp"
-#include "format/row_parts.hpp"
+#include "format/cache.hpp"
 
 namespace latenta::cuda {
 namespace {
@@ -9,18 +9,17 @@ namespace {
 /// All heads share one key, whose latent is also the value. A row of `table` is a sequence.
 template <typename Args>
 AttentionCall latent_call(const Args& args, const TensorView& table, bool sparse) {
-  const bool nz = args.cache.nz;
-  const TensorView latent = row_starts(args.cache.latent, nz).split(2, 1);
+  const Cache cache(args.cache);
+  const bool of_parts = cache.reader == Reader::kParts;
+  const TensorView latent = (of_parts ? args.cache.latent : cache.latent_rows()).split(2, 1);
   KeyPlaces places(table, latent, sparse);
   places.bad_offsets = BadIndex::kDecodeOffsets;
   places.bad_length = sparse ? BadIndex::kSparseCount : BadIndex::kDecodeLength;
   places.bad_entry = sparse ? BadIndex::kSparseSlot : BadIndex::kDecodePage;
-  const bool of_parts = !args.cache.parts.empty();
-  const TensorView& rope = of_parts ? rope_pages_of(args.cache) : args.cache.rope;
   return {.q = {args.q_latent, args.q_rope},
-          .k = {latent, row_starts(rope, nz).split(2, 1)},
+          .k = {latent, of_parts ? latent : cache.rope_rows().split(2, 1)},
           .v = latent,
-          .k_scale = args.cache.scale,
+          .k_scale = cache.scale_rows(),
           .cu_seqlens_q = std::nullopt,
           .places = places,
           .sequences = table.shape[0],
@@ -28,7 +27,7 @@ AttentionCall latent_call(const Args& args, const TensorView& table, bool sparse
           .out = args.out,
           .lse = args.lse,
           .of_parts = of_parts ? &args.cache : nullptr,
-          .gap = strip_gap(latent, nz),
+          .gap = of_parts ? 0 : cache.gap(),
           .latent = true};
 }
 

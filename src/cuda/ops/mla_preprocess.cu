@@ -92,19 +92,20 @@ struct Finish {
         store_rope({q.dtype, source + Index{nope_dim} * value_size(q.dtype)}, factor,
                    {q.dtype, q_rope.at(token, head)});
       }
-    } else if (slot >= cache.slots) {
+    } else if (slot >= capacity) {
       report(error_word, BadIndex::kPreprocessSlot);
     } else if (slot >= 0) {
       const TypedRow source{c_kv.dtype, c_kv.at(token)};
+      const Index row = by_token ? token : slot;
       if (cache.scale.present) {
         const float inverse = kv_norm.inverse_of(source);
         cache.quantise_latent(
-            slot, [&](int i) { return kv_norm.entry(source, inverse, i) * latent_scale; },
+            row, [&](int i) { return kv_norm.entry(source, inverse, i) * latent_scale; },
             ascend_rounding);
       } else {
-        kv_norm.apply(source, latent_scale, cache.row(cache.latent, slot));
+        kv_norm.apply(source, latent_scale, cache.row(cache.latent, row));
       }
-      store_rope({source.dtype, source.at(kv_norm.width)}, 1, cache.row(cache.rope, slot));
+      store_rope({source.dtype, source.at(kv_norm.width)}, 1, cache.row(cache.rope, row));
     }
   }
 
@@ -117,6 +118,8 @@ struct Finish {
   Strided q;
   Strided q_rope;
   CacheRows cache;
+  Index capacity;  ///< The slots of the caller's cache
+  bool by_token;   ///< `cache` is scratch memory with a row for each token
   RowNorm kv_norm;
   float latent_scale;
   Pairing pairing;
@@ -191,6 +194,7 @@ struct Scratch {
     c_kv = take(ascend ? dtype : DType::kFloat32, args.weights.kv_down.weight.shape[0]);
     queries = take(dtype, args.weights.q_up.weight.shape[0]);
     if (ascend && quantiser_of(args.weights.q_up)) exact_inner = take(DType::kFloat32, inner);
+    if (Cache(args.cache).reader == Reader::kParts) keys = take(DType::kFloat32, c_kv.shape[1]);
     if (args.q_factors) absorbed = take(dtype, args.q.shape[1] * args.q.shape[2]);
     for_q_down =
         take_quantised_rows(arena, tokens, args.weights.q_down.value_or(Projection{}), ascend);
@@ -203,13 +207,14 @@ struct Scratch {
   TensorView queries;
   std::optional<TensorView> exact_inner;
   std::optional<TensorView> absorbed;  ///< If `q` is int8
+  std::optional<TensorView> keys;      ///< If write_cache stores them, as they are made of parts
   QuantisedRows for_q_down;
   QuantisedRows for_q_up;
   QuantisedRows for_kv_down;
 };
 
-void run_stage(const Gpu& gpu, const MlaPreprocessArgs& args, const Scratch& scratch,
-               Range tokens) {
+void run_stage(const Gpu& gpu, const Launch& launch, const MlaPreprocessArgs& args,
+               const Scratch& scratch, Range tokens) {
   begin_stretch();
   const auto stretch = [&](const TensorView& tensor) {
     return tensor.narrow(0, tokens.begin, tokens.size());
@@ -254,6 +259,13 @@ void run_stage(const Gpu& gpu, const MlaPreprocessArgs& args, const Scratch& scr
         matmul_of(by_head.narrow(2, 0, nope_dim), weights.kv_up, {.transposed = true}, nope_dim), q,
         stretch_if(args.query_scale)};
   }
+  const CacheShape shape = shape_of(args.cache);
+  const TensorView keys = scratch.keys.value_or(scratch.c_kv).narrow(0, 0, tokens.size());
+  const WriteCacheArgs write{keys.narrow(1, 0, shape.latent_dim),
+                             keys.narrow(1, shape.latent_dim, rope_dim), args.cache,
+                             stretch(args.slots)};
+  const Cache target(scratch.keys ? LatentCache{write.latent.split(1, 1), write.rope.split(1, 1)}
+                                  : args.cache);
   absorb_and_finish(gpu, absorb,
                     {.queries = Strided(by_head),
                      .c_kv = Strided(scratch.c_kv),
@@ -263,7 +275,9 @@ void run_stage(const Gpu& gpu, const MlaPreprocessArgs& args, const Scratch& scr
                      .query_scale = Strided(stretch_if(args.query_scale)),
                      .q = Strided(q),
                      .q_rope = Strided(stretch(args.q_rope)),
-                     .cache = CacheRows(args.cache),
+                     .cache = CacheRows(target),
+                     .capacity = shape.slots(),
+                     .by_token = scratch.keys.has_value(),
                      .kv_norm = RowNorm(weights.kv_norm),
                      .latent_scale = weights.latent_scale,
                      .pairing = weights.pairing,
@@ -276,6 +290,7 @@ void run_stage(const Gpu& gpu, const MlaPreprocessArgs& args, const Scratch& scr
                      .nope_dim = static_cast<int>(nope_dim),
                      .rope_dim = static_cast<int>(rope_dim),
                      .error_word = gpu.error_word()});
+  if (scratch.keys) kWriteCache.run(write, launch);
   if (!args.q_factors) return;
   const Index rows = tokens.size() * weights.heads;
   gpu.run(query_codes_kernel, {ceil_div(rows, kRowThreads / kWarp), kRowThreads},
@@ -289,7 +304,7 @@ void run(const MlaPreprocessArgs& args, const Launch& launch) {
   Arena arena(launch.workspace);
   const Scratch scratch(arena, args);
   in_stretches(args.hidden.shape[0], kStageTokens,
-               [&](Range tokens) { run_stage(gpu, args, scratch, tokens); });
+               [&](Range tokens) { run_stage(gpu, launch, args, scratch, tokens); });
 }
 
 std::size_t scratch_size(const MlaPreprocessArgs& args, const Launch& /*launch*/) {

@@ -89,7 +89,7 @@ class Head {
     for_each([&](int i, float value) {
       const float result = (n_.norm_after ? value * heads_.gain(i) : value) * factor;
       store_value(heads_.rows.dtype, row_, i, result);
-      if (copy != nullptr) store_value(heads_.rows.dtype, copy, i, result);
+      if (copy != nullptr) store_value(n_.keys.dtype, copy, i, result);
     });
   }
 
@@ -157,7 +157,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   Head(n, is_key ? n.k : n.q, token, head, n.slots.present && slot < 0)
       .rewrite(is_cached ? in_cache(n.keys) : nullptr);
   for (int i = lane_id(); is_cached && i < n.value_width; i += kWarp)
-    store_value(n.v.dtype, in_cache(n.values), i, load_value(n.v.dtype, n.v.at(token, head), i));
+    store_value(n.values.dtype, in_cache(n.values), i,
+                load_value(n.v.dtype, n.v.at(token, head), i));
 }
 
 void run(const MropeArgs& args, const Launch& launch) {

@@ -2,7 +2,6 @@
 
 #include "layer/compressed/stages.hpp"
 #include "ops/checks/projection_check.hpp"
-#include "ops/checks/row_parts.hpp"
 
 namespace latenta {
 namespace {
@@ -12,14 +11,13 @@ namespace {
   NamedProjection(LATENTA_PROJECTION_NAMES(name), &(projection)) \
       .check(rules, outputs, inputs, {name, (projection).weight})
 
-Index width_of_rows(const Check& check, std::string_view name, const LatentCache& cache,
-                    Named like) {
-  check.not_nz(name, cache);
-  const CacheShape shape = check_any_cache(check, cache);
-  check.that(shape.rope_dim == 0 && cache.rope.dtype == like.view->dtype, name,
-             " must have no rope part, and the dtype of ", like.name, ", got R=", shape.rope_dim,
-             " and ", name_of(cache.rope.dtype));
-  return shape.latent_dim;
+Cache cache_without_rope(const Check& check, const LatentCache& given, const CacheNames& names,
+                         const LatentCache& window) {
+  const Cache cache = check.cache(given, names);
+  check.that(cache.rope_dim == 0 && cache.format.dtype == window.rope.dtype, names.cache,
+             " must have no rope part, and the dtype of caches.window, got R=", cache.rope_dim,
+             " and ", name_of(cache.format.dtype));
+  return cache;
 }
 
 }  // namespace
@@ -43,9 +41,10 @@ CompressedCheck::CompressedCheck(const Check& check, const CompressedLayer& laye
       weights_(layer.weights),
       caches_(layer.caches),
       step_(step),
-      like_("caches.window", caches_.window.rope),
+      window_(cache_without_rope(check, caches_.window, LATENTA_CACHE_NAMES("caches.window"),
+                                 caches_.window)),
       tokens_(tokens),
-      width_(width_of_rows(check, "caches.window", caches_.window, like_)) {
+      width_(window_.latent_dim) {
   weights();
   entries();
   this->step();
@@ -77,7 +76,9 @@ void CompressedCheck::entries() const {
               "caches.keys must be given exactly when the layer has an indexer");
   check_.that(weights_.indexer || !weights_.candidates, "candidates must come with an indexer");
   if (caches_.entries) {
-    const Index width = width_of_rows(check_, "caches.entries", *caches_.entries, like_);
+    const Index width = cache_without_rope(check_, *caches_.entries,
+                                           LATENTA_CACHE_NAMES("caches.entries"), caches_.window)
+                            .latent_dim;
     check_.that(width == width_, "caches.entries must have rows of ", width_, ", got ", width);
   }
   for (const Named& state :
@@ -88,8 +89,9 @@ void CompressedCheck::entries() const {
 
 void CompressedCheck::indexer(const EntryIndexerWeights& weights) const {
   if (!weights_.top_k || !caches_.keys) check_.refuse("indexer must come with top_k");
-  static_cast<void>(check_.cache(*caches_.keys));
-  const Index width = width_of_rows(check_, "caches.keys", *caches_.keys, like_);
+  const Index width =
+      cache_without_rope(check_, *caches_.keys, LATENTA_CACHE_NAMES("caches.keys"), caches_.window)
+          .latent_dim;
   const Index heads = LATENTA_MATRIX(check_, "indexer.head_weights", weights.head_weights, Dim{"I"},
                                      (Dim{"X", weights_.kv.weight.shape[1]}));
   check_.that(heads >= 1, "indexer.head_weights must have at least one row, got none");
@@ -119,7 +121,8 @@ void CompressedCheck::step() const {
   check_.indices({"entry_table", step_.entry_table}, {sequences, {"pages per sequence"}});
   check_.that(weights_.rate == 0 || step_.entry_table, "entry_table must be given with a rate");
   check_.values({"cos_sin", step_.cos_sin}, {{"P"}, {"R"}});
-  const Index narrowest = std::min(width_, caches_.keys ? caches_.keys->latent.shape[2] : width_);
+  const Index narrowest =
+      std::min(width_, caches_.keys ? shape_of(*caches_.keys).latent_dim : width_);
   check_.that(step_.cos_sin.shape[1] % 2 == 0 && step_.cos_sin.shape[1] <= narrowest,
               "cos_sin must have an even width of at most ", narrowest, ", got ",
               step_.cos_sin.shape[1]);
@@ -138,7 +141,7 @@ void CompressedCheck::step() const {
 }
 
 void CompressedCheck::hidden(const TensorView& hidden) const {
-  check_.values({"hidden", hidden}, {{"T"}, {"X", weights_.kv.weight.shape[1]}}, like_);
+  check_.activations({"hidden", hidden}, {{"T"}, {"X", weights_.kv.weight.shape[1]}}, window_);
 }
 
 void CompressedCheck::queries(const CompressedQueries& queries) const {
@@ -149,7 +152,7 @@ void CompressedCheck::queries(const CompressedQueries& queries) const {
                 heads.name, " must have dense rows, got a stride of ", view.strides[1],
                 " between heads");
   };
-  check_.values({"q", queries.q}, {tokens, {"H", weights_.heads}, {"D", width_}}, like_);
+  check_.activations({"q", queries.q}, {tokens, {"H", weights_.heads}, {"D", width_}}, window_);
   has_dense_rows({"q", queries.q});
   const bool needed = weights_.indexer && stages::must_choose(weights_, step_);
   check_.that(queries.index_q.has_value() == needed && queries.index_weights.has_value() == needed,
@@ -157,8 +160,8 @@ void CompressedCheck::queries(const CompressedQueries& queries) const {
               "choose, as longest / rate is above top_k");
   if (!weights_.indexer || !caches_.keys || !needed) return;
   const Dim heads{"I", weights_.indexer->head_weights.weight.shape[0]};
-  check_.values({"index_q", queries.index_q}, {tokens, heads, {"W", caches_.keys->latent.shape[2]}},
-                like_);
+  check_.values({"index_q", queries.index_q},
+                {tokens, heads, {"W", shape_of(*caches_.keys).latent_dim}}, {"q", queries.q});
   has_dense_rows({"index_q", queries.index_q});
   check_.values({"index_weights", queries.index_weights}, {tokens, heads});
 }

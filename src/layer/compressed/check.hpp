@@ -38,7 +38,7 @@ class CompressedCheck {
   const CompressedWeights& weights_;
   const CompressedCaches& caches_;
   const CompressedStep& step_;
-  Named like_;
+  Cache window_;
   Index tokens_;
   Index width_;
 };

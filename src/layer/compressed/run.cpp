@@ -33,13 +33,13 @@ TensorView take_like(Pipeline& pipeline, const TensorView& heads) {
 
 void steps(Pipeline& pipeline, const CompressedPrepareArgs& args) {
   const Index tokens = args.hidden.shape[0];
-  const CompressedStages stage(pipeline, args.layer, args.step, tokens);
+  const CompressedStages stage(pipeline, args.layer, args.step, args.hidden);
   stage.write_caches(args.hidden);
   stage.project_queries({0, tokens}, args.hidden, args.queries);
 }
 
 void steps(Pipeline& pipeline, const CompressedAttendArgs& args) {
-  const CompressedStages stage(pipeline, args.layer, args.step, args.values.shape[0]);
+  const CompressedStages stage(pipeline, args.layer, args.step, args.queries.q);
   in_chunks(pipeline, args.values.shape[0], [&](Range rows) {
     stage.attend(rows, some_of(args.queries, rows), rows_of(args.values, rows));
   });
@@ -56,7 +56,7 @@ void steps(Pipeline& pipeline, const CompressedProjectOutArgs& args) {
 }
 
 void all_stages(Pipeline& pipeline, const CompressedRunArgs& args) {
-  const CompressedStages stage(pipeline, args.layer, args.step, args.hidden.shape[0]);
+  const CompressedStages stage(pipeline, args.layer, args.step, args.hidden);
   stage.write_caches(args.hidden);
   in_chunks(pipeline, args.hidden.shape[0], [&](Range rows) {
     const CompressedQueries queries = stage.take_queries(rows.size());

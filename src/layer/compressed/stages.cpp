@@ -25,14 +25,14 @@ CompressArgs compression_of(const CompressorWeights& weights, Index rate,
 }
 
 CompressedStages::CompressedStages(Pipeline& pipeline, const CompressedLayer& layer,
-                                   const CompressedStep& step, Index tokens)
+                                   const CompressedStep& step, const TensorView& input)
     : pipeline_(pipeline),
       layer_(layer),
       weights_(layer.weights),
       caches_(layer.caches),
       step_(step),
       window_(step.window_table, caches_.window.latent, true),
-      places_(find_places(pipeline, tokens,
+      places_(find_places(pipeline, input.shape[0],
                           {.seq_lens = step.seq_lens,
                            .offsets = step.cu_seqlens_q,
                            .rules = {.rate = weights_.rate,
@@ -42,7 +42,7 @@ CompressedStages::CompressedStages(Pipeline& pipeline, const CompressedLayer& la
                            .window_sizes = step.window_sizes,
                            .angles = step.entry_positions})),
       positions_(step.positions.value_or(LATENTA_MEMBER(places_.of_tokens, place))),
-      dtype_(caches_.window.rope.dtype),
+      dtype_(input.dtype),
       width_(weights_.kv.weight.shape[0]) {}
 
 void CompressedStages::write_caches(const TensorView& hidden) const {
@@ -96,7 +96,7 @@ CompressedQueries CompressedStages::take_queries(Index tokens) const {
   CompressedQueries queries{pipeline_.take(dtype_, {tokens, weights_.heads, width_})};
   if (weights_.indexer && caches_.keys && must_choose(weights_, step_)) {
     const Index heads = weights_.indexer->head_weights.weight.shape[0];
-    queries.index_q = pipeline_.take(dtype_, {tokens, heads, caches_.keys->latent.shape[2]});
+    queries.index_q = pipeline_.take(dtype_, {tokens, heads, shape_of(*caches_.keys).latent_dim});
     queries.index_weights = pipeline_.take(DType::kFloat32, {tokens, heads});
   }
   return queries;

@@ -19,8 +19,9 @@ CompressArgs compression_of(const CompressorWeights& weights, Index rate,
 /// One layer in one step. `rows` are some of its tokens, and tensors beside them have only those.
 class CompressedStages {
  public:
+  /// `input` has a row for each token, and intermediate tensors take its dtype.
   CompressedStages(Pipeline& pipeline, const CompressedLayer& layer, const CompressedStep& step,
-                   Index tokens);
+                   const TensorView& input);
 
   void write_caches(const TensorView& hidden) const;
 

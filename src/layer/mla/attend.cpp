@@ -23,7 +23,7 @@ class RouteStage {
         queries_(args.queries),
         route_(route),
         heads_(args.values.shape[1]),
-        latent_dim_(layer_.cache.latent.shape[2]),
+        latent_dim_(shape_of(layer_.cache).latent_dim),
         value_dim_(args.values.shape[2]),
         nope_dim_(layer_.weights.attention.kv_up.weight.shape[0] / heads_ - value_dim_),
         rate_(pooling_rate(layer_.weights)),

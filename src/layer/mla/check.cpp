@@ -20,8 +20,8 @@ LayerCheck::LayerCheck(const Check& check, const Layer& layer)
   check.that(layer.options.context_chunk >= 1, "context_chunk must be at least 1, got ",
              layer.options.context_chunk);
   check.count("top_k", weights.top_k.value_or(1), 1);
-  check.that(!layer.options.integer_products || layer.cache.latent.dtype == DType::kInt8,
-             "integer_products needs an int8 cache, got ", name_of(layer.cache.latent.dtype));
+  check.that(!layer.options.integer_products || cache_.has_int8_latent(),
+             "integer_products needs an int8 cache, got ", name_of(cache_.latent().storage));
   check.exactly(DType::kFloat32, {"sink", weights.sink}, {{"H", heads}});
   check.that(weights.window.value_or(1) >= 1 && !(weights.window && weights.top_k),
              "window must be at least 1, in a layer without top_k, got ",
@@ -31,8 +31,8 @@ LayerCheck::LayerCheck(const Check& check, const Layer& layer)
                  (rate > 1 && weights.top_k >= rate && (weights.top_k.value_or(0) + 1) % rate == 0),
              "top_k must be one less than a multiple of the ", rate, " tokens of an index key");
   if (layer.key_cache) {
-    const CacheShape keys = check.cache(*layer.key_cache);
-    check.that(keys.rope_dim == 0 && layer.key_cache->rope.dtype == layer.cache.rope.dtype,
+    const Cache keys = check.cache(*layer.key_cache, LATENTA_CACHE_NAMES("key_cache"));
+    check.that(keys.rope_dim == 0 && keys.format.dtype == cache_.format.dtype,
                "key_cache must have the dtype of cache, and no rope channels");
   }
 }
@@ -75,7 +75,7 @@ void LayerCheck::routes(const Step& step, Index tokens) const {
 
 void LayerCheck::hidden(const TensorView& hidden) const {
   const LayerWeights& weights = layer_.weights;
-  check_.values({"hidden", hidden}, {{"T"}, {"D"}}, {"the cache", layer_.cache.rope});
+  check_.activations({"hidden", hidden}, {{"T"}, {"D"}}, cache_);
   check_.that(weights.indexer.has_value() == layer_.key_cache.has_value(),
               "key_cache must be given exactly when the layer has an indexer");
   if (weights.indexer) indexer(*weights.indexer);
@@ -149,18 +149,18 @@ void LayerCheck::indexer(const IndexerWeights& weights) const {
   const Dim width{"W", weights.k.weight.shape[0]};
   check_.values({"indexer.k_norm.weight", weights.k_norm.weight}, {width});
   check_.values({"indexer.k_norm.bias", weights.k_norm.bias}, {width});
-  const Index cached = layer_.key_cache ? layer_.key_cache->latent.shape[2] : 0;
+  const Index cached = layer_.key_cache ? shape_of(*layer_.key_cache).latent_dim : 0;
   check_.that(cached == width.size && cached >= cache_.rope_dim,
               "key_cache must be as wide as the indexer's keys, ", weights.k.weight.shape[0],
               ", and those at least R=", cache_.rope_dim, ", got ", cached);
 }
 
 void LayerCheck::queries(const Queries& queries, const Step& step) const {
-  const Named like{"the cache", layer_.cache.rope};
+  const Named like{"q", queries.q};
   const Dim tokens{"T", step.slots.shape[0]};
   const Dim heads{"H", layer_.weights.attention.heads};
   const Dim width = queries.absorbed ? Dim{"C", cache_.latent_dim} : Dim{"N"};
-  check_.values({"q", queries.q}, {tokens, heads, width}, like);
+  check_.activations(like, {tokens, heads, width}, cache_);
   check_.values({"q_rope", queries.q_rope}, {tokens, heads, {"R", cache_.rope_dim}}, like);
   check_.that(!queries.absorbed || std::ranges::all_of(step.plan,
                                                        [](const Route& route) {
@@ -184,7 +184,7 @@ void LayerCheck::queries(const Queries& queries, const Step& step) const {
     return;
   }
   if (!layer_.key_cache) check_.refuse("index_q must come with a key_cache");
-  const Dim key_width{"W", layer_.key_cache->latent.shape[2]};
+  const Dim key_width{"W", shape_of(*layer_.key_cache).latent_dim};
   check_.values({"index_q", queries.index_q}, {tokens, {"I"}, key_width}, like);
   check_.that(queries.index_q->shape[1] >= 1, "index_q must have at least one head, got none");
   check_.values({"index_weights", queries.index_weights},
@@ -195,8 +195,7 @@ void LayerCheck::values(Named values, const Queries& queries) const {
   const MlaWeights& weights = layer_.weights.attention;
   const Index both = weights.kv_up.weight.shape[0] / weights.heads;
   const Dim width = queries.absorbed ? Dim{"V"} : Dim{"V", both - queries.q.shape[2]};
-  check_.values(values, {{"T", queries.q.shape[0]}, {"H", weights.heads}, width},
-                {"the cache", layer_.cache.rope});
+  check_.values(values, {{"T", queries.q.shape[0]}, {"H", weights.heads}, width}, {"q", queries.q});
 }
 
 void LayerCheck::pages(const Step& step, const Context& context) const {

@@ -34,7 +34,7 @@ class LayerCheck {
 
   const Check& check_;
   const Layer& layer_;
-  CacheShape cache_;
+  Cache cache_;
 };
 
 }  // namespace latenta

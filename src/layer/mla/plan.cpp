@@ -2,6 +2,7 @@
 
 #include "core/index.hpp"
 #include "core/message.hpp"
+#include "format/cache.hpp"
 #include "latenta/error.hpp"
 #include "latenta/layer.hpp"
 
@@ -40,9 +41,9 @@ LayerShape shape_of(const Layer& layer) {
   const MlaWeights& weights = layer.weights.attention;
   require(weights.heads >= 1, "heads must be at least 1, got ", weights.heads);
   const Index gates = layer.weights.gated_queries ? layer.weights.out.weight.shape[1] : 0;
-  const Index nope =
-      (weights.q_up.weight.shape[0] - gates) / weights.heads - layer.cache.rope.shape[2];
-  return {.latent_dim = layer.cache.latent.shape[2],
+  const CacheShape cache = shape_of(layer.cache);
+  const Index nope = (weights.q_up.weight.shape[0] - gates) / weights.heads - cache.rope_dim;
+  return {.latent_dim = cache.latent_dim,
           .nope_dim = nope,
           .value_dim = weights.kv_up.weight.shape[0] / weights.heads - nope,
           .top_k = layer.weights.top_k};

@@ -50,7 +50,7 @@ class IndexerStage {
   void rotate(const TensorView& rows, const std::optional<LayerNorm>& norm,
               const TensorView& out) const {
     IndexRowsArgs call{.source = rows, .norm = norm, .pairing = weights_.pairing, .out = out};
-    const Index rope = args_.layer.cache.rope.shape[2];
+    const Index rope = shape_of(args_.layer.cache).rope_dim;
     if (rope == 0 || !args_.step.positions) return pipeline_.call(&KernelTable::index_rows, call);
     if (weights_.turns_last) {
       const TensorView exact = pipeline_.take(DType::kFloat32, {tokens_, rows.shape[1], width_});

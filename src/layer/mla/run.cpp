@@ -33,7 +33,7 @@ Queries take_queries(Pipeline& pipeline, const RunArgs& args, const LayerShape& 
   const bool absorbed = absorbs_at_once(layer, args.step);
   Queries queries{
       .q = pipeline.take(dtype, {tokens, heads, absorbed ? shape.latent_dim : shape.nope_dim}),
-      .q_rope = pipeline.take(dtype, {tokens, heads, layer.cache.rope.shape[2]}),
+      .q_rope = pipeline.take(dtype, {tokens, heads, shape_of(layer.cache).rope_dim}),
       .absorbed = absorbed};
   if (const auto& indexer = layer.weights.indexer; indexer && stages::has_sparse_route(args.step)) {
     const Index count = indexer->head_weights.weight.shape[0];
@@ -67,6 +67,7 @@ Check check_shapes(const PrepareArgs& args) {
   layer.step(args.step, args.hidden.shape[0]);
   layer.angles(args.step);
   layer.queries(args.queries, args.step);
+  check.values({"q", args.queries.q}, {{"T"}, {"H"}, {"N or C"}}, {"hidden", args.hidden});
   return check;
 }
 
@@ -98,7 +99,7 @@ Check check_shapes(const RunArgs& args) {
   const LayerShape shape = shape_of(args.layer);
   check.that(shape.nope_dim >= 0 && shape.value_dim >= 0,
              "the cache must have the rope width of the weights, got ",
-             args.layer.cache.rope.shape[2]);
+             shape_of(args.layer.cache).rope_dim);
   const Dim tokens{"T", args.hidden.shape[0]};
   if (args.out.rank == 3) {
     const Dim heads{"H", args.layer.weights.attention.heads};

@@ -13,7 +13,7 @@ class Unfused {
         weights_(all_.attention),
         tokens_(args.hidden.shape[0]),
         dtype_(args.hidden.dtype),
-        rope_(args.layer.cache.rope.shape[2]),
+        rope_(shape_of(args.layer.cache).rope_dim),
         zeros_(pipeline.take(DType::kInt64, {tokens_})) {
     pipeline.call(&KernelTable::count_indices, {.step = 0, .out = zeros_});
   }
@@ -51,7 +51,7 @@ class Unfused {
 
   void write_keys() const {
     const Pipeline::Scope scope(pipeline_);
-    const Index width = args_.layer.cache.latent.shape[2];
+    const Index width = shape_of(args_.layer.cache).latent_dim;
     const TensorView exact = pipeline_.take(DType::kFloat32, {tokens_, width + rope_});
     const TensorView rows = pipeline_.take(dtype_, {tokens_, width + rope_});
     const auto latent = [&](const TensorView& both) { return both.narrow(1, 0, width); };

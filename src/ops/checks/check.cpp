@@ -7,7 +7,7 @@
 #include "core/matmul.hpp"
 #include "core/overlap.hpp"
 #include "cuda/backend.hpp"
-#include "format/nz.hpp"
+#include "format/strips.hpp"
 
 namespace latenta {
 namespace {
@@ -128,6 +128,17 @@ void Check::values(Named tensor, Shape shape, Named like) const {
   same_dtype(tensor, like);
 }
 
+void Check::activations(Named tensor, Shape shape, const Cache& cache) const {
+  if (tensor.view == nullptr) return;
+  values(tensor, shape);
+  const DType dtype = tensor.view->dtype;
+  if (dtype == cache.format.dtype || dtype == DType::kFloat32) return;
+  fail(Error::Kind::kType,
+       message(tensor.name, " must be ", name_of(cache.format.dtype), " like the cache",
+               cache.format.dtype == DType::kFloat32 ? "" : " or float32", ", got ",
+               name_of(dtype)));
+}
+
 void Check::matrix(Named tensor, Shape shape, Named like) const {
   const TensorView& view = *tensor.view;
   same_dtype(tensor, like);
@@ -178,45 +189,6 @@ void Check::strips(Named pages) const {
        name_of(view.dtype));
   that(view.shape[1] == 1 || view.strides[1] == width, pages.name,
        " must have dense pages in the NZ layout, got strides ", describe(view.strides, view.rank));
-}
-
-void Check::not_nz(std::string_view name, const LatentCache& cache) const {
-  that(!cache.nz, name, " must not have the NZ layout, which only mla_preprocess, mla_decode, ",
-       "sparse_mla, write_cache and read_cache take");
-}
-
-CacheShape Check::cache(const LatentCache& cache) const {
-  not_nz("the cache", cache);
-  return plain_or_nz_cache(cache);
-}
-
-CacheShape Check::plain_or_nz_cache(const LatentCache& cache) const {
-  that(cache.parts.empty(), "the cache must not be made of parts, which only mla_decode, ",
-       "sparse_mla, write_cache and read_cache take");
-  const Named latent{"cache.latent", cache.latent};
-  const Named rope{"cache.rope", cache.rope};
-  const bool quantised = is_quantised(cache.latent.dtype);
-  if (!quantised) value_dtype(latent);
-  rows(latent, {{"pages"}, {"page_size"}, {"C"}});
-  const auto& shape = cache.latent.shape;
-  const Dim pages{"pages", shape[0]};
-  const Dim page_size{"page_size", shape[1]};
-  values(rope, {pages, page_size, {"R"}}, quantised ? rope : latent);
-  that(quantised == cache.scale.has_value(), "cache.scale must be ",
-       quantised ? "given" : "left out", " with a latent of ", name_of(cache.latent.dtype));
-  that(quantised || !cache.static_scale, "cache.static_scale must be false without a scale");
-  if (cache.scale) {
-    exactly(DType::kFloat32, {"cache.scale", cache.scale}, {pages, page_size, {"groups"}});
-    const Index groups = cache.scale->shape[2];
-    that(groups > 0 && shape[2] % groups == 0,
-         "cache.scale must have groups that split C=", shape[2], " evenly, got ", groups);
-  }
-  that(shape[1] > 0, "cache.latent must have a page size of at least 1, got ", shape[1]);
-  if (cache.nz) {
-    strips(latent);
-    strips(rope);
-  }
-  return {shape[0], shape[1], shape[2], cache.rope.shape[2]};
 }
 
 void Check::disjoint(Named result, Named other) const {

@@ -8,7 +8,7 @@
 #include "core/index.hpp"
 #include "core/kernel_table.hpp"
 #include "core/message.hpp"
-#include "latenta/cache.hpp"
+#include "format/cache.hpp"
 #include "latenta/error.hpp"
 #include "latenta/tensor.hpp"
 
@@ -43,12 +43,13 @@ inline Named fixed_scale(const LatentCache& cache) {
                             : Named("cache.scale", std::nullopt);
 }
 
-struct CacheShape {
-  Index pages;
-  Index page_size;
-  Index latent_dim;
-  Index rope_dim;
+/// The names that errors give a cache and its tensors.
+struct CacheNames {
+  std::string_view cache, latent, rope, scale;
 };
+
+/// Spells out those names, so that no call builds a string.
+#define LATENTA_CACHE_NAMES(name) {name, name ".latent", name ".rope", name ".scale"}
 
 /// Each method throws Error if its rule is broken. An absent optional passes.
 class Check {
@@ -77,6 +78,8 @@ class Check {
   void values(Named tensor, Shape shape) const;
   /// The same, in the dtype of `like`.
   void values(Named tensor, Shape shape, Named like) const;
+  /// The same, in the cache's dtype or in float32.
+  void activations(Named tensor, Shape shape, const Cache& cache) const;
   /// Values in the dtype of `like`, dense along one of the last two axes.
   void matrix(Named tensor, Shape shape, Named like) const;
   /// int32 or int64, with any strides.
@@ -88,10 +91,9 @@ class Check {
   void count(std::string_view name, Index value, Index least) const;
   /// GPU kernels count the rows of `queries` [T, H, ...] in 32 bits.
   void attention_rows(Named queries) const;
-  /// Whose rows are plain.
-  [[nodiscard]] CacheShape cache(const LatentCache& cache) const;
-  [[nodiscard]] CacheShape plain_or_nz_cache(const LatentCache& cache) const;
-  void not_nz(std::string_view name, const LatentCache& cache) const;
+  /// Checks a cache in any spelling, and describes it. It is defined in format/check.cpp.
+  [[nodiscard]] Cache cache(const LatentCache& cache,
+                            const CacheNames& names = LATENTA_CACHE_NAMES("cache")) const;
   /// That [pages, page_size, ..., width] can be read in the NZ layout.
   void strips(Named pages) const;
   /// Of one dtype, with a dense last axis.
