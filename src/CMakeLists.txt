@@ -134,10 +134,13 @@ set(neon_bf16_flags -march=armv8.2-a+dotprod+bf16)
 # Builds the CPU kernels for one set, which runs where the function `supported` says so.
 function(latenta_add_isa name supported)
   add_library(latenta_${name} OBJECT
+    cpu/attention/accumulators.cpp
     cpu/attention/attention.cpp
     cpu/attention/attention_block.cpp
-    cpu/attention/attention_integers.cpp
+    cpu/attention/integer_products.cpp
     cpu/attention/online_softmax.cpp
+    cpu/attention/scorers.cpp
+    cpu/attention/tile_reader.cpp
     cpu/load/part_rows.cpp
     cpu/load/quantise.cpp
     cpu/load/scaled.cpp

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cpu/attention/attention_block.hpp"
+#include "cpu/attention/tile_reader.hpp"
 #include "cpu/simd/codes.hpp"
 #include "cpu/threads/parallel.hpp"
 
@@ -15,35 +16,42 @@ namespace {
 /// same warm block at every step of a growing sequence.
 constexpr std::size_t kSteadyWorkspace = std::size_t{4} << 20;
 
-DType key_dtype(const Attention& attention) {
-  return attention.widened.value_or(attention.q[1].dtype);
+const Storage& value_storage(const Attention& attention) {
+  return attention.values ? *attention.values : attention.keys;
 }
 
-/// 8-bit codes are exact in bfloat16 too, and their scales then multiply each group's sums.
+/// Chooses pairs of bfloat16 only if they hold both the queries and the keys exactly. They do hold
+/// 8-bit codes, whose scales then multiply each group's sums.
 Format score_format(const Attention& attention) {
-  const bool floats = attention.quantised && attention.quantised->scales.group % kByteRun != 0;
-  return floats ? Format::kFloat : format_for(key_dtype(attention));
+  const Storage& keys = attention.keys;
+  const bool keys_fit = keys.has_codes()
+                            ? keys.scales.group % kByteRun == 0
+                            : keys.dtype == DType::kBFloat16 && !attention.options.q_scale;
+  const bool rope_fits = attention.q[1].shape[2] == 0 || keys.rope_dtype == DType::kBFloat16;
+  return keys_fit && rope_fits ? format_for(attention.q[1].dtype) : Format::kFloat;
 }
 
-bool multiplies_integers(const Attention& attention) {
-  return attention.options.integer_products && attention.quantised &&
-         attention.quantised->scales.group % kIntegerRun == 0;
+bool multiplies_integers(const Attention& attention, const Storage& storage, Index width) {
+  return attention.options.integer_products && storage.dtype == DType::kInt8 &&
+         storage.scales.group % kIntegerRun == 0 && width % kIntegerRun == 0;
 }
 
-/// 8-bit values are exact as bfloat16 too. Their scales then multiply the probabilities, which are
-/// rounded for each group.
+bool has_integer_values(const Attention& attention) {
+  return multiplies_integers(attention, value_storage(attention), attention.out.shape[2]);
+}
+
+/// Pairs need probabilities that are rounded, or that a matrix unit takes as a sum of terms.
 Format value_format(const Attention& attention) {
-  const std::optional<QuantisedKeys>& codes = attention.quantised;
-  if (!codes)
-    return attention.options.round_probabilities || kHasMatrixUnit ? score_format(attention)
-                                                                   : Format::kFloat;
-  const bool pairs = attention.options.round_probabilities && !kHasMatrixUnit &&
-                     !multiplies_integers(attention) && codes->scales.group % kPanel == 0 &&
-                     widens_codes_quickly();
+  const Storage& values = value_storage(attention);
+  const bool rounds = attention.options.round_probabilities;
+  const bool pairs = values.has_codes()
+                         ? rounds && !kHasMatrixUnit && !has_integer_values(attention) &&
+                               values.scales.group % kPanel == 0 && widens_codes_quickly()
+                         : values.dtype == DType::kBFloat16 && (rounds || kHasMatrixUnit);
   return pairs ? score_format(attention) : Format::kFloat;
 }
 
-/// On a matrix unit, a probability is a sum of so many bfloat16 values.
+/// On a matrix unit, a probability is a sum of this many bfloat16 values.
 int probability_terms(const Attention& attention) {
   if (attention.options.round_probabilities) return 1;
   return attention.out.dtype == DType::kFloat32 ? 3 : 2;
@@ -75,50 +83,35 @@ BlockShape block_shape_of(const Attention& attention, const AttentionShape& shap
   const Index tokens = attention.cu_seqlens_q ? attention.out.shape[0] : 1;
   return {.rows = round_up(std::min(shape.block_rows, tokens * shape.group), kLanes),
           .keys = shape.tile,
-          .query_dtype = attention.q[1].dtype,
-          .dtype = key_dtype(attention),
           .key_widths = {attention.q[0].shape[2], attention.q[1].shape[2]},
           .value_width = attention.out.shape[2],
+          .query_dtype = attention.q[1].dtype,
+          .key_storage = attention.keys,
+          .value_storage = value_storage(attention),
           .score_format = score_format(attention),
           .value_format = value_format(attention),
           .probability_terms = probability_terms(attention),
-          .quantised = attention.quantised,
-          .integers = multiplies_integers(attention),
+          .integer_scores = multiplies_integers(attention, attention.keys, attention.q[0].shape[2]),
+          .integer_values = has_integer_values(attention),
           .coded_queries = attention.options.q_scale.has_value(),
-          .hides = attention.options.hide.has_value(),
-          .gap = attention.gap};
-}
-
-/// The bytes of a widened row: an odd number of cache lines, so that rows fall in different sets.
-Index widened_pitch(const Attention& attention, const BlockShape& block) {
-  const Index bytes = (block.key_widths[0] + block.key_widths[1]) * size_of(block.dtype);
-  return attention.widened ? (ceil_div(bytes, kCacheLine) | 1) * kCacheLine : 0;
-}
-
-/// Calls `body(cache, rows, first)` for each run of rows of parts that lie in one cache.
-template <typename Body>
-void for_each_cache(const KeyRows& rows, Index count, const Body& body) {
-  for (Index first = 0, end = 0; first < count; first = end) {
-    while (end < count && rows.cache[end] == rows.cache[first]) ++end;
-    body(*rows.cache[first], std::span(rows.of_parts).subspan(first, end - first), first);
-  }
+          .hides = attention.options.hide.has_value()};
 }
 
 struct ThreadShape {
   BlockShape block;
   Index merge_depth;
-  Index widened_pitch;
+  bool separate_values;
 };
 
 struct ThreadScratch {
   ThreadScratch(Arena& arena, const ThreadShape& shape)
       : block(arena, shape.block),
         states(arena, shape.merge_depth, {shape.block.rows, shape.block.value_width}),
-        widened(arena.take<std::byte>(shape.block.keys * shape.widened_pitch)) {}
+        reader(arena, shape.block, shape.separate_values) {}
 
   AttentionBlock block;
   Repeated<State, StateShape> states;
-  std::byte* widened;
+  TileReader reader;
 };
 
 struct Scratch {
@@ -129,7 +122,7 @@ struct Scratch {
         bounds(shape, batch, threads),
         partials(arena, bounds.partials, {block.rows, block.value_width}),
         of_thread(arena, bounds.workers,
-                  {block, bounds.merge_depth, widened_pitch(attention, block)}) {}
+                  {block, bounds.merge_depth, attention.values.has_value()}) {}
 
   AttentionShape shape;
   BlockShape block;
@@ -144,7 +137,7 @@ struct Call {
   const KeySource& source;
   const Scratch& scratch;
   const AttentionPlan& plan;
-  Index whole_rows;  ///< Of a block, had none been made smaller
+  Index whole_rows;  ///< The rows of a block before it is cut to feed more threads
 
   /// The token and head of one of a task's rows.
   [[nodiscard]] std::array<Index, 2> place_of(const AttentionTask& task, Index row) const {
@@ -159,7 +152,7 @@ struct Call {
     const float sink =
         attention.options.sink ? read<float>(attention.options.sink->at(head)) : kMinusInfinity;
     const float lse = state.finish(row, sink, attention.out.dtype, attention.out.at(token, head));
-    write(attention.lse.at(token, head), lse);
+    if (attention.lse) write(attention.lse->at(token, head), lse);
     if (attention.options.max_logits)
       write(attention.options.max_logits->at(token, head),
             std::isfinite(lse) ? state.max[row] : lse);
@@ -217,19 +210,29 @@ class Worker {
     loaded_ = task;
     const AttentionOptions& options = call_.attention.options;
     const SequencePlan& sequence = call_.plan.sequence(task.sequence);
-    for (Index row = 0; row < task.rows.size(); ++row) {
-      const auto [token, head] = call_.place_of(task, row);
-      for (int span = 0; span < kSpans; ++span) {
+    const auto for_each_row = [&](const auto& body) {
+      for (Index row = 0; row < task.rows.size(); ++row) {
+        const auto [token, head] = call_.place_of(task, row);
+        body(row, token, head);
+      }
+    };
+    for_each_row([&](Index row, Index token, Index head) {
+      for (int span = 0; span < kSpans; ++span)
         queries_.values[span][row] = call_.attention.q[span].at(token, head);
-      }
       queries_.visible[row] = call_.plan.visible_keys(task.sequence, task.rows.begin + row);
-      if (options.q_scale) queries_.scale[row] = options.q_scale->at(token, head);
-      if (options.hide) {
-        queries_.hide[row] = options.hide->at(options.hide->shape[0] > 1 ? task.sequence : 0,
-                                              token - sequence.tokens.begin, sequence.dropped);
-      }
+    });
+    if (const std::optional<TensorView>& scale = options.q_scale) {
+      for_each_row([&](Index row, Index token, Index head) {
+        queries_.scale[row] = scale->at(token, head);
+      });
     }
-    // The kernel follows the whole block, so that the thread count changes no bit.
+    if (const std::optional<TensorView>& hide = options.hide) {
+      const Index batch = hide->shape[0] > 1 ? task.sequence : 0;
+      for_each_row([&](Index row, Index token, Index /*head*/) {
+        queries_.hide[row] = hide->at(batch, token - sequence.tokens.begin, sequence.dropped);
+      });
+    }
+    // The whole block's size chooses the scorers, so that the thread count changes no bit.
     const Index rows = sequence.tokens.size() * call_.scratch.shape.group;
     const Index whole =
         std::min(call_.whole_rows, rows - task.rows.begin / call_.whole_rows * call_.whole_rows);
@@ -272,30 +275,16 @@ class Worker {
         prefetch_queries(next_task_);
       }
       prefetch_.walk_pages();
-      // The last tile has the next task to fetch, and under a causal mask little work.
+      // The last tile prefetches the next task, and has little work under a causal mask. So the
+      // tile before it prefetches the results.
       const Index tiles_left = ceil_div(task.keys.end - key, step);
       if (tiles_left == 2 || (tiles_left == 1 && key == task.first_tile)) prefetch_results(task);
-      if (call_.attention.widened) widen(*rows_, tile.size());
-      scratch_.block.attend(*rows_, tile, state, key == keys.begin, prefetch_);
+      scratch_.block.attend(scratch_.reader.load(*rows_, tile), state, key == keys.begin,
+                            prefetch_);
     }
   }
 
-  void widen(KeyRows& rows, Index count) const {
-    const BlockShape& shape = call_.scratch.block;
-    const ValueRows tile{shape.dtype, scratch_.widened,
-                         scratch_.widened + shape.key_widths[0] * size_of(shape.dtype),
-                         widened_pitch(call_.attention, shape)};
-    for_each_cache(rows, count, [&](const Cache& cache, auto own, Index first) {
-      const Index skipped = first * tile.pitch;
-      read_parts(cache, own, {tile.dtype, tile.latent + skipped, tile.rope + skipped, tile.pitch});
-    });
-    for (Index j = 0; j < count; ++j) {
-      rows.key[0][j] = rows.value[j] = tile.latent + j * tile.pitch;
-      rows.key[1][j] = tile.rope + j * tile.pitch;
-    }
-  }
-
-  /// Called one tile early, so that the next task's first tile is prefetched like any other.
+  /// This runs one tile early, so that the next task's first tile is prefetched like any other.
   void claim_next_task() {
     next_task_ = call_.plan.task(tickets_.take());
     locate_next_tile(next_task_, next_task_.first_tile);
@@ -307,34 +296,7 @@ class Worker {
     if (count == 0) return;
     const Index first = call_.plan.sequence(task.sequence).keys.begin + key;
     call_.source.locate(task.sequence, task.kv_head, {first, first + count}, *next_rows_);
-    if (call_.attention.widened) {
-      return for_each_cache(*next_rows_, count, [&](const Cache& cache, auto own, Index) {
-        prefetch_parts(cache, own, prefetch_);
-      });
-    }
-    const BlockShape& shape = call_.scratch.block;
-    const Index size = size_of(shape.dtype);
-    const Index key_bytes = shape.key_widths[0] * (shape.quantised ? 1 : size);
-    const Index rope_bytes = shape.key_widths[1] * size;
-    const Index value_bytes = shape.value_width * size;
-    const KeyRows& rows = *next_rows_;
-    const auto each = [&](const auto& addresses, Index bytes) {
-      const auto used = std::span(addresses).first(count);
-      if (shape.gap > 0 && &addresses != &rows.scale)
-        return prefetch_strips(used, bytes, shape.gap, prefetch_);
-      prefetch_.add_each(used, bytes);
-    };
-    // A quantised entry has its scales between the two spans.
-    const auto gap = reinterpret_cast<std::uintptr_t>(rows.key[1][0]) -
-                     reinterpret_cast<std::uintptr_t>(rows.key[0][0]) - key_bytes;
-    if (gap < kCacheLine && shape.gap == 0) {
-      each(rows.key[0], key_bytes + static_cast<Index>(gap) + rope_bytes);
-    } else {
-      if (shape.quantised) each(rows.scale, 4);
-      each(rows.key[0], key_bytes);
-      each(rows.key[1], rope_bytes);
-    }
-    if (rows.value[0] != rows.key[0][0]) each(rows.value, value_bytes);
+    scratch_.reader.prefetch(*next_rows_, count, prefetch_);
   }
 
   [[maybe_unused]] MatrixUnit unit_;
@@ -387,8 +349,8 @@ Index most_keys_of(const Attention& attention, const KeySource& source) {
 }  // namespace
 
 std::size_t attention_workspace_size(const Attention& attention, const KeySource& source,
-                                     Index room, const Launch& launch) {
-  const Index most_keys = launch.sized_for_contents ? most_keys_of(attention, source) : room;
+                                     Index capacity, const Launch& launch) {
+  const Index most_keys = launch.sized_for_contents ? most_keys_of(attention, source) : capacity;
   return attention_workspace_size(attention, most_keys, launch.threads);
 }
 

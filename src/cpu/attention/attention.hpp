@@ -1,4 +1,4 @@
-// Attention over keys from any source. Operators differ only in where a key's rows lie.
+// Attention over keys from any source. Operators differ only in where a key's rows are stored.
 #pragma once
 
 #include <array>
@@ -15,19 +15,34 @@ namespace latenta::cpu::LATENTA_ISA {
 /// Queries and keys come in two spans whose products add up: the main channels, and rope.
 inline constexpr int kSpans = 2;
 
-/// The stored rows of one tile of keys.
-struct KeyRows {
-  std::array<std::array<const std::byte*, kKeyTile>, kSpans> key;
-  std::array<const std::byte*, kKeyTile> value;
-  std::array<const std::byte*, kKeyTile> scale;  ///< Of a quantised row
-  std::array<PageRow, kKeyTile> of_parts;    ///< In place of all those, if rows are made of parts
-  std::array<const Cache*, kKeyTile> cache;  ///< Of each of those
+/// How the keys, or the values, of a call are stored.
+struct Storage {
+  DType dtype;         ///< A value dtype, or that of 8-bit codes
+  DType rope_dtype;    ///< A value dtype
+  RowScales scales{};  ///< Of 8-bit codes. Their addresses are in StoredRows.
+  Index gap = 0;       ///< Between the strips of a row, in the NZ layout
+  /// The rows are made of parts. Each tile is widened once, to `dtype`, and read as plain rows.
+  bool of_parts = false;
+
+  [[nodiscard]] bool has_codes() const { return size_of(dtype) == 1; }
 };
 
-/// Keys whose first span is 8-bit, and is also the value.
-struct QuantisedKeys {
-  DType dtype;
-  RowScales scales;  ///< Without its rows
+/// Where the keys, or the values, of one tile are stored.
+struct StoredRows {
+  std::array<const std::byte*, kKeyTile> row{};
+  std::array<const std::byte*, kKeyTile> rope{};
+  std::array<const std::byte*, kKeyTile> scale;  ///< The first scale of a row of codes
+
+  // Rows that are made of parts have these members instead.
+  std::array<PageRow, kKeyTile> place;
+  std::array<const Cache*, kKeyTile> cache;
+  Index first_channel = 0;  ///< Where the head starts, in a row that holds several heads
+  Index first_rope_channel = 0;
+};
+
+struct KeyRows {
+  StoredRows keys;
+  StoredRows values;  ///< A source fills these only if `Attention::values` is set.
 };
 
 class KeySource {
@@ -43,24 +58,21 @@ class KeySource {
 };
 
 struct Attention {
-  std::array<TensorView, kSpans> q;  ///< [T, H, width]; keys and values have the second's dtype
+  std::array<TensorView, kSpans> q;  ///< [T, H, width]; the first is int8 with `q_scale`
   std::optional<TensorView> cu_seqlens_q;
   Index sequences;
   Index kv_heads;
   Index min_split;  ///< Fewest keys for which a state of their own pays
   AttentionOptions options;
   TensorView out;
-  TensorView lse;
-  std::optional<QuantisedKeys> quantised{};
-  /// If the keys' rows are made of parts. Each tile is then widened once, to this dtype, and read
-  /// as plain rows.
-  std::optional<DType> widened{};
-  Index gap = 0;  ///< Between the strips of a row, in the NZ layout
+  std::optional<TensorView> lse;
+  Storage keys;
+  std::optional<Storage> values{};  ///< If absent, the keys' first channels are also the values.
 };
 
 /// Where each key head has keys and values of its own.
 template <typename Args>
-Attention attention_by_head(const Args& args, Index sequences, Index kv_heads) {
+Attention attention_by_head(const Args& args, Index sequences, Index kv_heads, Storage storage) {
   return {.q = {args.q, args.q_rope ? *args.q_rope : args.q.narrow(2, 0, 0)},
           .cu_seqlens_q = args.cu_seqlens_q,
           .sequences = sequences,
@@ -68,7 +80,9 @@ Attention attention_by_head(const Args& args, Index sequences, Index kv_heads) {
           .min_split = 1024,
           .options = options_of(args),
           .out = args.out,
-          .lse = args.lse};
+          .lse = args.lse,
+          .keys = storage,
+          .values = storage};
 }
 
 /// For sequences of at most `most_keys`.

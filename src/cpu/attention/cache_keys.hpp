@@ -28,9 +28,9 @@ class RowFinder {
   explicit RowFinder(const Cache& cache)
       : latent_(cache.latent().codes), rope_(cache.rope().codes), scale_(cache.latent().scales) {}
 
-  void operator()(Index page, Index row, Index j, KeyRows& rows) const {
-    rows.key[0][j] = rows.value[j] = latent_.at(page, row);
-    rows.key[1][j] = rope_.at(page, row);
+  void operator()(Index page, Index row, Index j, StoredRows& rows) const {
+    rows.row[j] = latent_.at(page, row);
+    rows.rope[j] = rope_.at(page, row);
     if (scale_.data != nullptr) rows.scale[j] = scale_.at(page, row);
   }
 
@@ -44,8 +44,8 @@ class RowFinder {
 template <typename Body>
 void with_row_finder(const Cache& cache, const Body& body) {
   if (cache.reader != Reader::kParts) return body(RowFinder(cache));
-  body([&cache](Index page, Index row, Index j, KeyRows& rows) {
-    rows.of_parts[j] = {page, row};
+  body([&cache](Index page, Index row, Index j, StoredRows& rows) {
+    rows.place[j] = {page, row};
     rows.cache[j] = &cache;
   });
 }
@@ -62,7 +62,7 @@ class PagedKeys final : public KeySource {
   void locate(Index sequence, Index /*kv_head*/, Range keys, KeyRows& rows) const override {
     with_row_finder(cache_, [&](const auto find) {
       for_each_paged(block_table_, cache_.page_size, sequence, keys,
-                     [&](Index page, Index row, Index j) { find(page, row, j, rows); });
+                     [&](Index page, Index row, Index j) { find(page, row, j, rows.keys); });
     });
   }
 
@@ -72,11 +72,20 @@ class PagedKeys final : public KeySource {
   const TensorView& seq_lens_;
 };
 
+inline Storage storage_of(const Cache& cache) {
+  if (cache.reader == Reader::kParts) {
+    const DType dtype = exact_dtype_of(cache.format);
+    return {.dtype = dtype, .rope_dtype = dtype, .of_parts = true};
+  }
+  return {.dtype = cache.latent().storage,
+          .rope_dtype = cache.format.dtype,
+          .scales = scales_of(cache, nullptr),
+          .gap = cache.gap()};
+}
+
 /// What dense and sparse MLA have in common.
 template <typename Args>
 Attention latent_attention(const Args& args, Index sequences) {
-  const Cache cache(args.cache);
-  const bool has_parts = cache.reader == Reader::kParts;
   return {.q = {args.q_latent, args.q_rope},
           .cu_seqlens_q = std::nullopt,
           .sequences = sequences,
@@ -85,12 +94,7 @@ Attention latent_attention(const Args& args, Index sequences) {
           .options = options_of(args),
           .out = args.out,
           .lse = args.lse,
-          .quantised =
-              cache.reader == Reader::kScaledCodes
-                  ? std::optional(QuantisedKeys{cache.latent().storage, scales_of(cache, nullptr)})
-                  : std::nullopt,
-          .widened = has_parts ? std::optional(exact_dtype_of(cache.format)) : std::nullopt,
-          .gap = has_parts ? 0 : cache.gap()};
+          .keys = storage_of(Cache(args.cache))};
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

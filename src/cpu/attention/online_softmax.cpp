@@ -50,15 +50,16 @@ struct Sums {
   Vec rounded{};
 };
 
-template <Format kFormat, auto kExp>
+template <Probabilities kForm>
 Sums exponentiate(const Column column, float scale, Vec shift) {
+  constexpr auto kExp = kForm == Probabilities::kExact ? exp_nonpositive : quick_exp_nonpositive;
   Sums sums;
   for (Index j = 0; j < column.count; j += 2) {
     float* at = column.values + j * column.pitch;
     const Vec even = kExp(load(at) * scale - shift);
     const Vec odd = kExp(load(at + column.pitch) * scale - shift);
     sums.exact += even + odd;
-    if constexpr (kFormat == Format::kFloat) {
+    if constexpr (kForm != Probabilities::kPairs) {
       store(at, even);
       store(at + column.pitch, odd);
     } else {
@@ -67,21 +68,14 @@ Sums exponentiate(const Column column, float scale, Vec shift) {
       store(column.values + j / 2 * column.pitch, pairs);
     }
   }
-  if constexpr (kFormat == Format::kFloat) sums.rounded = sums.exact;
+  if constexpr (kForm != Probabilities::kPairs) sums.rounded = sums.exact;
   return sums;
 }
 
-Sums exponentiate(const Column& column, Format format, bool rounded, float scale, Vec shift) {
-  if (format != Format::kFloat)
-    return exponentiate<kBFloat16Format, quick_exp_nonpositive>(column, scale, shift);
-  return rounded ? exponentiate<Format::kFloat, quick_exp_nonpositive>(column, scale, shift)
-                 : exponentiate<Format::kFloat, exp_nonpositive>(column, scale, shift);
-}
-
-/// Takes a tile into one vector of the state's rows. `probabilities(shift)` gives their sums.
-template <typename Probabilities>
+/// Adds a tile to one vector of the state's rows. `probabilities(shift)` returns their sums.
+template <typename SumsFor>
 void update_rows(const State& state, Index at, Vec largest, float* rescale,
-                 const Probabilities& probabilities) {
+                 const SumsFor& probabilities) {
   const Vec old_max = load(state.max + at);
   const Vec new_max = max(largest, old_max);
   // A row that has seen no key yet must not compute -inf - -inf.
@@ -94,8 +88,9 @@ void update_rows(const State& state, Index at, Vec largest, float* rescale,
   store(rescale, keep);
 }
 
-/// Lane i is of row i % pitch, in the scores and in the state alike.
-void update_few_rows(const Scores& scores, Format format, const State& state, float* rescale) {
+/// Lane i belongs to row i % pitch, in the scores and in the state alike.
+template <Probabilities kForm>
+void update_few_rows(const Scores& scores, const State& state, float* rescale) {
   const Index pitch = scores.pitch;
   const Index together = kLanes / pitch;
   const Column column{scores.values, kLanes, round_up(ceil_div(scores.keys, together), 2)};
@@ -108,8 +103,9 @@ void update_few_rows(const Scores& scores, Format format, const State& state, fl
   }
   scale_and_mask(column, scores.scale, keys);
   update_rows(state, 0, joined(largest_of(column, 1), pitch, max), rescale, [&](Vec shift) {
-    Sums sums = exponentiate(column, Format::kFloat, scores.rounded, 1, shift);
-    if (format != Format::kFloat) {
+    constexpr bool kPairs = kForm == Probabilities::kPairs;
+    Sums sums = exponentiate<(kPairs ? Probabilities::kToBeRounded : kForm)>(column, 1, shift);
+    if constexpr (kPairs) {
       // Each key makes a pair with the next; those of the odd keys are not used.
       sums.rounded = Vec{};
       for (float* at = column.values; at < column.values + column.count * kLanes; at += kLanes) {
@@ -122,7 +118,26 @@ void update_few_rows(const Scores& scores, Format format, const State& state, fl
   });
 }
 
-/// A bit for each of at most 32 bytes, which is set unless that is zero.
+/// Each vector holds one key's scores for kLanes rows.
+template <Probabilities kForm>
+void update_many_rows(const Scores& scores, const State& state, Index first_row, float* rescale) {
+  const Mask* mask = scores.mask;
+  const bool masked = mask != nullptr || scores.keys % 2 != 0;
+  const float scale = masked ? 1 : scores.scale;
+  for (Index row = 0; row < scores.rows; row += kLanes) {
+    const Column column{scores.values + row, scores.pitch, round_up(scores.keys, 2)};
+    if (masked) {
+      const Vec all = splat(static_cast<float>(scores.keys));
+      scale_and_mask(column, scores.scale,
+                     {mask == nullptr ? Vec{} : load(&mask->begin[row]),
+                      mask == nullptr ? all : load(&mask->end[row]), Vec{}, 1});
+    }
+    update_rows(state, first_row + row, largest_of(column, scale), rescale + row,
+                [&](Vec shift) { return exponentiate<kForm>(column, scale, shift); });
+  }
+}
+
+/// Returns a bit for each of at most 32 bytes, which is set unless that byte is zero.
 std::uint32_t bits_for(const std::byte* bytes, Index count) {
   constexpr std::uint64_t kLow = 0x7F7F7F7F7F7F7F7F;
   std::uint32_t bits = 0;
@@ -157,25 +172,18 @@ void hide_scores(Scores& scores, const std::byte* const* hide, Index first_key) 
   }
 }
 
-void update_softmax(const Scores& scores, Format format, const State& state, Index first_row,
-                    float* rescale) {
-  if (scores.pitch < kLanes) return update_few_rows(scores, format, state, rescale);
-  const Mask* mask = scores.mask;
-  const bool masked = mask != nullptr || scores.keys % 2 != 0;
-  const float scale = masked ? 1 : scores.scale;
-  for (Index row = 0; row < scores.rows; row += kLanes) {
-    const Column column{scores.values + row, scores.pitch, round_up(scores.keys, 2)};
-    if (masked) {
-      const Vec all = splat(static_cast<float>(scores.keys));
-      scale_and_mask(column, scores.scale,
-                     {mask == nullptr ? Vec{} : load(&mask->begin[row]),
-                      mask == nullptr ? all : load(&mask->end[row]), Vec{}, 1});
-    }
-    update_rows(state, first_row + row, largest_of(column, scale), rescale + row, [&](Vec shift) {
-      return exponentiate(column, format, scores.rounded, scale, shift);
-    });
-  }
+template <Probabilities kForm>
+void update_softmax(const Scores& scores, const State& state, Index first_row, float* rescale) {
+  if (scores.pitch < kLanes) return update_few_rows<kForm>(scores, state, rescale);
+  update_many_rows<kForm>(scores, state, first_row, rescale);
 }
+
+template void update_softmax<Probabilities::kExact>(const Scores&, const State&, Index, float*);
+#ifdef LATENTA_BFLOAT16_DOT
+template void update_softmax<Probabilities::kToBeRounded>(const Scores&, const State&, Index,
+                                                          float*);
+template void update_softmax<Probabilities::kPairs>(const Scores&, const State&, Index, float*);
+#endif
 
 // The extra line in the pitch keeps the rows of a register tile in different cache sets.
 State::State(Arena& arena, const StateShape& shape)

@@ -1,5 +1,5 @@
-// The online softmax. Scores lie transposed, [key][row], so that each lane of a vector is one
-// query row, and no row can affect another. A few rows fill a vector with several keys.
+// The online softmax. Scores are stored transposed, [key][row], so that each lane of a vector is
+// one query row, and no row can affect another. If there are few rows, a vector holds several keys.
 #pragma once
 
 #include <array>
@@ -16,7 +16,7 @@ struct StateShape {
 };
 
 /// Attention over some of the keys, for a block of rows: the output is out / weight, and the LSE
-/// is max + ln(sum). Kept in these parts, because an LSE loses the sum's digits to a large max.
+/// is max + ln(sum). The parts are kept apart, because a large max would cost the sum its digits.
 struct State {
   State(Arena& arena, const StateShape& shape);
 
@@ -37,21 +37,20 @@ struct State {
   float* weight;  ///< Of the probabilities as rounded for the micro-kernel
 };
 
-/// The keys of a tile that each row of a panel sees.
+/// The keys of a tile that each row of a band sees.
 struct Mask {
   std::array<float, kPanel> begin;
   std::array<float, kPanel> end;
 };
 
-/// A tile of scores for a panel of rows.
+/// A tile of scores for a band of rows.
 struct Scores {
-  float* values;  ///< [key][pitch], with room for an even number of keys
+  float* values;  ///< [key][pitch], with space for an even number of keys
   Index pitch;    ///< A multiple of kLanes, or a power of two below it
   Index keys;
   Index rows;
   float scale;
   const Mask* mask;  ///< Null if all rows see all keys
-  bool rounded;      ///< The probabilities will be, to 16 bits
 };
 
 /// Scales the scores, which leaves `scale` at 1, and hides key j from row i where
@@ -63,9 +62,16 @@ constexpr Index probability_step(Index pitch, Format format) {
   return pitch < kLanes ? pitch * values_per_word(format) : pitch;
 }
 
-/// Replaces scores by probabilities in `format`, and takes them into rows `first_row` and on of
-/// the state. Row m of `state.out` is then still to be multiplied by rescale[m].
-void update_softmax(const Scores& scores, Format format, const State& state, Index first_row,
-                    float* rescale);
+/// The form in which the softmax leaves its probabilities.
+enum class Probabilities : std::uint8_t {
+  kExact,        ///< Floats
+  kToBeRounded,  ///< Floats from a quicker exp, which the caller will round to 16 bits
+  kPairs,        ///< Pairs of bfloat16
+};
+
+/// Replaces scores by probabilities, and adds them to the state's rows from `first_row` on. The
+/// caller must still multiply row m of `state.out` by rescale[m].
+template <Probabilities kForm>
+void update_softmax(const Scores& scores, const State& state, Index first_row, float* rescale);
 
 }  // namespace latenta::cpu::LATENTA_ISA

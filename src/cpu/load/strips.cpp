@@ -2,7 +2,7 @@
 
 namespace latenta::cpu::LATENTA_ISA {
 
-Source PlainRoom::copy_of(Source source, Prefetcher& shared) const {
+Source PlainBuffer::copy_of(Source source, Prefetcher& shared) const {
   const Index size = size_of(source.dtype);
   const Index skipped = source.first * size / kStrip;
   const Index strips = ceil_div((source.first + source.width) * size, kStrip) - skipped;
@@ -10,12 +10,12 @@ Source PlainRoom::copy_of(Source source, Prefetcher& shared) const {
   const Index step = kStrip + source.gap;
   Prefetcher ahead = shared;
   const Index stride = ahead.stride_for(kWorkToLoadLine);
-  std::byte* const room = bytes_;
+  std::byte* const buffer = bytes_;
   // Along the strips, as those of one row may all fall in one set of the cache.
   for (Index strip = 0; strip < strips; strip += 2) {
     const Index first = (skipped + strip) * step;
     const Index second = strip + 1 < strips ? first + step : first;
-    std::byte* to = room + strip * kStrip;
+    std::byte* to = buffer + strip * kStrip;
     for (const std::byte* row : std::span(source.rows, source.count)) {
       std::memcpy(to, row + first, kStrip);
       std::memcpy(to + kStrip, row + second, kStrip);
@@ -24,7 +24,7 @@ Source PlainRoom::copy_of(Source source, Prefetcher& shared) const {
     }
   }
   shared = ahead;
-  for (Index row = 0; row < source.count; ++row) rows_[row] = room + row * pitch;
+  for (Index row = 0; row < source.count; ++row) rows_[row] = buffer + row * pitch;
   source.rows = rows_;
   source.first -= skipped * kStrip / size;
   source.scales.offset += skipped * kStrip / size;

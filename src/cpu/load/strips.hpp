@@ -18,17 +18,24 @@ inline void copy_strips(std::byte* target, Index target_gap, const std::byte* so
     std::memcpy(target + i * (kStrip + target_gap), source + i * (kStrip + source_gap), kStrip);
 }
 
-/// Room in which a piece of a tile lies plain. It is filled just before use, so it stays in L1.
-class PlainRoom {
+/// Holds a piece of a tile as plain rows. It is filled just before use, so it stays in L1.
+class PlainBuffer {
  public:
   /// For sources of at most so many rows, and of so many bytes in all.
-  PlainRoom(Arena& arena, Index rows, Index bytes)
+  PlainBuffer(Arena& arena, Index rows, Index bytes)
       : rows_(arena.take<const std::byte*>(rows)),
         bytes_(arena.take<std::byte>(bytes + rows * 2 * kCacheLine)) {}
 
-  /// The same values with no gap, valid until the next call.
+  /// Returns the same values with no gap, which are valid until the next call.
   [[nodiscard]] Source plain(const Source& source, Prefetcher& ahead) const {
     return source.gap == 0 ? source : copy_of(source, ahead);
+  }
+
+  /// Calls the tile loader's `load_rows`, through this buffer if that cannot read the strips.
+  void load_rows(Format format, const Source& source, float* tile, Index pitch,
+                 Prefetcher& ahead) const {
+    const bool direct = source.gap == 0 || loads_rows_of_strips(format, source);
+    LATENTA_ISA::load_rows(format, direct ? source : copy_of(source, ahead), tile, pitch, ahead);
   }
 
  private:

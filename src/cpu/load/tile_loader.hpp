@@ -47,6 +47,13 @@ struct Source {
     return read<float>(scales.rows[row] + place) * unit_of(dtype);
   }
 
+  [[nodiscard]] Source with_values(Index from, Index how_many) const {
+    Source part = *this;
+    part.first += from;
+    part.width = how_many;
+    return part;
+  }
+
   [[nodiscard]] Source with_rows(Index from, Index how_many) const {
     Source part = *this;
     part.rows += from;

@@ -23,9 +23,9 @@ class PagedHeads final : public KeySource {
     const Pages v = pages_of(args_.v_cache);
     for_each_paged(args_.block_table, args_.k_cache.shape[1], sequence, keys,
                    [&](Index page, Index row, Index j) {
-                     rows.key[0][j] = k.at(page, row);
-                     rows.key[1][j] = rope.at(page, row);
-                     rows.value[j] = v.at(page, row);
+                     rows.keys.row[j] = k.at(page, row);
+                     rows.keys.rope[j] = rope.at(page, row);
+                     rows.values.row[j] = v.at(page, row);
                    });
   }
 
@@ -34,9 +34,10 @@ class PagedHeads final : public KeySource {
 };
 
 Attention attention_of(const PagedAttentionArgs& args) {
-  Attention attention = attention_by_head(args, args.seq_lens.shape[0], args.k_cache.shape[2]);
-  attention.gap = strip_gap(args.k_cache, args.nz);
-  return attention;
+  const DType dtype = args.k_cache.dtype;
+  return attention_by_head(
+      args, args.seq_lens.shape[0], args.k_cache.shape[2],
+      {.dtype = dtype, .rope_dtype = dtype, .gap = strip_gap(args.k_cache, args.nz)});
 }
 
 void run(const PagedAttentionArgs& args, const Launch& launch) {

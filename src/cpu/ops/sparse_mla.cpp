@@ -72,7 +72,8 @@ class ChosenKeys final : public KeySource {
       for (Index i = std::clamp<Index>(keys.begin, 0, chosen.unbroken), key = i; key < end; ++i) {
         const Index slot = index_at(list.indices, token, i);
         if (slot < 0) continue;
-        if (key >= keys.begin) find(slot / page_size, slot % page_size, key - keys.begin, rows);
+        if (key >= keys.begin)
+          find(slot / page_size, slot % page_size, key - keys.begin, rows.keys);
         ++key;
       }
     });
@@ -87,8 +88,8 @@ class ChosenKeys final : public KeySource {
 Attention attention_of(const SparseMlaArgs& args) {
   Attention attention = latent_attention(args, args.indices.shape[0]);
   for (const Segment& segment : args.segments) {
-    if (attention.widened && exact_dtype_of(Cache(segment.cache).format) == DType::kFloat32)
-      attention.widened = DType::kFloat32;
+    if (attention.keys.of_parts && exact_dtype_of(Cache(segment.cache).format) == DType::kFloat32)
+      attention.keys.dtype = attention.keys.rope_dtype = DType::kFloat32;
   }
   return attention;
 }

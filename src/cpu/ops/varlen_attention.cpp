@@ -24,9 +24,9 @@ class StridedKeys final : public KeySource {
       const Index stride = tensor.strides[padded ? 2 : 0] * size_of(tensor.dtype);
       for (Index j = 0; j < keys.size(); ++j) addresses[j] = first + j * stride;
     };
-    fill(args_.k, rows.key[0]);
-    fill(args_.k_rope ? *args_.k_rope : args_.k, rows.key[1]);
-    fill(args_.v, rows.value);
+    fill(args_.k, rows.keys.row);
+    fill(args_.k_rope ? *args_.k_rope : args_.k, rows.keys.rope);
+    fill(args_.v, rows.values.row);
   }
 
  private:
@@ -34,7 +34,8 @@ class StridedKeys final : public KeySource {
 };
 
 Attention attention_of(const VarlenAttentionArgs& args) {
-  return attention_by_head(args, args.cu_seqlens_q.shape[0] - 1, args.k.shape[1]);
+  return attention_by_head(args, args.cu_seqlens_q.shape[0] - 1, args.k.shape[1],
+                           {.dtype = args.k.dtype, .rope_dtype = args.k.dtype});
 }
 
 void run(const VarlenAttentionArgs& args, const Launch& launch) {

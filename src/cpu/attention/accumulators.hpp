@@ -1,0 +1,36 @@
+// An accumulator computes out[row] = rescale[row] * out[row] + probabilities[row] . values. Each
+// way to multiply them has its own type.
+#pragma once
+
+#include "cpu/attention/block.hpp"
+#include "cpu/attention/online_softmax.hpp"
+
+namespace latenta::cpu::LATENTA_ISA {
+
+/// Accumulators have no state of their own.
+class Accumulator {
+ public:
+  /// Updates the softmax with a band's scores, and leaves the probabilities for `accumulate`.
+  virtual void take_scores(const Block& block, const Band& band, const Scores& scores,
+                           const State& state) const = 0;
+
+  /// The `first` tile of a state replaces its output instead of adding to it.
+  virtual void accumulate(const Block& block, const Source& values, const State& state, bool first,
+                          Prefetcher& ahead) const = 0;
+
+ protected:
+  ~Accumulator() = default;
+};
+
+/// Whether the accumulator multiplies the probabilities where the softmax leaves them. The others
+/// rewrite them into `Block::terms`, and need a whole vector of rows for each key.
+inline bool keeps_probabilities(const BlockShape& shape) {
+  return !shape.integer_values && !on_matrix_unit(shape.value_format) &&
+         (shape.value_format == Format::kFloat || !shape.value_storage.has_codes());
+}
+
+const Accumulator& accumulator_for(const BlockShape& shape);
+
+const Accumulator& integer_accumulator();
+
+}  // namespace latenta::cpu::LATENTA_ISA

@@ -1,0 +1,113 @@
+#include "cpu/attention/tile_reader.hpp"
+
+namespace latenta::cpu::LATENTA_ISA {
+namespace {
+
+std::array<Index, kSpans> row_bytes_of(const RowShape& shape) {
+  return {shape.widths[0] * size_of(shape.storage.dtype),
+          shape.widths[1] * size_of(shape.storage.rope_dtype)};
+}
+
+/// Calls `body(cache, places, first)` for each run of rows that are stored in one cache.
+template <typename Body>
+void for_each_cache(const StoredRows& rows, Index count, const Body& body) {
+  for (Index first = 0, end = 0; first < count; first = end) {
+    while (end < count && rows.cache[end] == rows.cache[first]) ++end;
+    body(*rows.cache[first], std::span(rows.place).subspan(first, end - first), first);
+  }
+}
+
+}  // namespace
+
+void PlainRows::prefetch(const StoredRows& rows, Index count, PrefetchList& list) const {
+  const auto [bytes, rope_bytes] = row_bytes_of(shape);
+  // A row's rope may follow its other channels, with at most its scales between them.
+  const auto between = reinterpret_cast<std::uintptr_t>(rows.rope[0]) -
+                       reinterpret_cast<std::uintptr_t>(rows.row[0]) - bytes;
+  if (between < kCacheLine) {
+    return list.add_each(std::span(rows.row).first(count),
+                         bytes + static_cast<Index>(between) + rope_bytes);
+  }
+  list.add_each(std::span(rows.scale).first(count), shape.storage.has_codes() ? 4 : 0);
+  list.add_each(std::span(rows.row).first(count), bytes);
+  list.add_each(std::span(rows.rope).first(count), rope_bytes);
+}
+
+void PlainRows::load(const StoredRows& rows, Index count, Spans& spans) const {
+  const Storage& storage = shape.storage;
+  RowScales scales = storage.scales;
+  scales.rows = storage.has_codes() ? rows.scale.data() : nullptr;
+  spans[0] = {storage.dtype, rows.row.data(), count, 0, shape.widths[0], scales, storage.gap};
+  spans[1] = {storage.rope_dtype, rows.rope.data(), count, 0, shape.widths[1], {}, storage.gap};
+}
+
+void StripRows::prefetch(const StoredRows& rows, Index count, PrefetchList& list) const {
+  const auto [bytes, rope_bytes] = row_bytes_of(shape);
+  list.add_each(std::span(rows.scale).first(count), shape.storage.has_codes() ? 4 : 0);
+  prefetch_strips(std::span(rows.row).first(count), bytes, shape.storage.gap, list);
+  prefetch_strips(std::span(rows.rope).first(count), rope_bytes, shape.storage.gap, list);
+}
+
+// The pitch is an odd number of cache lines, so that the rows fall in different sets.
+PartRows::PartRows(Arena& arena, const RowShape& shape)
+    : shape_(shape),
+      pitch_((ceil_div(row_bytes_of(shape)[0] + row_bytes_of(shape)[1], kCacheLine) | 1) *
+             kCacheLine),
+      widened_(arena.take<std::byte>(shape.tile * pitch_)),
+      starts_(arena.take<const std::byte*>(kSpans * shape.tile)) {}
+
+Channels PartRows::channels_of(const StoredRows& rows) const {
+  return {{rows.first_channel, rows.first_channel + shape_.widths[0]},
+          {rows.first_rope_channel, rows.first_rope_channel + shape_.widths[1]}};
+}
+
+void PartRows::prefetch(const StoredRows& rows, Index count, PrefetchList& list) const {
+  for_each_cache(rows, count, [&](const Cache& cache, auto places, Index /*first*/) {
+    prefetch_parts(cache, places, list, channels_of(rows));
+  });
+}
+
+void PartRows::load(const StoredRows& rows, Index count, Spans& spans) const {
+  const DType dtype = shape_.storage.dtype;
+  const std::array first_row{widened_, widened_ + row_bytes_of(shape_)[0]};
+  for_each_cache(rows, count, [&](const Cache& cache, auto places, Index first) {
+    const Index skipped = first * pitch_;
+    read_parts(cache, places, {dtype, first_row[0] + skipped, first_row[1] + skipped, pitch_},
+               channels_of(rows));
+  });
+  for (int span = 0; span < kSpans; ++span) {
+    const std::byte** starts = starts_ + span * shape_.tile;
+    for (Index j = 0; j < count; ++j) starts[j] = first_row[span] + j * pitch_;
+    spans[span] = {dtype, starts, count, 0, shape_.widths[span]};
+  }
+}
+
+TileReader::TileReader(Arena& arena, const BlockShape& shape, bool separate_values)
+    : keys_(rows_for(arena, {shape.key_storage, shape.key_widths, shape.keys})),
+      values_(separate_values
+                  ? rows_for(arena, {shape.value_storage, {shape.value_width, 0}, shape.keys})
+                  : SharedRows{}),
+      value_width_(shape.value_width) {}
+
+TileReader::Rows TileReader::rows_for(Arena& arena, const RowShape& shape) {
+  if (shape.storage.of_parts) return PartRows(arena, shape);
+  if (shape.storage.gap > 0) return StripRows{{shape}};
+  return PlainRows{shape};
+}
+
+void TileReader::prefetch(const KeyRows& rows, Index count, PrefetchList& list) const {
+  std::visit([&](const auto& keys) { keys.prefetch(rows.keys, count, list); }, keys_);
+  // A caller may pass a view of its keys as the values.
+  if (rows.values.row[0] != nullptr && rows.values.row[0] == rows.keys.row[0]) return;
+  std::visit([&](const auto& values) { values.prefetch(rows.values, count, list); }, values_);
+}
+
+Tile TileReader::load(const KeyRows& rows, Range keys) const {
+  Spans of_keys{};
+  std::visit([&](const auto& own) { own.load(rows.keys, keys.size(), of_keys); }, keys_);
+  Spans of_values = of_keys;
+  std::visit([&](const auto& own) { own.load(rows.values, keys.size(), of_values); }, values_);
+  return {keys, of_keys, of_values[0].with_values(0, value_width_)};
+}
+
+}  // namespace latenta::cpu::LATENTA_ISA

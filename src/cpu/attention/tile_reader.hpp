@@ -1,0 +1,73 @@
+// Prefetches the stored rows of a tile, and then hands them to a block. Each way to store rows has
+// its own type.
+#pragma once
+
+#include <variant>
+
+#include "cpu/attention/block.hpp"
+
+namespace latenta::cpu::LATENTA_ISA {
+
+/// The keys, or the values, of a call. Values have no rope.
+struct RowShape {
+  Storage storage;
+  std::array<Index, kSpans> widths;
+  Index tile;  ///< Rows
+};
+
+/// Rows that the block reads where they are stored.
+struct PlainRows {
+  void prefetch(const StoredRows& rows, Index count, PrefetchList& list) const;
+  void load(const StoredRows& rows, Index count, Spans& spans) const;
+
+  RowShape shape;
+};
+
+/// The same in the NZ layout.
+struct StripRows : PlainRows {
+  void prefetch(const StoredRows& rows, Index count, PrefetchList& list) const;
+};
+
+/// Rows that are made of parts. They are widened into a buffer, one head's channels at a time.
+class PartRows {
+ public:
+  PartRows(Arena& arena, const RowShape& shape);
+
+  void prefetch(const StoredRows& rows, Index count, PrefetchList& list) const;
+  void load(const StoredRows& rows, Index count, Spans& spans) const;
+
+ private:
+  [[nodiscard]] Channels channels_of(const StoredRows& rows) const;
+
+  RowShape shape_;
+  Index pitch_;
+  std::byte* widened_;
+  const std::byte** starts_;  ///< [span][row]
+};
+
+/// Values that are the keys' own channels, and so need nothing more.
+struct SharedRows {
+  void prefetch(const StoredRows& /*rows*/, Index /*count*/, PrefetchList& /*list*/) const {}
+  void load(const StoredRows& /*rows*/, Index /*count*/, Spans& /*spans*/) const {}
+};
+
+class TileReader {
+ public:
+  TileReader(Arena& arena, const BlockShape& shape, bool separate_values);
+
+  void prefetch(const KeyRows& rows, Index count, PrefetchList& list) const;
+
+  /// The tile is valid until `rows` change or this is called again.
+  [[nodiscard]] Tile load(const KeyRows& rows, Range keys) const;
+
+ private:
+  using Rows = std::variant<SharedRows, PlainRows, StripRows, PartRows>;
+
+  static Rows rows_for(Arena& arena, const RowShape& shape);
+
+  Rows keys_;
+  Rows values_;
+  Index value_width_;
+};
+
+}  // namespace latenta::cpu::LATENTA_ISA
