@@ -31,7 +31,7 @@ latenta::Layer random_layer(Tensors& tensors) {
                 .rope = tensors.filled({2, kPageSize, kRope})}};
 }
 
-/// Adds `count` rows of `hidden`, from `first` on, to a sequence that lies on pages 0 and 1.
+/// Adds `count` rows of `hidden`, from `first` on, to a sequence that is stored on pages 0 and 1.
 TensorView extend(Tensors& tensors, const latenta::Layer& layer, const TensorView& hidden,
                   Index first, Index count) {
   // Once a step, for all layers:
