@@ -7,11 +7,12 @@ theme:
 
 nav:
   - index.md
-  - Learn: [concepts.md, tutorial.md]
+  - Start: [wheels.md, concepts.md, tutorial.md]
   - Run a model: [transformers.md, models.md, serving.md, conversion.md, vllm.md]
   - Build an engine:
       - layer.md
       - operators.md
+      - embedding.md
       - cpp.md
       - quantisation.md
       - sparse.md
@@ -20,7 +21,8 @@ nav:
       - flash-mla.md
       - ascend.md
   - Hardware: [backends.md, cuda.md, triton.md, benchmarks.md]
-  - Reference: [api.md, wheels.md, environment.md, compatibility.md, architecture.md]
+  - Reference: [api.md, environment.md, compatibility.md]
+  - For contributors: [architecture.md, cuda-kernels.md, triton-kernels.md, maintaining.md]
 
 validation:
   omitted_files: warn
@@ -28,9 +30,8 @@ validation:
   anchors: warn
 
 markdown_extensions:
+  - pymdownx.highlight
   - pymdownx.superfences
-  - pymdownx.snippets:
-      check_paths: true
   - toc:
       permalink: true
 

@@ -8,28 +8,29 @@ PAGE = """\
 # Models
 
 [`latenta.enable`](transformers.md) takes these model types of transformers 5.27, and any model
-that has one of them inside. Each is tested against its own code there, on a small seeded model;
-deepseek_v3 also on a [converted](conversion.md) trained one. No published checkpoint of these
-types has been run.
+that contains one of them. Each type is tested against its own code in transformers, on a small
+model with seeded weights. deepseek_v3 is also tested on a [converted](conversion.md) trained model.
+No published checkpoint of these types has been run.
 
-`python tools/list_models.py > docs/models.md` writes this page.
+<!-- `python tools/list_models.py > docs/models.md` writes this page. -->
 
 ## MLA
 
-[deepseek_v4](deepseek-v4.md) has a layer of its own. The others are
-[settings](layer.md#variations) of one layer.
+[deepseek_v4](deepseek-v4.md) has its own layer. All other types run on one layer, with the
+[variations](layer.md#variations) in the second column.
 
 | Model type | Beyond DeepSeek-V3's layer | `generate_batch` | Vision tower |
 |---|---|---|---|
 {mla}
 
-transformers lacks kimi_k2. After `import latenta`, its `from_pretrained` loads such a checkpoint
-as deepseek_v3, without `trust_remote_code`. The commands run no checkpoint's own code, so they need
-a tokenizer that transformers can read, such as a `tokenizer.json`.
+transformers has no kimi_k2 type. After `import latenta`, its `from_pretrained` loads such a
+checkpoint as deepseek_v3, without `trust_remote_code`. latenta's commands never run a checkpoint's
+own code, so they need a tokenizer that transformers can read, such as a `tokenizer.json`.
 
 ## M-RoPE
 
-All run their vision towers on latenta too, as do {towers}.
+All of these types also run their vision towers on latenta. So do
+{towers}.
 
 | Model type | Beyond Qwen2-VL's text attention |
 |---|---|

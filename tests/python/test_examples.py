@@ -49,6 +49,14 @@ def test_the_python_in_the_docs_runs(page, kernels):
     assert kernels
 
 
+def test_the_excerpts_in_the_docs_are_those_of_their_files():
+    pages = "".join(x.read_text() for x in (ROOT / "docs").glob("*.md"))
+    excerpts = re.findall(r'```\w+ title="(.*?)"\n(.*?)```', pages, re.DOTALL)
+    assert excerpts
+    for path, code in excerpts:
+        assert code in (ROOT / path).read_text()
+
+
 def test_the_reference_has_each_public_name_and_variable():
     listed = set(
         re.findall(
