@@ -1,7 +1,7 @@
 include(${PROJECT_SOURCE_DIR}/cmake/nanobind.cmake)
 
 nanobind_add_module(_native NB_DOMAIN latenta NB_SUPPRESS_WARNINGS NOSTRIP STABLE_ABI
-  compressed.cpp fields.cpp layer.cpp module.cpp operators.cpp tensor_caster.cpp)
+  layer.cpp module.cpp operators.cpp reader.cpp resources.cpp shortcut.cpp tensor_caster.cpp)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(_native PRIVATE ${LATENTA_WARNINGS})
 target_link_libraries(_native PRIVATE latenta)

@@ -1,10 +1,15 @@
 // latenta._native: tensors in, views out, exceptions translated.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "core/instruction_sets.hpp"
 #include "core/scoped_value.hpp"
 #include "cpu/probe.hpp"
-#include "fields.hpp"
+#include "operators.hpp"
+#include "shortcut.hpp"
+#include "tensor_caster.hpp"
 
 namespace latenta::bindings {
 namespace {
@@ -31,41 +36,16 @@ void sample(const TensorView& view, int axis, const std::byte* first, const Visi
     sample(view, axis + 1, first + i * view.strides.at(axis) * size_of(view.dtype), visit);
 }
 
-/// Whether each argument is a plain value, or a tensor that is no more than its memory, on the CPU.
-/// A tuple holds numbers alone. This runs at every call, where Python would take as long as a
-/// kernel.
-bool are_plain(nb::handle args, nb::handle tensor, nb::handle parameter, bool gradients) {
-  static const std::array kNames{PyUnicode_InternFromString("is_cpu"),
-                                 PyUnicode_InternFromString("is_neg"),
-                                 PyUnicode_InternFromString("requires_grad")};
-  const auto member = [](nb::handle arg, std::size_t i) { return nb::getattr(arg, kNames.at(i)); };
-  for (const nb::handle arg : args) {
-    PyObject* const object = arg.ptr();
-    if (arg.type().is(tensor) || arg.type().is(parameter)) {
-      if (!member(arg, 0).is(Py_True) || member(arg, 1)().is(Py_True) ||
-          (gradients && member(arg, 2).is(Py_True)))
-        return false;
-    } else if (PyList_CheckExact(object)) {
-      if (!are_plain(arg, tensor, parameter, gradients)) return false;
-    } else if (!(arg.is_none() || PyBool_Check(object) || PyLong_CheckExact(object) ||
-                 PyFloat_CheckExact(object) || PyUnicode_CheckExact(object) ||
-                 PyTuple_CheckExact(object))) {
-      return false;
-    }
-  }
-  return true;
-}
-
-void define(nb::module_& module) {
+void define_all(nb::module_& module) {
   PyObject* wrong_kernel =
       PyErr_NewException("latenta._native.WrongKernelError", PyExc_RuntimeError, nullptr);
   module.attr("WrongKernelError") = nb::handle(wrong_kernel);
   nb::register_exception_translator(translate, wrong_kernel);
 
-  module.attr("schemas") = nb::dict();
+  module.attr("operators") = nb::list();
   define_operators(module);
-  define_layer(module);
-  define_compressed(module);
+  define_layers(module);
+  define_shortcut(module);
 
   // Error flags live as long as the process, since a captured graph may point to them.
   nb::set_leak_warnings(false);
@@ -86,7 +66,6 @@ void define(nb::module_& module) {
     return nb::bytes(bytes.data(), bytes.size());
   });
 
-  module.def("are_plain", are_plain);
   module.def("version", version);
   module.def("compiler", compiler);
   module.def("active_isa", active_isa);
@@ -114,4 +93,4 @@ void define(nb::module_& module) {
 }  // namespace
 }  // namespace latenta::bindings
 
-NB_MODULE(_native, module) { latenta::bindings::define(module); }
+NB_MODULE(_native, module) { latenta::bindings::define_all(module); }

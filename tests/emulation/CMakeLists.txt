@@ -6,7 +6,7 @@ endif()
 include(${PROJECT_SOURCE_DIR}/cmake/nanobind.cmake)
 
 set(caster ${PROJECT_SOURCE_DIR}/bindings/tensor_caster.cpp)
-set(bindings compressed.cpp fields.cpp layer.cpp module.cpp operators.cpp)
+set(bindings layer.cpp module.cpp operators.cpp reader.cpp resources.cpp shortcut.cpp)
 list(TRANSFORM bindings PREPEND ${PROJECT_SOURCE_DIR}/bindings/)
 nanobind_add_module(emulated NB_DOMAIN latenta NB_SUPPRESS_WARNINGS NOSTRIP NOMINSIZE
   ${LATENTA_CUDA_SOURCES}

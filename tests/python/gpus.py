@@ -13,6 +13,7 @@ from hypothesis import assume, currently_in_test_context
 
 import latenta
 from latenta.backends import choice, interface, native
+from latenta.backends.flattening import with_tensors
 from latenta.backends.in_python import triton_backend
 
 BACKENDS = ("cuda", "triton", "pytorch")
@@ -48,14 +49,10 @@ def emulated():
 def _through_gpu(function):
     """Copies whole storages there and back, which keeps strides, aliases and surroundings."""
 
-    def call(*args):
+    def call(**given):
         copies = {}
 
         def moved(arg):
-            if isinstance(arg, list):
-                return [moved(each) for each in arg]
-            if not isinstance(arg, torch.Tensor):
-                return arg
             storage = arg.untyped_storage()
             if storage.data_ptr() not in copies:
                 copies[storage.data_ptr()] = storage, storage.cuda()
@@ -64,7 +61,7 @@ def _through_gpu(function):
                 copies[storage.data_ptr()][1], arg.storage_offset(), arg.shape, arg.stride()
             )
 
-        function(*map(moved, args))
+        function(**with_tensors(given, moved))
         for storage, copy in copies.values():
             storage.copy_(copy)
 
@@ -77,10 +74,13 @@ def mirrored(monkeypatch):
         pytest.skip(reason)
     for name, function in native.NATIVE.items():
 
-        def on_gpu(_, *args, function=function):
-            function(native.gpu_resources(torch.cuda.current_device()), *args)
+        def on_gpu(function=function, /, **call):
+            function(native.gpu_resources(torch.cuda.current_device()), call)
 
-        monkeypatch.setitem(native.NATIVE, name, _through_gpu(on_gpu))
+        def mirror(_, call, run=_through_gpu(on_gpu)):  # noqa: B008
+            run(**call)
+
+        monkeypatch.setitem(native.NATIVE, name, mirror)
     yield
 
 

@@ -11,18 +11,16 @@ from openai import APIConnectionError, DefaultHttpxClient, OpenAI
 # The model runs in a process of the server's, which imports this script again.
 SCRIPT = """
 import os, sys, time
-from latenta._core.library import argument_names
 from latenta.backends.native import NATIVE
 from latenta.cli import main
 
 native = NATIVE["mla_layer"]
 
-def noted(resources, *args):
-    native(resources, *args)
-    given = dict(zip(argument_names("mla_layer"), args))
+def noted(resources, given):
+    native(resources, given)
     if given.get("lengths") is None:  # A decode step
         with open(sys.argv[1], "a") as file:
-            print(len(given["seq_lens"]), file=file)
+            print(len(given["step"]["seq_lens"]), file=file)
         if os.path.exists("slow"):
             time.sleep(0.02)
         if os.path.exists("broken"):

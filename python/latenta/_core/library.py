@@ -1,7 +1,6 @@
 """The namespace `torch.ops.latenta`, and the native module behind most of it."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -12,18 +11,9 @@ if TYPE_CHECKING:
 else:  # After PyTorch, so that the kernels find its OpenMP runtime and share its threads.
     extension = import_module("latenta._native")
 
-__all__ = ["argument_names", "by_name", "extension", "library", "register_in_python"]
+__all__ = ["extension", "library", "register_in_python"]
 
 library = torch.library.Library("latenta", "DEF")
-
-
-@cache
-def argument_names(op: str) -> tuple[str, ...]:
-    return tuple(x.name for x in getattr(torch.ops.latenta, op).default._schema.arguments)
-
-
-def by_name(op: str, args: Sequence[Any]) -> dict[str, Any]:
-    return dict(zip(argument_names(op), args, strict=True))
 
 
 def register_in_python(

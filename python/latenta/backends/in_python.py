@@ -5,15 +5,13 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from latenta._core.library import by_name
 from latenta.backends import interface, native, pytorch
-from latenta.backends.segments import attend_to_segments, has_segments
-from latenta.cache.parts import has_parts
+from latenta.backends.flattening import Call
+from latenta.backends.segments import attend_to_segments
 
 
 @cache
@@ -43,19 +41,19 @@ class PyTorch:
     def takes_operator(self, op: str) -> bool:
         return op in self.operators
 
-    def function_for(self, op: str, args: Sequence[Any]) -> Callable[..., None]:
+    def function_for(self, op: str, call: Call) -> Callable[..., None]:
         return self.operators[op]
 
-    def check(self, op: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
-        native.check(op, args, tensors)
+    def check(self, op: str, call: Call, tensors: Sequence[Tensor]) -> None:
+        native.check(op, call, tensors)
 
-    def run(self, op: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
-        self.check(op, args, tensors)
-        if has_segments(op, args):
-            attend_to_segments(op, args)
+    def run(self, op: str, call: Call, tensors: Sequence[Tensor]) -> None:
+        self.check(op, call, tensors)
+        if call.get("segments"):
+            attend_to_segments(op, call)
             return
         with torch.autocast(tensors[0].device.type, enabled=False):
-            self.function_for(op, args)(*args)
+            self.function_for(op, call)(**call)
         if interface.on_launch is not None:
             interface.on_launch(op)
 
@@ -71,12 +69,12 @@ class Triton(PyTorch):
     def takes_device(self, kind: str) -> bool:
         return kind in ("cuda", "rocm") or (kind == "npu" and _has_ascend_triton())
 
-    def function_for(self, op: str, args: Sequence[Any]) -> Callable[..., None]:
-        is_of_parts = has_parts(by_name(op, args).get("entry"))
+    def function_for(self, op: str, call: Call) -> Callable[..., None]:
+        is_of_parts = "cache" in call and call["cache"].parts
         return (pytorch.OPERATORS if is_of_parts else self.operators)[op]
 
-    def check(self, op: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
-        super().check(op, args, tensors)
+    def check(self, op: str, call: Call, tensors: Sequence[Tensor]) -> None:
+        super().check(op, call, tensors)
         if not (tensors[0].device.type in ("cuda", "npu") or triton_backend().launch.INTERPRETED):
             raise ValueError(
                 f"{op}: the tensors must be on a GPU or an NPU, since LATENTA_BACKEND asks for "
@@ -98,7 +96,7 @@ class Composed:
     def takes_operator(self, op: str) -> bool:
         return op in self.operators
 
-    def run(self, op: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
-        native.check(op, args, tensors)
+    def run(self, op: str, call: Call, tensors: Sequence[Tensor]) -> None:
+        native.check(op, call, tensors)
         with torch.autocast(tensors[0].device.type, enabled=False):
-            self.operators[op](*args)
+            self.operators[op](**call)

@@ -17,8 +17,8 @@ class Backend(Protocol):
 
     def takes_operator(self, op: str) -> bool: ...
 
-    def run(self, op: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
-        """`args` are all those of the operator's schema, and `tensors` the tensors among them."""
+    def run(self, op: str, call: dict[str, Any], tensors: Sequence[Tensor]) -> None:
+        """`call` has the members of the operator's C++ struct, and `tensors` all its tensors."""
 
 
 def kind_of(device: torch.device) -> str:

@@ -14,8 +14,8 @@ from latenta._core.library import extension
 from latenta.backends import interface
 from latenta.backends.flags import error_flags
 
-# The function behind each operator. It takes resources, and then the schema's arguments.
-NATIVE: dict[str, Callable[..., None]] = {op: getattr(extension, op) for op in extension.schemas}
+# The function behind each operator. It takes resources and a call.
+NATIVE: dict[str, Callable[..., None]] = {op: getattr(extension, op) for op in extension.operators}
 
 CUBLAS_WORKSPACE = 32 << 20  # What NVIDIA advises from Hopper on
 
@@ -66,17 +66,17 @@ def _bytes_at(tensors: Sequence[Tensor], address: int, size: int) -> Tensor:
     return view.set_(storage, address - storage.data_ptr(), (size,), (1,)).cpu()
 
 
-def check(op: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
+def check(op: str, call: dict[str, Any], tensors: Sequence[Tensor]) -> None:
     """Raises what a native call would, and runs nothing."""
     lead = tensors[0]
     readable = lead.is_cpu or (lead.is_cuda and not torch.cuda.is_current_stream_capturing())
-    NATIVE[op]((partial(_bytes_at, tensors) if readable else None,), *args)
+    NATIVE[op](partial(_bytes_at, tensors) if readable else None, call)
 
 
-def run_portable(op: str, args: Sequence[Any]) -> None:
+def run_portable(op: str, call: dict[str, Any]) -> None:
     """On CPU tensors, whichever back end and instruction set are chosen. Nothing watches it."""
     resources = _allocate_on_cpu, torch.get_num_threads(), None, None
-    extension.with_portable_kernels(lambda: getattr(extension, op)(resources, *args))
+    extension.with_portable_kernels(lambda: getattr(extension, op)(resources, call))
 
 
 class Native:
@@ -89,6 +89,6 @@ class Native:
     def takes_operator(self, op: str) -> bool:
         return True
 
-    def run(self, op: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
+    def run(self, op: str, call: dict[str, Any], tensors: Sequence[Tensor]) -> None:
         gpu = next((x.get_device() for x in tensors if x.is_cuda), None)
-        NATIVE[op](cpu_resources() if gpu is None else gpu_resources(gpu), *args)
+        NATIVE[op](cpu_resources() if gpu is None else gpu_resources(gpu), call)

@@ -1,44 +1,28 @@
 """Further segments of keys outside the native library: a float32 state for each, and one merge."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 
-from latenta._core.library import argument_names, by_name
+from latenta.backends.flattening import Call
 
-_TENSORS = (
-    *("cache_latent", "cache_rope", "cache_scale", "static_scale"),
-    *("indices", "counts", "block_table", "seq_lens", "cu_seqlens_q"),
-)
+_SHARED = "q_latent", "q_rope", "scale", "round_probabilities", "batch_invariant"
 
 
-def has_segments(op: str, args: Sequence[Any]) -> bool:
-    return op in ("mla_decode", "sparse_mla") and bool(by_name(op, args)["segment_tensors"])
+def attend_to_segments(op: str, given: Call) -> None:
+    from latenta.backends.dispatch import ENTRIES
 
-
-def attend_to_segments(op: str, args: Sequence[Any]) -> None:
-    given = by_name(op, args)
-    tensors, numbers = given["segment_tensors"], given["segment_numbers"]
-    first = given | dict.fromkeys(("segment_tensors", "segment_numbers", "sink"))
-    calls = [(op, first)]
-    for i in range(len(tensors) // len(_TENSORS)):
-        own = dict(zip(_TENSORS, tensors[i * len(_TENSORS) :], strict=False))
-        causal, window, count, *numbers = numbers
-        entry, numbers = numbers[:count], numbers[count:]
-        own |= {
-            "causal": bool(causal),
-            "window": window or None,
-        }
-        own |= dict.fromkeys(("visible", "first_visible", "hide"))
-        own |= {"entry": entry or None, "integer_products": False}
-        calls.append(("mla_decode" if own["indices"] is None else "sparse_mla", first | own))
-
+    calls = [(op, given | {"segments": (), "sink": None})]
+    for segment in given["segments"]:
+        own = {x: given[x] for x in _SHARED} | segment._asdict() | {"sink": None}
+        if segment.indices is None:
+            own |= dict.fromkeys(("visible", "first_visible", "hide", "q_scale"))
+        else:
+            own |= {"causal": None, "max_logits": None}
+        calls.append(("mla_decode" if segment.indices is None else "sparse_mla", own))
     outs, lses = (
         [given[name].new_empty(given[name].shape, dtype=torch.float32) for _ in calls]
         for name in ("out", "lse")
     )
     for (name, call), out, lse in zip(calls, outs, lses, strict=True):
-        named = call | {"out": out, "lse": lse}
-        getattr(torch.ops.latenta, name)(*map(named.get, argument_names(name)))
-    torch.ops.latenta.merge_states(outs, lses, given["out"], given["lse"], given["sink"])
+        ENTRIES[name]((out, lse), **call | {"out": out, "lse": lse})
+    results = {x: given[x] for x in ("out", "lse")}
+    ENTRIES["merge_states"](results.values(), outs=outs, lses=lses, sink=given["sink"], **results)

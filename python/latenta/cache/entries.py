@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,18 +11,6 @@ from latenta._core.arguments import require, require_choice, require_size, requi
 
 QUANTS = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 GROUP_SIZE = 128
-
-# As latenta::DType counts them.
-DTYPE_NUMBERS = {
-    torch.float32: 0,
-    torch.bfloat16: 1,
-    torch.float16: 2,
-    torch.int8: 7,
-    torch.float8_e4m3fn: 11,
-    torch.float8_e8m0fnu: 12,
-    torch.float4_e2m1fn_x2: 13,
-}
-NUMBERED_DTYPES = {number: dtype for dtype, number in DTYPE_NUMBERS.items()}
 
 
 def stored_dtype(op: str, name: str, quant: object) -> torch.dtype:
@@ -96,18 +83,6 @@ class EntryLayout(NamedTuple):
         if self.planar:
             return self.latent_dim + 4 * self.groups
         return _round_up(self.rope_offset + self.rope_dim * self.dtype.itemsize, 16)
-
-    def numbers(self) -> list[int]:
-        """As the registered operators take it."""
-        stored, latent_dim, groups, dtype, rope_dim, planar = self
-        number = DTYPE_NUMBERS
-        return [number[stored], latent_dim, groups, number[dtype], rope_dim, int(planar)]
-
-    @classmethod
-    def from_numbers(cls, numbers: Sequence[int]) -> EntryLayout:
-        dtypes = NUMBERED_DTYPES
-        stored, latent_dim, groups, dtype, rope_dim, planar = numbers
-        return cls(dtypes[stored], latent_dim, groups, dtypes[dtype], rope_dim, bool(planar))
 
     def views(self, entries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The latent, rope and scales of `entries` [..., size]."""

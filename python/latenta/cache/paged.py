@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,15 +32,8 @@ from latenta.cache.entries import (
     refuse_labelled,
     stored_dtype,
 )
-from latenta.cache.nz import STRIP, by_strip, check_strips
-from latenta.cache.parts import RowPart, check_parts, numbers_of, parts_named
-
-
-class Operands(NamedTuple):
-    """A cache as the registered operators take it."""
-
-    parts: tuple[Tensor, Tensor | None]
-    scales: tuple[Any, ...]  # cache_scale, static_scale and entry; with the last, parts are bytes
+from latenta.cache.nz import by_strip, check_strips
+from latenta.cache.parts import RowPart, check_parts, parts_named
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,7 +61,6 @@ class LatentCache:
     nz: bool = False
     # The bytes of which all three are views. torch.compile cannot write through such views.
     _entries: tuple[Tensor, EntryLayout] | None = field(default=None, init=False)
-    _numbers: tuple[int, ...] = field(default=(), init=False)  # Of `parts`, worked out once
 
     def __post_init__(self) -> None:
         latent, rope = self.latent, self.rope
@@ -94,8 +85,6 @@ class LatentCache:
                 "LatentCache: latent and rope must have shapes [pages, page_size, C] and "
                 f"[pages, page_size, R], got {list(latent.shape)} and {list(rope.shape)}"
             )
-        if self.parts:
-            object.__setattr__(self, "_numbers", tuple(numbers_of(self.parts)))
         if self.nz:
             self._check_nz()
         if quantised:
@@ -331,24 +320,6 @@ class LatentCache:
     def quant(self) -> str | None:
         return next((name for name, dtype in QUANTS.items() if dtype == self.latent.dtype), None)
 
-    def operands(self) -> Operands:
-        if self._entries is not None:
-            entries, layout = self._entries
-            return Operands((entries, None), (None, None, layout.numbers()))
-        parts = self.latent, self.rope
-        if torch.compiler.is_compiling():  # Inductor loses the open sizes of written views.
-            for size in (*self.latent.shape[1:], *self.rope.shape[1:]):
-                operator.index(size)
-        entry = [STRIP] if self.nz else None
-        if self.scale is None:
-            return Operands(
-                parts, (None, None, entry or self._numbers or numbers_of(self.parts) or None)
-            )
-        if self.static_scale:
-            scale = self.scale.expand(*self.latent.shape[:2], self.groups)
-            return Operands(parts, (None, scale, entry))
-        return Operands(parts, (self.scale, None, entry))
-
     def rows(self) -> tuple[Tensor, Tensor]:
         """Views of latent and rope that a page and a row index. In NZ, a row has two axes."""
         if self.nz:
@@ -393,6 +364,20 @@ class LatentCache:
             + (", nz=True" if self.nz else "")
             + (")" if self.quant is None else f", quant={self.quant!r})")
         )
+
+
+def buffers_of(cache: LatentCache) -> tuple[Tensor | None, ...]:
+    """Returns the tensors that a write to the cache changes."""
+    if cache._entries is not None:
+        return cache._entries[:1]
+    return cache.latent, cache.rope, None if cache.static_scale else cache.scale
+
+
+def scales_by_row(cache: LatentCache) -> Tensor | None:
+    """Returns the scales as [pages, page_size, groups], also where they are static."""
+    if cache.scale is None or not cache.static_scale:
+        return cache.scale
+    return cache.scale.expand(cache.pages, cache.page_size, cache.groups)
 
 
 def versioned_zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:

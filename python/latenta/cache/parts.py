@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from latenta._core.arguments import require, require_items, require_size
-from latenta.cache.entries import DTYPE_NUMBERS, NUMBERED_DTYPES
+from latenta._core.arguments import VALUE_DTYPES, require, require_items, require_size
 
 E4M3, E8M0, E2M1 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
-_NUMBERS_EACH = 12
+_STORED = *VALUE_DTYPES, torch.int8, E4M3, E8M0, E2M1
 
 
 class BytePlace(NamedTuple):
@@ -91,27 +90,5 @@ def _check_member(op: str, name: str, value: object, kind: type) -> None:
         require_size(op, 0, **{f"{name}.{x}": n for x, n in value._asdict().items()})
     if kind is int:
         require_size(op, 0, **{name: value})
-    if kind is torch.dtype and value not in DTYPE_NUMBERS:
+    if kind is torch.dtype and value not in _STORED:
         raise TypeError(f"{op}: {name} must be a dtype that a cache can hold, got {value}")
-
-
-def numbers_of(parts: Sequence[RowPart]) -> list[int]:
-    """As the registered operators take them, in their argument `entry`."""
-    numbers: list[int] = []
-    for x in parts:
-        numbers += x.width, DTYPE_NUMBERS[x.storage], *x.codes, x.groups, DTYPE_NUMBERS[x.scale]
-        numbers += *x.scales, x.scale_interleave, int(x.is_rope)
-    return numbers
-
-
-def has_parts(entry: Sequence[int] | None) -> bool:
-    return entry is not None and len(entry) >= _NUMBERS_EACH
-
-
-def parts_from(entry: Sequence[int]) -> tuple[RowPart, ...]:
-    def part(n: Sequence[int]) -> RowPart:
-        codes = NUMBERED_DTYPES[n[1]], BytePlace(*n[2:5])
-        scales = NUMBERED_DTYPES[n[6]], BytePlace(*n[7:10])
-        return RowPart(n[0], *codes, n[5], *scales, n[10], bool(n[11]))
-
-    return tuple(part(entry[i:]) for i in range(0, len(entry), _NUMBERS_EACH))

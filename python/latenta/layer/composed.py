@@ -2,53 +2,65 @@
 
 from typing import Any
 
-from latenta._core.library import by_name
-from latenta.backends.operands import cache_in
+from torch import Tensor
+
 from latenta.layer.batch import Batch
 from latenta.layer.heads import HeadWeights, gated, scaled
 from latenta.layer.indexer import Indexer, Keys
-from latenta.layer.operands import fp8_heads_of, parts_of, sink_of, weights_of
 from latenta.layer.options import Options
 from latenta.layer.paths import Paths
 from latenta.layer.unfused import preprocess_unfused
 from latenta.ops.preprocess import mla_preprocess
 from latenta.ops.project import project
+from latenta.weights.fp8_heads import Fp8Heads
 from latenta.weights.mla import UNFUSED, MLAWeights
 
+Members = dict[str, Any]
 
-def _paths(weights: MLAWeights | HeadWeights, parts: Any, given: dict[str, Any]) -> Paths:
-    cache, seq_lens, lengths = cache_in(given, "cache_"), given["seq_lens"], given["lengths"]
+
+def _paths(
+    weights: MLAWeights | HeadWeights,
+    layer: Members,
+    step: Members,
+    lengths: list[int] | None = None,
+    new_tokens: list[int] | None = None,
+    fp8_heads: Members | None = None,
+) -> Paths:
+    cache, seq_lens = layer["cache"], step["seq_lens"]
     batch = Batch(
-        **{x: given[x] for x in ("slots", "seq_lens", "cu_seqlens_q", "block_table", "causal")},
-        positions=given.get("positions", given["slots"]),
+        **{x: step[x] for x in ("slots", "seq_lens", "cu_seqlens_q", "block_table", "causal")},
+        positions=step.get("positions", step["slots"]),
         query_scale=None,
         page_size=cache.page_size,
-        new_tokens=tuple(given["new_tokens"] or ()),
+        new_tokens=tuple(new_tokens or ()),
         lengths=tuple(seq_lens.tolist() if seq_lens.is_cpu else lengths or ()),
         decode_only=lengths is None,
         pages_needed=0,
-        selections={given["top_k"]: given["selection"]},
+        selections={weights.top_k or 0: step["selection"]},
     )
-    switches = {name: given[name] for name in Options().switches}
-    options = Options(given["context_chunk"], fp8_heads=fp8_heads_of(parts), **switches)
+    options = Options(**layer["options"])
+    if fp8_heads is not None:
+        pairs = ((fp8_heads[x], fp8_heads[f"{x}_scale"]) for x in ("w_uk", "w_uv"))
+        options = options._replace(fp8_heads=Fp8Heads(*pairs))
     return Paths(weights, cache, batch, options)
 
 
-def _keys(given: dict[str, Any], rate: int = 1) -> Keys:
-    table, slots = (
-        given[x] if given[f"key_{x}"] is None else given[f"key_{x}"]
-        for x in ("block_table", "slots")
+def _keys(layer: Members, step: Members, rate: int = 1) -> Keys:
+    table, slots, state_table = (
+        step[default] if step[name] is None else step[name]
+        for name, default in (
+            ("key_block_table", "block_table"),
+            ("key_slots", "slots"),
+            ("state_table", "block_table"),
+        )
     )
-    state_table = given["block_table"] if given.get("state_table") is None else given["state_table"]
-    return Keys(cache_in(given, "key_"), table, slots, rate, given.get("key_state"), state_table)
+    return Keys(layer["key_cache"], table, slots, rate, layer["key_state"], state_table)
 
 
-def mla_layer(*args: Any) -> None:
-    given = by_name("mla_layer", args)
-    parts = parts_of(given["weights"], given["roles"])
-    weights, hidden, cos_sin = weights_of(parts, given), given["hidden"], given["cos_sin"]
-    paths = _paths(weights, parts, given)
-    batch, scale = paths.batch, given["query_scale"]
+def mla_layer(hidden: Tensor, out: Tensor, layer: Members, step: Members, **rest: Any) -> None:
+    weights, cos_sin = layer["weights"], step["cos_sin"]
+    paths = _paths(weights, layer, step, **rest)
+    batch, scale = paths.batch, step["query_scale"]
     angles = cos_sin if weights.rope_dim else None
     absorb = batch.decode_only and paths.options.fp8_heads is None
     if any(getattr(weights, name) for name in UNFUSED):
@@ -58,36 +70,34 @@ def mla_layer(*args: Any) -> None:
         q, q_rope = (scaled(x, scale, weights.head_scaling) for x in (q, q_rope))
         absorb = False
     else:
-        step = cos_sin, batch.positions, paths.cache, batch.slots
+        places = cos_sin, batch.positions, paths.cache, batch.slots
         q, q_rope, q_inner = mla_preprocess(
-            hidden, weights, *step, absorb=absorb, query_scale=scale
+            hidden, weights, *places, absorb=absorb, query_scale=scale
         )
         gates = None
     if weights.gate is not None:
         gates = project(hidden, weights.gate)
     if (own := weights.indexer) is not None:
         pooling = own.pooling and (project(hidden, own.pooling.gates), own.pooling.position_bias)
-        indexer = Indexer(own, hidden, angles, batch, _keys(given, own.rate), pooling)
+        indexer = Indexer(own, hidden, angles, batch, _keys(layer, step, own.rate), pooling)
         if paths.sparse_routes:
             index_q, head_weights = indexer.queries(hidden if q_inner is None else q_inner)
             if own.head_scaling is not None:
                 index_q = scaled(index_q, scale, own.head_scaling)
             paths.select(indexer.keys, index_q, head_weights)
-    values, out = gated(paths.values(q, q_rope, absorb), gates), given["out"]
+    values = gated(paths.values(q, q_rope, absorb), gates)
     if out.dim() == 3:
         out.copy_(values)
     else:
         project(values.flatten(1), weights.out, out=out)
 
 
-def mla_attend(*args: Any) -> None:
-    given = by_name("mla_attend", args)
-    parts, heads, out = parts_of(given["weights"], given["roles"]), given["heads"], given["out"]
-    rows, latent_dim = parts["kv_up"].weight.shape
-    widths = latent_dim, rows // heads - out.shape[2], out.shape[2]
-    softmax = {name: given[name] for name in ("scale", "top_k", "window")}
-    weights = HeadWeights(parts["kv_up"], heads, *widths, sink=sink_of(parts), **softmax)
-    paths = _paths(weights, parts, given)
-    if given["index_q"] is not None:
-        paths.select(_keys(given), given["index_q"], given["index_weights"])
-    out.copy_(paths.values(given["q"], given["q_rope"], given["absorbed"]))
+def mla_attend(queries: Members, out: Tensor, layer: Members, step: Members, **rest: Any) -> None:
+    softmax = dict(layer["weights"])
+    own = softmax.pop("attention")
+    (rows, latent_dim), value_dim = own["kv_up"].weight.shape, out.shape[2]
+    widths = latent_dim, rows // own["heads"] - value_dim, value_dim
+    paths = _paths(HeadWeights(own["kv_up"], own["heads"], *widths, **softmax), layer, step, **rest)
+    if "index_q" in queries:
+        paths.select(_keys(layer, step), queries["index_q"], queries["index_weights"])
+    out.copy_(paths.values(queries["q"], queries["q_rope"], queries["absorbed"]))

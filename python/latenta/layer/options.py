@@ -23,7 +23,7 @@ class Options(NamedTuple):
 
     @property
     def switches(self) -> dict[str, bool]:
-        """The options of `mla_decode`, in the order in which a layer's operators take them."""
+        """Returns the options that a layer passes on to its attention."""
         return {
             "round_probabilities": self.round_probabilities,
             "batch_invariant": self.batch_invariant,

@@ -38,7 +38,7 @@ class Route(NamedTuple):
 
 def path_for(new: int, length: int, causal: bool, widths: Widths) -> Path:
     routes = extension.plan(widths[:3], widths.top_k, [length], [new], causal)
-    return Path(routes[0][0] + 1) if routes else Path.ABSORBED
+    return Path[routes[0][0]] if routes else Path.ABSORBED
 
 
 def longest(batch: Batch) -> int:
@@ -56,12 +56,12 @@ def routes_for(batch: Batch, widths: Widths) -> list[Route]:
     plan = extension.plan(widths[:3], widths.top_k, batch.lengths, batch.new_tokens, batch.causal)
     return [
         Route(
-            Path(path + 1),
+            Path[path],
             list(range(first, first + count)),
             slice(token, token + tokens),
             batch.cu_seqlens_q[first : first + count + 1] - token,
             batch.seq_lens[first : first + count],
             batch.block_table[first : first + count],
         )
-        for path, first, count, token, tokens, _ in plan
+        for path, first, count, token, tokens in plan
     ]

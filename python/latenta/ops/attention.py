@@ -11,7 +11,7 @@ from latenta.backends.dispatch import register
 from latenta.cache.nz import pages_of_strips
 from latenta.cache.paged import LatentCache
 from latenta.cache.segment import Segment
-from latenta.ops.segments import flatten_segments
+from latenta.ops.segments import check_segments
 
 _mla_decode = register("mla_decode")
 _varlen_attention = register("varlen_attention")
@@ -99,21 +99,29 @@ def mla_decode(
     state = new_state(
         op, q_rope if q_latent.itemsize == 1 else q_latent, q_latent.shape, out, lse, out_dtype
     )
-    parts, scales = cache.operands()
-    pages = (*parts, block_table, seq_lens)
-    options = (scale, causal, round_probabilities, batch_invariant)
-    last = (*scales, visible, integer_products, *flatten_segments(op, segments), sink, window)
+    check_segments(op, segments)
     _mla_decode(
-        q_latent,
-        q_rope,
-        *pages,
-        cu_seqlens_q,
-        *options,
-        *state,
-        *last,
-        first_visible,
-        hide,
-        q_scale,
+        state,
+        q_latent=q_latent,
+        q_rope=q_rope,
+        cache=cache,
+        block_table=block_table,
+        seq_lens=seq_lens,
+        integer_products=integer_products,
+        segments=segments,
+        q_scale=q_scale,
+        causal=causal,
+        round_probabilities=round_probabilities,
+        batch_invariant=batch_invariant,
+        cu_seqlens_q=cu_seqlens_q,
+        visible=visible,
+        sink=sink,
+        window=window,
+        first_visible=first_visible,
+        hide=hide,
+        scale=float(scale),
+        out=state.out,
+        lse=state.lse,
     )
     return state
 
@@ -170,10 +178,29 @@ def varlen_attention(
     allow(op, Tensor, first_visible=first_visible, hide=hide)
     allow(op, int, window=window)
     state = new_state(op, q, (*q.shape[:2], *v.shape[-1:]), out, lse, out_dtype)
-    lengths = (cu_seqlens_q, cu_seqlens_k, k_lens, k_starts)
-    options = (scale, causal, round_probabilities, batch_invariant)
-    masks = visible, sink, window, first_visible, hide
-    _varlen_attention(q, k, v, *lengths, q_rope, k_rope, *options, *state, *masks)
+    _varlen_attention(
+        state,
+        q=q,
+        k=k,
+        v=v,
+        cu_seqlens_k=cu_seqlens_k,
+        k_lens=k_lens,
+        k_starts=k_starts,
+        q_rope=q_rope,
+        k_rope=k_rope,
+        causal=causal,
+        round_probabilities=round_probabilities,
+        batch_invariant=batch_invariant,
+        cu_seqlens_q=cu_seqlens_q,
+        visible=visible,
+        sink=sink,
+        window=window,
+        first_visible=first_visible,
+        hide=hide,
+        scale=float(scale),
+        out=state.out,
+        lse=state.lse,
+    )
     return state
 
 
@@ -227,9 +254,29 @@ def paged_attention(
         if rope_cache is not None:
             rope_cache = pages_of_strips(op, "rope_cache", rope_cache)
     state = new_state(op, q, (*q.shape[:2], *v_cache.shape[-1:]), out, lse, out_dtype)
-    keys = k_cache, v_cache, block_table, seq_lens, cu_seqlens_q, q_rope, rope_cache, nz
-    options = scale, causal, round_probabilities, batch_invariant
-    _paged_attention(q, *keys, *options, *state, visible, sink, window, first_visible, hide)
+    _paged_attention(
+        state,
+        q=q,
+        k_cache=k_cache,
+        v_cache=v_cache,
+        block_table=block_table,
+        seq_lens=seq_lens,
+        q_rope=q_rope,
+        rope_cache=rope_cache,
+        nz=nz,
+        causal=causal,
+        round_probabilities=round_probabilities,
+        batch_invariant=batch_invariant,
+        cu_seqlens_q=cu_seqlens_q,
+        visible=visible,
+        sink=sink,
+        window=window,
+        first_visible=first_visible,
+        hide=hide,
+        scale=float(scale),
+        out=state.out,
+        lse=state.lse,
+    )
     return state
 
 
@@ -252,9 +299,22 @@ def padded_attention(
         q.new_empty(tokens, heads, v.shape[3]),
         q.new_empty(tokens, heads, dtype=torch.float32),
     )
-    keys = (None, k_lens, k_starts, None, None)
-    options = (scale, causal, round_probabilities, False)
-    _varlen_attention(q, k, v, cu_seqlens_q, *keys, *options, out, lse, None, sink, window)
+    _varlen_attention(
+        (out, lse),
+        q=q,
+        k=k,
+        v=v,
+        cu_seqlens_q=cu_seqlens_q,
+        k_lens=k_lens,
+        k_starts=k_starts,
+        scale=scale,
+        causal=causal,
+        round_probabilities=round_probabilities,
+        out=out,
+        lse=lse,
+        sink=sink,
+        window=window,
+    )
     return out
 
 
@@ -284,5 +344,5 @@ def merge_states(
     if len(outs) == 0:
         raise ValueError(f"{op}: outs must hold at least one state, got none")
     state = new_state(op, outs[0], outs[0].shape, out, lse, out_dtype)
-    _merge_states(list(outs), list(lses), *state, sink)
+    _merge_states(state, outs=list(outs), lses=list(lses), out=state.out, lse=state.lse, sink=sink)
     return state

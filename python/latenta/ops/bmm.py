@@ -33,7 +33,7 @@ def bmm_transpose(
         shape_of(op, "b", b, "H, K, N")
     allow(op, Tensor, bias=bias)
     out = output(op, out, out_dtype, a, (*a.shape[:2], *b.shape[-1:]))
-    _bmm_transpose(a, b, bias, out)
+    _bmm_transpose((out,), a=a, b=b, bias=bias, out=out)
     return out
 
 
@@ -72,5 +72,14 @@ def bmm_transpose_fp8(
     if b_scale.dim() != 1 and all(size == 1 for size in b_scale.shape[1:]):
         b_scale = b_scale.reshape(-1)
     out = output(op, out, out_dtype, a, (*a.shape[:2], *b.shape[-1:]))
-    _bmm_transpose_fp8(a, b, b_scale, group_size, out, bias, round_to_bias)
+    _bmm_transpose_fp8(
+        (out,),
+        a=a,
+        b=b,
+        b_scale=b_scale,
+        group_size=group_size,
+        out=out,
+        bias=bias,
+        round_to_bias=round_to_bias,
+    )
     return out

@@ -6,7 +6,7 @@ from torch import Tensor
 from latenta._core.arguments import allow, require, result
 from latenta._core.types import CacheRows
 from latenta.backends.dispatch import register
-from latenta.cache.paged import LatentCache
+from latenta.cache.paged import LatentCache, buffers_of
 
 _write_cache = register("write_cache")
 _read_cache = register("read_cache")
@@ -21,8 +21,7 @@ def write_cache(latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor)
     """
     require("write_cache", Tensor, latent=latent, rope=rope, slots=slots)
     require("write_cache", LatentCache, cache=cache)
-    parts, scales = cache.operands()
-    _write_cache(latent, rope, *parts, slots, *scales)
+    _write_cache(buffers_of(cache), latent=latent, rope=rope, cache=cache, slots=slots)
 
 
 def read_cache(
@@ -37,8 +36,7 @@ def read_cache(
     require(op, Tensor, slots=slots)
     latent = result(op, "latent", latent, cache.rope, (*slots.shape[:1], cache.latent_dim))
     rope = result(op, "rope", rope, cache.rope, (*slots.shape[:1], cache.rope_dim))
-    parts, scales = cache.operands()
-    _read_cache(*parts, slots, latent, rope, *scales)
+    _read_cache((latent, rope), cache=cache, slots=slots, latent=latent, rope=rope)
     return CacheRows(latent, rope)
 
 
@@ -60,5 +58,12 @@ def slots_of(
     require(op, int, page_size=page_size)
     allow(op, Tensor, cu_seqlens=cu_seqlens)
     out = result(op, "out", out, positions, positions.shape[:1], torch.int64)
-    _slots_of(positions, block_table, page_size, cu_seqlens, out)
+    _slots_of(
+        (out,),
+        positions=positions,
+        block_table=block_table,
+        page_size=page_size,
+        cu_seqlens=cu_seqlens,
+        out=out,
+    )
     return out

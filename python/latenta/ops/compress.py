@@ -1,14 +1,16 @@
 """The compressor of DeepSeek-V4's entries, and of pooled index keys."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from latenta._core.arguments import allow, require
 from latenta._core.types import HeadNorm
 from latenta.backends.dispatch import register
-from latenta.cache.paged import LatentCache
+from latenta.cache.paged import LatentCache, buffers_of
 from latenta.cache.rings import refusing_repeats
-from latenta.ops.rope import norm_operands
+from latenta.ops.rope import check_norm
 
 _compress = register("compress")
 
@@ -61,11 +63,27 @@ def compress(
     require(op, LatentCache, cache=cache)
     require(op, int, rate=rate)
     require(op, bool, overlap=overlap)
-    weight, numbers = norm_operands(op, "norm", norm)
-    pooling = values, gates, rate, overlap, position_bias, weight, numbers
-    step = cos_sin, positions, seq_lens, cu_seqlens_q, state, state_table, block_table, unturned
-    parts, scales = cache.operands()
+    check_norm(op, "norm", norm)
+    run = partial(
+        _compress,
+        (state, unturned, *buffers_of(cache)),
+        values=values,
+        gates=gates,
+        rate=rate,
+        overlap=overlap,
+        position_bias=position_bias,
+        norm=norm,
+        cos_sin=cos_sin,
+        positions=positions,
+        seq_lens=seq_lens,
+        cu_seqlens_q=cu_seqlens_q,
+        state=state,
+        state_table=state_table,
+        cache=cache,
+        block_table=block_table,
+        unturned=unturned,
+    )
     if torch.compiler.is_compiling():
-        return _compress(*pooling, *step, *parts, *scales)
+        return run()
     with refusing_repeats(op, state, state_table, seq_lens, cu_seqlens_q, rate, overlap):
-        return _compress(*pooling, *step, *parts, *scales)
+        return run()

@@ -6,9 +6,8 @@ from torch import Tensor
 from latenta._core.arguments import allow, require, result
 from latenta._core.types import Queries
 from latenta.backends.dispatch import register
-from latenta.cache.paged import LatentCache
+from latenta.cache.paged import LatentCache, buffers_of
 from latenta.weights.mla import UNFUSED, MLAWeights
-from latenta.weights.projections import scales_of
 
 _mla_preprocess = register("mla_preprocess")
 
@@ -67,35 +66,21 @@ def mla_preprocess(
     q_rope = result(op, "q_rope", q_rope, hidden, (*rows, weights.rope_dim))
     if weights.q_norm is not None:
         q_inner = result(op, "q_inner", q_inner, hidden, (*rows[:-1], *weights.q_norm.weight.shape))
-    parts, scales = cache.operands()
-    q_down, q_up, kv_down = weights.q_down, weights.q_up, weights.kv_down
-    weight_scales = None
-    if weights.is_quantized:
-        each = (q_down, q_up, kv_down, weights.kv_up)
-        weight_scales = [x for part in each for x in scales_of(part)]
     _mla_preprocess(
-        hidden,
-        weights.heads,
-        *((None, None) if q_down is None else (q_down.weight, q_down.bias)),
-        *(weights.q_norm if weights.q_norm is not None else (None, None, 0.0)),
-        *(q_up.weight, q_up.bias, kv_down.weight, kv_down.bias),
-        *weights.kv_norm,
-        weights.kv_up.weight,
-        weights.pairing,
-        weights.latent_scale,
-        cos_sin,
-        positions,
-        *parts,
-        slots,
-        query_scale,
-        absorb,
-        q,
-        q_rope,
-        q_inner,
-        *scales,
-        weight_scales,
-        q_factors,
-        per_channel,
-        ascend_rounding,
+        (q, q_rope, q_inner, *buffers_of(cache)),
+        hidden=hidden,
+        weights=weights,
+        cos_sin=cos_sin,
+        positions=positions,
+        cache=cache,
+        slots=slots,
+        query_scale=query_scale,
+        absorb=absorb,
+        q=q,
+        q_rope=q_rope,
+        q_inner=q_inner,
+        q_factors=q_factors,
+        per_channel=per_channel,
+        ascend_rounding=ascend_rounding,
     )
     return Queries(q, q_rope, q_inner)

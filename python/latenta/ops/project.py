@@ -5,7 +5,7 @@ from torch import Tensor
 
 from latenta._core.arguments import output, require
 from latenta.backends.dispatch import register
-from latenta.weights.projections import AnyProjection, Projection, check_form, scales_of, shape_of
+from latenta.weights.projections import AnyProjection, check_form, shape_of
 
 _project = register("project")
 
@@ -31,24 +31,14 @@ def project(
         if rows.dim() != 2:
             got = f"{list(rows.shape)}, with {rows.dim()} axes"
             raise ValueError(f"{op}: {name} must have shape [T, width], got {got}")
-    _project(
-        x[:, None],
-        projection.weight,
-        projection.bias,
-        _scales(projection),
-        None,
-        False,
-        out[:, None],
-    )
+    rows = out[:, None]
+    _project((rows,), x=x[:, None], projection=projection, out=rows)
     return out
 
 
 def project_heads(x: Tensor, projection: AnyProjection, rows: range, transposed: bool) -> Tensor:
     """[T, H, K] by the same `rows` of each head's part of a weight. `x` is never quantised."""
     out = x.new_empty(*x.shape[:2], shape_of(projection)[1] if transposed else len(rows))
-    _project(x, projection.weight, None, _scales(projection), rows.start, transposed, out)
+    head_rows = {"first": rows.start, "transposed": transposed}
+    _project((out,), x=x, projection=projection._replace(bias=None), head_rows=head_rows, out=out)
     return out
-
-
-def _scales(projection: AnyProjection) -> list[Tensor | None] | None:
-    return None if isinstance(projection, Projection) else scales_of(projection)

@@ -70,44 +70,42 @@ def mrope(
     require_choice(op, "pairing", pairing, ("halves", "adjacent"))
     if sections is not None:
         require_items(op, "sections", sections, int, 3)
-    plain = q, k, positions, cos_sin, sections, interleave_sections, pairing == "adjacent"
     require(op, int, first_channel=first_channel)
-    if (
-        per_channel is inverse is norm_after is False
-        and first_channel == 0
-        and q_norm is k_norm is None
-        and axes is k_cache is slots is v is v_cache is None
-    ):
-        _mrope(*plain)
-        return
     require(op, bool, per_channel=per_channel, inverse=inverse, norm_after=norm_after)
     allow(op, Tensor, axes=axes, k_cache=k_cache, slots=slots, v=v, v_cache=v_cache)
-    norms = *norm_operands(op, "q_norm", q_norm), *norm_operands(op, "k_norm", k_norm)
+    check_norm(op, "q_norm", q_norm)
+    check_norm(op, "k_norm", k_norm)
+    cache = None
+    if not k_cache is slots is v is v_cache is None:
+        if k_cache is None or slots is None:
+            raise ValueError(f"{op}: k_cache and slots must both be given to cache")
+        cache = {"keys": k_cache, "slots": slots, "v": v, "values": v_cache}
     _mrope(
-        *plain,
-        axes,
-        per_channel,
-        first_channel,
-        inverse,
-        *norms,
-        norm_after,
-        k_cache,
-        slots,
-        v,
-        v_cache,
+        (q, k, k_cache, v_cache),
+        q=q,
+        k=k,
+        positions=positions,
+        cos_sin=cos_sin,
+        sections=sections,
+        interleave_sections=interleave_sections,
+        pairing=pairing,
+        axes=axes,
+        per_channel=per_channel,
+        first_channel=first_channel,
+        inverse=inverse,
+        q_norm=q_norm,
+        k_norm=k_norm,
+        norm_after=norm_after,
+        cache=cache,
     )
 
 
-def norm_operands(
-    op: str, name: str, norm: HeadNorm | None
-) -> tuple[Tensor | None, tuple[float, float] | None]:
-    if norm is None:
-        return None, None
-    require(op, HeadNorm, **{name: norm})
-    allow(op, Tensor, **{f"{name}.weight": norm.weight})
-    require_number(op, f"{name}.eps", norm.eps, 0)
-    require_number(op, f"{name}.offset", norm.offset)
-    return norm.weight, (float(norm.eps), float(norm.offset))
+def check_norm(op: str, name: str, norm: HeadNorm | None) -> None:
+    if norm is not None:
+        require(op, HeadNorm, **{name: norm})
+        allow(op, Tensor, **{f"{name}.weight": norm.weight})
+        require_number(op, f"{name}.eps", norm.eps, 0)
+        require_number(op, f"{name}.offset", norm.offset)
 
 
 def rope_table(

@@ -1,4 +1,4 @@
-"""Segments as the registered operators take them: nine tensors each, and some numbers."""
+"""Checks the Python types of an attention call's further segments."""
 
 from collections.abc import Sequence
 
@@ -36,19 +36,9 @@ def _check(op: str, name: str, segment: Segment) -> None:
         require_count(op, 1, **{f"{name}.window": segment.window})
 
 
-def flatten_segments(
-    op: str, segments: Sequence[Segment]
-) -> tuple[list[Tensor | None] | None, list[int] | None]:
+def check_segments(op: str, segments: Sequence[Segment]) -> None:
     if isinstance(segments, Segment) or not isinstance(segments, (tuple, list)):
         raise TypeError(f"{op}: segments must be a list of Segment, got {type(segments).__name__}")
-    if not segments:
-        return None, None
-    tensors: list[Tensor | None] = []
-    numbers: list[int] = []
     for i, segment in enumerate(segments):
         if not _is_usual(segment):
             _check(op, f"segments[{i}]", segment)
-        parts, (scale, static_scale, entry) = segment.cache.operands()
-        tensors += [*parts, scale, static_scale, *segment[1:6]]
-        numbers += [int(segment.causal), segment.window or 0, len(entry or ()), *(entry or ())]
-    return tensors, numbers

@@ -19,13 +19,11 @@ from latenta.backends.dispatch import register
 from latenta.cache.paged import LatentCache, as_key_cache
 from latenta.cache.segment import Segment
 from latenta.ops.attention import new_state
-from latenta.ops.segments import flatten_segments
+from latenta.ops.segments import check_segments
 
 _index_scores = register("index_scores")
 _topk_indices = register("topk_indices")
 _sparse_mla = register("sparse_mla")
-
-_KEY_CACHE = dict.fromkeys(("cache_latent", "cache.latent"), "key_cache")
 
 
 def index_scores(
@@ -60,22 +58,20 @@ def index_scores(
     cache = as_key_cache(op, key_cache, q.dtype)
     shape = (*q.shape[:1], *(pages * cache.page_size for pages in block_table.shape[-1:]))
     out = result(op, "out", out, q, shape, torch.float32)
-    parts, scales = cache.operands()
-    arguments = (
-        q,
-        head_weights,
-        *parts,
-        block_table,
-        seq_lens,
-        cu_seqlens_q,
-        causal,
-        out,
-        *scales,
-        visible,
-        first_visible,
-    )
-    with Renamed(op, _KEY_CACHE):
-        _index_scores(*arguments)
+    with Renamed(op, {"cache.latent": "key_cache"}):
+        _index_scores(
+            (out,),
+            q=q,
+            head_weights=head_weights,
+            key_cache=cache,
+            block_table=block_table,
+            seq_lens=seq_lens,
+            cu_seqlens_q=cu_seqlens_q,
+            causal=causal,
+            out=out,
+            visible=visible,
+            first_visible=first_visible,
+        )
     return out
 
 
@@ -96,7 +92,7 @@ def topk_indices(scores: Tensor, lengths: Tensor, k: int, *, out: Tensor | None 
     out = result(op, "out", out, scores, (*scores.shape[:1], k), torch.int32)
     if out.dim() == 2 and out.shape[1] != k:
         raise ValueError(f"{op}: out must have shape [T, k={k}], got {list(out.shape)}")
-    _topk_indices(scores, lengths, out)
+    _topk_indices((out,), scores=scores, lengths=lengths, out=out)
     return out
 
 
@@ -136,8 +132,22 @@ def sparse_mla(
     require(op, bool, integer_products=integer_products)
     allow(op, Tensor, counts=counts, sink=sink, max_logits=max_logits)
     state = new_state(op, q_latent, q_latent.shape, out, lse, out_dtype)
-    parts, scales = cache.operands()
-    options = (counts, sink, scale, round_probabilities, batch_invariant, max_logits)
-    last = (*scales, *flatten_segments(op, segments), integer_products)
-    _sparse_mla(q_latent, q_rope, *parts, indices, *options, *state, *last)
+    check_segments(op, segments)
+    _sparse_mla(
+        (*state, max_logits),
+        q_latent=q_latent,
+        q_rope=q_rope,
+        cache=cache,
+        indices=indices,
+        counts=counts,
+        sink=sink,
+        round_probabilities=round_probabilities,
+        batch_invariant=batch_invariant,
+        max_logits=max_logits,
+        integer_products=integer_products,
+        segments=segments,
+        scale=float(scale),
+        out=state.out,
+        lse=state.lse,
+    )
     return state

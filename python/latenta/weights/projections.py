@@ -108,14 +108,6 @@ def scale_shapes(projection: AnyProjection) -> dict[str, tuple[tuple[int, ...], 
     return {field: every[field] for field in projection._fields if field in every}
 
 
-def scales_of(projection: AnyProjection | None) -> list[Tensor | None]:
-    """Those tensors, as the registered operators take them, and true to their sources."""
-    refresh(*(projection or ()))
-    if isinstance(projection, StaticInt8Projection):
-        return list(projection[1:5])
-    return [getattr(projection, "scale", None), None, None, None]
-
-
 def mapped(projection: AnyProjection, convert: Callable[[Tensor], Tensor]) -> AnyProjection:
     """Codes and scales follow `convert` to another device, but not to another dtype."""
     refresh(*projection)

@@ -12,6 +12,7 @@ from arguments.changes import contents_of
 from ascend_calls import preprocess_call
 from calls import valid_call
 from latenta.backends import choice
+from latenta.backends.flattening import flatten
 from latenta.integrations import ascend
 from latenta.models.synthetic import Random
 
@@ -60,7 +61,8 @@ def test_the_registered_operators_count_theirs():
     given, _ = preprocess_call(Random(), None, "nzcache")
     assert written_by(lambda: torch.ops._C_ascend.mla_preprocess(**given), given) == 7
     a, b, _, out = valid_call("bmm_transpose").values()
-    assert written_by(lambda: torch.ops.latenta.bmm_transpose(a, b, None, out), [out])
+    flat = flatten({"a": a, "b": b, "bias": None, "out": out}, [out])
+    assert written_by(lambda: torch.ops.latenta.bmm_transpose(*flat), [out])
     assert written_by(lambda: torch.ops._C_ascend.batch_matmul_transpose(-a, b, out), [out])
 
 

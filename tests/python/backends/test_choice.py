@@ -14,7 +14,6 @@ from latenta.backends import choice
 from latenta.backends.interface import kind_of
 from latenta.backends.native import NATIVE
 from latenta.models.synthetic import LayerShape, Random
-from latenta.weights.projections import scales_of
 
 INTERPRETED = {"LATENTA_BACKEND": "triton", "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
 
@@ -149,7 +148,6 @@ def test_8_bit_products_in_python_copy_nothing_from_the_host(form):
     x = random.normal(3, 64)
     out = x.new_empty(3, 1, len(projection.weight))
     with Spy():
-        operands = projection.weight, None, scales_of(projection), None, False
-        choice.PYTORCH.operators["project"](x[:, None], *operands, out)
+        choice.PYTORCH.operators["project"](x[:, None], projection, out)
     assert "mul" in seen or "mul_" in seen
     assert not seen & {"new_tensor", "tensor", "item", "tolist"}

@@ -7,7 +7,6 @@ import torch
 
 import latenta
 from gpus import needs_hardware
-from latenta._core.library import argument_names
 from latenta.backends.native import NATIVE
 from latenta.bench import (
     attention_cases,
@@ -45,11 +44,10 @@ def test_doctor_checks_every_operator(backend, capsys, kernels):
 def test_doctor_catches_a_wrong_kernel(op, capsys, monkeypatch):
     native = NATIVE[op]
 
-    def wrong(*args):
-        native(*args)
-        result = {"write_cache": "cache_latent", "read_cache": "latent"}.get(op, "out")
-        result = "q" if op in ("mrope", "mla_preprocess") else result
-        args[1 + argument_names(op).index(result)].add_(1)
+    def wrong(resources, call):
+        native(resources, call)
+        name = {"read_cache": "latent", "mrope": "q", "mla_preprocess": "q"}.get(op, "out")
+        (call["cache"].latent.view(torch.uint8) if op == "write_cache" else call[name]).add_(1)
 
     monkeypatch.setitem(NATIVE, op, wrong)
     assert main(["doctor"]) == 1

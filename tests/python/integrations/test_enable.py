@@ -10,7 +10,6 @@ from transformers.cache_utils import Cache, DynamicSlidingWindowLayer
 
 import latenta
 from latenta import UnsupportedError
-from latenta._core.library import argument_names
 from latenta.backends.native import NATIVE
 from latenta.bench.measure import peak_memory
 from models import COMMON, V3, assert_logits_close, attention_layers, build, cache_of, tokens
@@ -194,9 +193,9 @@ def test_dropout_is_refused_only_in_training():
 def test_each_switch_reaches_every_layer(option, compiled, monkeypatch):
     native, seen = NATIVE["mla_layer"], []
 
-    def noted(resources, *args):
-        seen.append(dict(zip(argument_names("mla_layer"), args, strict=False))[option])
-        native(resources, *args)
+    def noted(resources, call):
+        seen.append(call["layer"]["options"][option])
+        native(resources, call)
 
     monkeypatch.setitem(NATIVE, "mla_layer", noted)
     model = latenta.enable(build("youtu"), cache_quant="int8", **{option: True})

@@ -160,7 +160,7 @@ def decode(**changes):
 
 def test_the_cache_is_not_copied(monkeypatch):
     seen, cache = [], torch.zeros(2, 64, 2, 600).bfloat16()[..., :576]
-    monkeypatch.setitem(NATIVE, "mla_decode", lambda *x: seen.append(x[3]))
+    monkeypatch.setitem(NATIVE, "mla_decode", lambda _, call: seen.append(call["cache"].latent))
     decode(k_cache=cache)
     assert [x.data_ptr() for x in seen] == [x.data_ptr() for x in cache.unbind(2)]
 
@@ -231,7 +231,9 @@ def test_arguments_keep_flash_mlas_names_and_order():
 
 def test_probabilities_are_rounded_as_in_flash_mla_unless_that_is_turned_off(monkeypatch):
     seen = []
-    monkeypatch.setitem(NATIVE, "mla_decode", lambda _, *x: seen.append(x[9]))
+    monkeypatch.setitem(
+        NATIVE, "mla_decode", lambda _, call: seen.append(call["round_probabilities"])
+    )
     decode()
     decode(round_probabilities=False)
     assert seen == [True, False]

@@ -18,7 +18,6 @@ from transformers import (
 )
 
 import latenta
-from latenta._core.library import argument_names
 from latenta.backends.native import NATIVE
 from latenta.integrations.transformers.implementation import attention
 from latenta.integrations.transformers.key_ranges import read_ranges
@@ -280,9 +279,9 @@ def test_trained_weights_generate_the_stock_text_in_a_padded_batch(trained, kern
 def test_probabilities_are_rounded_as_in_sdpa_unless_that_is_turned_off(monkeypatch):
     (model, _), seen, native = pair("llama"), [], NATIVE["varlen_attention"]
 
-    def watched(resources, *args):
-        seen.append(args[argument_names("varlen_attention").index("round_probabilities")])
-        native(resources, *args)
+    def watched(resources, call):
+        seen.append(call["round_probabilities"])
+        native(resources, call)
 
     monkeypatch.setitem(NATIVE, "varlen_attention", watched)
     model(**padded([5, 3]))

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import latenta
 from latenta import MLAAttention, PageAllocator, Queries
-from latenta._core.library import argument_names
 from latenta.backends.choice import chosen
+from latenta.backends.flattening import Flat, unflatten
 from latenta.layer.heads import HeadWeights
 from latenta.layer.options import Options
 from latenta.layer.stages import attend
@@ -119,7 +119,7 @@ def test_each_switch_reaches_the_operator_under_its_own_name(option):
     layer, inputs = started("dense", "decode", quant="int8", **{option: True})
     with Recorder() as recorder:
         layer(*inputs)
-    given = dict(zip(argument_names("mla_layer"), recorder.calls[0][1], strict=False))
+    given = unflatten(Flat(*recorder.calls[0][1]))["layer"]["options"]
     assert [name for name in Options().switches if given.get(name)] == [option]
 
 

@@ -8,7 +8,7 @@ import gpus
 import latenta
 from calls import RESULTS, quantised_call, valid_call, written
 from latenta import _native
-from latenta.backends import dispatch, native
+from latenta.backends import choice, native
 from support import assert_same_bits
 
 
@@ -99,8 +99,8 @@ def test_tensors_with_only_the_older_dlpack_protocol_are_taken():
         def __dlpack__(self, **options):
             return self.tensor.__dlpack__(**options)
 
-    a, b, bias, out = valid_call("bmm_transpose").values()
-    _native.bmm_transpose(native.cpu_resources(), *map(Older, (a, b, bias, out)))
+    a, b, bias, out = (call := valid_call("bmm_transpose")).values()
+    _native.bmm_transpose(native.cpu_resources(), {name: Older(x) for name, x in call.items()})
     assert_same_bits([out], [latenta.bmm_transpose(a, b, bias=bias)])
 
 
@@ -108,9 +108,8 @@ def test_tensors_with_only_the_older_dlpack_protocol_are_taken():
 class TestTheShortcutPastTheDispatcher:
     @pytest.fixture
     def dispatched(self, monkeypatch):
-        """The calls that came through the dispatcher, which alone checks for gradients by name."""
-        calls = []
-        monkeypatch.setattr(dispatch, "refuse_gradients", lambda name, _: calls.append(name))
+        calls, choose = [], choice.choose
+        monkeypatch.setattr(choice, "choose", lambda op, kind: calls.append(op) or choose(op, kind))
         return calls
 
     def test_plain_tensors_take_it(self, dispatched, kernels):

@@ -1,4 +1,4 @@
-"""The plain PyTorch back end. Its functions take a schema's arguments, checked."""
+"""The plain PyTorch back end. Its functions take a checked call as keywords."""
 
 from collections.abc import Callable
 

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latenta._core.library import by_name
 from latenta.backends.flags import fault, report
-from latenta.backends.operands import cache_of
 from latenta.backends.pytorch.cache import picked, rows_at
 from latenta.cache.nz import by_strip
 
@@ -40,7 +38,7 @@ def _ranges(op: str, name: str, offsets: Tensor | None, total: int) -> list[tupl
 
 
 def _store(given: dict[str, Any], rows: slice, out: Tensor, lse: Tensor) -> None:
-    if (sink := given["sink"]) is not None:
+    if (sink := given.get("sink")) is not None:
         out = out * (lse - sink).sigmoid().masked_fill(lse == -math.inf, 0)[..., None]
     given["out"][rows], given["lse"][rows] = out, lse
 
@@ -53,11 +51,11 @@ def _attend(
         rows = slice(first, min(first + QUERIES, tokens.stop))
         later = tokens.stop - 1 - torch.arange(rows.start, rows.stop, device=q.device)
         ends = length - later * given["causal"]
-        if given["visible"] is not None:
+        if given.get("visible") is not None:
             ends = ends.minimum(given["visible"][rows])
         ends = ends.clamp(min=0)
-        begins = (ends - (given["window"] or length)).clamp(min=0)
-        if given["first_visible"] is not None:
+        begins = (ends - (given.get("window") or length)).clamp(min=0)
+        if given.get("first_visible") is not None:
             begins = begins.maximum(given["first_visible"][rows]).minimum(ends)
         queries = q[rows].float().transpose(0, 1) * given["scale"]
         top = queries.new_full((*queries.shape[:2], 1), -math.inf)
@@ -87,7 +85,10 @@ def _attend_each(
     lengths: Sequence[int],
     load: Callable[[int, int, int], tuple[Tensor, Tensor]],
 ) -> None:
-    masks, sequences = given["hide"], [(range(*x), n) for x, n in zip(tokens, lengths, strict=True)]
+    masks, sequences = (
+        given.get("hide"),
+        [(range(*x), n) for x, n in zip(tokens, lengths, strict=True)],
+    )
     if masks is not None:
         fits = all(len(x) <= masks.shape[1] and n <= masks.shape[2] for x, n in sequences if x)
         _require(op, fits, "hide must cover each sequence's queries and keys")
@@ -124,11 +125,9 @@ def _attend_pages(
     _attend_each(op, given, q, tokens, lengths, load)
 
 
-def mla_decode(*args: Any) -> None:
-    given = by_name("mla_decode", args)
-    parts = ("cache_latent", "cache_rope", "cache_scale", "static_scale", "entry")
-    cache, q = cache_of(*(given[name] for name in parts)), given["q_latent"]
-    if given["q_scale"] is not None:
+def mla_decode(**given: Any) -> None:
+    cache, q = given["cache"], given["q_latent"]
+    if given.get("q_scale") is not None:
         q = q * given["q_scale"][..., None]
 
     def rows_of(*places: Tensor) -> tuple[Tensor, Tensor]:
@@ -138,10 +137,9 @@ def mla_decode(*args: Any) -> None:
     _attend_pages("mla_decode", given, torch.cat([q, given["q_rope"]], 2), cache.latent, rows_of)
 
 
-def paged_attention(*args: Any) -> None:
-    given = by_name("paged_attention", args)
-    q = torch.cat([x for x in (given["q"], given["q_rope"]) if x is not None], 2)
-    caches = [given[x] for x in ("k_cache", "v_cache", "rope_cache") if given[x] is not None]
+def paged_attention(**given: Any) -> None:
+    q = torch.cat([x for x in (given["q"], given.get("q_rope")) if x is not None], 2)
+    caches = [given[x] for x in ("k_cache", "v_cache", "rope_cache") if given.get(x) is not None]
 
     def rows_of(*places: Tensor) -> tuple[Tensor, Tensor]:
         k, v, *rope = (
@@ -152,17 +150,20 @@ def paged_attention(*args: Any) -> None:
     _attend_pages("paged_attention", given, q, caches[0], rows_of)
 
 
-def varlen_attention(*args: Any) -> None:
-    op, given = "varlen_attention", by_name("varlen_attention", args)
-    q, keys = given["q"], [given[name] for name in ("k", "v", "k_rope") if given[name] is not None]
-    if given["q_rope"] is not None:
+def varlen_attention(**given: Any) -> None:
+    op = "varlen_attention"
+    q, keys = (
+        given["q"],
+        [given[name] for name in ("k", "v", "k_rope") if given.get(name) is not None],
+    )
+    if given.get("q_rope") is not None:
         q = torch.cat([q, given["q_rope"]], 2)
     tokens = _ranges(op, "cu_seqlens_q", given["cu_seqlens_q"], len(q))
-    if (offsets := given["cu_seqlens_k"]) is not None:
+    if (offsets := given.get("cu_seqlens_k")) is not None:
         spans = _ranges(op, "cu_seqlens_k", offsets, len(keys[0]))
         keys = [x.transpose(0, 1).expand(len(spans), -1, -1, -1) for x in keys]
     else:
-        lengths, starts = given["k_lens"].tolist(), given["k_starts"]
+        lengths, starts = given["k_lens"].tolist(), given.get("k_starts")
         starts = [0] * len(lengths) if starts is None else starts.tolist()
         spans = [(start, start + length) for start, length in zip(starts, lengths, strict=True)]
         inside = all(0 <= begin <= end <= keys[0].shape[2] for begin, end in spans)
@@ -176,7 +177,11 @@ def varlen_attention(*args: Any) -> None:
 
 
 def merge_states(
-    outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor, sink: Tensor | None
+    outs: Sequence[Tensor],
+    lses: Sequence[Tensor],
+    out: Tensor,
+    lse: Tensor,
+    sink: Tensor | None = None,
 ) -> None:
     each = torch.stack(list(lses))
     empty = each.isinf()

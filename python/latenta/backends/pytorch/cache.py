@@ -1,13 +1,10 @@
 """The operators that address a cache. None waits for the device."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from latenta.backends.flags import fault, report, report_offsets
-from latenta.backends.operands import cache_of
-from latenta.cache.paged import LatentCache
+from latenta.cache.paged import LatentCache, scales_by_row
 from latenta.reference.parts import read_parts, stored_parts
 from latenta.weights.quantization import narrow, quantize
 
@@ -46,8 +43,8 @@ def rows_at(cache: LatentCache, valid: Tensor, page: Tensor, row: Tensor) -> tup
         return _parts_at(cache, valid, page, row)
     latent, rope = (picked(x, valid, page, row).flatten(valid.dim()) for x in cache.rows())
     latent = latent.float()
-    if cache.scale is not None:
-        scales = picked(cache.scale, valid, page, row)
+    if (scales := scales_by_row(cache)) is not None:
+        scales = picked(scales, valid, page, row)
         latent *= scales.repeat_interleave(cache.latent_dim // cache.groups, -1)
     return latent, rope
 
@@ -60,10 +57,8 @@ def sequences_of(offsets: Tensor | None, tokens: int, like: Tensor) -> Tensor:
     return torch.searchsorted(offsets[1:].long().contiguous(), places, right=True)
 
 
-def read_cache(
-    latents: Tensor, ropes: Tensor | None, slots: Tensor, latent: Tensor, rope: Tensor, *scales: Any
-) -> None:
-    cache, slots = cache_of(latents, ropes, *scales), slots.long()
+def read_cache(cache: LatentCache, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
+    slots = slots.long()
     bad = report(_READ_SLOT, slots >= cache.pages * cache.page_size)
     rows = rows_at(cache, (slots >= 0) & ~bad, slots // cache.page_size, slots % cache.page_size)
     for target, values in zip((latent, rope), rows, strict=True):
@@ -71,8 +66,9 @@ def read_cache(
 
 
 def slots_of(
-    positions: Tensor, table: Tensor, page_size: int, offsets: Tensor | None, out: Tensor
+    positions: Tensor, block_table: Tensor, page_size: int, cu_seqlens: Tensor | None, out: Tensor
 ) -> None:
+    table, offsets = block_table, cu_seqlens
     positions, b = positions.long(), sequences_of(offsets, len(positions), table)
     if offsets is not None:
         report_offsets(_OFFSETS, offsets, len(positions))
@@ -118,21 +114,19 @@ def write_rows(
         target[place] = rows.where(valid.any(), target[place])
 
     latent = latent[tokens]
-    if cache.scale is not None:
+    if (stored := scales_by_row(cache)) is not None:
         groups = latent.float().unflatten(1, (cache.groups, cache.latent_dim // cache.groups))
         if cache.static_scale:
-            scales = cache.scale[place][..., None]
+            scales = stored[place][..., None]
             ratios = groups / scales.masked_fill(scales == 0, torch.inf)
             codes = narrow(ratios, cache.latent.dtype, through_float16)
         else:
             codes, scales = quantize(groups, cache.latent.dtype, (2,), through_float16)
-            store(cache.scale, scales[..., 0])
+            store(stored, scales[..., 0])
         latent = codes.flatten(1)
     for part, rows in zip(cache.rows(), (latent, rope[tokens]), strict=True):
         store(part, rows)
 
 
-def write_cache(
-    latent: Tensor, rope: Tensor, latents: Tensor, ropes: Tensor | None, slots: Tensor, *scales: Any
-) -> None:
-    write_rows(latent, rope, cache_of(latents, ropes, *scales), slots, BAD_SLOT)
+def write_cache(latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor) -> None:
+    write_rows(latent, rope, cache, slots, BAD_SLOT)

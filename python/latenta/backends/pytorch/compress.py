@@ -6,10 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latenta._core.library import by_name
-from latenta._core.types import HeadNorm
 from latenta.backends.flags import fault, report, report_offsets
-from latenta.backends.operands import cache_of
 from latenta.backends.pytorch.cache import BAD_SLOT, picked, sequences_of, write_rows
 from latenta.cache.paged import LatentCache
 from latenta.reference.compressed import turned
@@ -99,17 +96,15 @@ def cache_entries(
     write_rows(rounded, rounded[:, :0], cache, slots[:, 0], BAD_SLOT)
 
 
-def compress(*args: Any) -> None:
-    given = by_name("compress", args)
+def compress(**given: Any) -> None:
     values, state, rate = given["values"], given["state"], given["rate"]
     places = Places.of(given["seq_lens"], given["cu_seqlens_q"], len(values))
     sums = _pooled(given, places, ((places.place + 1) % rate == 0) & ~places.bad)
-    numbers = given["norm_numbers"]
-    entries = normed(sums, HeadNorm(given["norm_weight"], *numbers) if numbers else None)
+    entries = normed(sums, given["norm"])
     if given["unturned"] is not None:
         given["unturned"].copy_(entries)
     angles = given["cos_sin"], given["positions"]
-    cache_entries(entries, places, rate, angles, cache_of(*args[-5:]), given["block_table"])
+    cache_entries(entries, places, rate, angles, given["cache"], given["block_table"])
     if state is not None:
         table = given["state_table"]
         is_kept = places.place >= places.length - table.shape[1] * state.shape[1]

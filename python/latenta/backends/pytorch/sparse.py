@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from latenta.backends.flags import fault, report, report_offsets
-from latenta.backends.operands import cache_of
 from latenta.backends.pytorch.cache import picked, rows_at, sequences_of
+from latenta.cache.paged import LatentCache
 
 CHUNK_VALUES = 1 << 25  # Gathered at once
 
@@ -30,17 +30,16 @@ def _chunks(tokens: int, values_each: int) -> Iterator[slice]:
 def index_scores(
     q: Tensor,
     head_weights: Tensor,
-    keys: Tensor,
-    ropes: Tensor | None,
-    table: Tensor,
+    key_cache: LatentCache,
+    block_table: Tensor,
     seq_lens: Tensor,
-    offsets: Tensor | None,
+    cu_seqlens_q: Tensor | None,
     causal: bool,
     out: Tensor,
-    *rest: Any,
+    visible: Tensor | None,
+    first_visible: Tensor | None,
 ) -> None:
-    *scales, visible, first_visible = rest
-    cache, (tokens, heads, width) = cache_of(keys, ropes, *scales), q.shape
+    cache, table, offsets, (tokens, heads, width) = key_cache, block_table, cu_seqlens_q, q.shape
     b = sequences_of(offsets, tokens, q)
     known = b < len(table)
     sees = picked(seq_lens, known, b).long()
@@ -77,8 +76,7 @@ def topk_indices(scores: Tensor, lengths: Tensor, out: Tensor) -> None:
 def sparse_mla(
     q_latent: Tensor,
     q_rope: Tensor,
-    latents: Tensor,
-    ropes: Tensor | None,
+    cache: LatentCache,
     indices: Tensor,
     counts: Tensor | None,
     sink: Tensor | None,
@@ -88,9 +86,9 @@ def sparse_mla(
     max_logits: Tensor | None,
     out: Tensor,
     lse: Tensor,
-    *rest: Any,
+    **_: Any,
 ) -> None:
-    cache, (tokens, k) = cache_of(latents, ropes, *rest[:3]), indices.shape
+    tokens, k = indices.shape
     slots = pad(indices.long(), (0, int(k == 0)), value=-1)
     seen = slots >= 0
     bad = seen.new_zeros(tokens)

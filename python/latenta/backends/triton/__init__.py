@@ -1,4 +1,4 @@
-"""The Triton back end. Its functions take a `torch.ops.latenta` schema's arguments, checked."""
+"""The Triton back end. Its functions take a checked call as keywords."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,9 +9,8 @@ import torch
 import triton
 from torch import Tensor
 
-from latenta._core.library import by_name
 from latenta.backends import native, pytorch
-from latenta.backends.operands import cache_of
+from latenta.backends.flattening import with_tensors
 from latenta.backends.triton import (
     attention,
     cache,
@@ -30,33 +29,20 @@ if launch.INTERPRETED:
     import_module("latenta.backends.triton.interpreter").correct()
 
 
-def _copied(named: samples.Named, device: torch.device) -> samples.Named:
-    """An argument that is given twice stays one tensor."""
-    copies: dict[int, Tensor] = {}
-
-    def copy(x: Any) -> Any:
-        if isinstance(x, list):
-            return [copy(each) for each in x]
-        return copies.setdefault(id(x), x.to(device, copy=True)) if isinstance(x, Tensor) else x
-
-    return {name: copy(x) for name, x in named.items()}
-
-
 def _guarded(op: str, kernel: Callable[..., None]) -> Callable[..., None]:
     """For an operator that writes only `out` and `lse`."""
     plain = pytorch.OPERATORS[op]
 
-    def both(args: tuple[Any, ...], waiting: samples.Named) -> tuple[trial.Pairs, Any]:
-        real = by_name(op, args)
+    def both(real: samples.Named, waiting: samples.Named) -> tuple[trial.Pairs, Any]:
         expected = samples.SAMPLES[op](real, waiting, samples.Sample())
-        got = _copied(expected, real["out"].device)
-        native.run_portable(op, [expected[name] for name in real])
-        kernel(*(got[name] for name in real))
+        got = with_tensors(expected, lambda x: x.to(real["out"].device, copy=True))
+        native.run_portable(op, expected)
+        kernel(**got)
         pairs = [(got[name].cpu(), expected[name]) for name in ("out", "lse") if name in real]
         return pairs, samples.rounding_of(real)
 
-    def run(*args: Any) -> None:
-        trial.guarded(op, partial(kernel, *args), partial(plain, *args), partial(both, args))
+    def run(**call: Any) -> None:
+        trial.guarded(op, partial(kernel, **call), partial(plain, **call), partial(both, call))
 
     return run
 
@@ -79,10 +65,8 @@ def _write_rows(
     trial.guarded("write_cache", kernel, plain, both)
 
 
-def _write_cache(
-    latent: Tensor, rope: Tensor, latents: Tensor, ropes: Tensor | None, slots: Tensor, *scales: Any
-) -> None:
-    _write_rows(latent, rope, cache_of(latents, ropes, *scales), slots, pytorch.cache.BAD_SLOT)
+def _write_cache(latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor) -> None:
+    _write_rows(latent, rope, cache, slots, pytorch.cache.BAD_SLOT)
 
 
 _KERNELS: dict[str, Callable[..., None]] = {

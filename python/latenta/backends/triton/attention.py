@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latenta._core.library import by_name
 from latenta.backends.flags import fault, flag_of, report
-from latenta.backends.operands import cache_of
 from latenta.backends.triton.attention_kernel import attention_kernel
 from latenta.backends.triton.launch import block, count, launch, options_of, processors_of
 from latenta.backends.triton.merge import merge_stack
 from latenta.backends.triton.options import Options, Tile
 from latenta.backends.triton.trial import waiting_launch
 from latenta.cache.nz import by_strip
+from latenta.cache.paged import scales_by_row
 
 SHORTEST_SPLIT = 256  # Keys
 MOST_ROPE = 64  # Channels that are held at once
@@ -59,26 +58,33 @@ class Keys(NamedTuple):
         return (by_strip(x)[:, :, :, 0] if self.nz else x).expand(-1, -1, self.k.shape[2], -1)
 
 
-def mla_decode(*args: Any) -> None:
-    given = by_name("mla_decode", args)
-    parts = ("cache_latent", "cache_rope", "cache_scale", "static_scale", "entry")
-    cache, table = cache_of(*(given[name] for name in parts)), given["block_table"]
+def mla_decode(**given: Any) -> None:
+    cache, table = given["cache"], given["block_table"]
     latent, rope = cache.latent[:, :, None], cache.rope[:, :, None]
     keys = Keys(
-        latent, rope, latent, given["seq_lens"], table=table, scales=cache.scale, nz=cache.nz
+        latent,
+        rope,
+        latent,
+        given["seq_lens"],
+        table=table,
+        scales=scales_by_row(cache),
+        nz=cache.nz,
     )
-    _attend(_DECODE_FAULTS, given["q_latent"], given["q_rope"], keys, given)
+    _attend(_DECODE_FAULTS, given["q_latent"], given.get("q_rope"), keys, given)
 
 
-def paged_attention(*args: Any) -> None:
-    given = by_name("paged_attention", args)
-    caches = given["k_cache"], given["rope_cache"], given["v_cache"]
+def paged_attention(**given: Any) -> None:
+    caches = given["k_cache"], given.get("rope_cache"), given["v_cache"]
     keys = Keys(*caches, given["seq_lens"], table=given["block_table"], nz=given["nz"])
-    _attend(_PAGED_FAULTS, given["q"], given["q_rope"], keys, given)
+    _attend(_PAGED_FAULTS, given["q"], given.get("q_rope"), keys, given)
 
 
-def varlen_attention(*args: Any) -> None:
-    q, k, v, offsets, key_offsets, lengths, starts, q_rope, k_rope = args[:9]
+def varlen_attention(q: Tensor, k: Tensor, v: Tensor, **given: Any) -> None:
+    names = "cu_seqlens_k", "k_lens", "k_starts", "q_rope", "k_rope"
+    offsets, (key_offsets, lengths, starts, q_rope, k_rope) = (
+        given["cu_seqlens_q"],
+        map(given.get, names),
+    )
 
     def by_page(x: Tensor) -> Tensor:
         return x.transpose(1, 2) if key_offsets is None else x.expand(len(offsets), -1, -1, -1)
@@ -90,7 +96,7 @@ def varlen_attention(*args: Any) -> None:
     elif 0 < width - whole <= min(MOST_ROPE, whole // 2):  # 192 is 128 + 64, and not 256 - 64.
         (q, q_rope), (k, k_rope) = (x.split([whole, width - whole], -1) for x in (q, k))
     keys = Keys(k, k_rope, v, lengths, starts, key_offsets)
-    _attend(_VARLEN_FAULTS, q, q_rope, keys, by_name("varlen_attention", args))
+    _attend(_VARLEN_FAULTS, q, q_rope, keys, given)
 
 
 def _factors(scale: float, dtype: torch.dtype) -> tuple[float, float]:
@@ -120,8 +126,13 @@ def _attend(
     first_fault: int, q: Tensor, q_rope: Tensor | None, keys: Keys, given: dict[str, Any]
 ) -> None:
     """`given` has the operator's arguments, by name."""
-    out, lse, offsets, window = (given[name] for name in ("out", "lse", "cu_seqlens_q", "window"))
-    batch_invariant, sink, hide = given["batch_invariant"], given["sink"], given["hide"]
+    out, lse, offsets, window = (
+        given["out"],
+        given["lse"],
+        given["cu_seqlens_q"],
+        given.get("window"),
+    )
+    batch_invariant, sink, hide = given.get("batch_invariant"), given.get("sink"), given.get("hide")
     (tokens, heads, width), value_width = q.shape, out.shape[2]
     sequences = tokens if offsets is None else len(offsets) - 1
     if tokens * heads == 0:
@@ -188,8 +199,8 @@ def _attend(
         key_offsets=_dense(keys.offsets),
         lengths=_dense(keys.lengths),
         starts=_dense(keys.starts),
-        visible=_dense(given["visible"]),
-        first_visible=_dense(given["first_visible"]),
+        visible=_dense(given.get("visible")),
+        first_visible=_dense(given.get("first_visible")),
         sink=_dense(sink if splits == 1 else None),
         window=window,
         flag=flag_of(q),
@@ -214,7 +225,7 @@ def _attend(
         value_width=value_width,
         per_scale=0 if keys.scales is None else max(width // keys.scales.shape[2], 1),
         causal=given["causal"],
-        starts_late=window is not None or given["first_visible"] is not None,
+        starts_late=window is not None or given.get("first_visible") is not None,
         terms=2 if keys.k.itemsize == 2 and not given["round_probabilities"] else 1,
         values_are_keys=values_are_keys,
         height=height,

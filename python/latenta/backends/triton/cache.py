@@ -13,7 +13,7 @@ from latenta.backends.triton.launch import block, launch
 from latenta.backends.triton.tiles import first_of, program_at, turns
 from latenta.backends.triton.values import INF, largest, to_fp8, to_int8
 from latenta.cache.nz import STRIP
-from latenta.cache.paged import LatentCache
+from latenta.cache.paged import LatentCache, scales_by_row
 
 
 @triton.jit
@@ -159,7 +159,7 @@ def write_rows(
         slots=slots,
         latents=latents,
         ropes=ropes,
-        scales=cache.scale,
+        scales=scales_by_row(cache),
         flag=flag_of(slots),
         bad_slot=bad_slot,
         capacity=cache.pages * cache.page_size,

@@ -193,7 +193,7 @@ def _stack(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def merge_states(
-    outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor, sink: Tensor | None
+    outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor, sink: Tensor | None = None
 ) -> None:
     if len(outs) == 1:
         merge_stack(outs[0][None], lses[0][None], None, out, lse, sink)

@@ -101,17 +101,17 @@ def product_kernel(
         store_rows(at, has_token, column, outputs, total)
 
 
-def _multiply(
+def bmm_transpose_fp8(
     a: Tensor,
     b: Tensor,
     b_scale: Tensor | None,
-    group: int,
+    group_size: int,
     out: Tensor,
     bias: Tensor | None,
     round_to_bias: bool = False,
 ) -> None:
     (tokens, heads, depth), outputs, options = a.shape, b.shape[2], options_of(a)
-    tile, group, stored = options.product, max(min(group, depth), 1), _CODES.get(b.dtype, "")
+    tile, group, stored = options.product, max(min(group_size, depth), 1), _CODES.get(b.dtype, "")
     height, across = block(tokens, tile.rows), block(outputs, tile.columns)
     launch(
         product_kernel,
@@ -139,7 +139,4 @@ def _multiply(
 
 def bmm_transpose(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
     # Tensor cores truncate each term, so a sum starts afresh before that nears the error bound.
-    _multiply(a, b, None, 256 if out.dtype == torch.float32 else 1024, out, bias)
-
-
-bmm_transpose_fp8 = _multiply
+    bmm_transpose_fp8(a, b, None, 256 if out.dtype == torch.float32 else 1024, out, bias)

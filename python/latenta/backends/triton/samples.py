@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latenta.backends.operands import cache_of
-from latenta.cache.paged import LatentCache
+from latenta.cache.paged import LatentCache, scales_by_row
 
 Named = dict[str, Any]
 
@@ -49,6 +48,15 @@ def blank(like: Tensor, *sizes: int | None) -> Tensor:
     return torch.empty_permuted(shape, (0, *order), dtype=like.dtype, device="cpu").zero_()
 
 
+def _blank_cache(
+    cache: LatentCache, pages: int, sample: Sample, device: torch.device
+) -> LatentCache:
+    if (scale := scales_by_row(cache)) is not None:
+        scale = (sample.scales if cache.static_scale else blank)(scale, pages).to(device)
+    latent, rope = (blank(x, pages).to(device) for x in (cache.latent, cache.rope))
+    return LatentCache(latent, rope, scale, static_scale=cache.static_scale, nz=cache.nz)
+
+
 def _indices(like: Tensor | None, entries: Sequence[Any]) -> Tensor | None:
     return None if like is None else torch.tensor(entries, dtype=like.dtype, device="cpu")
 
@@ -83,44 +91,41 @@ class _Batch:
     def arguments(self, sample: Sample, query: str) -> Named:
         """Those that all attention operators have."""
         real, tokens, longest = self.real, self.tokens, self.lengths[0]
-        places, hide = range(tokens), real["hide"]
+        places, hide = range(tokens), real.get("hide")
         if hide is not None:
             hide = sample.fill(torch.empty(2, tokens, longest, device="cpu")).gt(0.7).to(hide.dtype)
         return real | {
-            **{name: sample.values(real[name], tokens) for name in (query, "q_rope")},
+            **{name: sample.values(real.get(name), tokens) for name in (query, "q_rope")},
             **{name: _result(real[name], tokens) for name in ("out", "lse")},
             "cu_seqlens_q": _indices(real["cu_seqlens_q"], self.offsets),
             "scale": 4 / math.sqrt(max(real[query].shape[2], 16)),
-            "visible": _indices(real["visible"], [19 if t % 2 else longest for t in places]),
-            "first_visible": _indices(real["first_visible"], [2 + t % 5 for t in places]),
-            "sink": sample.values(real["sink"]),
-            "window": real["window"] and longest - tokens - 3,
+            "visible": _indices(real.get("visible"), [19 if t % 2 else longest for t in places]),
+            "first_visible": _indices(real.get("first_visible"), [2 + t % 5 for t in places]),
+            "sink": sample.values(real.get("sink")),
+            "window": real.get("window") and longest - tokens - 3,
             "hide": hide,
         }
 
 
 def _mla_decode(real: Named, launch: Named, sample: Sample) -> Named:
     batch = _Batch(real, launch)
-    pages, named = batch.pages(real["cache_latent"].shape[1])
-    names = "cache_latent", "cache_rope", "cache_scale"
-    named |= {name: None if real[name] is None else blank(real[name], pages) for name in names}
-    named["static_scale"] = static = real["static_scale"]
-    if static is not None:
-        named["static_scale"] = sample.scales(static, *[pages] * (static.dim() == 3))
-    tensors = (named[name] for name in (*names, "static_scale"))
-    cache = cache_of(*tensors, real["entry"])  # type: ignore[call-arg]
+    pages, named = batch.pages(real["cache"].page_size)
+    named["cache"] = cache = _blank_cache(real["cache"], pages, sample, torch.device("cpu"))
     sample.fill(cache.latent)
     sample.fill(cache.rope)
-    if cache.scale is not None and static is None:
+    if cache.scale is not None:
         sample.fill_scales(cache.scale)
-    named |= {"q_scale": sample.scales(real["q_scale"], batch.tokens), "integer_products": False}
+    named |= {
+        "q_scale": sample.scales(real.get("q_scale"), batch.tokens),
+        "integer_products": False,
+    }
     return batch.arguments(sample, "q_latent") | named
 
 
 def _paged_attention(real: Named, launch: Named, sample: Sample) -> Named:
     batch = _Batch(real, launch)
     pages, named = batch.pages(real["k_cache"].shape[1])
-    named |= {x: sample.values(real[x], pages) for x in ("k_cache", "v_cache", "rope_cache")}
+    named |= {x: sample.values(real.get(x), pages) for x in ("k_cache", "v_cache", "rope_cache")}
     if real["v_cache"] is real["k_cache"]:
         named["v_cache"] = named["k_cache"]
     return batch.arguments(sample, "q") | named
@@ -129,12 +134,12 @@ def _paged_attention(real: Named, launch: Named, sample: Sample) -> Named:
 def _varlen_attention(real: Named, launch: Named, sample: Sample) -> Named:
     batch = _Batch(real, launch)
     longest, total = batch.lengths[0], sum(batch.lengths)
-    sizes = (total,) if real["k_lens"] is None else (2, None, longest + 3)
+    sizes = (total,) if real.get("k_lens") is None else (2, None, longest + 3)
     return batch.arguments(sample, "q") | {
-        **{name: sample.values(real[name], *sizes) for name in ("k", "v", "k_rope")},
-        "cu_seqlens_k": _indices(real["cu_seqlens_k"], [0, longest, total]),
-        "k_lens": _indices(real["k_lens"], batch.lengths),
-        "k_starts": _indices(real["k_starts"], [3, 1]),
+        **{name: sample.values(real.get(name), *sizes) for name in ("k", "v", "k_rope")},
+        "cu_seqlens_k": _indices(real.get("cu_seqlens_k"), [0, longest, total]),
+        "k_lens": _indices(real.get("k_lens"), batch.lengths),
+        "k_starts": _indices(real.get("k_starts"), [3, 1]),
     }
 
 
@@ -145,7 +150,7 @@ def _merge_states(real: Named, launch: Named, sample: Sample) -> Named:
     return {
         **{x: [sample.values(real[x][i], *sizes) for i in places] for x in ("outs", "lses")},
         **{name: _result(real[name], *sizes) for name in ("out", "lse")},
-        "sink": sample.values(real["sink"], 2),
+        "sink": sample.values(real.get("sink"), 2),
     }
 
 
@@ -189,15 +194,6 @@ def rows_to_write(
 ) -> tuple[Tensor, Tensor, LatentCache, Tensor]:
     """Into empty pages, with gaps between the slots, so that a stray write shows."""
     sample, pages = Sample(), max(-(-12 // cache.page_size), 2)
-    scale = None if cache.scale is None else blank(cache.scale, pages)
-    if scale is not None and cache.static_scale:
-        sample.fill_scales(scale)
-    target = LatentCache(
-        blank(cache.latent, pages).to(device),
-        blank(cache.rope, pages).to(device),
-        None if scale is None else scale.to(device),
-        static_scale=cache.static_scale,
-        nz=cache.nz,
-    )
+    target = _blank_cache(cache, pages, sample, device)
     own = torch.tensor([6, -1, 0, pages * cache.page_size - 1, 3], dtype=slots.dtype, device=device)
     return sample.values(latent, 5).to(device), sample.values(rope, 5).to(device), target, own

@@ -19,7 +19,6 @@ from latenta._core.arguments import (
     require_one_device,
     shape_of,
 )
-from latenta._core.library import argument_names
 from latenta.backends.dispatch import ENTRIES
 from latenta.integrations.ascend.attention_operands import Given, first_rows, operands_of
 from latenta.integrations.ascend.layouts import LAYOUTS, OP, Sizes, as_bsnd, value_width
@@ -167,7 +166,7 @@ def _attend(given: Given, has_lse: bool, out: Sequence[Any] | None) -> tuple[Ten
     lse = values.new_empty(count, heads, dtype=torch.float32)
     named |= {"out": values, "lse": lse}
     with Renamed(OP, _NAMES):
-        ENTRIES[op](*map(named.get, argument_names(op)))
+        ENTRIES[op]((values, lse), **named)
     if not is_view:
         whole.copy_(values.view(whole.shape))
     elif count < batch * rows:
@@ -279,6 +278,7 @@ def npu_attention_update(
     shape = rows // heads, heads, width
     outs, lses = [x.view(*shape) for x in local_out], [x.view(*shape[:2]) for x in lse]
     out, merged = local_out[0].new_empty(rows, width), lse[0].new_empty(rows)
+    state = out.view(*shape), merged.view(*shape[:2])
     with Renamed(op, {"outs": "local_out", "out": "local_out[0]", "lses": "lse"}):
-        ENTRIES["merge_states"](outs, lses, out.view(*shape), merged.view(*shape[:2]))
+        ENTRIES["merge_states"](state, outs=outs, lses=lses, out=state[0], lse=state[1])
     return out, merged if update_type else None

@@ -17,7 +17,8 @@ from latenta._core.arguments import (
     require_value_dtype,
     shape_of,
 )
-from latenta.cache.nz import STRIP
+from latenta.backends.flattening import unchecked
+from latenta.cache.paged import LatentCache
 from latenta.integrations.ascend import masks
 from latenta.integrations.ascend.layouts import LAYOUTS, OP, Sizes, as_bsnd, as_pages
 from latenta.integrations.ascend.masks import Lengths
@@ -48,7 +49,7 @@ class Given(NamedTuple):
 
 class Operands(NamedTuple):
     op: str
-    named: dict[str, Any]  # The arguments of its schema, but for the results
+    named: dict[str, Any]  # The members of its call, but for the results
     sizes: Sizes
     rows: int  # That belong to a sequence
 
@@ -71,13 +72,12 @@ def operands_of(given: Given) -> Operands:
         mode = 0 if mask is None else 1
     named = masks.options_for(mode, mask, given.pre_tokens, given.next_tokens, lengths, q.device)
     named |= {"scale": given.scale, "round_probabilities": given.round_probabilities}
-    named |= dict.fromkeys(("batch_invariant", "integer_products"), False)
-    named["q"] = named["q_latent"] = first_rows(q, count)
     if given.query_rope is not None:
         q_rope = as_bsnd("query_rope", given.query_rope, layout, sizes.N)
         shape_of(OP, "query_rope", q_rope, "B, S, N, R", *sizes[:3])
         named["q_rope"] = first_rows(q_rope, count)
     op, keys = _operator(given, lengths, k, v, rope, "T" in layout)
+    named["q_latent" if op == "mla_decode" else "q"] = first_rows(q, count)
     return Operands(op, named | keys, sizes, count)
 
 
@@ -158,10 +158,10 @@ def _operator(
         return "varlen_attention", views("k", "v", "k_rope")
 
     nz, table = given.key.dim() == 5, given.block_table[: len(counts)]
-    named |= {"block_table": table, "seq_lens": counts, "nz": nz}
+    named |= {"block_table": table, "seq_lens": counts}
     if all(count == 1 for count in lengths.rows):
         named["cu_seqlens_q"] = None
     if rope is None or k.shape[2] != 1 or not given.key.is_set_to(given.value):
-        return "paged_attention", views("k_cache", "v_cache", "rope_cache")
-    parts, named["entry"] = {"key": k[:, :, 0], "key_rope": rope[:, :, 0]}, [STRIP] if nz else None
-    return "mla_decode", views("cache_latent", "cache_rope")
+        return "paged_attention", views("k_cache", "v_cache", "rope_cache") | {"nz": nz}
+    cache = unchecked(LatentCache, latent=k[:, :, 0], rope=rope[:, :, 0], nz=nz)
+    return "mla_decode", named | {"cache": cache}

@@ -17,8 +17,18 @@ from latenta._core.arguments import (
 )
 from latenta._core.errors import UnsupportedError
 from latenta.backends.dispatch import ENTRIES
+from latenta.backends.flattening import unchecked
 from latenta.cache.nz import STRIP, check_strips
+from latenta.cache.paged import LatentCache
 from latenta.integrations.ascend.weights import check_nz, matrices_in
+from latenta.weights.mla import MLAWeights
+from latenta.weights.parts import RMSNorm
+from latenta.weights.projections import (
+    AnyProjection,
+    Int8Projection,
+    Projection,
+    StaticInt8Projection,
+)
 
 OP = "mla_preprocess"
 CACHE_MODES = None, "krope_ctkv", "kvcache", "nzcache", "int8_nzcache"
@@ -150,20 +160,28 @@ def mla_preprocess(
     if enable_inner_out:
         shape_of(OP, "inner_out", inner_out, "T, Q", len(hiddenState), plan.rank)
     keys, rank, rows = plan.latent + plan.rope, plan.rank, plan.query_rows
-    kv_down, q_down = matrices_in(wdqkv, plan.hidden, keys, rank)
-    (q_up,) = matrices_in(wuq, rank, rows)
-    scales = None
+    down = matrices_in(wdqkv, plan.hidden, keys, rank)
+    (up,) = matrices_in(wuq, rank, rows)
+    kv_down: AnyProjection
+    q_down: AnyProjection
+    q_up: AnyProjection
     if quant_mode == "no_quant":
-        beta1 = None
+        kv_down, q_down, q_up, beta1 = (
+            Projection(down[0]),
+            Projection(down[1]),
+            Projection(up),
+            None,
+        )
     else:
         is_static = quant_mode == "per_tensor_quant_asymm"
-        first = _scales("0", keys + rank, is_static, descale0, quant_scale0, quant_offset0, bias0)
-        scales = [
-            *_of_rows(first, slice(keys, None)),
-            *_scales("1", rows, is_static, descale1, quant_scale1, quant_offset1, bias1),
-            *_of_rows(first, slice(keys)),
-            *[None] * 4,
-        ]
+        both = _int8(
+            "0", wdqkv, keys + rank, is_static, descale0, quant_scale0, quant_offset0, bias0
+        )
+        kv_down, q_down = (
+            _of_rows(both, down[0], slice(keys)),
+            _of_rows(both, down[1], slice(keys, None)),
+        )
+        q_up = _int8("1", up, rows, is_static, descale1, quant_scale1, quant_offset1, bias1)
         if beta1 is not None:
             shape_of(OP, "beta1", beta1, "Q", rank)
 
@@ -176,26 +194,51 @@ def mla_preprocess(
     if plan.has_one_cache and q.shape[2] == keys:
         q, q_rope = q_out0[..., : plan.latent], q_out0[..., plan.latent :]
     if cache_mode == "int8_nzcache":
-        static_scale = _numbers("ctkv_scale", ctkv_scale, 1).float().expand(*latents.shape[:2], 1)
+        static_scale = _numbers("ctkv_scale", ctkv_scale, 1).float()
         factors = _numbers("q_nope_scale", q_nope_scale, plan.heads).float()
     tokens = hiddenState.shape[0]
     angles = None if cos is None or sin is None else torch.cat([cos, sin], 1)
-    arguments = (
-        *(hiddenState, plan.heads, q_down, None, gamma1, beta1, EPS, q_up, None),
-        *(kv_down, None, gamma2, None, EPS, wuk.flatten(0, 1)),
-        *(
-            "none" if angles is None else "halves",
-            1.0,
-            angles,
-            torch.arange(tokens, device=q.device),
-        ),
-        *(latents, ropes, slotmapping, None, True, q, q_rope),
-        inner_out if enable_inner_out else hiddenState.new_empty(tokens, rank),
-        *(None, static_scale, [STRIP] if plan.nz else None, scales, factors),
-        *(True, True),  # Angles for each channel, and Ascend's roundings
+    # The operator checks these, and reads neither `out` nor the rows of `kv_up` that hold W_uv.
+    weights = unchecked(
+        MLAWeights,
+        heads=plan.heads,
+        scale=None,
+        q_down=q_down,
+        q_norm=RMSNorm(gamma1, beta1, EPS),
+        q_up=q_up,
+        kv_down=kv_down,
+        kv_norm=RMSNorm(gamma2, None, EPS),
+        kv_up=Projection(wuk.flatten(0, 1)),
+        out=None,
+        pairing="none" if angles is None else "halves",
     )
+    cache = unchecked(
+        LatentCache,
+        latent=latents,
+        rope=ropes,
+        scale=static_scale,
+        static_scale=static_scale is not None,
+        nz=plan.nz,
+    )
+    inner = inner_out if enable_inner_out else hiddenState.new_empty(tokens, rank)
     with Renamed(OP, _NAMES):
-        ENTRIES[OP](*arguments)
+        ENTRIES[OP](
+            (q, q_rope, inner, latents, ropes),
+            hidden=hiddenState,
+            weights=weights,
+            cos_sin=angles,
+            positions=torch.arange(tokens, device=q.device),
+            cache=cache,
+            slots=slotmapping,
+            query_scale=None,
+            absorb=True,
+            q=q,
+            q_rope=q_rope,
+            q_inner=inner,
+            q_factors=factors,
+            per_channel=True,
+            ascend_rounding=True,
+        )
     return q_out0, kv_cache_out0, q_out1, kv_cache_out1, inner_out
 
 
@@ -302,30 +345,34 @@ def _numbers(
     return tensor if tensor.dim() == 1 else tensor.reshape(count)
 
 
-def _scales(
+def _int8(
     digit: str,
+    weight: Tensor,
     rows: int,
     is_static: bool,
     descale: Tensor | None,
     scale: Tensor | None,
     offset: Tensor | None,
     bias: Tensor | None,
-) -> list[Tensor | None]:
-    """Of one NZ weight, as `scales_of` lists them. Their names end in `digit`."""
+) -> Int8Projection | StaticInt8Projection:
+    """Returns an NZ weight with its scales, whose names end in `digit`."""
     descale = _numbers(f"descale{digit}", descale, rows, torch.float32)
     if not is_static:
-        return [descale, None, None, None]
-    return [
+        return Int8Projection(weight, descale)
+    return StaticInt8Projection(
+        weight,
         descale,
         _numbers(f"quant_scale{digit}", scale, 1).float(),
         _numbers(f"quant_offset{digit}", offset, 1).float(),
         _numbers(f"bias{digit}", bias, rows, torch.int32),
-    ]
+    )
 
 
-def _of_rows(scales: list[Any], rows: slice) -> list[Tensor | None]:
-    descale, scale, offset, bias = scales
-    return [descale[rows], scale, offset, None if bias is None else bias[rows]]
+def _of_rows(whole: Any, weight: Tensor, rows: slice) -> AnyProjection:
+    if isinstance(whole, Int8Projection):
+        return Int8Projection(weight, whole.scale[rows])
+    scalars = whole.input_scale, whole.input_offset
+    return StaticInt8Projection(weight, whole.scale[rows], *scalars, whole.int_bias[rows])
 
 
 def _pages(name: str, cache: Tensor, dtype: torch.dtype, nz: bool) -> Tensor:

@@ -33,4 +33,4 @@ def batch_matmul_transpose(
     else:
         shape_of(op, "tensor_b", tensor_b, "H, K, N", heads, depth, outputs)
     with Renamed(op, {"a": "tensor_a", "b": "tensor_b", "out": "tensor_c"}):
-        ENTRIES["bmm_transpose"](tensor_a, tensor_b, None, tensor_c)
+        ENTRIES["bmm_transpose"]((tensor_c,), a=tensor_a, b=tensor_b, bias=None, out=tensor_c)

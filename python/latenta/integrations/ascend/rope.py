@@ -1,7 +1,6 @@
 """torch_npu's M-RoPE."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,26 +55,35 @@ def npu_mrope(
             f"channels, and be at least R={width}, got {head_size}"
         )
     require_one_device(op, query=query, key=key, positions=positions, cos_sin_cache=cos_sin_cache)
-    counts, take_turns, *axes = _order(
+    counts, take_turns, axes = _order(
         op, positions, mrope_section, width // 2, cache_mode == "interleave"
     )
     query, key = query.clone(memory_format=_DENSE), key.clone(memory_format=_DENSE)
-    heads = [x.view(tokens, x.shape[1] // head_size, head_size) for x in (query, key)]
-    options = counts, take_turns, rotary_mode == "interleave", *axes
+    q, k = (x.view(tokens, x.shape[1] // head_size, head_size) for x in (query, key))
     with Renamed(op, {"q": "query", "k": "key", "cos_sin": "cos_sin_cache"}):
-        ENTRIES["mrope"](*heads, positions, cos_sin_cache, *options)
+        ENTRIES["mrope"](
+            (q, k),
+            q=q,
+            k=k,
+            positions=positions,
+            cos_sin=cos_sin_cache,
+            sections=counts,
+            interleave_sections=take_turns,
+            pairing="adjacent" if rotary_mode == "interleave" else "halves",
+            axes=axes,
+        )
     return query, key
 
 
 def _order(
     op: str, positions: Tensor, sections: Sequence[int] | None, pairs: int, take_turns: bool
-) -> tuple[Any, ...]:
+) -> tuple[tuple[int, ...] | None, bool, Tensor | None]:
     """`mrope`'s sections and whether they take turns; then its axes, if those do not say it."""
     if sections is not None:
         require_items(op, "mrope_section", sections, int)
     if sections is None or not any(sections):
         shape_of(op, "positions", positions, "T")
-        return None, False
+        return None, False, None
     count = len(sections)
     if count not in ((3,) if take_turns else (3, 4)) or min(sections) < 0 or sum(sections) != pairs:
         raise ValueError(
@@ -84,7 +92,7 @@ def _order(
         )
     shape_of(op, "positions", positions, "sections, T", count)
     if count == 3 and (not take_turns or sections[1] == sections[2]):
-        return tuple(sections), take_turns
+        return tuple(sections), take_turns, None
     if take_turns:  # The second section bounds the third too.
         rows = [i % 3 if i < 3 * sections[1] else 0 for i in range(pairs)]
     else:

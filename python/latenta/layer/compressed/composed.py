@@ -7,13 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from latenta._core.library import by_name
 from latenta._core.types import CompressedQueries, HeadNorm
-from latenta.backends.operands import cache_in
 from latenta.backends.pytorch.compress import Places, cache_entries
 from latenta.cache.paged import LatentCache
 from latenta.cache.segment import Segment
-from latenta.layer.compressed.operands import weights_of
 from latenta.layer.indexer import CHUNK_SCORES
 from latenta.ops.cache import write_cache
 from latenta.ops.compress import compress
@@ -54,9 +51,10 @@ def _project_out(
 
 
 class _Stages:
-    def __init__(self, given: dict[str, Any], tokens: int) -> None:
-        self.given, self.weights, self.cos_sin = given, weights_of(given), given["cos_sin"]
-        self.window, self.longest = cache_in(given, "window_"), given["longest"][0]
+    def __init__(self, layer: dict[str, Any], step: dict[str, Any], tokens: int) -> None:
+        self.given = given = layer | layer["caches"] | step
+        self.weights: CompressedWeights = layer["weights"]
+        self.window, self.cos_sin, self.longest = given["window"], step["cos_sin"], step["longest"]
         places = Places.of(given["seq_lens"], given["cu_seqlens_q"], tokens, self.longest)
         room = given["window_table"].shape[1] * self.window.page_size
         needed = places.length.minimum(places.new + self.weights.window - 1)
@@ -65,7 +63,7 @@ class _Stages:
         self.entries = self.longest // self.weights.rate if self.weights.rate else 0
         self.must_choose = self.entries > (self.weights.top_k or math.inf)
         if self.entries:  # Memory follows the table, however generous `longest` is.
-            held = given["entry_table"].shape[1] * given["entries_latent"].shape[1]
+            held = given["entry_table"].shape[1] * given["entries"].page_size
             self.entries = max(min(self.entries, held), 1)
         self.window_size = max(min(self.weights.window, self.longest, room), 1)
         self.chunks = [slice(first, first + _CHUNK) for first in range(0, tokens, _CHUNK)]
@@ -77,12 +75,12 @@ class _Stages:
         own = self.places.place[:, None], given["window_table"], self.window.latent
         write_cache(kv, kv[:, :0], self.window, self.places.slots(*own, ring=True)[:, 0])
         if weights.compressor is not None:
-            self._compress(hidden, weights.compressor, "entries_", given["state"], kv)
+            self._compress(hidden, weights.compressor, "entries", given["state"], kv)
         if indexer is not None and indexer.compressor is not None:
-            self._compress(hidden, indexer.compressor, "keys_", given["key_state"], None)
+            self._compress(hidden, indexer.compressor, "keys", given["key_state"], None)
         if indexer is not None and indexer.k is not None and indexer.k_norm is not None:
             keys = normed(_projected(kv, indexer.k, torch.float32), indexer.k_norm)
-            pages = cache_in(given, "keys_"), given["entry_table"]
+            pages = given["keys"], given["entry_table"]
             angles = self.cos_sin, given["entry_positions"]
             cache_entries(keys, self.places, weights.rate, angles, *pages)
 
@@ -94,7 +92,7 @@ class _Stages:
             _projected(hidden, own.values, dtype),
             None if own.gates is None else _projected(hidden, own.gates, dtype),
             self.cos_sin,
-            cache_in(given, cache),
+            given[cache],
             *(given[name] for name in ("entry_table", "seq_lens", "cu_seqlens_q")),
             rate=self.weights.rate,
             norm=own.norm,
@@ -137,15 +135,14 @@ class _Stages:
         window = slots((end - size).clamp(min=0) + steps, end, self.window, "window_table")
         segments = []
         if self.entries:
-            cache, visible = cache_in(given, "entries_"), end // weights.rate
+            cache, visible = given["entries"], end // weights.rate
             listed = torch.arange(self.entries, device=q.device).expand(len(q), -1)
             if self.must_choose:
                 listed = self._selection(queries, rows, visible[:, 0]).long()
             segments.append(Segment(cache, slots(listed, visible, cache, "entry_table")))
-        options = {
-            name: given[name] for name in ("scale", "round_probabilities", "batch_invariant")
-        }
-        options |= {"sink": weights.sink, "segments": segments, "out_dtype": dtype}
+        options = {name: given[name] for name in ("round_probabilities", "batch_invariant")}
+        options |= {"scale": weights.scale, "sink": weights.sink}
+        options |= {"segments": segments, "out_dtype": dtype}
         return sparse_mla(q, q[..., :0], self.window, window, **options).out
 
     def _selection(self, queries: CompressedQueries, rows: slice, visible: Tensor) -> Tensor:
@@ -157,7 +154,7 @@ class _Stages:
         if q is None or head_weights is None:
             return out
         pages = (
-            cache_in(given, "keys_"),
+            given["keys"],
             given["entry_table"],
             given["seq_lens"] // self.weights.rate,
         )
@@ -188,36 +185,30 @@ class _Stages:
         scores.masked_fill_(others.repeat_interleave(size, 1)[:, : self.entries], -math.inf)
 
 
-def compressed_prepare(*args: Any) -> None:
-    given = by_name("compressed_prepare", args)
-    stages = _Stages(given, len(given["hidden"]))
-    stages.write_caches(given["hidden"])
-    queries = stages.queries(given["hidden"], slice(None))
-    for name, result in queries._asdict().items():
-        if result is not None:
-            given[name].copy_(result)
+def compressed_prepare(hidden: Tensor, queries: CompressedQueries, **call: Any) -> None:
+    stages = _Stages(**call, tokens=len(hidden))
+    stages.write_caches(hidden)
+    for target, result in zip(queries, stages.queries(hidden, slice(None)), strict=True):
+        if target is not None and result is not None:
+            target.copy_(result)
 
 
-def compressed_attend(*args: Any) -> None:
-    given = by_name("compressed_attend", args)
-    stages, out = _Stages(given, len(given["q"])), given["out"]
+def compressed_attend(queries: CompressedQueries, out: Tensor, **call: Any) -> None:
+    stages = _Stages(**call, tokens=len(out))
     for rows in stages.chunks:
-        own: Any = [None if given[x] is None else given[x][rows] for x in CompressedQueries._fields]
+        own: Any = [None if x is None else x[rows] for x in queries]
         out[rows] = stages.attend(CompressedQueries(*own), rows, out.dtype)
 
 
-def compressed_project_out(*args: Any) -> None:
-    given = by_name("compressed_project_out", args)
-    values, out = given["values"].clone(memory_format=torch.contiguous_format), given["out"]
-    out.copy_(
-        _project_out(weights_of(given), values, given["cos_sin"], given["positions"], out.dtype)
-    )
+def compressed_project_out(
+    weights: CompressedWeights, values: Tensor, cos_sin: Tensor, positions: Tensor, out: Tensor
+) -> None:
+    values = values.clone(memory_format=torch.contiguous_format)
+    out.copy_(_project_out(weights, values, cos_sin, positions, out.dtype))
 
 
-def compressed_layer(*args: Any) -> None:
-    given = by_name("compressed_layer", args)
-    hidden, out = given["hidden"], given["out"]
-    stages = _Stages(given, len(hidden))
+def compressed_layer(hidden: Tensor, out: Tensor, **call: Any) -> None:
+    stages = _Stages(**call, tokens=len(hidden))
     stages.write_caches(hidden)
     for rows in stages.chunks:
         values = stages.attend(stages.queries(hidden, rows), rows, hidden.dtype)

@@ -10,9 +10,8 @@ from latenta._core.arguments import allow, require
 from latenta._core.arguments import shape_of as checked_shape
 from latenta._core.types import CompressedQueries
 from latenta.backends.dispatch import register
-from latenta.cache.paged import LatentCache
+from latenta.cache.paged import LatentCache, buffers_of
 from latenta.layer.compressed import composed
-from latenta.layer.compressed.operands import arguments_of
 from latenta.layer.compressed.order import begin, in_order, require_latest, restore_states
 from latenta.layer.compressed.step import CompressedBatch, CompressedCaches, Geometry
 from latenta.weights.compressed import CompressedWeights, CompressorWeights
@@ -22,6 +21,11 @@ _layer = register("compressed_layer", composed.compressed_layer)
 _prepare = register("compressed_prepare", composed.compressed_prepare)
 _attend = register("compressed_attend", composed.compressed_attend)
 _project_out = register("compressed_project_out", composed.compressed_project_out)
+
+_STEP = (
+    *("seq_lens", "cu_seqlens_q", "longest", "window_table", "entry_table", "state_table"),
+    *("positions", "entry_positions", "window_sizes"),
+)
 
 
 def must_choose(weights: CompressedWeights, batch: CompressedBatch) -> bool:
@@ -81,15 +85,9 @@ def _step(
     caches: CompressedCaches,
     batch: CompressedBatch,
     tokens: int,
-) -> list[Any]:
-    """The arguments that follow an operator's own, up to the switches."""
-    arguments = [*arguments_of(weights)]
-    for cache in caches[:3]:
-        parts, scales = ((None,) * 2, (None,) * 3) if cache is None else cache.operands()
-        arguments += *parts, *scales
-    arguments += caches.state, caches.key_state, batch.seq_lens, batch.cu_seqlens_q, [batch.longest]
-    arguments += batch.window_table, batch.entry_table, batch.state_table, cos_sin
-    arguments += batch.positions, batch.entry_positions, batch.window_sizes
+    switches: tuple[bool, bool] = (False, False),
+) -> dict[str, Any]:
+    """Returns the layer and the step, as the operators take them."""
     selection = blocks = None
     if must_choose(weights, batch):
         key = "entries", weights.rate, weights.top_k
@@ -99,7 +97,20 @@ def _step(
             blocks = _chosen(
                 op, batch, ("blocks", weights.rate, size, count), tokens if picks else None
             )
-    return [*arguments, selection, blocks]
+    layer: dict[str, Any] = {"weights": weights, "caches": caches._asdict()}
+    layer["round_probabilities"], layer["batch_invariant"] = switches
+    step = {name: getattr(batch, name) for name in _STEP}
+    step["cos_sin"], step["selection"], step["candidates"] = cos_sin, selection, blocks
+    return {"layer": layer, "step": step}
+
+
+def _buffers(caches: CompressedCaches) -> list[Tensor | None]:
+    pages = [x for cache in caches[:3] if cache is not None for x in buffers_of(cache)]
+    return [*pages, caches.state, caches.key_state]
+
+
+def _choices(call: dict[str, Any]) -> list[Tensor | None]:
+    return [call["step"]["selection"], call["step"]["candidates"]]
 
 
 def _begin(
@@ -150,14 +161,12 @@ def run_layer(
     op = "CompressedAttention"
     _begin(op, hidden, weights, cos_sin, caches, batch)
     out = hidden.new_empty(*hidden.shape[:1], shape_of(weights.out_up)[0])
-    step = weights, cos_sin, caches, batch
-    _write(
-        op,
-        weights,
-        caches,
-        batch,
-        lambda: _layer(hidden, out, *_step(op, *step, len(out)), *switches),
-    )
+
+    def run() -> None:
+        call = _step(op, weights, cos_sin, caches, batch, len(out), switches)
+        _layer([out, *_buffers(caches), *_choices(call)], hidden=hidden, out=out, **call)
+
+    _write(op, weights, caches, batch, run)
     return out
 
 
@@ -180,14 +189,12 @@ def compressed_prepare(
             hidden.new_empty(heads, dtype=torch.float32),
         )
         queries = CompressedQueries(queries.q, *index)
-    step, count = (weights, cos_sin, caches, batch), len(queries.q)
-    _write(
-        op,
-        weights,
-        caches,
-        batch,
-        lambda: _prepare(hidden, *queries, *_step(op, *step, count), False, False),
-    )
+
+    def run() -> None:
+        call = _step(op, weights, cos_sin, caches, batch, len(queries.q))
+        _prepare([*queries, *_buffers(caches)], hidden=hidden, queries=queries, **call)
+
+    _write(op, weights, caches, batch, run)
     return queries
 
 
@@ -211,8 +218,9 @@ def compressed_attend(
     _check(op, weights, caches, batch)
     require_latest(op, caches, batch)
     out = queries.q.new_empty(queries.q.shape)
-    step = _step(op, weights, cos_sin, caches, batch, len(out))
-    _attend(*queries, out, *step, round_probabilities, batch_invariant)
+    switches = round_probabilities, batch_invariant
+    call = _step(op, weights, cos_sin, caches, batch, len(out), switches)
+    _attend([out, *_choices(call)], queries=queries, out=out, **call)
     return out
 
 
@@ -225,5 +233,7 @@ def compressed_project_out(
     require(op, CompressedWeights, weights=weights)
     checked_shape(op, "values", values, "T, H, D", None, weights.heads, weights.head_dim)
     out = values.new_empty(*values.shape[:1], shape_of(weights.out_up)[0])
-    _project_out(values, cos_sin, positions, out, *arguments_of(weights))
+    _project_out(
+        (out,), weights=weights, values=values, cos_sin=cos_sin, positions=positions, out=out
+    )
     return out

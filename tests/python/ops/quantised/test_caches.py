@@ -161,7 +161,7 @@ def test_the_layout_of_entries_is_fixed(options, starts, size):
         tuple(x.data_ptr() - cache.latent.data_ptr() for x in (cache.scale, cache.rope)) == starts
     )
     again = LatentCache.from_packed(cache.entries, format="int8", **options)
-    assert again.operands().scales == cache.operands().scales
+    assert again._entries[1] == cache._entries[1]
 
 
 def test_a_saved_cache_opens_whole():

@@ -8,6 +8,7 @@ import torch
 import latenta
 from calls import SHAPE, valid_call
 from latenta import Fp8Projection, Int8Projection, LatentCache, Projection, StaticInt8Projection
+from latenta.backends.dispatch import ENTRIES
 from latenta.models.synthetic import Random
 
 FP8 = torch.float8_e4m3fn
@@ -105,18 +106,13 @@ def test_a_bad_cache(error, pattern, make):
             (CODES, ROPE, ONES(1).expand(2, 4, 1)),
         ),
         (ValueError, "cache.scale is written, .* with cache.rope", (CODES, ROPE, ROPE)),
-        (
-            ValueError,
-            "entries must have the layout's 32 bytes",
-            (BYTES, None, None, None, [11, 8, 1, 0, 2, 0]),
-        ),
-        (ValueError, "layout.latent must be", (BYTES, None, None, None, [99, 8, 1, 0, 2, 0])),
     ],
 )
 def test_the_registered_operators_check_a_cache_themselves(error, pattern, operands):
     rows, slots = (ONES(1, 8), ONES(1, 2)), torch.tensor([0])
+    cache = dict(zip(("latent", "rope", "scale"), operands, strict=False))
     with pytest.raises(error, match=pattern):
-        torch.ops.latenta.write_cache(*rows, *operands[:2], slots, *operands[2:])
+        ENTRIES["write_cache"](operands, latent=rows[0], rope=rows[1], cache=cache, slots=slots)
     assert not CODES.float().any()
     assert not ROPE.any()
 
@@ -171,7 +167,9 @@ def test_limits_of_int8():
     with pytest.raises(ValueError, match="at most 131071 inputs in int8, got 131072"):
         latenta.project(ONES(1, 2**17), Int8Projection(int8(1, 2**17), ONES(1)))
     with pytest.raises(ValueError, match=r"projection\.scale must be given with a weight of int8"):
-        torch.ops.latenta.project(ONES(1, 1, 4), int8(2, 4), None, None, None, False, ONES(1, 1, 2))
+        ENTRIES["project"](
+            (), x=ONES(1, 1, 4), projection={"weight": int8(2, 4)}, out=ONES(1, 1, 2)
+        )
     with pytest.raises(TypeError, match="kv_up must not be static"):
         replace(
             Random().weights(SHAPE), kv_up=StaticInt8Projection(int8(28, 16), ONES(28), ONES(1))

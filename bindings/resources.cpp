@@ -1,9 +1,11 @@
-#include "fields.hpp"
-
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <sys/mman.h>
 
-#include "format/strips.hpp"
+#include <algorithm>
+
+#include "operators.hpp"
+#include "tensor_caster.hpp"
 
 namespace latenta::bindings {
 namespace {
@@ -54,8 +56,8 @@ void prefer_huge_pages(const TensorView& tensor) {
 }
 
 void with_context(nb::handle resources, const std::function<void(const Context&)>& body) {
-  const auto given = nb::cast<nb::tuple>(resources);
-  if (given.size() == 1) return body(checking(given[0]));
+  if (!nb::isinstance<nb::tuple>(resources)) return body(checking(resources));
+  const auto given = nb::borrow<nb::tuple>(resources);
   nb::object workspace;
   nb::object cublas;
   Context context{.threads = nb::cast<int>(given[1])};
@@ -75,72 +77,6 @@ void with_context(nb::handle resources, const std::function<void(const Context&)
   }
   const nb::gil_scoped_release unlocked;
   body(context);
-}
-
-LatentCache CacheOperands::cache() const {
-  LatentCache cache{latent.value_or(TensorView{}), rope.value_or(TensorView{}),
-                    static_scale ? static_scale : scale, static_scale.has_value()};
-  if (!entry) return cache;
-  const auto dtype = [](Index number) {
-    const bool known = number >= 0 && number <= static_cast<Index>(DType::kFloat4E2M1);
-    return known ? static_cast<DType>(number) : DType::kOther;
-  };
-  std::span<const std::int32_t> n = *entry;
-  if (n.size() == 1 && n[0] == kStrip) {
-    cache.nz = true;
-    return cache;
-  }
-  if (n.size() == 6) {
-    return LatentCache::from_entries(cache.latent,
-                                     {dtype(n[0]), n[1], n[2], dtype(n[3]), n[4], n[5] != 0});
-  }
-  if (n.size() % 12 != 0) {
-    throw Error(Error::Kind::kValue,
-                message("entry must have 6 numbers, or 12 for each part, got ", n.size()));
-  }
-  for (; !n.empty(); n = n.subspan(12)) {
-    cache.parts.push_back({n[0],
-                           dtype(n[1]),
-                           {n[2], n[3], n[4]},
-                           n[5],
-                           dtype(n[6]),
-                           {n[7], n[8], n[9]},
-                           n[10],
-                           n[11] != 0});
-  }
-  return cache;
-}
-
-void notice_packing(std::string_view op, Projection& projection) {
-  TensorView& weight = projection.weight;
-  if (weight.rank != 4) return;
-  const Index run = packed_run(weight.dtype);
-  const Index inputs = weight.shape[2] * run;
-  const std::array strides{inputs * kPackedColumns, run, kPackedColumns * run, Index{1}};
-  bool fits = weight.shape[1] == kPackedColumns && weight.shape[3] == run;
-  for (int axis = 0; axis < 4; ++axis)
-    fits = fits && (weight.shape.at(axis) <= 1 || weight.strides.at(axis) == strides.at(axis));
-  if (!fits) {
-    throw Error(Error::Kind::kValue,
-                message(op,
-                        ": a weight must have 2 axes, or the 4 and the strides that "
-                        "PreparedWeights gives it for ",
-                        name_of(weight.dtype)));
-  }
-  weight.rank = 2;
-  weight.shape = {weight.shape[0] * kPackedColumns, inputs};
-  weight.strides = {inputs, 1};
-  projection.packed = true;
-}
-
-Pairing pairing_named(std::string_view op, std::string_view name) {
-  if (name == "halves") return Pairing::kHalves;
-  if (name == "adjacent") return Pairing::kAdjacent;
-  if (name == "adjacent_to_halves") return Pairing::kAdjacentToHalves;
-  if (name == "none") return Pairing::kNone;
-  throw Error(Error::Kind::kValue,
-              message(op, ": pairing must be halves, adjacent, adjacent_to_halves or none, got '",
-                      name, "'"));
 }
 
 }  // namespace latenta::bindings
