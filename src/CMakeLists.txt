@@ -21,8 +21,8 @@ add_library(latenta STATIC
   layer/mla/check.cpp
   layer/mla/plan.cpp
   layer/mla/prepare.cpp
+  layer/mla/rotate.cpp
   layer/mla/run.cpp
-  layer/mla/unfused.cpp
   ops/bmm_transpose.cpp
   ops/cache.cpp
   ops/checks/cache_pool.cpp

@@ -30,7 +30,7 @@ extern "C" {
 // NOLINTBEGIN(modernize-use-using, performance-enum-size, readability-identifier-naming)
 
 /// A checksum of this header's declarations. Pass it to each `_init` function.
-#define LATENTA_ABI 0xA17E2A15U
+#define LATENTA_ABI 0xE2859D6BU
 
 /// The value of an optional int64_t or float that is absent.
 #define LATENTA_NONE (-0x7FFFFFFFFFFFFFFFLL - 1)
@@ -1000,7 +1000,8 @@ latenta_status latenta_sparse_mla_workspace_size(const latenta_sparse_mla_args* 
 //   hidden -- prepare --> queries -- attend --> values -- project_out --> out
 //
 // `plan` looks at a step's lengths, once for all layers. `run` then does all three stages in one
-// call. D is the hidden width, I an indexer's heads and W their width.
+// call. An engine that runs the first projections itself calls `rotate_and_cache` in place of
+// `prepare`. D is the hidden width, I an indexer's heads and W their width.
 
 /// (x - mean(x)) / sqrt(variance(x) + eps) * weight + bias
 typedef struct latenta_layer_norm {
@@ -1033,7 +1034,7 @@ typedef struct latenta_key_pooling {
 } latenta_key_pooling;
 latenta_status latenta_key_pooling_init(latenta_key_pooling* target, uint32_t abi);
 
-/// Chooses the keys of a sparse layer. The first R channels of its queries and keys turn.
+/// Chooses the keys of a sparse layer. The first R channels of its queries and keys rotate.
 typedef struct latenta_indexer_weights {
   uint32_t stamp;
   /// [I * W, query rank]
@@ -1046,7 +1047,7 @@ typedef struct latenta_indexer_weights {
   latenta_projection head_weights;
   /// Default: LATENTA_PAIRING_HALVES.
   latenta_pairing pairing;
-  /// The last R channels turn
+  /// The last R channels rotate instead
   bool turns_last;
   /// [D]. With it, `q` takes the normalised hidden state. Optional.
   const latenta_layer_norm* input_norm;
@@ -1092,7 +1093,7 @@ typedef struct latenta_layer_weights {
   latenta_tensor sink;
   /// Likewise; not in a sparse layer. Default: LATENTA_NONE.
   int64_t window;
-  /// [R], of the rope key before it turns. Optional.
+  /// [R], of the rope key before it is rotated. Optional.
   const latenta_rms_norm* rope_norm;
   /// Optional.
   const latenta_head_scaling* head_scaling;
@@ -1210,7 +1211,7 @@ typedef struct latenta_queries {
   latenta_tensor index_q;
   /// Optional.
   latenta_tensor index_weights;
-  /// [T, H, 1 or V], in a layer that has some. Optional.
+  /// [T, H, 1 or V]; their sigmoid scales the values. Optional.
   latenta_tensor gates;
 } latenta_queries;
 latenta_status latenta_queries_init(latenta_queries* target, uint32_t abi);
@@ -1225,6 +1226,40 @@ typedef struct latenta_layer_prepare_args {
   latenta_queries queries;
 } latenta_layer_prepare_args;
 latenta_status latenta_layer_prepare_args_init(latenta_layer_prepare_args* target, uint32_t abi);
+
+/// What an engine's own modules have projected and normalised, in the activations' dtype. Nothing
+/// is rotated yet. Each of the four groups may be left out, and is then skipped.
+typedef struct latenta_projected {
+  uint32_t stamp;
+  /// [T, H, N]. Optional.
+  latenta_tensor q;
+  /// [T, H, R]; given with `q`. Optional.
+  latenta_tensor q_rope;
+  /// [T, C], already multiplied by `latent_scale`. Optional.
+  latenta_tensor latent;
+  /// [T, R]; given with `latent`. Optional.
+  latenta_tensor rope;
+  /// [T, I, W]. Optional.
+  latenta_tensor index_q;
+  /// [T, W]. Optional.
+  latenta_tensor index_k;
+  /// [T, W]; given with `index_k` under latenta_key_pooling. Optional.
+  latenta_tensor index_gates;
+} latenta_projected;
+latenta_status latenta_projected_init(latenta_projected* target, uint32_t abi);
+
+typedef struct latenta_layer_rotate_and_cache_args {
+  uint32_t stamp;
+  /// Of its projections and norms, only `kv_up` is read
+  const latenta_layer* layer;
+  /// Its plan is not read
+  const latenta_step* step;
+  latenta_projected projected;
+  /// Result: `q`, `q_rope` and `index_q`, each if it was projected
+  latenta_queries queries;
+} latenta_layer_rotate_and_cache_args;
+latenta_status latenta_layer_rotate_and_cache_args_init(latenta_layer_rotate_and_cache_args* target,
+                                                        uint32_t abi);
 
 typedef struct latenta_layer_attend_args {
   uint32_t stamp;
@@ -1264,6 +1299,13 @@ latenta_status latenta_layer_prepare(const latenta_layer_prepare_args* args,
 latenta_status latenta_layer_prepare_workspace_size(const latenta_layer_prepare_args* args,
                                                     const latenta_context* context, size_t* bytes);
 
+/// The part of `prepare` that follows the projections and norms: rotates queries and keys, scales
+/// the queries, and writes the keys to the layer's caches.
+latenta_status latenta_layer_rotate_and_cache(const latenta_layer_rotate_and_cache_args* args,
+                                              const latenta_context* context);
+latenta_status latenta_layer_rotate_and_cache_workspace_size(
+    const latenta_layer_rotate_and_cache_args* args, const latenta_context* context, size_t* bytes);
+
 /// Attends to the caches, which must hold the new keys already.
 latenta_status latenta_layer_attend(const latenta_layer_attend_args* args,
                                     const latenta_context* context);
@@ -1276,7 +1318,8 @@ latenta_status latenta_layer_project_out_workspace_size(const latenta_layer_proj
                                                         const latenta_context* context,
                                                         size_t* bytes);
 
-/// All three. Memory grows with the new tokens, and not with the context.
+/// Runs `prepare`, `attend` and `project_out`. Memory grows with the new tokens, and not with the
+/// context.
 latenta_status latenta_layer_run(const latenta_layer_run_args* args,
                                  const latenta_context* context);
 latenta_status latenta_layer_run_workspace_size(const latenta_layer_run_args* args,

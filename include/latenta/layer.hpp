@@ -3,7 +3,8 @@
 //   hidden -- prepare --> queries -- attend --> values -- project_out --> out
 //
 // `plan` looks at a step's lengths, once for all layers. `run` then does all three stages in one
-// call. D is the hidden width, I an indexer's heads and W their width.
+// call. An engine that runs the first projections itself calls `rotate_and_cache` in place of
+// `prepare`. D is the hidden width, I an indexer's heads and W their width.
 #pragma once
 
 #include <cstddef>
@@ -37,14 +38,14 @@ struct KeyPooling {
   TensorView position_bias{};  ///< [m, W]
 };
 
-/// Chooses the keys of a sparse layer. The first R channels of its queries and keys turn.
+/// Chooses the keys of a sparse layer. The first R channels of its queries and keys rotate.
 struct IndexerWeights {
   Projection q{};             ///< [I * W, query rank]
   Projection k{};             ///< [W, D]
   LayerNorm k_norm{};         ///< [W]
   Projection head_weights{};  ///< [I, D]; may have a dtype of its own
   Pairing pairing = Pairing::kHalves;
-  bool turns_last = false;                ///< The last R channels turn
+  bool turns_last = false;                ///< The last R channels rotate instead
   std::optional<LayerNorm> input_norm{};  ///< [D]. With it, `q` takes the normalised hidden state
   std::optional<HeadScaling> head_scaling{};
   std::optional<KeyPooling> pooling{};
@@ -72,7 +73,7 @@ struct LayerWeights {
   bool gated_queries = false;
   std::optional<TensorView> sink{};      ///< As in MlaDecodeArgs
   std::optional<std::int64_t> window{};  ///< Likewise; not in a sparse layer
-  std::optional<RmsNorm> rope_norm{};    ///< [R], of the rope key before it turns
+  std::optional<RmsNorm> rope_norm{};    ///< [R], of the rope key before it is rotated
   std::optional<HeadScaling> head_scaling{};
   /// An earlier layer writes the cache, and `kv_down` and `kv_norm` are not read.
   bool shares_latents = false;
@@ -160,7 +161,7 @@ struct Queries {
   /// [T, I, W] and [T, I]. With them, `attend` chooses the keys of sparse routes.
   std::optional<TensorView> index_q{};
   std::optional<TensorView> index_weights{};
-  std::optional<TensorView> gates{};  ///< [T, H, 1 or V], in a layer that has some
+  std::optional<TensorView> gates{};  ///< [T, H, 1 or V]; their sigmoid scales the values
 };
 
 struct PrepareArgs {
@@ -168,6 +169,25 @@ struct PrepareArgs {
   const Step& step;
   TensorView hidden{};  ///< [T, D], in the cache's dtype
   Queries queries{};    ///< Result
+};
+
+/// What an engine's own modules have projected and normalised, in the activations' dtype. Nothing
+/// is rotated yet. Each of the four groups may be left out, and is then skipped.
+struct Projected {
+  std::optional<TensorView> q{};            ///< [T, H, N]
+  std::optional<TensorView> q_rope{};       ///< [T, H, R]; given with `q`
+  std::optional<TensorView> latent{};       ///< [T, C], already multiplied by `latent_scale`
+  std::optional<TensorView> rope{};         ///< [T, R]; given with `latent`
+  std::optional<TensorView> index_q{};      ///< [T, I, W]
+  std::optional<TensorView> index_k{};      ///< [T, W]
+  std::optional<TensorView> index_gates{};  ///< [T, W]; given with `index_k` under KeyPooling
+};
+
+struct RotateAndCacheArgs {
+  const Layer& layer;  ///< Of its projections and norms, only `kv_up` is read
+  const Step& step;    ///< Its plan is not read
+  Projected projected{};
+  Queries queries{};  ///< Result: `q`, `q_rope` and `index_q`, each if it was projected
 };
 
 struct AttendArgs {
@@ -193,15 +213,22 @@ struct RunArgs {
 /// Projects, normalises and rotates; writes the new keys to the layer's caches.
 void prepare(const PrepareArgs& args, const Context& context);
 
+/// The part of `prepare` that follows the projections and norms: rotates queries and keys, scales
+/// the queries, and writes the keys to the layer's caches.
+void rotate_and_cache(const RotateAndCacheArgs& args, const Context& context);
+
 /// Attends to the caches, which must hold the new keys already.
 void attend(const AttendArgs& args, const Context& context);
 
 void project_out(const ProjectOutArgs& args, const Context& context);
 
-/// All three. Memory grows with the new tokens, and not with the context.
+/// Runs `prepare`, `attend` and `project_out`. Memory grows with the new tokens, and not with the
+/// context.
 void run(const RunArgs& args, const Context& context);
 
 [[nodiscard]] std::size_t workspace_size(const PrepareArgs& args, const Context& context = {});
+[[nodiscard]] std::size_t workspace_size(const RotateAndCacheArgs& args,
+                                         const Context& context = {});
 [[nodiscard]] std::size_t workspace_size(const AttendArgs& args, const Context& context = {});
 [[nodiscard]] std::size_t workspace_size(const ProjectOutArgs& args, const Context& context = {});
 [[nodiscard]] std::size_t workspace_size(const RunArgs& args, const Context& context = {});

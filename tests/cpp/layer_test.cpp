@@ -127,6 +127,36 @@ TEST_P(LayerTest, TheStagesOfASparseLayerAreItsRun) {
   expect_near(out, whole, 0);
 }
 
+TEST_P(LayerTest, RotateAndCacheTakesAnEnginesOwnProjections) {
+  const Layer layer = new_layer(std::nullopt);
+  const Step step = step_for(layer, {0, kTokens});
+  const TensorView q_rope = values({kTokens, kHeads, kRope});
+  const TensorView latent = values({kTokens, kLatent});
+  const TensorView rope = values({kTokens, kRope});
+  RotateAndCacheArgs args{layer,
+                          step,
+                          {values({kTokens, kHeads, kHead}), q_rope, latent, rope},
+                          {room({kTokens, kHeads, kHead}), room({kTokens, kHeads, kRope})}};
+  args.projected.rope = rope.narrow(1, 0, 2);
+  EXPECT_THROW(test::run(rotate_and_cache, args), Error);
+  EXPECT_TRUE(std::isnan(value_at(layer.cache.latent, 0)));
+  args.projected.rope = rope;
+  test::run(rotate_and_cache, args);
+
+  const TensorView angles = step.cos_sin.value_or(TensorView{});
+  for (Index t = 0; t < kTokens; ++t) {
+    const auto expect_rotated = [&](double got, double first, double second) {
+      const double expected = first * value_at(angles, t, 0) - second * value_at(angles, t, 2);
+      EXPECT_NEAR(got, expected, epsilon() * (1 + std::abs(expected))) << t;
+    };
+    expect_rotated(value_at(args.queries.q_rope, t, 1, 0), value_at(q_rope, t, 1, 0),
+                   value_at(q_rope, t, 1, 2));
+    expect_rotated(value_at(layer.cache.rope, t / kPage, t % kPage, 0), value_at(rope, t, 0),
+                   value_at(rope, t, 2));
+    EXPECT_EQ(value_at(layer.cache.latent, t / kPage, t % kPage, 5), value_at(latent, t, 5));
+  }
+}
+
 TEST_P(LayerTest, AFaultOfALateStageComesBeforeAnyWrite) {
   Layer layer = new_layer(std::nullopt);
   Step step = step_for(layer, {0, kTokens});

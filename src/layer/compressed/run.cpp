@@ -1,8 +1,8 @@
 // The entry points of a compressed layer.
 #include "cpu/matmul/step_weights.hpp"
+#include "layer/common/rows.hpp"
 #include "layer/compressed/check.hpp"
 #include "layer/compressed/stages.hpp"
-#include "layer/mla/stages.hpp"
 
 namespace latenta {
 namespace {
@@ -49,7 +49,7 @@ void steps(Pipeline& pipeline, const CompressedProjectOutArgs& args) {
   in_chunks(pipeline, args.values.shape[0], [&](Range rows) {
     const TensorView given = rows_of(args.values, rows);
     const TensorView copy = take_like(pipeline, given);
-    pipeline.call(&KernelTable::index_rows, {.source = given, .out = copy});
+    stages::copy_rows(pipeline, given, copy);
     stages::project_out(pipeline, {args.weights, copy, args.cos_sin, rows_of(args.positions, rows),
                                    rows_of(args.out, rows)});
   });

@@ -3,7 +3,8 @@
 #include <array>
 
 #include "latenta/sparse_mla.hpp"
-#include "layer/mla/stages.hpp"
+#include "layer/common/rows.hpp"
+#include "layer/common/selection.hpp"
 
 namespace latenta::stages {
 
@@ -168,7 +169,7 @@ Index CompressedStages::most_entries() const {
   return std::max<Index>(std::min(step_.longest / weights_.rate, held), 1);
 }
 
-/// None if all entries are seen.
+/// Returns nothing if each token sees all entries.
 std::optional<TensorView> CompressedStages::selection(Range rows,
                                                       const CompressedQueries& queries) const {
   if (!must_choose(weights_, step_)) return std::nullopt;
@@ -177,15 +178,14 @@ std::optional<TensorView> CompressedStages::selection(Range rows,
                       : pipeline_.take(DType::kInt32, {rows.size(), weights_.top_k.value_or(0)});
   if (!queries.index_q || !queries.index_weights || !caches_.keys || !step_.entry_table) return out;
   const bool at_once = selects_at_once(pipeline_, rows.size()) && !weights_.candidates;
-  const Index most = std::max<Index>(kChunkScores / most_entries(), 1);
+  const Index most = tokens_scored_together(most_entries());
   in_stretches(rows.size(), at_once ? rows.size() : most, [&](Range some) {
     select({rows.begin + some.begin, rows.begin + some.end},
            {.q = rows_of(*queries.index_q, some),
             .head_weights = rows_of(*queries.index_weights, some),
             .key_cache = *caches_.keys,
             .block_table = *step_.entry_table,
-            .seq_lens = places_.entries,
-            .causal = false},
+            .seq_lens = places_.entries},
            rows_of(out, some));
   });
   return out;
@@ -199,13 +199,8 @@ void CompressedStages::select(Range rows, IndexScoresArgs scoring, const TensorV
                  {step_.cu_seqlens_q, -rows.begin, 1, offsets, rows.size()});
   const bool at_once = selects_at_once(pipeline_, rows.size()) && !weights_.candidates;
   scoring.cu_seqlens_q = offsets;
-  scoring.visible = visible;
-  scoring.out = pipeline_.take(DType::kFloat32, {at_once ? 1 : rows.size(), most_entries()});
-  scoring.out.shape[0] = rows.size();
-  if (at_once) return pipeline_.call(select_keys, {scoring, visible, out});
-  pipeline_.call(index_scores, scoring);
-  narrow_to_candidates(rows, scoring.out, visible);
-  pipeline_.call(topk_indices, {scoring.out, visible, out});
+  select_best(pipeline_, scoring, visible, most_entries(), out, at_once,
+              [&](const TensorView& scores) { narrow_to_candidates(rows, scores, visible); });
 }
 
 void CompressedStages::narrow_to_candidates(Range rows, const TensorView& scores,

@@ -2,18 +2,19 @@
 #include <type_traits>
 
 #include "core/attention_options.hpp"
+#include "layer/common/selection.hpp"
 #include "layer/mla/stages.hpp"
 
 namespace latenta::stages {
 namespace {
 
-/// Some sequences' keys, and which of some tokens are theirs.
+/// The lengths of some sequences, and the offsets of their tokens.
 struct Sequences {
   TensorView seq_lens;
   TensorView offsets;
 };
 
-/// One route, from its queries to its values.
+/// Takes one route from its queries to its values.
 class RouteStage {
  public:
   RouteStage(Pipeline& pipeline, const AttendArgs& args, const Route& route)
@@ -57,7 +58,7 @@ class RouteStage {
     return all.narrow(0, route_.first_token, route_.tokens);
   }
 
-  /// Without the columns that no sequence reaches, for which operators would take scratch memory.
+  /// Leaves out the columns that no sequence reaches, as operators would take scratch for them.
   [[nodiscard]] TensorView own_pages(const TensorView& table, const LatentCache& cache) const {
     const Index columns = std::min(table.shape[1], ceil_div(route_.longest, cache.latent.shape[1]));
     return table.narrow(0, route_.first_sequence, route_.sequences).narrow(1, 0, columns);
@@ -152,7 +153,7 @@ class RouteStage {
               is_whole);
   }
 
-  /// One sequence: its earlier keys in chunks, then its new ones under the causal mask.
+  /// Attends to one sequence's earlier keys in chunks, and then causally to its new ones.
   void continued() const {
     const Index length = route_.longest;
     const Index context = length - (step_.causal ? route_.tokens : 0);
@@ -213,7 +214,7 @@ class RouteStage {
   }
 
   void select(const VisibleKeysArgs& keys, const TensorView& selection) const {
-    const Index most = std::max<Index>(kChunkScores / std::max<Index>(route_.longest, 1), 1);
+    const Index most = tokens_scored_together(route_.longest);
     if (route_.sequences > 1 || route_.tokens <= most || selects_at_once(pipeline_, route_.tokens))
       return select_rows({0, route_.tokens}, {keys.scored, own_.offsets}, keys, selection);
     // A chunk is a sequence that ends with the keys of its last token.
@@ -231,10 +232,6 @@ class RouteStage {
     if (!queries_.index_q || !queries_.index_weights || !layer_.key_cache) return;  // Checked
     const Pipeline::Scope scope(pipeline_);
     const Index top_k = selection.shape[1];
-    const bool at_once = selects_at_once(pipeline_, rows.size());
-    TensorView scores =
-        pipeline_.take(DType::kFloat32, {at_once ? 1 : rows.size(), route_.longest / rate_});
-    scores.shape[0] = rows.size();
     const TensorView places = pipeline_.take(DType::kInt32, {rows.size() * top_k});
     const TensorView key_table = step_.key_block_table.value_or(step_.block_table);
     const IndexScoresArgs scoring{
@@ -243,19 +240,12 @@ class RouteStage {
         .key_cache = *layer_.key_cache,
         .block_table = own_pages(key_table, *layer_.key_cache),
         .seq_lens = scored.seq_lens,
-        .cu_seqlens_q = scored.offsets,
-        .causal = false,
-        .out = scores,
-        .visible = rows_of(keys.keys, rows)};
+        .cu_seqlens_q = scored.offsets};
     const TensorView tokens = places.split(0, rows.size());
     const TensorView best =
         rate_ > 1 ? pipeline_.take(DType::kInt32, {rows.size(), top_k / rate_}) : tokens;
-    if (at_once) {
-      pipeline_.call(select_keys, {scoring, rows_of(keys.keys, rows), best});
-    } else {
-      pipeline_.call(index_scores, scoring);
-      pipeline_.call(topk_indices, {scores, rows_of(keys.keys, rows), best});
-    }
+    select_best(pipeline_, scoring, rows_of(keys.keys, rows), route_.longest / rate_, best,
+                selects_at_once(pipeline_, rows.size()), [](const TensorView& /*scores*/) {});
     if (rate_ > 1)
       pipeline_.call(&KernelTable::expand_groups,
                      {best, rows_of(keys.visible, rows), rate_, tokens});

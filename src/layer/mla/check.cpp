@@ -46,8 +46,11 @@ void LayerCheck::step(const Step& step, Index tokens) const {
   check_.indices({"key_block_table", step.key_block_table}, {sequences, {"pages per sequence"}});
   check_.indices({"state_table", step.state_table}, {sequences, {"columns"}});
   check_.indices({"cu_seqlens_q", step.cu_seqlens_q}, {{"B+1", step.seq_lens.shape[0] + 1}});
-  routes(step, tokens);
+}
+
+void LayerCheck::selection(const Step& step) const {
   if (!stages::has_sparse_route(step)) return;
+  const Index tokens = step.slots.shape[0];
   if (!layer_.weights.top_k || !step.selection)
     check_.refuse("a plan with a sparse route needs a layer with top_k, and a step's selection");
   const Index top_k = *layer_.weights.top_k;
@@ -57,8 +60,9 @@ void LayerCheck::step(const Step& step, Index tokens) const {
               "selection must be dense");
 }
 
-void LayerCheck::routes(const Step& step, Index tokens) const {
-  Range covered;  // Sequences and tokens so far
+void LayerCheck::routes(const Step& step) const {
+  const Index tokens = step.slots.shape[0];
+  Range covered;  // It counts the sequences and the tokens so far.
   for (const Route& route : step.plan) {
     const bool lone = route.sequences == 1 && route.longest >= (step.causal ? route.tokens : 1);
     check_.that(route.first_sequence >= covered.begin && route.first_token == covered.end &&
@@ -73,13 +77,16 @@ void LayerCheck::routes(const Step& step, Index tokens) const {
               covered.end, " of ", covered.begin);
 }
 
-void LayerCheck::hidden(const TensorView& hidden) const {
+void LayerCheck::hidden(const TensorView& hidden, const Step& step) const {
   const LayerWeights& weights = layer_.weights;
   check_.activations({"hidden", hidden}, {{"T"}, {"D"}}, cache_);
   check_.that(weights.indexer.has_value() == layer_.key_cache.has_value(),
               "key_cache must be given exactly when the layer has an indexer");
   if (weights.indexer) indexer(*weights.indexer);
   variations();
+  this->step(step, hidden.shape[0]);
+  routes(step);
+  angles(step, !stages::is_fused(weights) && weights.attention.pairing != Pairing::kNone);
 }
 
 void LayerCheck::variations() const {
@@ -113,22 +120,23 @@ void LayerCheck::head_scaling(const std::optional<HeadScaling>& scaling, Index h
   check_.values({"head_scaling.bias", scaling->bias}, {{"heads", heads}});
 }
 
-void LayerCheck::angles(const Step& step) const {
+void LayerCheck::angles(const Step& step, bool rotates) const {
   const Dim tokens{"T", step.slots.shape[0]};
   check_.exactly(DType::kFloat32, {"query_scale", step.query_scale}, {tokens});
-  const bool turns = cache_.rope_dim > 0 && layer_.weights.attention.pairing != Pairing::kNone;
-  if (stages::is_fused(layer_.weights) || cache_.rope_dim == 0) return;
-  check_.that(!turns || (step.cos_sin && step.positions && cache_.rope_dim % 2 == 0),
+  const bool reads_table = rotates || layer_.weights.indexer;
+  if (!reads_table || cache_.rope_dim == 0) return;
+  check_.that(!rotates || (step.cos_sin && step.positions && cache_.rope_dim % 2 == 0),
               "cos_sin and positions must be given, and R be even, in a layer that rotates");
   check_.values({"cos_sin", step.cos_sin}, {{"P"}, {"R", cache_.rope_dim}});
   check_.indices({"positions", step.positions}, {tokens});
 }
 
 void LayerCheck::positions(const Step& step, HostIndices& host) const {
-  if (!step.cos_sin || !step.positions || cache_.rope_dim == 0) return;
-  const TensorView rows = host(*step.positions);
   const TensorView slots = host(step.slots);
   check_.slots(slots, layer_.cache);
+  if (!step.cos_sin || !step.positions || cache_.rope_dim == 0) return;
+  if (layer_.weights.attention.pairing == Pairing::kNone && !layer_.weights.indexer) return;
+  const TensorView rows = host(*step.positions);
   for (Index t = 0; t < slots.shape[0]; ++t) {
     const Index row = index_at(rows, t);
     check_.that(index_at(slots, t) < 0 || (row >= 0 && row < step.cos_sin->shape[0]), "positions[",
@@ -145,37 +153,90 @@ void LayerCheck::indexer(const IndexerWeights& weights) const {
     check_.values({"indexer.input_norm.weight", norm->weight}, {hidden});
     check_.values({"indexer.input_norm.bias", norm->bias}, {hidden});
   }
-  check_.that(weights.pairing != Pairing::kNone, "indexer.pairing must be one that rotates");
   const Dim width{"W", weights.k.weight.shape[0]};
   check_.values({"indexer.k_norm.weight", weights.k_norm.weight}, {width});
   check_.values({"indexer.k_norm.bias", weights.k_norm.bias}, {width});
+  index_width(weights, weights.k.weight.shape[0]);
+}
+
+void LayerCheck::index_width(const IndexerWeights& weights, Index width) const {
+  check_.that(weights.pairing != Pairing::kNone, "indexer.pairing must be one that rotates");
   const Index cached = layer_.key_cache ? shape_of(*layer_.key_cache).latent_dim : 0;
-  check_.that(cached == width.size && cached >= cache_.rope_dim,
-              "key_cache must be as wide as the indexer's keys, ", weights.k.weight.shape[0],
+  check_.that(layer_.key_cache && cached == width && cached >= cache_.rope_dim,
+              "key_cache must be as wide as the indexer's keys, ", width,
               ", and those at least R=", cache_.rope_dim, ", got ", cached);
+}
+
+void LayerCheck::projected(const Projected& projected, const Queries& out, const Step& step) const {
+  const LayerWeights& weights = layer_.weights;
+  const Dim tokens{"T", step.slots.shape[0]};
+  const Dim heads{"H", weights.attention.heads};
+  const Dim rope{"R", cache_.rope_dim};
+  check_.that(projected.q.has_value() == projected.q_rope.has_value() &&
+                  projected.latent.has_value() == projected.rope.has_value(),
+              "projected.q must come with q_rope, and projected.latent with rope");
+  angles(step, (projected.q || projected.latent) && weights.attention.pairing != Pairing::kNone);
+  if (projected.q) {
+    query_heads(out, step.slots.shape[0]);
+    head_scaling(weights.head_scaling, weights.attention.heads);
+    const Dim nope = out.absorbed ? Dim{"N"} : Dim{"N", out.q.shape[2]};
+    check_.values({"projected.q", projected.q}, {tokens, heads, nope}, {"q", out.q});
+    check_.values({"projected.q_rope", projected.q_rope}, {tokens, heads, rope}, {"q", out.q});
+  }
+  if (const Named latent{"projected.latent", projected.latent}; projected.latent) {
+    check_.activations(latent, {tokens, {"C", cache_.latent_dim}}, cache_);
+    check_.values({"projected.rope", projected.rope}, {tokens, rope}, latent);
+  }
+
+  const bool pools = projected.index_k && stages::pooling_rate(weights) > 1;
+  check_.that(projected.index_gates.has_value() == pools,
+              "projected.index_gates must be given exactly with index_k of an indexer that pools");
+  check_.that(projected.index_q.has_value() == out.index_q.has_value(),
+              "index_q must be given exactly when projected.index_q is");
+  if (!projected.index_q && !projected.index_k) return;
+  if (!weights.indexer || !layer_.key_cache)
+    check_.refuse("projected.index_q and index_k need a layer with an indexer and a key_cache");
+  const Dim width{"W", shape_of(*layer_.key_cache).latent_dim};
+  index_width(*weights.indexer, shape_of(*layer_.key_cache).latent_dim);
+  if (projected.index_k)
+    check_.activations({"projected.index_k", projected.index_k}, {tokens, width}, cache_);
+  if (!projected.index_q) return;
+  const Named like{"projected.index_q", projected.index_q};
+  check_.activations(like, {tokens, {"I"}, width}, cache_);
+  const Dim index_heads{"I", projected.index_q->shape[1]};
+  check_.values({"index_q", out.index_q}, {tokens, index_heads, width}, like);
+  head_scaling(weights.indexer->head_scaling, projected.index_q->shape[1]);
+}
+
+void LayerCheck::query_heads(const Queries& queries, Index tokens) const {
+  const Named like{"q", queries.q};
+  const Dim heads{"H", layer_.weights.attention.heads};
+  const Dim width = queries.absorbed ? Dim{"C", cache_.latent_dim} : Dim{"N"};
+  check_.activations(like, {{"T", tokens}, heads, width}, cache_);
+  check_.values({"q_rope", queries.q_rope}, {{"T", tokens}, heads, {"R", cache_.rope_dim}}, like);
+}
+
+void LayerCheck::gates(const Queries& queries, Index width) const {
+  const auto& gates = queries.gates;
+  check_.that(gates.has_value() == (width > 0),
+              "gates must be given exactly when the layer has some");
+  if (!gates) return;
+  check_.values({"gates", gates},
+                {{"T", queries.q.shape[0]}, {"H", queries.q.shape[1]}, {"1 or V"}});
+  check_.that(gates->shape[2] == width && (gates->shape[1] <= 1 || gates->strides[1] == width),
+              "gates must have dense rows of ", width, " for each head, got ", gates->shape[2]);
 }
 
 void LayerCheck::queries(const Queries& queries, const Step& step) const {
   const Named like{"q", queries.q};
   const Dim tokens{"T", step.slots.shape[0]};
-  const Dim heads{"H", layer_.weights.attention.heads};
-  const Dim width = queries.absorbed ? Dim{"C", cache_.latent_dim} : Dim{"N"};
-  check_.activations(like, {tokens, heads, width}, cache_);
-  check_.values({"q_rope", queries.q_rope}, {tokens, heads, {"R", cache_.rope_dim}}, like);
+  query_heads(queries, step.slots.shape[0]);
   check_.that(!queries.absorbed || std::ranges::all_of(step.plan,
                                                        [](const Route& route) {
                                                          return route.path == Path::kAbsorbed ||
                                                                 route.path == Path::kSparse;
                                                        }),
               "queries must not be absorbed, as the plan expands keys");
-  check_.values({"gates", queries.gates}, {tokens, heads, {"1 or V"}});
-  check_.that(queries.gates.has_value() == (layer_.weights.gate || layer_.weights.gated_queries),
-              "gates must be given exactly when the layer has some");
-  if (const auto& gates = queries.gates) {
-    const Index each = stages::gate_width(layer_);
-    check_.that(gates->shape[2] == each && (gates->shape[1] <= 1 || gates->strides[1] == each),
-                "gates must have dense rows of ", each, " for each head, got ", gates->shape[2]);
-  }
   check_.that(queries.index_q.has_value() == queries.index_weights.has_value(),
               "index_q and index_weights must come together");
   if (!queries.index_q) {
@@ -196,14 +257,18 @@ void LayerCheck::values(Named values, const Queries& queries) const {
   const Index both = weights.kv_up.weight.shape[0] / weights.heads;
   const Dim width = queries.absorbed ? Dim{"V"} : Dim{"V", both - queries.q.shape[2]};
   check_.values(values, {{"T", queries.q.shape[0]}, {"H", weights.heads}, width}, {"q", queries.q});
+  check_.that(queries.gates || !(layer_.weights.gate || layer_.weights.gated_queries),
+              "gates must be given, as the layer has some");
+  if (!queries.gates) return;
+  const Dim each{"1 or V", queries.gates->shape[2] == 1 ? 1 : values.view->shape[2]};
+  check_.values({"gates", queries.gates}, {{"T", queries.q.shape[0]}, {"H", weights.heads}, each});
 }
 
-void LayerCheck::pages(const Step& step, const Context& context) const {
-  HostIndices host(check_, context);
-  if (!host.readable()) return;
-  const Named tokens{"slots", step.slots};
-  plan_fits_lengths(check_pages(check_, host, step, tokens, layer_.cache.latent));
-  if (!stages::is_fused(layer_.weights)) positions(step, host);
+void LayerCheck::pages(const Step& step, HostIndices& host) const {
+  plan_fits_lengths(check_pages(check_, host, step, {"slots", step.slots}, layer_.cache.latent));
+}
+
+void LayerCheck::index_pages(const Step& step, HostIndices& host, bool is_written) const {
   if (!layer_.key_cache) return;
   if (const Index rate = stages::pooling_rate(layer_.weights); rate > 1) {
     using Args = CompressArgs;
@@ -214,14 +279,14 @@ void LayerCheck::pages(const Step& step, const Context& context) const {
                  {read.block_table, read.cache.latent, false}, b,
                  {0, index_at(read.seq_lens, b) / rate});
     }
-    if (!step.causal) return;
+    if (!step.causal || !is_written) return;
     check_lengths(check_, read.seq_lens, read.cu_seqlens_q, step.slots.shape[0]);
     return check_compression(check_, read, "key_block_table", "its place");
   }
   check_.slots(host(step.key_slots.value_or(step.slots)), *layer_.key_cache);
   Step keys = step;
   keys.block_table = step.key_block_table.value_or(step.block_table);
-  check_pages(check_, host, keys, tokens, layer_.key_cache->latent);
+  check_pages(check_, host, keys, {"slots", step.slots}, layer_.key_cache->latent);
 }
 
 void LayerCheck::plan_fits_lengths(const Step& step) const {

@@ -9,6 +9,9 @@ namespace {
 // Each entry point has its checks of shapes, and its steps.
 
 void steps(Pipeline& pipeline, const PrepareArgs& args) { stages::prepare(pipeline, args); }
+void steps(Pipeline& pipeline, const RotateAndCacheArgs& args) {
+  stages::rotate_and_cache(pipeline, args);
+}
 void steps(Pipeline& pipeline, const AttendArgs& args) { stages::attend(pipeline, args); }
 
 void steps(Pipeline& pipeline, const ProjectOutArgs& args) {
@@ -63,11 +66,18 @@ void steps(Pipeline& pipeline, const RunArgs& args) {
 Check check_shapes(const PrepareArgs& args) {
   const Check check("prepare", {"the cache", args.layer.cache.latent});
   const LayerCheck layer(check, args.layer);
-  layer.hidden(args.hidden);
-  layer.step(args.step, args.hidden.shape[0]);
-  layer.angles(args.step);
+  layer.hidden(args.hidden, args.step);
   layer.queries(args.queries, args.step);
   check.values({"q", args.queries.q}, {{"T"}, {"H"}, {"N or C"}}, {"hidden", args.hidden});
+  layer.gates(args.queries, stages::gate_width(args.layer));
+  return check;
+}
+
+Check check_shapes(const RotateAndCacheArgs& args) {
+  const Check check("rotate_and_cache", {"the cache", args.layer.cache.latent});
+  const LayerCheck layer(check, args.layer);
+  layer.step(args.step, args.step.slots.shape[0]);
+  layer.projected(args.projected, args.queries, args.step);
   return check;
 }
 
@@ -75,6 +85,8 @@ Check check_shapes(const AttendArgs& args) {
   const Check check("mla_attend", {"the cache", args.layer.cache.latent});
   const LayerCheck layer(check, args.layer);
   layer.step(args.step, args.queries.q.shape[0]);
+  layer.routes(args.step);
+  layer.selection(args.step);
   layer.queries(args.queries, args.step);
   layer.values({"values", args.values}, args.queries);
   return check;
@@ -93,9 +105,8 @@ Check check_shapes(const ProjectOutArgs& args) {
 Check check_shapes(const RunArgs& args) {
   const Check check("mla_layer", {"the cache", args.layer.cache.latent});
   const LayerCheck layer(check, args.layer);
-  layer.hidden(args.hidden);
-  layer.step(args.step, args.hidden.shape[0]);
-  layer.angles(args.step);
+  layer.hidden(args.hidden, args.step);
+  layer.selection(args.step);
   const LayerShape shape = shape_of(args.layer);
   check.that(shape.nope_dim >= 0 && shape.value_dim >= 0,
              "the cache must have the rope width of the weights, got ",
@@ -115,11 +126,34 @@ Check check_shapes(const RunArgs& args) {
   return check;
 }
 
+template <typename Args>
+void check_indices(const LayerCheck& layer, const Args& args, HostIndices& host) {
+  constexpr bool kWrites = !std::is_same_v<Args, AttendArgs>;
+  layer.pages(args.step, host);
+  if (kWrites && !stages::is_fused(args.layer.weights)) layer.positions(args.step, host);
+  layer.index_pages(args.step, host, kWrites);
+}
+
+void check_indices(const LayerCheck& layer, const RotateAndCacheArgs& args, HostIndices& host) {
+  layer.positions(args.step, host);
+  if (args.projected.index_k) layer.index_pages(args.step, host, true);
+}
+
 /// `results` are written after the caches, so they are checked before.
 template <typename Args>
 void run_steps(const Args& args, const Context& context, std::initializer_list<Named> results) {
   const Check check = check_shapes(args);
   const auto check_values = [&] {
+    if constexpr (requires { args.projected; }) {
+      const Projected& given = args.projected;
+      check.results(results, {{"projected.q", given.q},
+                              {"projected.q_rope", given.q_rope},
+                              {"projected.latent", given.latent},
+                              {"projected.rope", given.rope},
+                              {"projected.index_q", given.index_q},
+                              {"projected.index_k", given.index_k},
+                              {"projected.index_gates", given.index_gates}});
+    }
     if constexpr (requires { args.step; }) {
       const LatentCache& cache = args.layer.cache;
       const Step& step = args.step;
@@ -129,7 +163,8 @@ void run_steps(const Args& args, const Context& context, std::initializer_list<N
                               {"block_table", step.block_table},
                               {"seq_lens", step.seq_lens},
                               {"cu_seqlens_q", step.cu_seqlens_q}});
-      LayerCheck(check, args.layer).pages(step, context);
+      if (HostIndices host(check, context); host.readable())
+        check_indices(LayerCheck(check, args.layer), args, host);
     }
   };
   const auto all_steps = [&](Pipeline& pipeline) {
@@ -165,6 +200,13 @@ void prepare(const PrepareArgs& args, const Context& context) {
              {"gates", queries.gates}});
 }
 
+void rotate_and_cache(const RotateAndCacheArgs& args, const Context& context) {
+  const Queries& queries = args.queries;
+  if (!args.projected.q) return run_steps(args, context, {{"index_q", queries.index_q}});
+  run_steps(args, context,
+            {{"q", queries.q}, {"q_rope", queries.q_rope}, {"index_q", queries.index_q}});
+}
+
 void attend(const AttendArgs& args, const Context& context) {
   run_steps(args, context, {{"values", args.values}, {"selection", args.step.selection}});
 }
@@ -178,6 +220,10 @@ void run(const RunArgs& args, const Context& context) {
 }
 
 std::size_t workspace_size(const PrepareArgs& args, const Context& context) {
+  return size_of_steps(args, context);
+}
+
+std::size_t workspace_size(const RotateAndCacheArgs& args, const Context& context) {
   return size_of_steps(args, context);
 }
 
