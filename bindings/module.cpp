@@ -36,6 +36,22 @@ void sample(const TensorView& view, int axis, const std::byte* first, const Visi
     sample(view, axis + 1, first + i * view.strides.at(axis) * size_of(view.dtype), visit);
 }
 
+/// Whether a corner of `mask`, whose last two axes hold bytes, is set exactly above its diagonal.
+bool is_upper_triangle(Tensor mask, Index side) {
+  const Index step = mask.strides.at(mask.rank - 1);
+  bool is_wrong = false;
+  for (Index i = 0; i < side && !is_wrong; ++i) {
+    const auto* row =
+        static_cast<const std::uint8_t*>(mask.data) + i * mask.strides.at(mask.rank - 2);
+    std::uint8_t largest = 0;
+    std::uint8_t least = 1;
+    for (Index j = 0; j <= i; ++j) largest = std::max(largest, row[j * step]);
+    for (Index j = i + 1; j < side; ++j) least = std::min(least, row[j * step]);
+    is_wrong = largest != 0 || least == 0;
+  }
+  return !is_wrong;
+}
+
 void define_all(nb::module_& module) {
   PyObject* wrong_kernel =
       PyErr_NewException("latenta._native.WrongKernelError", PyExc_RuntimeError, nullptr);
@@ -66,6 +82,7 @@ void define_all(nb::module_& module) {
     return nb::bytes(bytes.data(), bytes.size());
   });
 
+  module.def("is_upper_triangle", is_upper_triangle);
   module.def("version", version);
   module.def("compiler", compiler);
   module.def("active_isa", active_isa);

@@ -136,3 +136,5 @@ __all__ = [
     "varlen_attention",
     "write_cache",
 ]
+
+_pickled.publish(__name__)

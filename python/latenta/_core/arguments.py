@@ -20,6 +20,7 @@ VALUE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 _NUMBERS = float, int, torch.SymFloat, torch.SymInt, numbers.Real
+_STRIDED = torch.strided
 _INT64_END = 2**63
 _SIZE_END = 2**31
 _FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -35,16 +36,18 @@ def _require_one(op: str, kind: type, name: str, value: Any) -> None:
     if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
         raise _kind_error(op, name, "an int" if kind is int else f"a {kind.__name__}", value)
     if kind is Tensor:
-        if value.layout != torch.strided:  # type: ignore[attr-defined]
+        if value.layout != _STRIDED:  # type: ignore[attr-defined]
             raise TypeError(f"{op}: {name} must be a strided Tensor, got {value.layout}")  # type: ignore[attr-defined]
     elif kind is int and not -_INT64_END <= value < _INT64_END:  # type: ignore[operator]
         raise ValueError(f"{op}: {name} must fit in 64 bits, got {value}")
 
 
-def require(op: str, kind: type, **arguments: object) -> None:
+def require(op: str, kind: type, **arguments: Any) -> None:
     """A bool does not count as an int, and an int must fit in 64 bits."""
     for name, value in arguments.items():
-        _require_one(op, kind, name, value)
+        is_usual = type(value) is kind and kind is not int
+        if not is_usual or (kind is Tensor and value.layout != _STRIDED):
+            _require_one(op, kind, name, value)
 
 
 def allow(op: str, kind: type, **arguments: object) -> None:
@@ -61,7 +64,9 @@ def require_callable(op: str, name: str, value: object) -> None:
 
 def require_number(op: str, name: str, value: Any, least: float = -_FLOAT32_MAX) -> None:
     """Takes a real number that is finite in float32, or a tensor that holds one number."""
-    if isinstance(value, Tensor):
+    if type(value) is float:
+        pass  # This is the usual case, and `isinstance` is slow for Tensor.
+    elif isinstance(value, Tensor):
         if value.numel() != 1 or value.dtype == torch.bool or value.is_complex() or value.is_meta:
             raise _kind_error(op, name, "a number", value)
         if not value.is_cpu or torch.compiler.is_compiling():  # Reading it would be a wait.
@@ -146,22 +151,26 @@ def require_dtype(
 ) -> None:
     """An argument that is None passes."""
     allowed = dtypes if isinstance(dtypes, tuple) else (dtypes,)
-    allow(op, Tensor, **tensors)
     for name, tensor in tensors.items():
-        if tensor is not None and tensor.dtype not in allowed:
+        if tensor is None:
+            continue
+        _require_one(op, Tensor, name, tensor)
+        if tensor.dtype not in allowed:
             names = " or ".join(str(x).removeprefix("torch.") for x in allowed)
             raise TypeError(f"{op}: {name} must be {names}, got {tensor.dtype}")
 
 
 def require_one_device(op: str, **tensors: Tensor | None) -> None:
     """For tensors that PyTorch computes with before an operator has checked them. None passes."""
-    allow(op, Tensor, **tensors)
-    given = [(name, x.device) for name, x in tensors.items() if x is not None]
-    for name, device in given[1:]:
-        if device != given[0][1]:
-            raise ValueError(
-                f"{op}: {name} must be on {given[0][1]} like {given[0][0]}, got {device}"
-            )
+    first, device = "", None
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        _require_one(op, Tensor, name, tensor)
+        if device is None:
+            first, device = name, tensor.device
+        elif tensor.device != device:
+            raise ValueError(f"{op}: {name} must be on {device} like {first}, got {tensor.device}")
 
 
 def shape_of(op: str, name: str, tensor: Any, axes: str, *sizes: int | None) -> torch.Size:

@@ -1,4 +1,4 @@
-"""The names that released pickles hold, and that have since moved."""
+"""The names that pickles hold: public ones now, and those of released pickles that have moved."""
 
 import sys
 from functools import partial
@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import Any, get_type_hints
 
 _HF = "integrations.transformers"
 _FORMS = "Projection", "Fp8Projection", "Int8Projection", "StaticInt8Projection"
@@ -55,3 +55,14 @@ def install() -> None:
             sys.modules[module].__spec__ = ModuleSpec(module, None)
         if module in sys.modules:
             offer_in(module)
+
+
+def publish(package: str) -> None:
+    """Makes pickles name the package's classes as users do, so that their files can move."""
+    public = vars(sys.modules[package])
+    for kind in map(public.__getitem__, public["__all__"]):
+        if isinstance(kind, type):
+            # Annotations that are strings would be looked up in the new module.
+            own, resolved = vars(kind).get("__annotations__", {}), get_type_hints(kind)
+            own.update({name: resolved[name] for name in own if name in resolved})
+            kind.__module__ = package

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from latenta._core.arguments import (
+    Renamed,
     allow,
     device_of,
     require,
@@ -80,24 +81,25 @@ def mrope(
         if k_cache is None or slots is None:
             raise ValueError(f"{op}: k_cache and slots must both be given to cache")
         cache = {"keys": k_cache, "slots": slots, "v": v, "values": v_cache}
-    _mrope(
-        (q, k, k_cache, v_cache),
-        q=q,
-        k=k,
-        positions=positions,
-        cos_sin=cos_sin,
-        sections=sections,
-        interleave_sections=interleave_sections,
-        pairing=pairing,
-        axes=axes,
-        per_channel=per_channel,
-        first_channel=first_channel,
-        inverse=inverse,
-        q_norm=q_norm,
-        k_norm=k_norm,
-        norm_after=norm_after,
-        cache=cache,
-    )
+    with Renamed(op, {"cache.keys": "k_cache", "cache.values": "v_cache"}):
+        _mrope(
+            (q, k, k_cache, v_cache),
+            q=q,
+            k=k,
+            positions=positions,
+            cos_sin=cos_sin,
+            sections=sections,
+            interleave_sections=interleave_sections,
+            pairing=pairing,
+            axes=axes,
+            per_channel=per_channel,
+            first_channel=first_channel,
+            inverse=inverse,
+            q_norm=q_norm,
+            k_norm=k_norm,
+            norm_after=norm_after,
+            cache=cache,
+        )
 
 
 def check_norm(op: str, name: str, norm: HeadNorm | None) -> None:

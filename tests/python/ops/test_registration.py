@@ -1,5 +1,8 @@
 """The operators as PyTorch sees them."""
 
+import re
+from dataclasses import fields, is_dataclass
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -9,7 +12,27 @@ import latenta
 from calls import RESULTS, quantised_call, valid_call, written
 from latenta import _native
 from latenta.backends import choice, native
+from latenta.backends.flattening import KINDS
 from support import assert_same_bits
+
+
+def test_each_field_that_python_passes_is_a_member_in_cpp(root):
+    """The binding passes over a dataclass's other attributes, so a new one must not go unread."""
+    listed = re.findall(r"FIELDS\((\w+), ([^)]*)", (root / "src/api/fields.def").read_text())
+    members = {name.lower(): set(re.findall(r"\w+", names)) for name, names in listed}
+    members["mlaweights"] |= members["layerweights"] | {"position_scaling", "head_share"}
+    classes = [x for x in KINDS.values() if is_dataclass(x)]
+    assert latenta.MLAWeights in classes
+    for kind in classes:
+        assert {x.name for x in fields(kind) if x.init} <= members[kind.__name__.lower()]
+
+
+def test_a_member_that_is_unknown_or_of_the_wrong_type_is_refused_by_name():
+    call = {"projection": {"weight": torch.ones(1, 1), "scales": torch.ones(1)}}
+    with pytest.raises(TypeError, match=r"project: projection\.scales is not an argument"):
+        _native.project(None, call)
+    with pytest.raises(TypeError, match=r"head_rows\.first must be an int, got str"):
+        _native.project(None, {"head_rows": {"first": "0"}})
 
 
 class Recorder(TorchDispatchMode):

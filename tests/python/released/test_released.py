@@ -6,6 +6,7 @@ import pickletools
 import zipfile
 from copy import deepcopy
 from importlib import import_module
+from typing import get_type_hints
 
 import pytest
 import torch
@@ -47,6 +48,16 @@ def test_the_table_has_the_moved_names_of_the_stored_pickles_and_no_others():
     assert moved == set(MOVED)
 
 
+def test_a_new_pickle_names_each_public_class_as_users_do():
+    state, batch, _ = stored("0.2.0", "layers")["sparse"]
+    steps = pickletools.genops(pickle.dumps((state, batch), protocol=2))
+    names = [x.split() for op, x, _ in steps if op.name == "GLOBAL" and x.startswith("latenta")]
+    public = {name: module for module, name in names if name in latenta.__all__}
+    assert {"MLAAttention", "MLAWeights", "LatentCache", "PageAllocator", "Batch"} <= set(public)
+    assert set(public.values()) == {"latenta"}
+    assert get_type_hints(latenta.LatentCache)["latent"] is torch.Tensor
+
+
 def assert_extends(now, before):
     """Any call that bound to the old parameters binds to the new ones, with the same defaults."""
     positional = [x for x in before if "KEYWORD_ONLY" not in x and "VAR_KEYWORD" not in x]
@@ -63,6 +74,9 @@ def test_each_signature_only_gained_defaults(release, name):
         return
     now = record.signatures_of(getattr(import_module(path), attribute))
     for member, before in RELEASES[release]["signatures"][name].items():
+        if member == "operands":  # It gave the arguments of the positional torch.ops schemas.
+            assert member not in now
+            continue
         assert (now[member] is None) == (before is None)
         if attribute == "enable":  # It rounds as transformers does, with the same calls.
             before = [x.replace("False", "True") if "round_prob" in x else x for x in before]

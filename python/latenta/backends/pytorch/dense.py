@@ -92,7 +92,8 @@ def mrope(
     )
     if cache is None:
         return
-    for rows, pages in ((k, cache["keys"]), (cache["v"], cache["values"])):
+    pairs: Any = (k, cache["keys"]), (cache["v"], cache["values"])
+    for rows, pages in pairs:
         for head in range(0 if pages is None else rows.shape[1]):
             own = LatentCache(pages[:, :, head], pages[:, :, head, :0])
             write_rows(rows[:, head], rows[:, head, :0], own, cache["slots"], _MROPE_SLOT)
@@ -130,5 +131,5 @@ def mla_preprocess(
     queries = projections.queries_of(*inputs, absorb, query_scale, ascend)
     queries = projections.coded(queries, hidden.dtype, q_factors, ascend_rounding)
     for target, values in zip((q, q_rope, q_inner), queries, strict=True):
-        if target is not None:
+        if target is not None and values is not None:
             target.copy_(values)

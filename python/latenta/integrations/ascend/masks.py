@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from latenta._core.library import extension
 from latenta.integrations.ascend.layouts import OP
 
 COMPRESSED = 2048  # The side of the mask that modes 2 to 4 take
@@ -62,7 +63,7 @@ def options_for(
     elif mode <= 1:
         options["hide"] = _full(mask, lengths, queries, keys)  # type: ignore[assignment]
     elif mask is not None or not (mode == 3 and queries <= 1):
-        _check_compressed(mode, mask)
+        _check_compressed(mode, mask, max(queries, keys))
     if mode in (1, 2, 3):
         before, after = far, far if mode == 1 else 0
 
@@ -120,18 +121,6 @@ def _full(mask: Tensor | None, lengths: Lengths, queries: int, keys: int) -> Ten
     return mask
 
 
-def _is_triangle(mask: Tensor) -> bool:
-    """This runs at every call, so it compares words of 8 flags, and allocates no second mask."""
-    flags = mask.reshape(COMPRESSED, COMPRESSED).contiguous()
-    words = (flags.clone() if flags.storage_offset() % 8 else flags).view(torch.int64)
-    first_rows = flags[:8] != 0
-    return (
-        torch.equal(first_rows, torch.ones_like(first_rows).triu_(1))
-        and not words[8:, 0].any()
-        and torch.equal(words[8:, 1:], words[:-8, :-1])  # Each row repeats the eighth above it.
-    )
-
-
 def _refuse_compressed(mode: int, found: str) -> None:
     raise ValueError(
         f"{OP}: atten_mask must be triu(ones({COMPRESSED}, {COMPRESSED}), 1) in sparse_mode "
@@ -139,9 +128,11 @@ def _refuse_compressed(mode: int, found: str) -> None:
     )
 
 
-def _check_compressed(mode: int, mask: Tensor | None) -> None:
+def _check_compressed(mode: int, mask: Tensor | None, longest: int) -> None:
+    """Sequences of up to `longest` tokens can use only that corner of the mask."""
     mask = _check_type(str(mode), mask)
     if mask.shape[-2:] != (COMPRESSED, COMPRESSED) or mask.numel() != COMPRESSED**2:
         _refuse_compressed(mode, f"shape {list(mask.shape)}")
-    if mask.is_cpu and not _is_triangle(mask):  # Elsewhere, reading it would wait for the device.
+    # On another device, reading the mask would wait for that device.
+    if mask.is_cpu and not extension.is_upper_triangle(mask, min(longest, COMPRESSED)):
         _refuse_compressed(mode, "other values")

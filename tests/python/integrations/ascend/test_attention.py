@@ -151,7 +151,7 @@ def test_full_masks(shape, mode, band):
 
 @pytest.mark.parametrize("place", [(2, 1), (0, 2047), (2047, 0), (900, 901), (2047, 2047)])
 def test_an_edit_of_the_compressed_mask_is_seen(place):
-    q, mask = Random().normal(1, 4, 2, 16), COMPRESSED_MASK.clone()
+    q, mask = Random().normal(1, max(place) + 1, 2, 16), COMPRESSED_MASK.clone()
     options = {"input_layout": "BSND", "num_heads": 2, "sparse_mode": 3, "atten_mask": mask}
     ascend.npu_fused_infer_attention_score(q, q, q, **options)
     mask.data[place] ^= 1
