@@ -9,6 +9,7 @@ endif()
 add_executable(latenta_tests
   attention_plan_test.cpp
   attention_test.cpp
+  c_api_test.cpp
   compressed_test.cpp
   cuda_tiles_test.cpp
   executor_test.cpp

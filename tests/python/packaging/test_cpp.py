@@ -1,4 +1,4 @@
-"""The C++ library, built and used with CMake alone."""
+"""The C and C++ libraries, built and used with CMake alone."""
 
 import platform
 import re
@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from c_api.example import assert_agrees, check_example
+
 pytestmark = pytest.mark.build
 
 GOOGLETEST = "/usr/src/googletest"  # Where Debian's libgtest-dev puts it
@@ -14,18 +16,19 @@ GOOGLETEST = "/usr/src/googletest"  # Where Debian's libgtest-dev puts it
 
 @pytest.fixture(scope="module")
 def installed(root, run, tmp_path_factory):
-    build, prefix = root / "build/release", tmp_path_factory.mktemp("prefix")
+    """An installation that has been moved, so that no absolute path in it can work."""
+    build, prefix = root / "build/release", tmp_path_factory.mktemp("prefix") / "first"
     options = ["-DLATENTA_WERROR=ON", "-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON"]
     run("cmake", "-S", root, "-B", build, "-G", "Ninja", *options)
     run("cmake", "--build", build)
     run("cmake", "--install", build, "--prefix", prefix)
-    return prefix
+    return prefix.rename(prefix.with_name("moved"))
 
 
-def built(run, source, installed, build):
+def built(run, source, installed, build, program="layer_step"):
     run("cmake", "-S", source, "-B", build, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={installed}")
     run("cmake", "--build", build)
-    return build / "layer_step"
+    return build / program
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +38,16 @@ def example(root, run, installed, tmp_path_factory):
 
 def test_the_example_finds_the_package_and_runs_a_layer(example, run):
     assert "agrees with prefill" in run(example)
+
+
+def test_the_c_example_builds_with_pkg_config(root, run, missing, installed, tmp_path):
+    (folder,) = installed.rglob("pkgconfig")
+    check_example(root, run, missing, folder, tmp_path)
+    assert "[liblatenta.so.0]" in run("readelf", "--dynamic", tmp_path / "paged_attention")
+
+
+def test_the_c_example_builds_with_cmake_and_no_cpp_compiler(root, run, installed, tmp_path):
+    assert_agrees(run(built(run, root / "examples/c", installed, tmp_path, "paged_attention")))
 
 
 def test_the_example_of_the_first_release_still_builds_and_runs(root, run, installed, tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import latenta
+from c_api.example import check_example
 
 pytestmark = pytest.mark.build
 
@@ -54,6 +55,13 @@ print(len({line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in 
     assert "agrees with prefill" in run(build / "layer_step")
 
 
+def test_the_c_example_builds_against_it(root, home, run, missing, tmp_path):
+    script = "import latenta; print(latenta.get_pkg_config_dir())"
+    folder = Path(run(home / "bin/python", "-c", script, cwd=home).strip())
+    assert folder.is_relative_to(home)
+    check_example(root, run, missing, folder, tmp_path)
+
+
 def test_the_sdist_has_all_that_a_build_reads(root, run, tmp_path):
     run(sys.executable, "-m", "build", "--no-isolation", "--sdist", "-o", tmp_path, root)
     with tarfile.open(tmp_path / f"latenta-{latenta.__version__}.tar.gz") as archive:
@@ -68,8 +76,10 @@ def test_the_wheel_is_tied_to_no_torch_and_shares_openmp(wheel, run, tmp_path):
     assert ("-abi3-" in wheel.name) == (sys.version_info >= (3, 12))
     with zipfile.ZipFile(wheel) as archive:
         assert "latenta/py.typed" in archive.namelist()
-        (library,) = (name for name in archive.namelist() if name.endswith(".so"))
-        needed = run("readelf", "--dynamic", archive.extract(library, tmp_path))
-    assert "omp" in needed
-    assert "libtorch" not in needed
-    assert "libc10" not in needed
+        module, shared = sorted(name for name in archive.namelist() if ".so" in name)
+        assert shared == "latenta/lib/liblatenta.so"
+        for library in (module, shared):
+            needed = run("readelf", "--dynamic", archive.extract(library, tmp_path))
+            assert "omp" in needed
+            assert "libtorch" not in needed
+            assert "libc10" not in needed
