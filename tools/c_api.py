@@ -91,18 +91,23 @@ class CApi:
 
     def _comment(self, text: str, mark: str = "///", width: int = 100) -> str:
         """Puts C's names into a comment, and wraps its prose. Indented lines stay as they are."""
-        text = re.sub(r"\b\w+(?:::k\w+)?", lambda x: self._word(x[0]), text)
+        text = re.sub(r"\b\w+(?:::k\w+)?", self._word, text)
         text = re.sub(r"\b([Tt])hrows\sError", lambda x: "Fails" if x[1] == "T" else "fails", text)
         lines = []
         for paragraph in text.split("\n\n") if text else []:
             prose = not paragraph.startswith(" ")
-            room = width - len(mark) - 1
-            lines += [*(textwrap.wrap(paragraph, room) if prose else paragraph.splitlines()), ""]
+            capacity = width - len(mark) - 1
+            lines += [
+                *(textwrap.wrap(paragraph, capacity) if prose else paragraph.splitlines()),
+                "",
+            ]
         return "".join(f"{mark} {x}".rstrip() + "\n" for x in lines[:-1])
 
-    def _word(self, word: str) -> str:
-        """A type whose name is one plain word, such as Step, may just begin a sentence."""
-        return word if word.isalpha() and word.istitle() else self._names.get(word, word)
+    def _word(self, found: re.Match[str]) -> str:
+        """At the start of a sentence, a word such as Step is English and not a type."""
+        word, before = found[0], found.string[: found.start()].rstrip()
+        is_english = word.istitle() and word.isalpha() and before[-1:] in ("", ".")
+        return word if is_english else self._names.get(word, word)
 
     def _declarations(self, header: Header) -> Iterator[str]:
         if header.types and header.comment:
@@ -111,14 +116,18 @@ class CApi:
             value = self._comment(x.default or "", "").strip()
             yield f"{self._comment(x.comment)}#define {self._names[x.name]} ({value})"
         for each in header.types:
+            if each.preface:
+                yield self._comment(each.preface, "//")
             yield self._enum(each) if each.is_enum else self._struct(each)
-        for operator in header.operators:
-            name = self._function(operator)
-            inputs = f"const {name}_args* args, const latenta_context* context"
-            text = f"{self._comment(operator.comment)}latenta_status {name}({inputs});"
-            if operator.has_workspace:
-                text += f"\nlatenta_status {name}_workspace_size({inputs}, size_t* bytes);"
-            yield text
+            yield from (self._operator(x) for x in header.operators if x.args == each.name)
+
+    def _operator(self, operator: Operator) -> str:
+        name = self._function(operator)
+        inputs = f"const {name}_args* args, const latenta_context* context"
+        text = f"{self._comment(operator.comment)}latenta_status {name}({inputs});"
+        if operator.has_workspace:
+            text += f"\nlatenta_status {name}_workspace_size({inputs}, size_t* bytes);"
+        return text
 
     def _enum(self, enum: Type) -> str:
         values = "".join(

@@ -10,9 +10,9 @@ ROOT = Path(__file__).parents[1]
 BY_HAND = {"TensorView", "Context", "Cublas", "InstructionSet"}
 
 _COMMENT = r"((?:^ *///.*\n)*)"
-_TYPE = re.compile(
-    _COMMENT + r"^(struct|enum class) (\w+)[^{;]*\{(?:\n((?s:.*?))^|(.*))\};", re.MULTILINE
-)
+_PREFACE = r"(?:((?:^// .*\n)+)\n)?"
+_BODY = r"\{(?:\n((?s:.*?))^|(.*))\};"  # On many lines, or on one
+_TYPE = re.compile(_PREFACE + _COMMENT + r"^(struct|enum class) (\w+)[^{;]*" + _BODY, re.MULTILINE)
 _CONSTANT = re.compile(
     _COMMENT + r"^ *(?:inline|static) constexpr (\S+) (k\w+) = ([^;]+);", re.MULTILINE
 )
@@ -36,6 +36,7 @@ class Type(NamedTuple):
     is_enum: bool
     comment: str
     members: list[Member]
+    preface: str  # A comment that stands before this type, and also describes those after it
 
 
 class Operator(NamedTuple):
@@ -74,11 +75,11 @@ def _members_of(body: str, pattern: re.Pattern[str]) -> Iterator[Member]:
 
 
 def _types_of(text: str) -> Iterator[Type]:
-    for comment, kind, name, lines, one_line in _TYPE.findall(text):
+    for preface, comment, kind, name, lines, one_line in _TYPE.findall(text):
         if name not in BY_HAND:
             body = lines or one_line.strip().replace(", ", ",\n")
             members = _members_of(body, _MEMBER if kind == "struct" else _ENUMERATOR)
-            yield Type(name, kind != "struct", _text_of(comment), list(members))
+            yield Type(name, kind != "struct", _text_of(comment), list(members), _text_of(preface))
 
 
 def _read(name: str, text: str) -> Header:

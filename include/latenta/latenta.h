@@ -30,7 +30,7 @@ extern "C" {
 // NOLINTBEGIN(modernize-use-using, performance-enum-size, readability-identifier-naming)
 
 /// A checksum of this header's declarations. Pass it to each `_init` function.
-#define LATENTA_ABI 0xE2859D6BU
+#define LATENTA_ABI 0xA853D52DU
 
 /// The value of an optional int64_t or float that is absent.
 #define LATENTA_NONE (-0x7FFFFFFFFFFFFFFFLL - 1)
@@ -255,6 +255,12 @@ typedef struct latenta_bmm_transpose_args {
 } latenta_bmm_transpose_args;
 latenta_status latenta_bmm_transpose_args_init(latenta_bmm_transpose_args* target, uint32_t abi);
 
+/// out[t,h,n] = sum_k a[t,h,k] * b[h,k,n] + bias[h,n], summed in float32.
+latenta_status latenta_bmm_transpose(const latenta_bmm_transpose_args* args,
+                                     const latenta_context* context);
+latenta_status latenta_bmm_transpose_workspace_size(const latenta_bmm_transpose_args* args,
+                                                    const latenta_context* context, size_t* bytes);
+
 typedef struct latenta_bmm_transpose_fp8_args {
   uint32_t stamp;
   /// [T, H, K]
@@ -275,12 +281,6 @@ typedef struct latenta_bmm_transpose_fp8_args {
 } latenta_bmm_transpose_fp8_args;
 latenta_status latenta_bmm_transpose_fp8_args_init(latenta_bmm_transpose_fp8_args* target,
                                                    uint32_t abi);
-
-/// out[t,h,n] = sum_k a[t,h,k] * b[h,k,n] + bias[h,n], summed in float32.
-latenta_status latenta_bmm_transpose(const latenta_bmm_transpose_args* args,
-                                     const latenta_context* context);
-latenta_status latenta_bmm_transpose_workspace_size(const latenta_bmm_transpose_args* args,
-                                                    const latenta_context* context, size_t* bytes);
 
 /// out = b_scale * sum_g s_g * (code(a_g / s_g) . b_g) + bias, over the groups along K of each row
 /// of `a`; the last may be short. `code` rounds to b's dtype, and s_g is max(max|a_g|, 1e-10) over
@@ -350,6 +350,11 @@ typedef struct latenta_write_cache_args {
 } latenta_write_cache_args;
 latenta_status latenta_write_cache_args_init(latenta_write_cache_args* target, uint32_t abi);
 
+/// cache[slots[t]] = (latent[t], rope[t]). Needs no workspace. Fails for a slot past the end. Of
+/// tokens that share a slot the last wins on the CPU; on a GPU the slot may get a mixture.
+latenta_status latenta_write_cache(const latenta_write_cache_args* args,
+                                   const latenta_context* context);
+
 typedef struct latenta_read_cache_args {
   uint32_t stamp;
   latenta_latent_cache cache;
@@ -361,6 +366,11 @@ typedef struct latenta_read_cache_args {
   latenta_tensor rope;
 } latenta_read_cache_args;
 latenta_status latenta_read_cache_args_init(latenta_read_cache_args* target, uint32_t abi);
+
+/// (latent[t], rope[t]) = cache[slots[t]], dequantised. Needs no workspace. Fails for a slot past
+/// the end.
+latenta_status latenta_read_cache(const latenta_read_cache_args* args,
+                                  const latenta_context* context);
 
 typedef struct latenta_slots_of_args {
   uint32_t stamp;
@@ -375,16 +385,6 @@ typedef struct latenta_slots_of_args {
   latenta_tensor out;
 } latenta_slots_of_args;
 latenta_status latenta_slots_of_args_init(latenta_slots_of_args* target, uint32_t abi);
-
-/// cache[slots[t]] = (latent[t], rope[t]). Needs no workspace. Fails for a slot past the end. Of
-/// tokens that share a slot the last wins on the CPU; on a GPU the slot may get a mixture.
-latenta_status latenta_write_cache(const latenta_write_cache_args* args,
-                                   const latenta_context* context);
-
-/// (latent[t], rope[t]) = cache[slots[t]], dequantised. Needs no workspace. Fails for a slot past
-/// the end.
-latenta_status latenta_read_cache(const latenta_read_cache_args* args,
-                                  const latenta_context* context);
 
 /// out[t] = block_table[b, p / page_size] * page_size + p % page_size, for position p of sequence
 /// b. Needs no workspace. Fails for a position that has no page.
@@ -1227,6 +1227,12 @@ typedef struct latenta_layer_prepare_args {
 } latenta_layer_prepare_args;
 latenta_status latenta_layer_prepare_args_init(latenta_layer_prepare_args* target, uint32_t abi);
 
+/// Projects, normalises and rotates; writes the new keys to the layer's caches.
+latenta_status latenta_layer_prepare(const latenta_layer_prepare_args* args,
+                                     const latenta_context* context);
+latenta_status latenta_layer_prepare_workspace_size(const latenta_layer_prepare_args* args,
+                                                    const latenta_context* context, size_t* bytes);
+
 /// What an engine's own modules have projected and normalised, in the activations' dtype. Nothing
 /// is rotated yet. Each of the four groups may be left out, and is then skipped.
 typedef struct latenta_projected {
@@ -1261,6 +1267,13 @@ typedef struct latenta_layer_rotate_and_cache_args {
 latenta_status latenta_layer_rotate_and_cache_args_init(latenta_layer_rotate_and_cache_args* target,
                                                         uint32_t abi);
 
+/// The part of `prepare` that follows the projections and norms: rotates queries and keys, scales
+/// the queries, and writes the keys to the layer's caches.
+latenta_status latenta_layer_rotate_and_cache(const latenta_layer_rotate_and_cache_args* args,
+                                              const latenta_context* context);
+latenta_status latenta_layer_rotate_and_cache_workspace_size(
+    const latenta_layer_rotate_and_cache_args* args, const latenta_context* context, size_t* bytes);
+
 typedef struct latenta_layer_attend_args {
   uint32_t stamp;
   const latenta_layer* layer;
@@ -1270,6 +1283,12 @@ typedef struct latenta_layer_attend_args {
   latenta_tensor values;
 } latenta_layer_attend_args;
 latenta_status latenta_layer_attend_args_init(latenta_layer_attend_args* target, uint32_t abi);
+
+/// Attends to the caches, which must hold the new keys already.
+latenta_status latenta_layer_attend(const latenta_layer_attend_args* args,
+                                    const latenta_context* context);
+latenta_status latenta_layer_attend_workspace_size(const latenta_layer_attend_args* args,
+                                                   const latenta_context* context, size_t* bytes);
 
 typedef struct latenta_layer_project_out_args {
   uint32_t stamp;
@@ -1282,6 +1301,12 @@ typedef struct latenta_layer_project_out_args {
 latenta_status latenta_layer_project_out_args_init(latenta_layer_project_out_args* target,
                                                    uint32_t abi);
 
+latenta_status latenta_layer_project_out(const latenta_layer_project_out_args* args,
+                                         const latenta_context* context);
+latenta_status latenta_layer_project_out_workspace_size(const latenta_layer_project_out_args* args,
+                                                        const latenta_context* context,
+                                                        size_t* bytes);
+
 typedef struct latenta_layer_run_args {
   uint32_t stamp;
   const latenta_layer* layer;
@@ -1292,31 +1317,6 @@ typedef struct latenta_layer_run_args {
   latenta_tensor out;
 } latenta_layer_run_args;
 latenta_status latenta_layer_run_args_init(latenta_layer_run_args* target, uint32_t abi);
-
-/// Projects, normalises and rotates; writes the new keys to the layer's caches.
-latenta_status latenta_layer_prepare(const latenta_layer_prepare_args* args,
-                                     const latenta_context* context);
-latenta_status latenta_layer_prepare_workspace_size(const latenta_layer_prepare_args* args,
-                                                    const latenta_context* context, size_t* bytes);
-
-/// The part of `prepare` that follows the projections and norms: rotates queries and keys, scales
-/// the queries, and writes the keys to the layer's caches.
-latenta_status latenta_layer_rotate_and_cache(const latenta_layer_rotate_and_cache_args* args,
-                                              const latenta_context* context);
-latenta_status latenta_layer_rotate_and_cache_workspace_size(
-    const latenta_layer_rotate_and_cache_args* args, const latenta_context* context, size_t* bytes);
-
-/// Attends to the caches, which must hold the new keys already.
-latenta_status latenta_layer_attend(const latenta_layer_attend_args* args,
-                                    const latenta_context* context);
-latenta_status latenta_layer_attend_workspace_size(const latenta_layer_attend_args* args,
-                                                   const latenta_context* context, size_t* bytes);
-
-latenta_status latenta_layer_project_out(const latenta_layer_project_out_args* args,
-                                         const latenta_context* context);
-latenta_status latenta_layer_project_out_workspace_size(const latenta_layer_project_out_args* args,
-                                                        const latenta_context* context,
-                                                        size_t* bytes);
 
 /// Runs `prepare`, `attend` and `project_out`. Memory grows with the new tokens, and not with the
 /// context.
@@ -1495,6 +1495,12 @@ typedef struct latenta_compressed_prepare_args {
 latenta_status latenta_compressed_prepare_args_init(latenta_compressed_prepare_args* target,
                                                     uint32_t abi);
 
+/// Projects, normalises and rotates; compresses; writes all of the layer's caches.
+latenta_status latenta_compressed_prepare(const latenta_compressed_prepare_args* args,
+                                          const latenta_context* context);
+latenta_status latenta_compressed_prepare_workspace_size(
+    const latenta_compressed_prepare_args* args, const latenta_context* context, size_t* bytes);
+
 typedef struct latenta_compressed_attend_args {
   uint32_t stamp;
   const latenta_compressed_layer* layer;
@@ -1505,6 +1511,13 @@ typedef struct latenta_compressed_attend_args {
 } latenta_compressed_attend_args;
 latenta_status latenta_compressed_attend_args_init(latenta_compressed_attend_args* target,
                                                    uint32_t abi);
+
+/// One softmax over the window, the entries and the sink.
+latenta_status latenta_compressed_attend(const latenta_compressed_attend_args* args,
+                                         const latenta_context* context);
+latenta_status latenta_compressed_attend_workspace_size(const latenta_compressed_attend_args* args,
+                                                        const latenta_context* context,
+                                                        size_t* bytes);
 
 typedef struct latenta_compressed_project_out_args {
   uint32_t stamp;
@@ -1520,6 +1533,12 @@ typedef struct latenta_compressed_project_out_args {
 latenta_status latenta_compressed_project_out_args_init(latenta_compressed_project_out_args* target,
                                                         uint32_t abi);
 
+/// Turns the values back by their query's position, and projects each group, then all.
+latenta_status latenta_compressed_project_out(const latenta_compressed_project_out_args* args,
+                                              const latenta_context* context);
+latenta_status latenta_compressed_project_out_workspace_size(
+    const latenta_compressed_project_out_args* args, const latenta_context* context, size_t* bytes);
+
 typedef struct latenta_compressed_run_args {
   uint32_t stamp;
   const latenta_compressed_layer* layer;
@@ -1530,25 +1549,6 @@ typedef struct latenta_compressed_run_args {
   latenta_tensor out;
 } latenta_compressed_run_args;
 latenta_status latenta_compressed_run_args_init(latenta_compressed_run_args* target, uint32_t abi);
-
-/// Projects, normalises and rotates; compresses; writes all of the layer's caches.
-latenta_status latenta_compressed_prepare(const latenta_compressed_prepare_args* args,
-                                          const latenta_context* context);
-latenta_status latenta_compressed_prepare_workspace_size(
-    const latenta_compressed_prepare_args* args, const latenta_context* context, size_t* bytes);
-
-/// One softmax over the window, the entries and the sink.
-latenta_status latenta_compressed_attend(const latenta_compressed_attend_args* args,
-                                         const latenta_context* context);
-latenta_status latenta_compressed_attend_workspace_size(const latenta_compressed_attend_args* args,
-                                                        const latenta_context* context,
-                                                        size_t* bytes);
-
-/// Turns the values back by their query's position, and projects each group, then all.
-latenta_status latenta_compressed_project_out(const latenta_compressed_project_out_args* args,
-                                              const latenta_context* context);
-latenta_status latenta_compressed_project_out_workspace_size(
-    const latenta_compressed_project_out_args* args, const latenta_context* context, size_t* bytes);
 
 /// All three. Queries exist for a few hundred tokens at a time.
 latenta_status latenta_compressed_run(const latenta_compressed_run_args* args,

@@ -9,7 +9,7 @@ import torch
 
 import latenta
 from c_api.binding import FUNCTIONS, TYPES, call, int64s, new, run, tensor
-from calls import RESULTS, valid_call
+from calls import RESULTS, SHAPE, valid_call
 from latenta import LatentCache
 from latenta.models.synthetic import CompressedShape, LayerShape, Random
 from support import offsets
@@ -133,8 +133,14 @@ def test_a_cache_from_entries_and_one_of_parts():
     layout, size = new("entry_layout"), ctypes.c_int64()
     call("entry_layout_bytes", layout, size)
     assert size.value == 656
-    entries, expected = torch.zeros(2, 2, 4, 656, dtype=torch.uint8)
-    latenta.write_cache(latent, rope, LatentCache.from_entries(expected), slots)
+    entries, theirs = (
+        torch.zeros(2, 4, 656, dtype=torch.uint8),
+        LatentCache.allocate(2, 4, quant="fp8"),
+    )
+    latenta.write_cache(latent, rope, theirs, slots)
+    expected = (
+        torch.empty(0, dtype=torch.uint8).set_(theirs.latent.untyped_storage()).view(2, 4, 656)
+    )
     assert expected.any()
 
     cache = TYPES["latenta_latent_cache"]()
@@ -199,6 +205,25 @@ def test_the_mla_layer(context, in_stages):
             run("layer_run", context, **both, hidden=hidden, out=out)
         assert_same_bits(out, attention(hidden, cos_sin, theirs, batch))
         assert_same_bits(ours.latent, theirs.latent)
+
+
+def test_the_stage_for_an_engines_own_projections():
+    source, cos_sin = Random(torch.float32), latenta.rope_table(8, 4)
+    weights = source.weights(SHAPE, pairing="halves")
+    theirs, ours = (LatentCache(torch.zeros(2, 4, 16), torch.zeros(2, 4, 4)) for _ in "ab")
+    members = {"attention": weights, "out": weights.out, "scale": weights.scale}
+    batch = latenta.PageAllocator(2, 4).extend({"a": 5})
+    latent, rope = source.normal(5, 16), source.normal(5, 4)
+    run(
+        "layer_rotate_and_cache",
+        layer=new("layer", weights=members, cache=ours),
+        step=new("step", batch, cos_sin=cos_sin),
+        projected={"latent": latent, "rope": rope},
+    )
+    latenta.mrope(rope[:, None], None, batch.positions, cos_sin)
+    latenta.write_cache(latent, rope, theirs, batch.slots)
+    assert_same_bits(ours.latent, theirs.latent)
+    assert_same_bits(ours.rope, theirs.rope)
 
 
 @pytest.mark.parametrize("in_stages", [False, True])
