@@ -10,7 +10,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from c_api import CApi
+from c_header import CApi
 from headers import ROOT, Type, public_headers
 
 NOTICE = "// Written by tools/fields.py from the C++ headers. Do not edit it."

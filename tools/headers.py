@@ -70,7 +70,7 @@ def _members_of(body: str, pattern: re.Pattern[str]) -> Iterator[Member]:
         if code and not line.startswith(("  static ", "  [[nodiscard]]", "  }", "    ")):
             if not (found := pattern.fullmatch(code)):
                 raise SystemExit(f"tools/fields.py cannot read this member: {code}")
-            yield Member(*found.group("type", "name", "default"), _text_of(comment) or after)
+            yield Member(found["type"], found["name"], found["default"], _text_of(comment) or after)
         comment = ""
 
 

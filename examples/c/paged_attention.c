@@ -23,7 +23,7 @@ static void check(latenta_status status) {
   exit(EXIT_FAILURE);
 }
 
-static void attend(struct pool* pool) {
+static void attend(struct Pool* pool) {
   const int64_t q_shape[] = {SEQUENCES, HEADS, WIDTH};
   const int64_t cache_shape[] = {PAGES, PAGE_SIZE, KV_HEADS, WIDTH};
 
@@ -100,7 +100,7 @@ static bool is_right(int sequence, int head) {
 }
 
 int main(void) {
-  struct pool pool;
+  struct Pool pool;
   if (!pool_start(&pool)) {
     fprintf(stderr, "The pool could not start its threads\n");
     return EXIT_FAILURE;

@@ -3,7 +3,7 @@
 #include <string.h>
 
 /// Runs the next task, or waits for a change if there is none. The caller holds the lock.
-static void work_or_wait(struct pool* pool) {
+static void work_or_wait(struct Pool* pool) {
   if (pool->started == pool->count) {
     pthread_cond_wait(&pool->changed, &pool->lock);
     return;
@@ -17,14 +17,14 @@ static void work_or_wait(struct pool* pool) {
 }
 
 static void* worker(void* user) {
-  struct pool* pool = user;
+  struct Pool* pool = user;
   pthread_mutex_lock(&pool->lock);
   while (!pool->stopping) work_or_wait(pool);
   pthread_mutex_unlock(&pool->lock);
   return NULL;
 }
 
-bool pool_start(struct pool* pool) {
+bool pool_start(struct Pool* pool) {
   memset(pool, 0, sizeof *pool);
   pthread_mutex_init(&pool->lock, NULL);
   pthread_cond_init(&pool->changed, NULL);
@@ -34,7 +34,7 @@ bool pool_start(struct pool* pool) {
   return true;
 }
 
-void pool_stop(struct pool* pool) {
+void pool_stop(struct Pool* pool) {
   pthread_mutex_lock(&pool->lock);
   pool->stopping = true;
   pthread_cond_broadcast(&pool->changed);
@@ -45,7 +45,7 @@ void pool_stop(struct pool* pool) {
 }
 
 void pool_run(void* user, int32_t count, latenta_task task, void* task_data) {
-  struct pool* pool = user;
+  struct Pool* pool = user;
   pthread_mutex_lock(&pool->lock);
   pool->task = task;
   pool->task_data = task_data;

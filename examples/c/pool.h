@@ -7,7 +7,7 @@
 
 enum { POOL_WORKERS = 3 };
 
-struct pool {
+struct Pool {
   pthread_t workers[POOL_WORKERS];
   pthread_mutex_t lock;  // It guards all members below.
   pthread_cond_t
@@ -22,8 +22,8 @@ struct pool {
 };
 
 /// Returns false if it cannot start its threads.
-bool pool_start(struct pool* pool);
-void pool_stop(struct pool* pool);
+bool pool_start(struct Pool* pool);
+void pool_stop(struct Pool* pool);
 
 /// An executor for `latenta_context`, whose `user` is the pool. The calling thread works too.
 void pool_run(void* user, int32_t count, latenta_task task, void* task_data);

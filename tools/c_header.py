@@ -176,4 +176,4 @@ class CApi:
     def _type(self, kind: str) -> str:
         if name := _SCALARS.get(kind) or self._names.get(kind):
             return name
-        raise SystemExit(f"tools/c_api.py and src/api/convert.hpp have no C form of {kind}")
+        raise SystemExit(f"tools/c_header.py and src/api/convert.hpp have no C form of {kind}")
