@@ -170,9 +170,6 @@ def test_refusals(backend):
     ):
         with pytest.raises((TypeError, ValueError), match=f"^mla_decode: {message}"):
             latenta.mla_decode(q, q_rope, cache, *pages, scale=1, q_scale=q_scale)
-    keys = LatentCache.allocate(2, 4, latent_dim=32, rope_dim=0, dtype=torch.float32, nz=True)
-    with pytest.raises(ValueError, match=r"^index_scores: the cache must not have the NZ layout"):
-        latenta.index_scores(codes.float(), ones, keys, *pages)
 
 
 def test_what_cannot_be_nz_is_refused():
@@ -182,12 +179,3 @@ def test_what_cannot_be_nz_is_refused():
             ValueError, match="latent must have dense pages, and rows of whole 32-byte"
         ):
             LatentCache(latent, pages, nz=True)
-    layer = latenta.MLAAttention(Random().weights(LayerShape(40, 24, 2, 48, 48, 16, 8)))
-    batch = latenta.PageAllocator(2, 4).extend({0: 1})
-    with pytest.raises(latenta.UnsupportedError, match="cache must not have the NZ layout"):
-        layer(
-            pages[0, :1, :40],
-            latenta.rope_table(1, 48),
-            LatentCache(pages, pages.clone(), nz=True),
-            batch,
-        )

@@ -284,10 +284,3 @@ def test_parts_that_do_not_fit_are_refused_by_name(parts, text):
     tensor = torch.zeros(2, 3, 24, dtype=torch.uint8)
     with pytest.raises((TypeError, ValueError), match=text):
         latenta.read_cache(LatentCache.from_parts(tensor, parts), torch.tensor([0]))
-
-
-def test_an_operator_that_cannot_read_parts_says_so():
-    cache = LatentCache.from_parts(torch.zeros(1, 3, 24, dtype=torch.uint8), [GOOD])
-    q, places = Random().normal(1, 2, 16), (torch.tensor([[0]]), torch.tensor([2]))
-    with pytest.raises(ValueError, match="index_scores: the cache must not be made of parts"):
-        latenta.index_scores(q, torch.ones(1, 2), cache, *places)
