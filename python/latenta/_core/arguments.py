@@ -225,12 +225,17 @@ def result(
 
 
 def output(
-    op: str, out: Tensor | None, out_dtype: torch.dtype | None, like: Tensor, shape: Sequence[int]
+    op: str,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    like: Tensor,
+    shape: Sequence[int],
+    name: str = "out",
 ) -> Tensor:
     """The result of an operator that takes `out` and `out_dtype`."""
     if out_dtype is not None:
         require_value_dtype(op, "out_dtype", out_dtype)
-    out = result(op, "out", out, like, shape, out_dtype)
+    out = result(op, name, out, like, shape, out_dtype)
     if out_dtype is not None and out.dtype != out_dtype:
-        raise TypeError(f"{op}: out must have out_dtype, {out_dtype}, got {out.dtype}")
+        raise TypeError(f"{op}: {name} must have out_dtype, {out_dtype}, got {out.dtype}")
     return out

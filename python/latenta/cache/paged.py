@@ -140,7 +140,7 @@ class LatentCache:
             quant: "fp8" or "int8", for a latent of 8 bits.
             groups: Its scales for each token; by default one for 128 values.
             static_scale: A positive scale to use in their place: one value, or one for each group.
-            nz: In Ascend's layout. Latent, rope and scales then lie apart.
+            nz: In Ascend's layout. Latent, rope and scales are then stored apart.
         """
         op = "LatentCache.allocate"
         require_size(op, 0, pages=pages, latent_dim=latent_dim, rope_dim=rope_dim)
@@ -269,14 +269,13 @@ class LatentCache:
         dtype: torch.dtype = torch.bfloat16,
         rope: Tensor | None = None,
     ) -> LatentCache:
-        """Dense pages of any byte format, for `mla_decode`, `sparse_mla`, `write_cache` and
-        `read_cache`; nothing is copied.
+        """Dense pages of any byte format; nothing is copied.
 
         Args:
             tensor: [pages, page_size, any width], of any dtype.
             parts: Those of a row, or the name of one of FlashMLA's formats: "584", "528", "288",
                 "352", "528-planar" or "288-planar".
-            dtype: Of the activations.
+            dtype: The cache's. Activations have it, or float32.
             rope: The pages of the rope parts, in `dtype`, if they are not in `tensor`.
         """
         op = "LatentCache.from_parts"
@@ -353,7 +352,7 @@ class LatentCache:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the activations that it takes and gives."""
+        """The dtype of its plain values. Activations have it, or float32."""
         return self.rope.dtype
 
     def __repr__(self) -> str:

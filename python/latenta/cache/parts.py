@@ -12,7 +12,7 @@ _STORED = *VALUE_DTYPES, torch.int8, E4M3, E8M0, E2M1
 
 
 class BytePlace(NamedTuple):
-    """Where a run of each row's bytes lies: from `plane * page_size + row * pitch + offset` on.
+    """A run of each row's bytes starts at `plane * page_size + row * pitch + offset` in its page.
 
     A page is a series of planes, each with `pitch` bytes of every row. `plane` counts the bytes
     that a row has in earlier ones. Codes that reach past the pitch go on in the planes that follow.

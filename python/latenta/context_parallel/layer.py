@@ -83,7 +83,10 @@ def run_on_grid(
             require_selection(batch.selections, top_k)
 
         # A token's key may be another rank's to store, so all keys first go to a page of their own.
-        page = cache.rope.new_empty(1, max(count, 1), cache.latent_dim + cache.rope_dim)
+        dtype = torch.float32 if hidden.dtype == torch.float32 else cache.dtype
+        page = cache.rope.new_empty(
+            1, max(count, 1), cache.latent_dim + cache.rope_dim, dtype=dtype
+        )
         new = LatentCache.from_packed(page, latent_dim=cache.latent_dim)
         absorb = batch.prefilled is None and options.fp8_heads is None
         q, q_rope, q_inner = mla_preprocess(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from latenta._core.types import AttentionState, CacheRows
 from latenta.cache.paged import LatentCache
+from latenta.cache.places import page_of_bytes, stored_bytes
 from latenta.context_parallel.batch import GridBatch, padded
 from latenta.context_parallel.exchange import Link
 from latenta.layer import indexer
@@ -85,10 +86,12 @@ class Prefill:
 
         # All ranks have as much to do for an earlier key, so they may wait for each other.
         for run in dense(lambda i: range(plan.new[i].start)):
-            self._add(total, q_nope, q_rope, run, _all_rows(self._collected(cache, run)))
+            self._add(
+                total, q_nope, q_rope, run, _all_rows(self._collected(cache, run), q_nope.dtype)
+            )
         # For a new key they have not, so all of those arrive first.
-        if cache.quant is not None:  # They count as they were stored, as on one rank.
-            fresh = _all_rows(self._collected(cache, Run(0, plan.new)))
+        if cache.latent.dtype != q_nope.dtype:  # They count as they were stored, as on one rank.
+            fresh = _all_rows(self._collected(cache, Run(0, plan.new)), q_nope.dtype)
         ends = accumulate(map(len, plan.new))
         starts = [end - new.stop for end, new in zip(ends, plan.new, strict=True)]
         for run in dense(lambda i: range(plan.new[i].start, plan.reach[i])):
@@ -174,20 +177,13 @@ class Prefill:
             cache.page_size,
             cu_seqlens=offsets.to(self.device),
         )
-        parts = [
-            cache.latent if cache.scale is None else cache.latent.view(torch.uint8),
-            cache.rope,
-        ]
-        if cache.scale is not None:
-            parts.append(cache.scale.expand(cache.pages, cache.page_size, cache.groups))
-        at, most = (slots // cache.page_size, slots % cache.page_size), int(counts.max())
-        gathered = self.world.gather(*[padded(part[at], most) for part in parts])
+        most = int(counts.max())
+        gathered = self.world.gather(*[padded(x, most) for x in stored_bytes(cache, slots)])
         at = owners.to(self.device), turns.to(self.device)
-        latent, *others = (part[at][None] for part in gathered)
-        return LatentCache(latent.view(cache.latent.dtype), *others)
+        return page_of_bytes(cache, [part[at] for part in gathered])
 
 
-def _all_rows(page: LatentCache) -> CacheRows:
-    if page.quant is None:
+def _all_rows(page: LatentCache, dtype: torch.dtype) -> CacheRows:
+    if page.latent.dtype == dtype:
         return CacheRows(page.latent[0], page.rope[0])
-    return read_cache(page, torch.arange(page.page_size, device=page.rope.device))
+    return read_cache(page, torch.arange(page.page_size, device=page.rope.device), out_dtype=dtype)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from latenta._core.arguments import allow, require, require_count, shape_of
 from latenta._core.autocast import under_autocast, without_autocast
-from latenta._core.errors import UnsupportedError
 from latenta._core.gradients import fail_in_backward
 from latenta._core.staleness import fingerprint
 from latenta.cache.paged import LatentCache, as_key_cache
@@ -181,10 +180,6 @@ class MLAAttention(Shell[MLAWeights]):
             require(op, SpreadBatch if isinstance(batch, SpreadBatch) else Batch, batch=batch)
         tokens = len(batch.slots) if isinstance(batch, Batch) else None
         shape_of(op, "hidden", hidden, "T, D", tokens, self.weights.hidden_dim)
-        if cache.nz:
-            raise UnsupportedError(
-                f"{op}: cache must not have the NZ layout; the operators take it"
-            )
         if batch.page_size != cache.page_size or batch.pages_needed > cache.pages:
             raise ValueError(
                 f"{op}: batch must use the cache's {cache.pages} pages of {cache.page_size}, "
@@ -220,7 +215,14 @@ class MLAAttention(Shell[MLAWeights]):
             cache.dtype,
             cache.rope.device,
         )
-        if (*keys.latent.shape, keys.rope_dim, keys.dtype, keys.rope.device) != expected:
+        if (
+            keys.pages,
+            keys.page_size,
+            keys.latent_dim,
+            keys.rope_dim,
+            keys.dtype,
+            keys.rope.device,
+        ) != expected:
             raise ValueError(
                 f"{op}: key_cache must have the pages, dtype and device of cache, latent_dim="
                 f"{indexer.width} and rope_dim=0, got {keys} on {keys.rope.device}"

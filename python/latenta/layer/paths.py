@@ -66,7 +66,7 @@ class Paths(Heads):
             )
         if route.path is Path.CONTINUED:
             return self.continued(route, q_nope, q_rope)
-        keys = read_cache(self.cache, self.batch.slots[route.tokens])
+        keys = read_cache(self.cache, self.batch.slots[route.tokens], out_dtype=q_nope.dtype)
         offsets = route.cu_seqlens_q
         return self.attend_expanded(q_nope, q_rope, keys, offsets, offsets).out
 
@@ -115,7 +115,7 @@ class Paths(Heads):
             state = self.attend_expanded(
                 q_nope,
                 q_rope,
-                read_cache(self.cache, slots),
+                read_cache(self.cache, slots, out_dtype=q_nope.dtype),
                 route.cu_seqlens_q,
                 offsets,
                 causal=self.batch.causal and end == length,

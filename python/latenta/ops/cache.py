@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, require, result
+from latenta._core.arguments import allow, output, require, result
 from latenta._core.types import CacheRows
 from latenta.backends.dispatch import register
 from latenta.cache.paged import LatentCache, buffers_of
@@ -16,8 +16,8 @@ _slots_of = register("slots_of")
 def write_cache(latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor) -> None:
     """Stores `latent` [T, C] and `rope` [T, R] at `slots` [T], quantised as the cache is.
 
-    A token with a negative slot is not written. Of tokens that share a slot the last wins on the
-    CPU; on a GPU the slot may get a mixture.
+    Both have the cache's dtype, or float32. A token with a negative slot is not written. Of tokens
+    that share a slot the last wins on the CPU; on a GPU the slot may get a mixture.
     """
     require("write_cache", Tensor, latent=latent, rope=rope, slots=slots)
     require("write_cache", LatentCache, cache=cache)
@@ -25,17 +25,24 @@ def write_cache(latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor)
 
 
 def read_cache(
-    cache: LatentCache, slots: Tensor, *, latent: Tensor | None = None, rope: Tensor | None = None
+    cache: LatentCache,
+    slots: Tensor,
+    *,
+    latent: Tensor | None = None,
+    rope: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> CacheRows:
     """Gathers and dequantises the rows at `slots` [T], into `latent` and `rope` if given.
 
-    A negative slot reads as zeros.
+    A negative slot reads as zeros. The rows have the cache's dtype, or float32 as `out_dtype`.
     """
     op = "read_cache"
     require(op, LatentCache, cache=cache)
     require(op, Tensor, slots=slots)
-    latent = result(op, "latent", latent, cache.rope, (*slots.shape[:1], cache.latent_dim))
-    rope = result(op, "rope", rope, cache.rope, (*slots.shape[:1], cache.rope_dim))
+    latent = output(
+        op, latent, out_dtype, cache.rope, (*slots.shape[:1], cache.latent_dim), "latent"
+    )
+    rope = output(op, rope, out_dtype, latent, (*slots.shape[:1], cache.rope_dim), "rope")
     _read_cache((latent, rope), cache=cache, slots=slots, latent=latent, rope=rope)
     return CacheRows(latent, rope)
 

@@ -32,7 +32,7 @@ def mla_preprocess(
     """Projects, normalises and rotates in one call; caches the keys and returns the queries.
 
     Args:
-        hidden: [T, hidden width], in the dtype of the cache and of any plain weights.
+        hidden: [T, hidden width], in the dtype of the cache and of any plain weights, or float32.
         cos_sin: [P, R]: for each position R/2 cosines, then R/2 sines. None if nothing rotates.
         positions: [T] rows of `cos_sin`.
         slots: [T]. A token with a negative slot is not cached, and its position may be anything.

@@ -1,7 +1,7 @@
 """Rotary position embedding, and tables of its angles."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -19,8 +19,15 @@ from latenta._core.arguments import (
 )
 from latenta._core.types import HeadNorm
 from latenta.backends.dispatch import register
+from latenta.cache.paged import LatentCache, buffers_of
 
 _mrope = register("mrope")
+_CACHES = {
+    "cache.keys": "k_cache",
+    "cache.key_cache": "k_cache",
+    "cache.values": "v_cache",
+    "cache.value_cache": "v_cache",
+}
 
 
 def mrope(
@@ -39,10 +46,10 @@ def mrope(
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
     norm_after: bool = False,
-    k_cache: Tensor | None = None,
+    k_cache: Tensor | LatentCache | None = None,
     slots: Tensor | None = None,
     v: Tensor | None = None,
-    v_cache: Tensor | None = None,
+    v_cache: Tensor | LatentCache | None = None,
 ) -> None:
     """Rotates R channels of queries and keys in place, by any number of positions a token.
 
@@ -62,6 +69,8 @@ def mrope(
         q_norm, k_norm: Over each whole head; before the rotation, unless `norm_after`.
         k_cache, slots: [pages, page_size, Hkv, D] gets the finished keys at `slots` [T]. A token
             with a negative slot is not cached, and its positions may hold anything.
+            A `LatentCache` with C = Hkv * D and R = 0 gets them in its format. With float32
+            heads, a cache may have any dtype.
         v, v_cache: Values [T, Hkv, Dv], to be cached likewise.
     """
     op = "mrope"
@@ -73,17 +82,29 @@ def mrope(
         require_items(op, "sections", sections, int, 3)
     require(op, int, first_channel=first_channel)
     require(op, bool, per_channel=per_channel, inverse=inverse, norm_after=norm_after)
-    allow(op, Tensor, axes=axes, k_cache=k_cache, slots=slots, v=v, v_cache=v_cache)
+    allow(op, Tensor, axes=axes, slots=slots, v=v)
     check_norm(op, "q_norm", q_norm)
     check_norm(op, "k_norm", k_norm)
-    cache = None
+    cache: dict[str, Any] | None = None
+    written = [q, k]
     if not k_cache is slots is v is v_cache is None:
         if k_cache is None or slots is None:
             raise ValueError(f"{op}: k_cache and slots must both be given to cache")
-        cache = {"keys": k_cache, "slots": slots, "v": v, "values": v_cache}
-    with Renamed(op, {"cache.keys": "k_cache", "cache.values": "v_cache"}):
+        cache = {"slots": slots, "v": v}
+        for name, given, tensor, rows in (
+            ("k_cache", k_cache, "keys", "key_cache"),
+            ("v_cache", v_cache, "values", "value_cache"),
+        ):
+            if isinstance(given, LatentCache):
+                cache[rows] = given
+                written += buffers_of(given)
+            else:
+                allow(op, Tensor, **{name: given})
+                cache[tensor] = given
+                written.append(given)
+    with Renamed(op, _CACHES):
         _mrope(
-            (q, k, k_cache, v_cache),
+            written,
             q=q,
             k=k,
             positions=positions,

@@ -4,64 +4,24 @@ from torch import Tensor
 from latenta._core.types import CacheRows
 from latenta.cache.paged import LatentCache
 from latenta.reference.parts import read_parts, stored_parts
-from latenta.weights.quantization import narrow, quantize
-
-
-def _scales(cache: LatentCache) -> Tensor:
-    """[pages, page_size, groups]"""
-    assert cache.scale is not None
-    return (
-        cache.scale
-        if not cache.static_scale
-        else torch.atleast_1d(cache.scale).expand(cache.pages, cache.page_size, -1)
-    )
 
 
 def write_cache(
     latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor, through_float16: bool = False
 ) -> None:
-    for token, slot in enumerate(slots.tolist()):
-        if slot < 0:
-            continue
-        place, row = divmod(slot, cache.page_size), latent[token]
-        if cache.parts:
-            values = torch.cat([row, rope[token]])
-            for pages, columns, stored in stored_parts(
-                cache, values, slots[token] % cache.page_size
-            ):
-                pages[place[0], columns] = stored
-            continue
-        if cache.scale is not None:
-            scales = _scales(cache)[place][:, None]
-            groups = row.float().reshape(len(scales), len(row) // len(scales))
-            if cache.static_scale:
-                ratios = groups / scales.masked_fill(scales == 0, torch.inf)
-                row = narrow(ratios, cache.latent.dtype, through_float16)
-            else:
-                row, scales[:] = quantize(groups, cache.latent.dtype, (1,), through_float16)
-        for target, values in zip(cache.rows(), (row, rope[token]), strict=True):
-            target[place] = values.reshape(target.shape[2:])
+    last = {slot: token for token, slot in enumerate(slots.tolist()) if slot >= 0}
+    tokens = slots.new_tensor([*last.values()]).long()
+    rows = CacheRows(latent[tokens], rope[tokens])
+    page, row = slots[tokens] // cache.page_size, slots[tokens] % cache.page_size
+    for place, stored in stored_parts(cache, rows, page, row, through_float16):
+        place.write(stored)
 
 
 def read_cache(cache: LatentCache, slots: Tensor) -> CacheRows:
     used = slots >= 0
-    if cache.parts:
-        widths = [cache.latent_dim, cache.rope_dim]
-        rows = slots.new_zeros(len(slots), sum(widths), dtype=torch.float64)
-        places = slots[used] // cache.page_size, slots[used] % cache.page_size
-        rows[used] = read_parts(cache, *places).double()
-        return CacheRows(*rows.split(widths, 1))
-
-    def gather(part: Tensor) -> Tensor:
-        rows = part.new_zeros(len(slots), *part.shape[2:], dtype=torch.float64)
-        rows[used] = part[slots[used] // cache.page_size, slots[used] % cache.page_size].double()
-        return rows.flatten(1)
-
-    latent, rope = map(gather, cache.rows())
-    if cache.scale is not None:
-        scales = gather(_scales(cache))
-        latent *= scales.repeat_interleave(cache.latent_dim // scales.shape[1], 1)
-    return CacheRows(latent, rope)
+    page, row = slots[used] // cache.page_size, slots[used] % cache.page_size
+    rows = read_parts(cache, page, row, torch.float64)
+    return CacheRows(*(x.new_zeros(len(slots), x.shape[1]).index_put_((used,), x) for x in rows))
 
 
 def read_sequence(cache: LatentCache, pages: Tensor, length: int) -> CacheRows:

@@ -1,39 +1,17 @@
-"""Rows that are made of parts, to float32 values and back."""
+"""Converts the rows of a cache in any format to values and back, part by part."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from latenta._core.types import CacheRows
 from latenta.cache.paged import LatentCache
-from latenta.cache.parts import E2M1, E4M3, E8M0, BytePlace, RowPart
+from latenta.cache.parts import E2M1, E4M3, E8M0, RowPart
+from latenta.cache.places import Place, places_of
 from latenta.weights.quantization import LARGEST, narrow
 
 _LARGEST = LARGEST | {E2M1: 6.0}
-
-
-def _pages(cache: LatentCache, part: RowPart) -> Tensor:
-    """[pages, bytes]"""
-    pages = cache.rope if part.is_rope and cache.rope.shape[2] else cache.latent
-    return pages.flatten(1).view(torch.uint8)
-
-
-def _columns(place: BytePlace, run: Tensor, page_size: int, row: Tensor) -> Tensor:
-    """Where the bytes `run` of each row lie in its page."""
-    plane, pitch, offset = place
-    run = run + offset
-    return (plane + run // pitch * pitch) * page_size + row[..., None] * pitch + run % pitch
-
-
-def _code_columns(part: RowPart, page_size: int, row: Tensor) -> Tensor:
-    size = part.width // 2 if part.storage == E2M1 else part.width * part.storage.itemsize
-    return _columns(part.codes, torch.arange(size, device=row.device), page_size, row)
-
-
-def _scale_columns(part: RowPart, page_size: int, row: Tensor) -> Tensor:
-    run = torch.arange(part.groups * part.scale.itemsize, device=row.device)
-    by_group = run.view(part.scale_interleave, -1, part.scale.itemsize).transpose(0, 1)
-    return _columns(part.scales, by_group.flatten(), page_size, row)
 
 
 def _decode(stored: Tensor, dtype: torch.dtype) -> Tensor:
@@ -45,11 +23,10 @@ def _decode(stored: Tensor, dtype: torch.dtype) -> Tensor:
     return size.where(codes < 8, -size)
 
 
-def _encode(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """To nearest, ties to even. Codes saturate, and those without a NaN make it 0."""
+def _encode(values: Tensor, dtype: torch.dtype, through_float16: bool = False) -> Tensor:
+    """Rounds to nearest, ties to even. Codes saturate, and those without a NaN make it 0."""
     if dtype != E2M1:
-        stored = narrow(values, dtype) if dtype in LARGEST else values.to(dtype)
-        return stored.contiguous().view(torch.uint8)
+        return narrow(values, dtype, through_float16) if dtype in LARGEST else values.to(dtype)
     size = values.abs()
     index = (2 * size).minimum(size + 2).minimum(size / 2 + 4).round().clamp(max=7)
     codes = (index + 8 * values.signbit()).nan_to_num(0).to(torch.uint8)
@@ -57,7 +34,7 @@ def _encode(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _scales(part: RowPart, groups: Tensor) -> Tensor:
-    """As they are stored."""
+    """Chooses the scale of each group, and returns it as it is stored."""
     largest = groups.abs().amax(-1)
     ratio = largest / torch.full_like(largest, _LARGEST[part.storage])
     if part.scale == E8M0:
@@ -66,30 +43,34 @@ def _scales(part: RowPart, groups: Tensor) -> Tensor:
     return _encode(ratio.clamp(min=2**-9) if part.scale == E4M3 else ratio, part.scale)
 
 
-def read_parts(cache: LatentCache, page: Tensor, row: Tensor) -> Tensor:
-    """[..., C + R]"""
-    page, row, values = page.long()[..., None], row.long(), []
-    for part in cache.parts:
-        pages = _pages(cache, part)
-        codes = _decode(pages[page, _code_columns(part, cache.page_size, row)], part.storage)
-        if part.groups:
-            scales = _decode(pages[page, _scale_columns(part, cache.page_size, row)], part.scale)
-            codes = codes * scales.repeat_interleave(part.width // part.groups, -1)
-        values.append(codes)
-    return torch.cat(values, -1)
+def read_parts(
+    cache: LatentCache, page: Tensor, row: Tensor, dtype: torch.dtype = torch.float32
+) -> CacheRows:
+    """Returns the latent [..., C] and the rope [..., R] of each row."""
+    roles: tuple[list[Tensor], list[Tensor]] = [], []
+    for part, codes, scales in places_of(cache, page, row):
+        values = _decode(codes.read(), part.storage).to(dtype)
+        if scales is not None:
+            factors = _decode(scales.read(), part.scale)[..., None]
+            values = (values.unflatten(-1, (part.groups, -1)) * factors).flatten(-2)
+        roles[part.is_rope].append(values)
+    empty = page.new_zeros(*page.shape, 0, dtype=dtype)
+    return CacheRows(*(x[0] if len(x) == 1 else torch.cat([empty, *x], -1) for x in roles))
 
 
 def stored_parts(
-    cache: LatentCache, values: Tensor, row: Tensor
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """For `values` [..., C + R]: pages [pages, bytes], columns of those, and their new bytes."""
-    widths, row = [part.width for part in cache.parts], row.long()
-    for part, own in zip(cache.parts, values.float().split(widths, -1), strict=True):
-        pages = _pages(cache, part)
-        if part.groups:
+    cache: LatentCache, rows: CacheRows, page: Tensor, row: Tensor, through_float16: bool = False
+) -> Iterator[tuple[Place, Tensor]]:
+    """Yields each place that a write of `rows` changes, with its new contents."""
+    rest = list(rows)
+    for part, codes, scales in places_of(cache, page, row):
+        own = rest[part.is_rope][..., : part.width].float()
+        rest[part.is_rope] = rest[part.is_rope][..., part.width :]
+        if scales is not None:
             groups = own.unflatten(-1, (part.groups, -1))
-            stored = _scales(part, groups)
-            yield pages, _scale_columns(part, cache.page_size, row), stored
-            scales = _decode(stored, part.scale)[..., None]
-            own = (groups / scales.masked_fill(scales == 0, torch.inf)).flatten(-2)
-        yield pages, _code_columns(part, cache.page_size, row), _encode(own, part.storage)
+            stored = scales.read() if cache.static_scale else _scales(part, groups)
+            if not cache.static_scale:
+                yield scales, stored
+            factors = _decode(stored, part.scale)[..., None]
+            own = (groups / factors.masked_fill(factors == 0, torch.inf)).flatten(-2)
+        yield codes, _encode(own, part.storage, through_float16)

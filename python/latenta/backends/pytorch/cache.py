@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from latenta._core.types import CacheRows
 from latenta.backends.flags import fault, report, report_offsets
-from latenta.cache.paged import LatentCache, scales_by_row
+from latenta.cache.paged import LatentCache
 from latenta.reference.parts import read_parts, stored_parts
-from latenta.weights.quantization import narrow, quantize
 
 PAST_THE_END = "slots had a slot past the cache's end, so a token was not written"
 BAD_SLOT = fault("write_cache", PAST_THE_END)
@@ -26,27 +26,13 @@ def picked(x: Tensor, valid: Tensor, *indices: Tensor) -> Tensor:
     return rows.where(valid[(..., *[None] * len(row))], 0).view(x.dtype)
 
 
-def _parts_at(
-    cache: LatentCache, valid: Tensor, page: Tensor, row: Tensor
-) -> tuple[Tensor, Tensor]:
-    widths = [cache.latent_dim, cache.rope_dim]
-    values = torch.zeros(*valid.shape, sum(widths), device=valid.device)
-    if cache.pages:
-        values = read_parts(cache, page * valid, row * valid).where(valid[..., None], 0)
-    latent, rope = values.split(widths, -1)
-    return latent, rope
-
-
-def rows_at(cache: LatentCache, valid: Tensor, page: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
-    """The latent in float32, and the rope."""
-    if cache.parts:
-        return _parts_at(cache, valid, page, row)
-    latent, rope = (picked(x, valid, page, row).flatten(valid.dim()) for x in cache.rows())
-    latent = latent.float()
-    if (scales := scales_by_row(cache)) is not None:
-        scales = picked(scales, valid, page, row)
-        latent *= scales.repeat_interleave(cache.latent_dim // cache.groups, -1)
-    return latent, rope
+def rows_at(cache: LatentCache, valid: Tensor, page: Tensor, row: Tensor) -> CacheRows:
+    """Returns the latent and the rope in float32 where `valid`, and zeros elsewhere."""
+    if cache.pages == 0:
+        widths = cache.latent_dim, cache.rope_dim
+        return CacheRows(*(valid.new_zeros(*valid.shape, n, dtype=torch.float32) for n in widths))
+    rows = read_parts(cache, page * valid, row * valid)
+    return CacheRows(*(x.masked_fill_(~valid[..., None], 0) for x in rows))
 
 
 def sequences_of(offsets: Tensor | None, tokens: int, like: Tensor) -> Tensor:
@@ -95,37 +81,10 @@ def write_rows(
     tokens = torch.arange(len(slots), device=slots.device)
     tokens = tokens.where(valid, (tokens * valid).max())
     slots = slots[tokens] * valid.any()
-    place = slots // cache.page_size, slots % cache.page_size
-
-    if cache.parts:
-        for pages, columns, rows in stored_parts(
-            cache, torch.cat([latent, rope], 1)[tokens], place[1]
-        ):
-            at = place[0][:, None], columns
-            pages[at] = rows.where(valid.any(), pages[at])
-        return
-
-    def store(part: Tensor, rows: Tensor) -> None:
-        bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[part.itemsize]
-        target, rows = (
-            part.view(bits),
-            rows.to(part.dtype).view(bits).reshape(len(rows), *part.shape[2:]),
-        )
-        target[place] = rows.where(valid.any(), target[place])
-
-    latent = latent[tokens]
-    if (stored := scales_by_row(cache)) is not None:
-        groups = latent.float().unflatten(1, (cache.groups, cache.latent_dim // cache.groups))
-        if cache.static_scale:
-            scales = stored[place][..., None]
-            ratios = groups / scales.masked_fill(scales == 0, torch.inf)
-            codes = narrow(ratios, cache.latent.dtype, through_float16)
-        else:
-            codes, scales = quantize(groups, cache.latent.dtype, (2,), through_float16)
-            store(stored, scales[..., 0])
-        latent = codes.flatten(1)
-    for part, rows in zip(cache.rows(), (latent, rope[tokens]), strict=True):
-        store(part, rows)
+    rows = CacheRows(latent[tokens], rope[tokens])
+    page, row = slots // cache.page_size, slots % cache.page_size
+    for place, stored in stored_parts(cache, rows, page, row, through_float16):
+        place.write(stored, only_if=valid.any())
 
 
 def write_cache(latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor) -> None:

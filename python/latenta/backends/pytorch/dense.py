@@ -92,8 +92,15 @@ def mrope(
     )
     if cache is None:
         return
-    pairs: Any = (k, cache["keys"]), (cache["v"], cache["values"])
+    pairs: Any = (
+        (k, cache.get("key_cache") or cache["keys"]),
+        (cache["v"], cache.get("value_cache") or cache.get("values")),
+    )
     for rows, pages in pairs:
+        if isinstance(pages, LatentCache):
+            flat = rows.flatten(1)
+            write_rows(flat, flat[:, :0], pages, cache["slots"], _MROPE_SLOT)
+            continue
         for head in range(0 if pages is None else rows.shape[1]):
             own = LatentCache(pages[:, :, head], pages[:, :, head, :0])
             write_rows(rows[:, head], rows[:, head, :0], own, cache["slots"], _MROPE_SLOT)

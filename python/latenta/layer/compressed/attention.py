@@ -74,8 +74,8 @@ class CompressedAttention(Shell[CompressedWeights]):
         Args:
             format: Of the window, and by default of the entries: "fp8", "int8", or one of
                 FlashMLA's, as `LatentCache.from_parts` names them. By default rows are plain.
-            key_format: "fp8" or "int8", for an indexer's keys.
-            dtype: Of the activations; by default that of plain weights, or else bfloat16.
+            key_format: The same, for an indexer's keys.
+            dtype: Of the caches; by default that of plain weights, or else bfloat16.
             shared: The caches of the earlier layer whose entries or index keys this one reads.
         """
         op, weights, indexer = (
@@ -94,7 +94,8 @@ class CompressedAttention(Shell[CompressedWeights]):
         require_value_dtype(op, "dtype", dtype)
         for name, given in (("format", format), ("entry_format", entry_format)):
             require_choice(op, name, given, (None, *QUANTS, *_formats_of(weights.head_dim)))
-        require_choice(op, "key_format", key_format, (None, *QUANTS))
+        key_formats = () if indexer is None else _formats_of(weights.index_dim)
+        require_choice(op, "key_format", key_format, (None, *QUANTS, *key_formats))
         rows = partial(_rows, dtype, weights.sink.device)
 
         def own_or_shared(name: str, is_own: bool, *shape: Any) -> LatentCache:

@@ -25,7 +25,8 @@ _CHUNK = 2048  # Tokens whose queries are alive at once
 
 
 def _projected(x: Tensor, projection: AnyProjection, dtype: torch.dtype) -> Tensor:
-    x = x.to(projection.weight.dtype) if isinstance(projection, Projection) else x
+    if isinstance(projection, Projection) and x.dtype != torch.float32:
+        x = x.to(projection.weight.dtype)
     return project(x, projection, out_dtype=dtype)
 
 

@@ -12,11 +12,11 @@ from latenta.layer.history import Origin
 
 
 class CompressedCaches(NamedTuple):
-    """Rows are latents with R = 0. Layers that share entries or keys hold the same cache."""
+    """Rows have any format with R = 0. Layers that share entries or keys hold the same cache."""
 
-    window: LatentCache  # In any form, like `entries`
+    window: LatentCache
     entries: LatentCache | None = None
-    keys: LatentCache | None = None  # An indexer's: plain or 8-bit
+    keys: LatentCache | None = None  # An indexer's
     state: Tensor | None = None  # The compressor's, as `compress` takes it
     key_state: Tensor | None = None  # That of the indexer's compressor
 

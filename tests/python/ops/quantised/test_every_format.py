@@ -10,6 +10,7 @@ import gpus
 import latenta
 from latenta import BytePlace, LatentCache, RowPart, reference
 from latenta.cache.parts import E4M3, FORMATS
+from latenta.cache.places import page_of_bytes, stored_bytes
 from latenta.models.synthetic import CompressedShape, LayerShape, Random
 from latenta.reference.accuracy import row_errors
 from latenta.reference.cache import read_sequence
@@ -52,7 +53,7 @@ CACHES = {
 
 
 def assert_stored(cache, slots, *exact):
-    """The cache's rows err no more than the reference's rows in the same format, and 16-bit steps."""
+    """Each row errs by the format's rounding, and by at most one 16-bit step more."""
     got = torch.cat(reference.read_cache(cache, slots), 1)
     exact = [*exact, exact[0][:, :0]][:2]
     before = [x.clone() for x in buffers(cache)]
@@ -83,6 +84,15 @@ def write_and_read(new_cache, random, dtype):
     for own, exact in zip(got, reference.read_cache(cache, SLOTS), strict=True):
         assert own.dtype == dtype
         assert_accurate(own, exact)
+
+
+def move_rows(new_cache, random, dtype):
+    """Context parallelism sends rows between ranks like this."""
+    cache = new_cache(6, PAGE, True)
+    rows = [Random(dtype).normal(14, width) for width in (cache.latent_dim, cache.rope_dim)]
+    latenta.write_cache(*rows, cache, SLOTS)
+    page = page_of_bytes(cache, stored_bytes(cache, SLOTS))
+    assert_same_bits(latenta.read_cache(page, torch.arange(14)), latenta.read_cache(cache, SLOTS))
 
 
 def mla_shape(cache):
@@ -154,7 +164,7 @@ def mla_layer(new_cache, random, dtype):
     )
     q, q_rope, _ = reference.mla_preprocess(hidden, weights, cos_sin, places, plain, places)
     assert_stored(cache, slots, *reference.read_cache(plain, places))
-    assert_stored(keys, slots, weights.indexer.keys(hidden.float(), cos_sin, places).double())
+    assert_stored(keys, slots, weights.indexer.keys(hidden, cos_sin, places).double())
 
     seen = places <= places[:, None]
     seen[81:] = (batch.selections[81][:, :, None] == slots).any(1)
@@ -196,6 +206,7 @@ def compressed_layer(new_cache, random, dtype):
 # Each call comes with the kernels that it must launch.
 CALLS = {
     write_and_read: ["write_cache", "read_cache"],
+    move_rows: ["read_cache"],
     mla_preprocess: ["mla_preprocess"],
     index_scores: ["index_scores"],
     compress: ["compress"],
