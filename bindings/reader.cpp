@@ -139,9 +139,11 @@ void Reader::read(nb::handle value, LatentCache& target) {
 }
 
 // In Python a packed weight is the matrix as a view [outputs / 64, 64, inputs / run, run].
+// `weight_only` is a property of the projection's class there, and not a member.
 void Reader::read(nb::handle value, Projection& target) {
   read<Projection>(value, target);
   TensorView& weight = target.weight;
+  if (weight.dtype == DType::kInt8 && nb::hasattr(value, "weight_only")) target.weight_only = true;
   if (weight.rank != 4) return;
   const Index run = packed_run(weight.dtype);
   const Index inputs = weight.shape[2] * run;

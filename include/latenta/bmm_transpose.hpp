@@ -10,8 +10,9 @@
 namespace latenta {
 
 struct BmmTransposeArgs {
-  TensorView a{};                    ///< [T, H, K]
-  TensorView b{};                    ///< [H, K, N], in a's dtype; dense along K or along N
+  TensorView a{};  ///< [T, H, K]
+  /// [H, K, N], dense along K or along N. It has a's dtype, or any value dtype if a is float32.
+  TensorView b{};
   std::optional<TensorView> bias{};  ///< [H, N], any value dtype
   TensorView out{};                  ///< Result [T, H, N], any value dtype
 };
@@ -31,6 +32,8 @@ struct BmmTransposeFp8Args {
   std::optional<TensorView> bias{};  ///< [H, N], any value dtype
   /// As AITER's kernel does: rounds to the bias's dtype, both before and after adding it.
   bool round_to_bias = false;
+  /// `a` is not rounded, so out = b_scale * (a . b) + bias, whatever `group_size` is.
+  bool weight_only = false;
 };
 
 /// out = b_scale * sum_g s_g * (code(a_g / s_g) . b_g) + bias, over the groups along K of each row

@@ -30,7 +30,7 @@ extern "C" {
 // NOLINTBEGIN(modernize-use-using, performance-enum-size, readability-identifier-naming)
 
 /// A checksum of this header's declarations. Pass it to each `_init` function.
-#define LATENTA_ABI 0xA853D52DU
+#define LATENTA_ABI 0x46AE2D61U
 
 /// The value of an optional int64_t or float that is absent.
 #define LATENTA_NONE (-0x7FFFFFFFFFFFFFFFLL - 1)
@@ -246,7 +246,7 @@ typedef struct latenta_bmm_transpose_args {
   uint32_t stamp;
   /// [T, H, K]
   latenta_tensor a;
-  /// [H, K, N], in a's dtype; dense along K or along N
+  /// [H, K, N], dense along K or along N. It has a's dtype, or any value dtype if a is float32.
   latenta_tensor b;
   /// [H, N], any value dtype. Optional.
   latenta_tensor bias;
@@ -278,6 +278,8 @@ typedef struct latenta_bmm_transpose_fp8_args {
   latenta_tensor bias;
   /// As AITER's kernel does: rounds to the bias's dtype, both before and after adding it.
   bool round_to_bias;
+  /// `a` is not rounded, so out = b_scale * (a . b) + bias, whatever `group_size` is.
+  bool weight_only;
 } latenta_bmm_transpose_fp8_args;
 latenta_status latenta_bmm_transpose_fp8_args_init(latenta_bmm_transpose_fp8_args* target,
                                                    uint32_t abi);
@@ -488,14 +490,16 @@ latenta_status latenta_paged_attention_workspace_size(const latenta_paged_attent
 
 /// x . weight^T + bias, in the form that the weight's dtype and `input_scale` give it:
 ///
-///   the activations' dtype  x . weight^T
+///   a value dtype           x . weight^T
 ///   LATENTA_DTYPE_FLOAT8_E4M3             x . (weight[n,k] * scale[n / 128, k / 128])^T
 ///   the same, scale [n]     x . (weight[n,k] * scale[n])^T
+///   LATENTA_DTYPE_INT8 with weight_only  x . (weight[n,k] * scale[n])^T
 ///   LATENTA_DTYPE_INT8                   (i8(x / s) . weight^T) * s * scale[n], with s = max|x| /
 ///   127 a token LATENTA_DTYPE_INT8 with input_scale  (i8(x / input_scale + input_offset) .
 ///   weight^T + int_bias) * scale[n]
 ///
-/// i8 rounds half to even, and saturates. Sums of integers are exact.
+/// i8 rounds half to even, and saturates. Sums of integers are exact. A weight of values has x's
+/// dtype, or any value dtype if x is float32. Only i8 rounds x.
 typedef struct latenta_projection {
   uint32_t stamp;
   /// [outputs, inputs], dense along either axis
@@ -513,6 +517,8 @@ typedef struct latenta_projection {
   /// `weight` is the dense result of `pack_weight`. Only on the CPU. With `latenta_head_rows`, it
   /// is not int8, and each head takes all of its rows, which are whole panels.
   bool packed;
+  /// An int8 weight is dequantised, and x is not rounded. It then takes no `input_scale`.
+  bool weight_only;
 } latenta_projection;
 latenta_status latenta_projection_init(latenta_projection* target, uint32_t abi);
 

@@ -17,13 +17,15 @@ inline constexpr std::int64_t kMaxInt8Inputs = (1 << 17) - 1;
 
 /// x . weight^T + bias, in the form that the weight's dtype and `input_scale` give it:
 ///
-///   the activations' dtype  x . weight^T
+///   a value dtype           x . weight^T
 ///   kFloat8E4M3             x . (weight[n,k] * scale[n / 128, k / 128])^T
 ///   the same, scale [n]     x . (weight[n,k] * scale[n])^T
+///   kInt8 with weight_only  x . (weight[n,k] * scale[n])^T
 ///   kInt8                   (i8(x / s) . weight^T) * s * scale[n], with s = max|x| / 127 a token
 ///   kInt8 with input_scale  (i8(x / input_scale + input_offset) . weight^T + int_bias) * scale[n]
 ///
-/// i8 rounds half to even, and saturates. Sums of integers are exact.
+/// i8 rounds half to even, and saturates. Sums of integers are exact. A weight of values has x's
+/// dtype, or any value dtype if x is float32. Only i8 rounds x.
 struct Projection {
   TensorView weight{};                       ///< [outputs, inputs], dense along either axis
   std::optional<TensorView> bias{};          ///< [outputs], any value dtype
@@ -34,12 +36,14 @@ struct Projection {
   /// `weight` is the dense result of `pack_weight`. Only on the CPU. With `HeadRows`, it is not
   /// int8, and each head takes all of its rows, which are whole panels.
   bool packed = false;
+  /// An int8 weight is dequantised, and x is not rounded. It then takes no `input_scale`.
+  bool weight_only = false;
 };
 
 /// Outputs in a panel of a packed weight.
 inline constexpr std::int64_t kPackedColumns = 64;
 
-/// Consecutive inputs of one output that lie together in it.
+/// Consecutive inputs of one output that are stored together in it.
 [[nodiscard]] constexpr std::int64_t packed_run(DType dtype) {
   if (dtype == DType::kInt8) return 4;
   return dtype == DType::kBFloat16 || dtype == DType::kFloat8E4M3 ? 2 : 1;

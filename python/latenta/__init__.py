@@ -58,6 +58,7 @@ from latenta.weights.projections import (
     Int8Projection,
     Projection,
     StaticInt8Projection,
+    WeightOnlyInt8Projection,
 )
 
 _pickled.install()
@@ -101,6 +102,7 @@ __all__ = [
     "Segment",
     "StaticInt8Projection",
     "UnsupportedError",
+    "WeightOnlyInt8Projection",
     "active_isa",
     "bmm_transpose",
     "bmm_transpose_fp8",

@@ -27,7 +27,7 @@ QuantisedRows QuantisedRows::fitted_to(const TensorView& input) const {
 
 QuantisedRows take_quantised_rows(Arena& arena, Index tokens, const Projection& projection,
                                   bool through_float16) {
-  if (projection.weight.dtype != DType::kInt8) return {};
+  if (!quantiser_of(projection)) return {};
   const Index inputs = projection.weight.shape[1];
   const Index pitch = round_up(inputs, kCacheLine);
   QuantisedRows rows{
@@ -38,7 +38,7 @@ QuantisedRows take_quantised_rows(Arena& arena, Index tokens, const Projection& 
 }
 
 std::optional<RowQuantiser> quantiser_of(const Projection& projection) {
-  if (projection.weight.dtype != DType::kInt8) return std::nullopt;
+  if (projection.weight.dtype != DType::kInt8 || projection.weight_only) return std::nullopt;
   return RowQuantiser{projection.input_scale, projection.input_offset};
 }
 
@@ -76,6 +76,7 @@ Matmul matmul_of(const BmmTransposeArgs& args) { return {args.a, args.b, args.bi
 
 Matmul matmul_of(const BmmTransposeFp8Args& args) {
   const Index columns = std::max<Index>(args.b.shape[2], 1);
+  const Index group = std::min(args.group_size, round_up(args.a.shape[2] + 1, kWeightBlock));
   return {.a = args.a,
           .b = args.b,
           .bias = args.bias,
@@ -85,7 +86,7 @@ Matmul matmul_of(const BmmTransposeFp8Args& args) {
                                   .first_row = 0,
                                   .head_rows = columns,
                                   .rows_along_k = false},
-          .a_group = std::min(args.group_size, round_up(args.a.shape[2] + 1, kWeightBlock)),
+          .a_group = args.weight_only ? 0 : group,
           .round_to_bias = args.round_to_bias && args.bias};
 }
 

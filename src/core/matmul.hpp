@@ -48,7 +48,7 @@ struct RowQuantiser {
   std::optional<TensorView> offset;
 };
 
-/// What turns the int32 sums of a product into (sum + bias[n]) * row_scale[t] * column_scale[n].
+/// These make each int32 sum of a product (sum + bias[n]) * row_scale[t] * column_scale[n].
 struct IntegerScales {
   TensorView row_scale;
   TensorView column_scale;
@@ -66,11 +66,11 @@ struct Matmul {
   bool packed = false;  ///< `b` has only the shape of a weight from `pack_weight`
   bool round_to_bias = false;
 
-  /// Whether each output column's weights lie together, as in a torch.nn.Linear.
+  /// Whether each output column's weights are stored together, as in a torch.nn.Linear.
   [[nodiscard]] bool dense_along_k() const { return b.strides[2] != 1 && b.shape[2] > 1; }
 };
 
-/// Room for the int8 form of a projection's input.
+/// A buffer for the int8 form of a projection's input.
 struct QuantisedRows {
   TensorView values;             ///< [T, inputs]
   TensorView scales;             ///< [T]
@@ -82,14 +82,14 @@ struct QuantisedRows {
 
 class Arena;
 
-/// Takes none unless the weight is int8.
+/// Takes no memory unless the projection quantises its input.
 QuantisedRows take_quantised_rows(Arena& arena, Index tokens, const Projection& projection,
                                   bool through_float16 = false);
 
-/// None unless the projection quantises its input.
+/// Returns nothing unless the projection quantises its input.
 std::optional<RowQuantiser> quantiser_of(const Projection& projection);
 
-/// A projection of `input` [T, inputs], which lies in `quantised` if the projection has a
+/// A projection of `input` [T, inputs], which is stored in `quantised` if the projection has a
 /// quantiser.
 Matmul matmul_of(const TensorView& input, const Projection& projection,
                  const QuantisedRows& quantised);

@@ -15,7 +15,7 @@ Check check_shapes(const BmmTransposeArgs& args) {
   const Dim heads{"H", args.a.shape[1]};
   check_strips(check, {"b", args.b}, 3);
   const TensorView b = cpu::without_strips(args.b, 3);
-  check.matrix({"b", b}, {heads, {"K", args.a.shape[2]}, {"N"}}, a);
+  check_weight(check, {"b", b}, {heads, {"K", args.a.shape[2]}, {"N"}}, a);
   const Dim columns{"N", b.shape[2]};
   check.values({"bias", args.bias}, {heads, columns});
   check.values({"out", args.out}, {{"T", args.a.shape[0]}, heads, columns});

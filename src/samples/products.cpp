@@ -33,7 +33,8 @@ Projection projection_like(const Projection& real, Sample& s, Index outputs, Ind
       .input_offset = s.values(real.input_offset, {1}, 3),
       .int_bias =
           s.indices(real.int_bias, {outputs}, [](Index i) { return i * 997 % 9001 - 4500; }),
-      .packed = s.note(real.packed)};
+      .packed = s.note(real.packed),
+      .weight_only = s.note(real.weight_only)};
   const int power = real.input_scale ? -15 : -9;
   projection.scale =
       s.note(real.scale && real.scale->rank == 2)
@@ -86,7 +87,8 @@ BmmTransposeFp8Args sample_of(const BmmTransposeFp8Args& real, Sample& s) {
                                                     : 48),
       .out = s.result(real.out.dtype, {product_rows(s), heads, kSampleColumns}),
       .bias = s.values(real.bias, {heads, kSampleColumns}),
-      .round_to_bias = s.note(real.round_to_bias)};
+      .round_to_bias = s.note(real.round_to_bias),
+      .weight_only = s.note(real.weight_only)};
   if (args.round_to_bias && args.bias) s.allow(2 * error_bound(args.bias->dtype));
   return args;
 }

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "core/matmul.hpp"
 #include "samples/samples.hpp"
 
 namespace latenta {
@@ -95,15 +96,19 @@ class Comparison {
     const SampleExtent extent{.rows = rows, .depth = 148};
     const TensorView one_head = TensorView::dense(nullptr, dtype, {2, 1, 2});
     compare(&KernelTable::bmm_transpose, {.a = one_head, .b = like(dtype), .out = kFloats}, extent);
-    const auto project = [&](DType storage, bool blocks, bool packed) {
-      Projection projection{.weight = like(storage), .packed = packed};
-      if (storage != dtype) projection.scale = TensorView{.rank = blocks ? 2 : 1};
+    const auto project = [&](DType storage, bool blocks, bool packed, bool weight_only = false) {
+      Projection projection{.weight = like(storage), .packed = packed, .weight_only = weight_only};
+      if (is_quantised(storage)) projection.scale = TensorView{.rank = blocks ? 2 : 1};
       compare(&KernelTable::project, {.x = one_head, .projection = projection, .out = kFloats},
               extent);
       return projection;
     };
     const Projection plain = project(dtype, false, false);
     project(dtype, false, true);
+    // Float32 activations multiply packed weights of these dtypes through readers of their own.
+    for (const DType storage : {DType::kBFloat16, DType::kInt8}) {
+      if (dtype == DType::kFloat32) project(storage, false, true, true);
+    }
     if (dtype != DType::kBFloat16) return;
     for (const bool packed : {false, true}) {
       project(DType::kInt8, false, packed);

@@ -22,7 +22,8 @@ def bmm_transpose(
 
     Args:
         a: [T, H, K].
-        b: [H, K, N], in a's dtype; dense along K or along N.
+        b: [H, K, N], dense along K or along N. It has a's dtype, or any value dtype if `a` is
+            float32.
         bias: [H, N].
         out: A tensor [T, H, N] to write the result to.
         out_dtype: By default a's.
@@ -47,6 +48,7 @@ def bmm_transpose_fp8(
     out_dtype: torch.dtype | None = None,
     bias: Tensor | None = None,
     round_to_bias: bool = False,
+    weight_only: bool = False,
 ) -> Tensor:
     """`bmm_transpose` with 8-bit weights. It rounds `a` likewise, and needs no fp8 arithmetic.
 
@@ -57,13 +59,14 @@ def bmm_transpose_fp8(
         b_scale: float32: one value, or [H].
         bias: [H, N].
         round_to_bias: Rounds to the bias's dtype before and after adding it, as AITER does.
+        weight_only: Leaves `a` unrounded, whatever `group_size` is.
         out: A tensor [T, H, N] to write the result to.
         out_dtype: By default a's.
     """
     op = "bmm_transpose_fp8"
     require(op, Tensor, a=a, b=b)
     require(op, int, group_size=group_size)
-    require(op, bool, round_to_bias=round_to_bias)
+    require(op, bool, round_to_bias=round_to_bias, weight_only=weight_only)
     allow(op, Tensor, bias=bias)
     if not isinstance(b_scale, Tensor):
         require_number(op, "b_scale", b_scale)
@@ -81,5 +84,6 @@ def bmm_transpose_fp8(
         out=out,
         bias=bias,
         round_to_bias=round_to_bias,
+        weight_only=weight_only,
     )
     return out

@@ -9,7 +9,7 @@ from latenta._core.types import Pairing
 from latenta.ops.project import project
 from latenta.ops.rope import mrope
 from latenta.weights.indexer import IndexerWeights, LayerNorm
-from latenta.weights.projections import Projection
+from latenta.weights.projections import as_input
 
 
 def rotated(
@@ -65,8 +65,7 @@ def indexer_queries(
     shape_of(op, "q_inner", q_inner, "T, Q", len(hidden), weights.q.weight.shape[1])
     with Renamed(op, {"x": "q_inner", "projection": "q"}):
         q = project(q_inner, weights.q).unflatten(1, (weights.heads, weights.width))
-    if isinstance(weights.head_weights, Projection) and hidden.dtype != torch.float32:
-        hidden = hidden.to(weights.head_weights.weight.dtype)
+    hidden = as_input(hidden, weights.head_weights)
     with Renamed(op, {"x": "hidden", "projection": "head_weights"}):
         head_weights = project(hidden, weights.head_weights, out_dtype=torch.float32)
     return rotated(q, cos_sin, positions, weights.pairing, weights.turns_last), head_weights

@@ -19,6 +19,8 @@ def project(
 ) -> Tensor:
     """Applies a projection of any form to `x` [T, inputs], without widening its weight.
 
+    A plain weight has the dtype of `x`, or any value dtype if `x` is float32.
+
     Args:
         out: A tensor [T, outputs] to write the result to.
         out_dtype: By default x's.

@@ -38,8 +38,9 @@ def bmm_transpose_fp8(
     group_size: int = 128,
     bias: Tensor | None = None,
     round_to_bias: bool = False,
+    weight_only: bool = False,
 ) -> Tensor:
-    rounded = rounded_in_groups(a, b.dtype, group_size, torch.float64)
+    rounded = a if weight_only else rounded_in_groups(a, b.dtype, group_size, torch.float64)
     factor = torch.as_tensor(b_scale, dtype=torch.float32, device=a.device).reshape(-1, 1)
     return with_bias(bmm_transpose(rounded, b) * factor, bias, round_to_bias)
 

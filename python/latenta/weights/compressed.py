@@ -26,7 +26,6 @@ from latenta.weights.following import Source
 from latenta.weights.parts import check_dense
 from latenta.weights.projections import (
     AnyProjection,
-    Int8Projection,
     Projection,
     check_form,
     mapped,
@@ -189,7 +188,7 @@ class CompressedWeights:
     def may_pack(self, name: str) -> bool:
         """Each group takes its own rows of `out_down`, which must then be whole panels."""
         is_whole = shape_of(self.out_down)[0] % (64 * self.groups) == 0
-        return name != "out_down" or (is_whole and not isinstance(self.out_down, Int8Projection))
+        return name != "out_down" or (is_whole and self.out_down.weight.dtype != torch.int8)
 
     def with_parts(self, parts: Mapping[str, Any]) -> CompressedWeights:
         def rebuilt(name: str, old: Any) -> Any:

@@ -46,12 +46,28 @@ class StaticInt8Projection(NamedTuple):
     bias: Tensor | None = None
 
 
-AnyProjection = Projection | Fp8Projection | Int8Projection | StaticInt8Projection
+class WeightOnlyInt8Projection(NamedTuple):
+    """x . (weight[n, k] * scale[n])^T + bias; x is not rounded"""
+
+    weight: Tensor  # int8
+    scale: Tensor  # [outputs], float32
+    bias: Tensor | None = None
+
+    @property
+    def weight_only(self) -> bool:
+        """This tells the kernels that it is not an `Int8Projection`."""
+        return True
+
+
+AnyProjection = (
+    Projection | Fp8Projection | Int8Projection | StaticInt8Projection | WeightOnlyInt8Projection
+)
 
 STORED = {
     Fp8Projection: torch.float8_e4m3fn,
     Int8Projection: torch.int8,
     StaticInt8Projection: torch.int8,
+    WeightOnlyInt8Projection: torch.int8,
 }
 
 
@@ -65,6 +81,12 @@ def matrix_of(projection: AnyProjection) -> Tensor:
     """The weight with two axes; a copy, if it is packed."""
     weight = projection.weight
     return weight.reshape(shape_of(projection)) if weight.dim() == 4 else weight
+
+
+def as_input(x: Tensor, projection: AnyProjection) -> Tensor:
+    """Converts 16-bit rows to the dtype of a plain weight. Float32 rows suit every weight."""
+    is_converted = isinstance(projection, Projection) and x.dtype != torch.float32
+    return x.to(projection.weight.dtype) if is_converted else x
 
 
 def has_block_scales(projection: AnyProjection) -> bool:

@@ -49,11 +49,11 @@ void scale_integers(const IntegerScales& scales, Index token, Range columns, std
   }
 }
 
-/// The scales of packed fp8 weights that have one for each column.
-void scale_columns(const BlockScales& scales, const GemmTask& task, float* sums) {
+/// Applies the scales of packed 8-bit weights that have one for each column.
+void scale_columns(const BlockScales& scales, float unit, const GemmTask& task, float* sums) {
   const Index first = task.head * scales.head_rows + task.columns.begin;
   for (Index n = 0; n < task.columns.size(); ++n)
-    sums[n] *= read<float>(scales.grid.at(first + n)) * kRunUnit<DType::kFloat8E4M3>;
+    sums[n] *= read<float>(scales.grid.at(first + n)) * unit;
 }
 
 /// One product of a call, as all threads see it.
@@ -137,7 +137,7 @@ class GemmWorker {
       if (gemm.integers)
         scale_integers(*gemm.integers, token, task.columns, surplus_of(path, token), sums);
       if (gemm.packed && gemm.b_scales && gemm.b_scales->block_rows == 1)
-        scale_columns(*gemm.b_scales, task, sums);
+        scale_columns(*gemm.b_scales, unit_of(gemm.b.dtype), task, sums);
       if (const auto& bias = gemm.bias) {
         if (gemm.round_to_bias) round_row(bias->dtype, task.columns.size(), sums);
         add_row(bias->dtype, bias->at(task.head, task.columns.begin), task.columns.size(), 1, sums);

@@ -50,6 +50,8 @@ inline Format scaled_format(const Gemm& gemm, const BlockScales& scales) {
   const bool exact =
       gemm.a_group > 0 ? gemm.a_group % kWeightBlock == 0 : gemm.a.dtype == DType::kBFloat16;
   if (!exact || !widens_codes_quickly()) return Format::kFloat;
+  // Packed int8 weights are stored in runs of four, which only the reader of floats takes.
+  if (gemm.packed && gemm.b.dtype == DType::kInt8) return Format::kFloat;
   // For a few tokens, only fp8 weights have a kernel that makes pairs in registers.
   const bool few = gemm.a.shape[0] <= kMaxScaledVectors;
   if (few && (gemm.b.dtype != DType::kFloat8E4M3 || gemm.a_group > 0)) return Format::kFloat;

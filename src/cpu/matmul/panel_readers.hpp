@@ -78,7 +78,17 @@ struct PanelOfInt8 : PanelReader<PanelOfInt8, Format::kIntegers, 4, 2> {
   }
 };
 
-/// As floats, in kRunUnit.
+/// Widens int8 codes to floats, for activations that are not quantised.
+struct PanelOfInt8Floats : PanelReader<PanelOfInt8Floats, Format::kFloat, 4, 4> {
+  using Signed = std::int32_t __attribute__((vector_size(sizeof(Vec))));
+
+  static Vec one(const std::byte* at, int word) {
+    const Signed codes = std::bit_cast<Signed>(load<Bits>(at) << (24 - 8 * word)) >> 24;
+    return __builtin_convertvector(codes, Vec);
+  }
+};
+
+/// Widens fp8 codes to floats, in kRunUnit.
 struct PanelOfFloat8 : PanelReader<PanelOfFloat8, Format::kFloat, 2, 2> {
   using Signed = std::int16_t __attribute__((vector_size(sizeof(Vec))));
 
@@ -130,9 +140,9 @@ void with_panel_reader(Format format, DType dtype, const Body& body) {
     return body.template operator()<PanelOfFloat8Pairs>();
   if (format == Format::kBFloat16Pair)
     return body.template operator()<PanelOfWords<Format::kBFloat16Pair>>();
-#else
-  if (dtype == DType::kBFloat16) return body.template operator()<PanelOfBFloat16>();
 #endif
+  if (dtype == DType::kBFloat16) return body.template operator()<PanelOfBFloat16>();
+  if (dtype == DType::kInt8) return body.template operator()<PanelOfInt8Floats>();
   if (dtype == DType::kFloat8E4M3) return body.template operator()<PanelOfFloat8>();
   if (dtype == DType::kFloat16) return body.template operator()<PanelOfFloat16>();
   body.template operator()<PanelOfWords<Format::kFloat>>();

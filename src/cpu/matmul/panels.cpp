@@ -58,7 +58,7 @@ template <typename Reader, int kRows, int kVectors>
   for (Index line = lines.begin; line < lines.end; ++line, b += Reader::kColumns * Reader::kBytes) {
 #pragma GCC unroll 4
     for (int i = 0; i < kRequests; ++i) ahead.step();
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int word = 0; word < Reader::kWords; ++word) {
       const auto weights = Reader::template read<kVectors>(b, word);
 #pragma GCC unroll 8
@@ -193,7 +193,7 @@ void widen_columns(const PanelProduct& product, Index first, float* to) {
   const std::byte* b = product.b + first * Reader::kBytes;
   const Index lines = words_for(Reader::kFormat, product.depth) / Reader::kWords;
   for (Index line = 0; line < lines; ++line, b += kPackedColumns * Reader::kBytes) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int word = 0; word < Reader::kWords; ++word, to += kWidth) {
 #pragma GCC unroll 4
       for (Index n = 0; n < kWidth; n += Index{2} * kLanes) {

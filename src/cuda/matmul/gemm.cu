@@ -50,8 +50,8 @@ bool is_deep(const Gemm& gemm) {
 }
 
 bool suits_cublas(const Gpu& gpu, const Gemm& gemm) {
-  const bool plain =
-      gemm.a.shape[1] == 1 && !gemm.bias && !gemm.row_scale && size_of(gemm.b.dtype) > 1;
+  const bool plain = gemm.a.shape[1] == 1 && !gemm.bias && !gemm.row_scale &&
+                     size_of(gemm.b.dtype) > 1 && gemm.a.dtype == gemm.b.dtype;
   const bool suits = plain && !is_deep(gemm) &&
                      (gemm.a.shape[0] >= kCublasTokens || gemm.a.dtype == DType::kFloat32) &&
                      cublas_takes(gpu, gemm, gemm.out);
@@ -99,7 +99,8 @@ std::optional<int> tile_for(const Gemm& gemm, const DeviceLimits& limits) {
 
 void run_gemms(const Gpu& gpu, const Gemm& first, const std::optional<Gemm>& second) {
   if (second && !suits_cublas(gpu, first) && !suits_cublas(gpu, *second) &&
-      first.dense_along_k() == second->dense_along_k() && first.b.dtype == second->b.dtype) {
+      first.dense_along_k() == second->dense_along_k() && first.a.dtype == second->a.dtype &&
+      first.b.dtype == second->b.dtype) {
     const std::optional<int> tile = tile_for(first, gpu.limits());
     if (tile && tile == tile_for(*second, gpu.limits())) return run_tile(gpu, *tile, first, second);
   }

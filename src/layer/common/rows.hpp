@@ -25,13 +25,13 @@ inline void copy_rows(Pipeline& pipeline, const TensorView& source, const Tensor
   pipeline.call(&KernelTable::index_rows, {.source = source, .out = out});
 }
 
-/// Projects rows [T, width]. A plain weight may have another dtype than they do.
+/// Projects rows [T, width]. Rows of 16 bits are first converted to the dtype of a plain weight.
 inline void project_rows(Pipeline& pipeline, const TensorView& rows, const Projection& projection,
                          const TensorView& out) {
   const Pipeline::Scope scope(pipeline);
   TensorView x = as_one_head(rows);
   const DType dtype = projection.weight.dtype;
-  if (!is_quantised(dtype) && dtype != x.dtype) {
+  if (!is_quantised(dtype) && dtype != x.dtype && x.dtype != DType::kFloat32) {
     const TensorView converted = pipeline.take(dtype, {x.shape[0], 1, x.shape[2]});
     copy_rows(pipeline, x, converted);
     x = converted;

@@ -17,6 +17,13 @@ void refuse_any(const Check& check, std::initializer_list<Named> tensors, std::s
 
 }  // namespace
 
+void check_weight(const Check& check, Named weight, Shape shape, Named activations) {
+  const DType dtype = weight.view->dtype;
+  const bool is_widened = activations.view->dtype == DType::kFloat32 &&
+                          (dtype == DType::kBFloat16 || dtype == DType::kFloat16);
+  check.matrix(weight, shape, is_widened ? weight : activations);
+}
+
 void check_packed(const Check& check, Named weight) {
   const TensorView& view = *weight.view;
   const DType dtype = view.dtype;
@@ -53,18 +60,22 @@ NamedProjection::NamedProjection(const std::array<std::string_view, 6>& names,
       input_scale_(named(names[3], projection, &Projection::input_scale)),
       input_offset_(named(names[4], projection, &Projection::input_offset)),
       int_bias_(named(names[5], projection, &Projection::int_bias)),
-      packed_(projection != nullptr && projection->packed) {}
+      packed_(projection != nullptr && projection->packed),
+      weight_only_(projection != nullptr && projection->weight_only) {}
 
 Index NamedProjection::check(const Check& check, Dim outputs, Dim inputs, Named like) const {
   const TensorView& weight = *weight_.view;
   const bool quantised = is_quantised(weight.dtype);
-  check.matrix(weight_, {outputs, inputs}, quantised ? weight_ : like);
+  check_weight(check, weight_, {outputs, inputs}, quantised ? weight_ : like);
   if (packed_) check_packed(check, weight_);
   outputs.size = weight.shape[0];
   check.values(bias_, {outputs});
   check.that(!quantised || scale_.view != nullptr, scale_.name, " must be given with a weight of ",
              name_of(weight.dtype), ", got none");
-  if (weight.dtype == DType::kInt8) {
+  if (weight.dtype == DType::kInt8 && weight_only_) {
+    refuse_any(check, {input_scale_, input_offset_, int_bias_}, "with weight_only");
+    check.exactly(DType::kFloat32, scale_, {outputs});
+  } else if (weight.dtype == DType::kInt8) {
     check.that(weight.shape[1] <= kMaxInt8Inputs, weight_.name, " must have at most ",
                kMaxInt8Inputs, " inputs in int8, got ", weight.shape[1]);
     check.exactly(DType::kFloat32, scale_, {outputs});

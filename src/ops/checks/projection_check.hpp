@@ -12,6 +12,9 @@ namespace latenta {
 #define LATENTA_PROJECTION_NAMES(name) \
   {name, name ".bias", name ".scale", name ".input_scale", name ".input_offset", name ".int_bias"}
 
+/// Checks a matrix of values. It has the dtype of `activations`, or any if those are float32.
+void check_weight(const Check& check, Named weight, Shape shape, Named activations);
+
 /// What `pack_weight` writes, as a matrix.
 void check_packed(const Check& check, Named weight);
 
@@ -23,7 +26,7 @@ class NamedProjection {
  public:
   NamedProjection(const std::array<std::string_view, 6>& names, const Projection* projection);
 
-  /// Returns the number of outputs. A plain weight has the dtype of `like`.
+  /// Returns the number of outputs. `like` stands for the activations; see `check_weight`.
   Index check(const Check& check, Dim outputs, Dim inputs, Named like) const;
 
   /// For a weight that is cut up by heads, which may take `whole_panels` of it.
@@ -34,6 +37,7 @@ class NamedProjection {
  private:
   Named weight_, bias_, scale_, input_scale_, input_offset_, int_bias_;
   bool packed_;
+  bool weight_only_;
 };
 
 }  // namespace latenta

@@ -93,6 +93,12 @@ for form in ("fp8", "int8"):
         "project",
         lambda x=form: {"projection": floats().weights(SHAPE).quantize(x).kv_down, "out": None},
     )
+with_more(
+    "project",
+    lambda: {
+        "projection": latenta.WeightOnlyInt8Projection(torch.ones(5, 24).char(), torch.ones(5))
+    },
+)
 
 
 @case("compress")

@@ -72,6 +72,13 @@ def fp8_product(stored=torch.float8_e4m3fn):
     latenta.bmm_transpose_fp8(random.normal(128, 2, 512), weights, 0.5, **options)
 
 
+def widening_products():
+    random = Random()
+    a, b = random.normal(128, 2, 512), random.normal(2, 512, 128)
+    latenta.bmm_transpose(a.float(), b)
+    latenta.bmm_transpose_fp8(a, b.to(torch.float8_e4m3fn), 0.5, weight_only=True)
+
+
 def small_kernels():
     random = Random()
     latenta.merge_states(
@@ -93,6 +100,7 @@ CALLS = {
     "prefill": lambda: prefill(torch.float16),
     "widest": widest,
     "product": product,
+    "widening products": widening_products,
     "fp8 product": fp8_product,
     "fnuz product": lambda: fp8_product(torch.float8_e4m3fnuz),
     "int8 product": lambda: fp8_product(torch.int8),

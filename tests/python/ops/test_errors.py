@@ -254,11 +254,6 @@ BAD_TYPES = [
         "latent must be float32 like the cache, got bfloat16",
         {"latent": torch.zeros(3, 16).bfloat16()},
     ),
-    (
-        "mla_preprocess",
-        "must be float32 like hidden",
-        {"weights": lambda x: x["weights"].map(torch.Tensor.half)},
-    ),
     ("mla_decode", "cache must be a LatentCache, got Tensor", {"cache": torch.zeros(4, 4, 20)}),
     ("mla_decode", "scale must be a number, got NoneType", {"scale": None}),
     ("mla_decode", "causal must be a bool, got str", {"causal": "no"}),
@@ -269,7 +264,8 @@ BAD_TYPES = [
     ("mrope", "k must be float32 like q", {"k": torch.zeros(3, 1, 12).half()}),
     ("mrope", "sections.0. must be an int", {"sections": (2.0, 3, 1)}),
     ("merge_states", "outs must be a sequence", {"outs": 3}),
-    ("bmm_transpose", "b must be float32 like a", {"b": torch.zeros(2, 8, 16).half()}),
+    ("bmm_transpose", "b must be float16 like a", {"a": torch.zeros(3, 2, 8).half()}),
+    ("bmm_transpose", "b must be float32 like a", {"b": torch.zeros(2, 8, 16).char()}),
 ]
 
 

@@ -51,9 +51,11 @@ def bmm_transpose_fp8(
     out: Tensor,
     bias: Tensor | None,
     round_to_bias: bool,
+    weight_only: bool = False,
 ) -> None:
-    rounded = projections.rounded_in_groups(a, b.dtype, group_size, torch.float32)
-    sums = (rounded.transpose(0, 1) @ b.float()).transpose(0, 1) * b_scale[:, None]
+    if not weight_only:
+        a = projections.rounded_in_groups(a, b.dtype, group_size, torch.float32)
+    sums = (a.float().transpose(0, 1) @ b.float()).transpose(0, 1) * b_scale[:, None]
     out.copy_(projections.with_bias(sums, bias, round_to_bias))
 
 

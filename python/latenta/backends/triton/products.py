@@ -37,6 +37,7 @@ def product_kernel(
     stored: tl.constexpr,
     form: tl.constexpr,
     largest_code: tl.constexpr,
+    rounds: tl.constexpr,
     round_to_bias: tl.constexpr,
     height: tl.constexpr,
     across: tl.constexpr,
@@ -44,7 +45,10 @@ def product_kernel(
     looped: tl.constexpr,
     wide: tl.constexpr,
 ) -> None:
-    """8-bit weights are `stored` in one type, and multiplied in another `form`."""
+    """8-bit weights are `stored` in one type, and multiplied in another `form`.
+
+    With `rounds`, each group of `a` is rounded to that type too. Otherwise `b` is widened exactly.
+    """
     token, n, k = lanes(height, wide), lanes(across, wide), lanes(step, wide)
     for turn in range(turns(programs, looped)):
         program, columns = program_at(turn), tl.cdiv(outputs, across)
@@ -62,7 +66,7 @@ def product_kernel(
         for begin in range(0, depth, group):
             end = tl.minimum(begin + group, depth)
             part = tl.zeros([height, across], tl.float32)
-            if b_scale is not None:
+            if rounds:
                 top = tl.full([height], 1e-10, tl.float32).to(tl.int32, bitcast=True)
                 for first in range(0, group, step):
                     top = largest(
@@ -74,8 +78,9 @@ def product_kernel(
                 corner = b + (head * b_0 + tl.cast(begin + first, tl.int64) * b_1 + column * b_2)
                 wanted = first_of(step, end - begin - first)[:, None] & has_n[None, :]
                 right = tl.load(corner + (k[:, None] * b_1 + n[None, :] * b_2), wanted, 0)
-                if b_scale is None:
-                    part = tl.dot(left, right, part, input_precision="ieee")
+                if not rounds:
+                    values = right if b_scale is None else operand_of(right, stored, "float16")
+                    part = tl.dot(left, values.to(left.dtype), part, input_precision="ieee")
                 else:
                     ratio = tl.div_rn(left.to(tl.float32), tl.broadcast_to(scale, left.shape))
                     codes = (
@@ -84,7 +89,7 @@ def product_kernel(
                     part = tl.dot(
                         operand_of(codes, stored, form), operand_of(right, stored, form), part
                     )
-            if b_scale is not None:
+            if rounds:
                 part *= scale * (1.0 if form == "float16" else 1.0 if form == stored else 4.0)
             total += part
 
@@ -109,7 +114,11 @@ def bmm_transpose_fp8(
     out: Tensor,
     bias: Tensor | None,
     round_to_bias: bool = False,
+    weight_only: bool = False,
 ) -> None:
+    if weight_only:
+        # Tensor cores truncate each term, so a sum starts afresh before that nears the error bound.
+        group_size = 256 if out.dtype == torch.float32 else 1024
     (tokens, heads, depth), outputs, options = a.shape, b.shape[2], options_of(a)
     tile, group, stored = options.product, max(min(group_size, depth), 1), _CODES.get(b.dtype, "")
     height, across = block(tokens, tile.rows), block(outputs, tile.columns)
@@ -130,6 +139,7 @@ def bmm_transpose_fp8(
         stored=stored,
         form=options.fp8 if stored in ("e4m3fn", options.fp8) else "float16",
         largest_code=LARGEST.get(b.dtype, 0.0),
+        rounds=not weight_only,
         round_to_bias=round_to_bias,
         height=height,
         across=across,
@@ -138,5 +148,4 @@ def bmm_transpose_fp8(
 
 
 def bmm_transpose(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    # Tensor cores truncate each term, so a sum starts afresh before that nears the error bound.
-    bmm_transpose_fp8(a, b, None, 256 if out.dtype == torch.float32 else 1024, out, bias)
+    bmm_transpose_fp8(a, b, None, 0, out, bias, weight_only=True)

@@ -19,15 +19,13 @@ from latenta.ops.rope import mrope
 from latenta.ops.sparse import index_scores, sparse_mla, topk_indices
 from latenta.reference.rope import normed
 from latenta.weights.compressed import CompressedWeights, CompressorWeights
-from latenta.weights.projections import AnyProjection, Projection, shape_of
+from latenta.weights.projections import AnyProjection, as_input, shape_of
 
 _CHUNK = 2048  # Tokens whose queries are alive at once
 
 
 def _projected(x: Tensor, projection: AnyProjection, dtype: torch.dtype) -> Tensor:
-    if isinstance(projection, Projection) and x.dtype != torch.float32:
-        x = x.to(projection.weight.dtype)
-    return project(x, projection, out_dtype=dtype)
+    return project(as_input(x, projection), projection, out_dtype=dtype)
 
 
 def _turned(heads: Tensor, cos_sin: Tensor, positions: Tensor, **options: Any) -> Tensor:
