@@ -21,16 +21,16 @@ struct CompressArgs {
   bool overlap = false;
   std::optional<TensorView> position_bias{};  ///< [m, n D], added to the gates
   std::optional<HeadNorm> norm{};
-  TensorView cos_sin{};  ///< [P, R]: turns an entry's last R channels, in adjacent pairs
+  TensorView cos_sin{};  ///< [P, R]: rotates an entry's last R channels, in adjacent pairs
   /// [T]: the row of `cos_sin` for the entry that a token closes; by default g m. Those of other
   /// tokens may hold anything.
   std::optional<TensorView> positions{};
   TensorView seq_lens{};      ///< [B], in tokens, the new ones included
   TensorView cu_seqlens_q{};  ///< [B + 1]
-  /// [pages, page_size, 2 n D] in the dtype of `values`; needed with `gates`. It keeps the values
-  /// and gates of a sequence's last tokens: token p in page state_table[b, p / page_size %
-  /// columns]. That ring needs n m - 1 rows, and each further row lets one more token be taken
-  /// back.
+  /// [pages, page_size, 2 n D]; needed with `gates`. It has the dtype of `values`, or else
+  /// float32 values and gates are rounded to its dtype. It keeps those of a sequence's last tokens:
+  /// token p in page state_table[b, p / page_size % columns]. That ring needs n m - 1 rows, and
+  /// each further row lets one more token be taken back.
   std::optional<TensorView> state{};
   std::optional<TensorView> state_table{};  ///< [B, columns]
   LatentCache cache{};                      ///< Result, with C = D and no rope part

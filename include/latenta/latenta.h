@@ -202,8 +202,8 @@ enum {
 
 #define LATENTA_MOST_IN_ROW (4)
 
-/// Where a run of each row's bytes lies in a page. A page is a series of planes, and a plane has
-/// `pitch` bytes of every row, one row after the other. So row r's run starts at byte
+/// Says where a page stores a run of each row's bytes. A page is a series of planes, and a plane
+/// has `pitch` bytes of every row, one row after the other. So row r's run starts at byte
 ///
 ///   plane * page_size + r * pitch + offset.
 ///
@@ -713,9 +713,9 @@ typedef struct latenta_mrope_args {
   latenta_tensor axes;
   /// `cos_sin` is [P, 2R]: each channel takes the cosine and the sine in its own column.
   bool per_channel;
-  /// Of the R that turn
+  /// The first of the R that rotate
   int64_t first_channel;
-  /// Turns back
+  /// Rotates back
   bool inverse;
   /// Optional.
   const latenta_head_norm* q_norm;
@@ -728,14 +728,14 @@ typedef struct latenta_mrope_args {
 } latenta_mrope_args;
 latenta_status latenta_mrope_args_init(latenta_mrope_args* target, uint32_t abi);
 
-/// Turns each pair (a, b) of a head's first R channels into (a cos - b sin, b cos + a sin). With
+/// Rotates each pair (a, b) of a head's first R channels into (a cos - b sin, b cos + a sin). With
 /// sections (s0, s1, s2), frequency i takes its position from row
 ///
 ///   in chunks:    0 if i < s0;  1 if i < s0 + s1;  else 2
 ///   interleaved:  1 if i % 3 = 1 and i < 3 s1;  2 if i % 3 = 2 and i < 3 s2;  else 0
 ///
-/// Norms, rotation and the write of the cache are one pass, with one rounding. Only the members
-/// from `axes` on need a workspace. Fails for a position outside cos_sin.
+/// Norms, rotation and the write of a tensor cache are one pass, with one rounding. Only the
+/// members from `axes` on need a workspace. Fails for a position outside cos_sin.
 latenta_status latenta_mrope(const latenta_mrope_args* args, const latenta_context* context);
 latenta_status latenta_mrope_workspace_size(const latenta_mrope_args* args,
                                             const latenta_context* context, size_t* bytes);
@@ -860,7 +860,7 @@ typedef struct latenta_compress_args {
   latenta_tensor position_bias;
   /// Optional.
   const latenta_head_norm* norm;
-  /// [P, R]: turns an entry's last R channels, in adjacent pairs
+  /// [P, R]: rotates an entry's last R channels, in adjacent pairs
   latenta_tensor cos_sin;
   /// [T]: the row of `cos_sin` for the entry that a token closes; by default g m. Those of other
   /// tokens may hold anything. Optional.
@@ -869,10 +869,10 @@ typedef struct latenta_compress_args {
   latenta_tensor seq_lens;
   /// [B + 1]
   latenta_tensor cu_seqlens_q;
-  /// [pages, page_size, 2 n D] in the dtype of `values`; needed with `gates`. It keeps the values
-  /// and gates of a sequence's last tokens: token p in page state_table[b, p / page_size %
-  /// columns]. That ring needs n m - 1 rows, and each further row lets one more token be taken
-  /// back. Optional.
+  /// [pages, page_size, 2 n D]; needed with `gates`. It has the dtype of `values`, or else float32
+  /// values and gates are rounded to its dtype. It keeps those of a sequence's last tokens: token p
+  /// in page state_table[b, p / page_size % columns]. That ring needs n m - 1 rows, and each
+  /// further row lets one more token be taken back. Optional.
   latenta_tensor state;
   /// [B, columns]. Optional.
   latenta_tensor state_table;

@@ -47,22 +47,22 @@ struct MropeArgs {
   std::optional<TensorView> axes{};
   /// `cos_sin` is [P, 2R]: each channel takes the cosine and the sine in its own column.
   bool per_channel = false;
-  std::int64_t first_channel = 0;  ///< Of the R that turn
-  bool inverse = false;            ///< Turns back
+  std::int64_t first_channel = 0;  ///< The first of the R that rotate
+  bool inverse = false;            ///< Rotates back
   std::optional<HeadNorm> q_norm{};
   std::optional<HeadNorm> k_norm{};
   bool norm_after = false;  ///< The norms follow the rotation
   std::optional<HeadCache> cache{};
 };
 
-/// Turns each pair (a, b) of a head's first R channels into (a cos - b sin, b cos + a sin). With
+/// Rotates each pair (a, b) of a head's first R channels into (a cos - b sin, b cos + a sin). With
 /// sections (s0, s1, s2), frequency i takes its position from row
 ///
 ///   in chunks:    0 if i < s0;  1 if i < s0 + s1;  else 2
 ///   interleaved:  1 if i % 3 = 1 and i < 3 s1;  2 if i % 3 = 2 and i < 3 s2;  else 0
 ///
-/// Norms, rotation and the write of the cache are one pass, with one rounding. Only the members
-/// from `axes` on need a workspace. Throws Error for a position outside cos_sin.
+/// Norms, rotation and the write of a tensor cache are one pass, with one rounding. Only the
+/// members from `axes` on need a workspace. Throws Error for a position outside cos_sin.
 void mrope(const MropeArgs& args, const Context& context = {});
 
 [[nodiscard]] std::size_t workspace_size(const MropeArgs& args, const Context& context = {});

@@ -9,8 +9,8 @@
 
 namespace latenta {
 
-/// Where a run of each row's bytes lies in a page. A page is a series of planes, and a plane has
-/// `pitch` bytes of every row, one row after the other. So row r's run starts at byte
+/// Says where a page stores a run of each row's bytes. A page is a series of planes, and a plane
+/// has `pitch` bytes of every row, one row after the other. So row r's run starts at byte
 ///
 ///   plane * page_size + r * pitch + offset.
 ///

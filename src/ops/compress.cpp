@@ -15,8 +15,9 @@ void check_state(const Check& check, const CompressArgs& args) {
              "pools several tokens");
   if (!args.state) return;
   if (!args.state_table) check.refuse("state_table must be given with state, got none");
-  check.values({"state", args.state}, {{"pages"}, {"page_size"}, {"2nD", 2 * args.values.shape[1]}},
-               {"values", args.values});
+  const Named state{"state", args.state};
+  check.values(state, {{"pages"}, {"page_size"}, {"2nD", 2 * args.values.shape[1]}},
+               args.values.dtype == DType::kFloat32 ? state : Named("values", args.values));
   check.indices({"state_table", args.state_table}, {{"B", args.seq_lens.shape[0]}, {"columns"}});
   const Index room = Paging(*args.state_table, *args.state, true).room();
   check.that(room >= carried, "state_table must give each sequence at least ", carried,
@@ -50,7 +51,20 @@ Check check_shapes(const CompressArgs& args) {
   return check;
 }
 
-void steps(Pipeline& pipeline, const CompressArgs& args) {
+/// Rounds new rows as the state rounds old ones, so that it does not matter where a step ends.
+CompressArgs rounded_like_state(Pipeline& pipeline, CompressArgs args) {
+  if (!args.state || !args.gates || args.state->dtype == args.values.dtype) return args;
+  for (TensorView* rows : {&args.values, &*args.gates}) {
+    const TensorView rounded = pipeline.take(args.state->dtype, {rows->shape[0], rows->shape[1]});
+    pipeline.call(&KernelTable::index_rows,
+                  {.source = as_one_head(*rows), .out = as_one_head(rounded)});
+    *rows = rounded;
+  }
+  return args;
+}
+
+void steps(Pipeline& pipeline, const CompressArgs& given) {
+  const CompressArgs args = rounded_like_state(pipeline, given);
   const Index tokens = args.values.shape[0];
   const Paging ring(args.state_table.value_or(TensorView{}), args.state.value_or(TensorView{}),
                     true);

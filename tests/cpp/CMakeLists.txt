@@ -13,6 +13,7 @@ add_executable(latenta_tests
   compressed_test.cpp
   cuda_tiles_test.cpp
   executor_test.cpp
+  format_test.cpp
   layer_test.cpp
   mrope_test.cpp
   projection_test.cpp

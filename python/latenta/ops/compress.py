@@ -40,20 +40,21 @@ def compress(
 
     Args:
         values, gates: [T, n * D]. An entry of one token needs no gates.
-        cos_sin: [P, R]. It turns the last R channels, in adjacent pairs.
-        cache, block_table: The entries, in any form with no rope part, and their pages.
+        cos_sin: [P, R]. It rotates the last R channels, in adjacent pairs.
+        cache, block_table: The entries, in any format with no rope part, and their pages.
         seq_lens, cu_seqlens_q: In tokens, as in `mla_decode`.
         overlap: An entry pools the first D channels of the group before, and the last D of its own.
         position_bias: [rate, n * D].
-        state: [pages, page_size, 2 * n * D], in the dtype of `values`; needed with `gates`. It
-            keeps the values and gates of each sequence's last tokens. It may lie in one pool of
+        state: [pages, page_size, 2 * n * D]; needed with `gates`. It has the dtype of `values`, or
+            else float32 values and gates are rounded to its dtype. It keeps those of each
+            sequence's last tokens. It may be stored in one pool of
             blocks with `cache`, page p of each in block p, if the two tables use different pages.
-        state_table: [B, columns]. Token p lies in page `state_table[b, p // page_size % columns]`.
+        state_table: [B, columns]. Token p is in page `state_table[b, p // page_size % columns]`.
             That ring needs n * rate - 1 rows, and each further row lets a token be taken back.
             On a CPU, a second run of a step is refused if the first overwrote rows that it needs.
         positions: [T], the row of `cos_sin` for the entry that a token closes; by default the place
             of its group's first token.
-        unturned: A tensor [T, D] that gets those entries before they are turned, and else zeros.
+        unturned: A tensor [T, D] that gets those entries before they are rotated, and else zeros.
     """
     op = "compress"
     require(op, Tensor, values=values, cos_sin=cos_sin, block_table=block_table)

@@ -61,11 +61,11 @@ def mrope(
         cos_sin: [P, R]: for each position R/2 cosines, then R/2 sines.
         sections: How many of the R/2 frequencies follow each row of [3, T] positions.
         interleave_sections: The rows take turns, as in Qwen3-VL, and do not come in three chunks.
-        pairing: Frequency i turns channels i and i + R/2, or 2i and 2i + 1.
+        pairing: Frequency i rotates channels i and i + R/2, or 2i and 2i + 1.
         axes: In place of `sections`, for positions [A, T]: the row that each cosine follows.
         per_channel: `cos_sin` is [P, 2R], with a cosine and a sine for each channel.
-        first_channel: Of the R that turn.
-        inverse: Turns back.
+        first_channel: The first of the R channels that rotate.
+        inverse: Rotates back.
         q_norm, k_norm: Over each whole head; before the rotation, unless `norm_after`.
         k_cache, slots: [pages, page_size, Hkv, D] gets the finished keys at `slots` [T]. A token
             with a negative slot is not cached, and its positions may hold anything.
@@ -88,8 +88,6 @@ def mrope(
     cache: dict[str, Any] | None = None
     written = [q, k]
     if not k_cache is slots is v is v_cache is None:
-        if k_cache is None or slots is None:
-            raise ValueError(f"{op}: k_cache and slots must both be given to cache")
         cache = {"slots": slots, "v": v}
         for name, given, tensor, rows in (
             ("k_cache", k_cache, "keys", "key_cache"),
@@ -102,6 +100,8 @@ def mrope(
                 allow(op, Tensor, **{name: given})
                 cache[tensor] = given
                 written.append(given)
+        if k_cache is None or slots is None:
+            raise ValueError(f"{op}: k_cache and slots must both be given to cache")
     with Renamed(op, _CACHES):
         _mrope(
             written,

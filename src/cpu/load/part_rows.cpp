@@ -201,18 +201,22 @@ void read_piece(const Part& part, Piece piece, std::span<const PageRow> rows, DT
   }
 }
 
-void store_codes(const float* values, Index count, float scale, DType storage, std::byte* codes) {
+void store_codes(const float* values, Index count, float scale, DType storage, bool through_float16,
+                 std::byte* codes) {
   if (!is_code(storage)) return store_row(values, count, 1, storage, codes);
   const float divisor = scale == 0 ? std::numeric_limits<float>::infinity() : scale;
   with_code_dtype(storage, [&]<DType kType>() {
     for (Index i = 0; i < count; i += kLanes) {
-      store_first(codes + bytes_of(kType, i), narrow_to<kType>(load(values + i) / divisor),
+      Vec ratios = load(values + i) / divisor;
+      if (kType == DType::kInt8 && through_float16) ratios = from_float16(to_float16(ratios));
+      store_first(codes + bytes_of(kType, i), narrow_to<kType>(ratios),
                   bytes_of(kType, std::min<Index>(count - i, kLanes)));
     }
   });
 }
 
-void write_part(DType dtype, const std::byte* values, const Part& part, PageRow row) {
+void write_part(DType dtype, const std::byte* values, const Part& part, PageRow row,
+                bool through_float16) {
   alignas(kCacheLine) std::array<float, kPiece> floats;
   const Index size = part.width / std::max<Index>(part.groups, 1);
   for (Index first = 0; first < part.width; first += size) {
@@ -225,7 +229,7 @@ void write_part(DType dtype, const std::byte* values, const Part& part, PageRow 
     }
     for_each_piece(part, {first, first + size}, [&](Piece piece) {
       load_row(dtype, values + bytes_of(dtype, piece.first), piece.count, floats.data());
-      store_codes(floats.data(), piece.count, scale, part.storage,
+      store_codes(floats.data(), piece.count, scale, part.storage, through_float16,
                   start_of(part.codes, row) + piece.offset);
     });
   }
@@ -282,7 +286,7 @@ void write_row(const ValueRows& source, const Cache& cache, PageRow row, bool th
       copy_strips(start_of(part.codes, row), part.codes.gap, values, 0,
                   bytes_of(part.storage, part.width));
     } else {
-      write_part(source.dtype, values, part, row);
+      write_part(source.dtype, values, part, row, through_float16);
     }
   });
 }

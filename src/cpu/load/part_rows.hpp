@@ -30,7 +30,7 @@ void read_parts(const Cache& cache, std::span<const PageRow> rows, const ValueRo
 void prefetch_parts(const Cache& cache, std::span<const PageRow> rows, PrefetchList& list,
                     const Channels& channels = {});
 
-/// `through_float16` rounds values to float16 before they become the int8 of scaled codes.
+/// `through_float16` rounds values to float16 before they become int8.
 void write_row(const ValueRows& source, const Cache& cache, PageRow row,
                bool through_float16 = false);
 

@@ -66,8 +66,10 @@ class PartChannel {
 
 /// A cache's parts, as a kernel's parameter.
 struct RowParts {
-  explicit RowParts(const Cache& cache)
-      : count(cache.format.count), static_scale(cache.format.static_scale) {
+  explicit RowParts(const Cache& cache, bool rounds_to_float16 = false)
+      : count(cache.format.count),
+        static_scale(cache.format.static_scale),
+        through_float16(rounds_to_float16) {
     std::ranges::copy(cache.format, parts);
   }
 
@@ -93,6 +95,7 @@ struct RowParts {
   Part parts[RowPart::kMostInRow];
   int count;
   bool static_scale;
+  bool through_float16;  ///< Values are rounded to float16 before they become int8
 
  private:
   template <typename Value>
@@ -116,6 +119,8 @@ struct RowParts {
         if (part.storage == DType::kFloat4E2M1) {
           *code = static_cast<std::byte>(to_float4(value(i) / divisor) |
                                          to_float4(value(i + 1) / divisor) << 4);
+        } else if (part.storage == DType::kInt8) {
+          *code = to_int8(value(i) / divisor, through_float16);
         } else if (is_code(part.storage)) {
           *code = narrow_to(part.storage, value(i) / divisor);
         } else {

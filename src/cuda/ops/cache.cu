@@ -171,12 +171,13 @@ __global__ void __launch_bounds__(kThreads, kLightResident<kThreads>)
 }
 
 template <typename Args, typename Fast, typename General>
-void copy_rows(const Args& args, const Launch& launch, Fast fast, General general) {
+void copy_rows(const Args& args, const Launch& launch, Fast fast, General general,
+               bool through_float16 = false) {
   const Gpu gpu(launch);
   const Cache cache(args.cache);
   const RowCopy copy(args, cache, gpu);
   if (cache.reader == Reader::kParts || args.latent.dtype != cache.format.dtype)
-    return gpu.run(general, copy.grid(), PartCopy{copy, RowParts(cache)});
+    return gpu.run(general, copy.grid(), PartCopy{copy, RowParts(cache, through_float16)});
   gpu.run(fast, copy.grid(), copy);
 }
 
@@ -206,6 +207,10 @@ void find_slots(const SlotsOfArgs& args, const Launch& launch) {
 }
 
 }  // namespace
+
+void write_parts(const WriteCacheArgs& args, const Launch& launch, bool through_float16) {
+  copy_rows(args, launch, write_cache_kernel, write_parts_kernel, through_float16);
+}
 
 constinit const Kernel<WriteCacheArgs> kWriteCache{write_rows};
 constinit const Kernel<ReadCacheArgs> kReadCache{read_rows};

@@ -32,4 +32,7 @@ extern const Kernel<PoolArgs> kPoolGroups;
 extern const Kernel<RankBlocksArgs> kRankBlocks;
 extern const Kernel<KeepBlocksArgs> kKeepBlocks;
 
+/// This is write_cache for a cache of parts. It can round values to float16 before int8.
+void write_parts(const WriteCacheArgs& args, const Launch& launch, bool through_float16);
+
 }  // namespace latenta::cuda

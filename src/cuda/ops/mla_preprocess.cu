@@ -290,7 +290,7 @@ void run_stage(const Gpu& gpu, const Launch& launch, const MlaPreprocessArgs& ar
                      .nope_dim = static_cast<int>(nope_dim),
                      .rope_dim = static_cast<int>(rope_dim),
                      .error_word = gpu.error_word()});
-  if (scratch.keys) kWriteCache.run(write, launch);
+  if (scratch.keys) write_parts(write, launch, args.ascend_rounding);
   if (!args.q_factors) return;
   const Index rows = tokens.size() * weights.heads;
   gpu.run(query_codes_kernel, {ceil_div(rows, kRowThreads / kWarp), kRowThreads},

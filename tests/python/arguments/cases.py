@@ -80,10 +80,19 @@ def norms_and_caches():
     return more | caches | {"slots": ints(5, 0, 1)}
 
 
+def quantised_heads():
+    like = {"rope_dim": 0, "dtype": torch.float32, "quant": "int8"}
+    k_cache, v_cache = (latenta.LatentCache.allocate(2, 4, latent_dim=n, **like) for n in (12, 6))
+    values = {"v": floats().normal(3, 1, 6), "v_cache": v_cache}
+    return {"k_cache": k_cache, "slots": ints(5, 0, 1)} | values
+
+
 for op in ("mla_decode", "varlen_attention", "paged_attention"):
     with_more(op, masks)
 with_more("mla_decode", segments)
 with_more("mrope", norms_and_caches)
+with_more("mrope", quantised_heads)
+with_more("read_cache", lambda: {"out_dtype": torch.float32})
 with_more("bmm_transpose_fp8", lambda: {"b_scale": torch.ones(2), "bias": torch.ones(2, 16)})
 with_more("index_scores", lambda: {"key_cache": torch.ones(4, 4, 16), "visible": ints(1, 2, 3)})
 add("write_cache", lambda: Case(latenta.write_cache, quantised_call("write_cache", "entries")))

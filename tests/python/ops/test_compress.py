@@ -89,6 +89,16 @@ def test_spare_rows_of_state_let_tokens_be_taken_back(backend, back):
     sequences.assert_cached()
 
 
+def test_float32_rows_are_rounded_like_a_16_bit_state(backend):
+    narrow, wide = (Sequences([30], 4, True, 32, 8, torch.bfloat16) for _ in range(2))
+    # These round back to the same bfloat16 values.
+    wide.values, wide.gates = ([x[0].float() * (1 + 2**-10)] for x in (wide.values, wide.gates))
+    narrow.step([30])
+    for count in (7, 14, 9):
+        wide.step([count])
+    assert_same_bits([wide.cache.latent], [narrow.cache.latent])
+
+
 def test_the_softmax_is_for_each_channel_and_takes_huge_gates(backend):
     cache = latenta.LatentCache.allocate(1, 1, latent_dim=2, rope_dim=0, dtype=torch.float32)
     values, gates = torch.tensor([[3.0, 9], [9, 4]]), torch.tensor([[1e30, -1e30], [0, 0]])

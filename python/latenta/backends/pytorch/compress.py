@@ -1,4 +1,4 @@
-"""The compressor, and where the rows of a compressed layer lie. Nothing waits for the device."""
+"""The compressor, and where a compressed layer stores its rows. Nothing waits for the device."""
 
 import math
 from typing import Any, NamedTuple
@@ -66,7 +66,7 @@ def _pooled(given: dict[str, Any], places: Places, closes: Tensor) -> Tensor:
     slots = own.slots(wanted.where(exists & ~is_new, -1), given["state_table"], state, ring=True)
     lost = report(_STATE, slots >= state.shape[0] * state.shape[1])
     old = picked(state, (slots >= 0) & ~lost, slots // state.shape[1], slots % state.shape[1])
-    new = picked(torch.cat([values, gates], 1), is_new, tokens[:, None] - back)
+    new = picked(torch.cat([values, gates], 1).to(state.dtype), is_new, tokens[:, None] - back)
     a, z = (old + new).float().masked_fill(lost[..., None], math.nan).chunk(2, 2)
     if given["position_bias"] is not None:
         z = z + given["position_bias"].float().repeat(span // rate, 1)
@@ -86,7 +86,7 @@ def cache_entries(
     cache: LatentCache,
     table: Tensor,
 ) -> None:
-    """Turns and caches the rows of `entries` [T, D] whose tokens close a group."""
+    """Rotates and caches the rows of `entries` [T, D] whose tokens close a group."""
     (cos_sin, positions), closes = angles, (places.place + 1) % rate == 0
     rows = places.place + 1 - rate if positions is None else positions.long()
     lost = report(_POSITION, closes & ((rows < 0) | (rows >= len(cos_sin))))

@@ -242,6 +242,18 @@ def test_a_format_takes_its_fast_reader_however_it_is_spelled(backend):
         assert_same_bits(*states)
 
 
+def test_parts_are_rounded_as_ascend_does_whichever_reader_they_take(backend):
+    fast = PARTS_656[0]._replace(storage=torch.int8)
+    random, codes = Random(), []
+    weights = random.weights(LayerShape(32, 32, 2, 512, 64, 16, 16))
+    inputs = random.normal(14, 32), weights, latenta.rope_table(14, 64), torch.arange(14)
+    for latent in (fast, fast._replace(scale_interleave=2)):
+        cache = of_parts(656, (latent, PARTS_656[1]), 6, PAGE, True)
+        latenta.mla_preprocess(*inputs, cache, SLOTS, ascend_rounding=True)
+        codes.append(cache.latent[..., :512])
+    assert torch.equal(*codes)
+
+
 def test_mrope_rounds_float32_heads_into_16_bit_tensors(backend):
     q, k, v = Random(torch.float32).normal(3, 14, 2, 40)
     k_cache = torch.zeros(6, PAGE, 2, 40, dtype=torch.float16)
