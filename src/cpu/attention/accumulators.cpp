@@ -55,13 +55,8 @@ void accumulate_panel(const Block& block, const Source& panel, const State& stat
 /// Multiplies the probabilities as the softmax leaves them: as floats, or as pairs of bfloat16. It
 /// dequantises 8-bit values as it loads them.
 template <Probabilities kForm>
-class PlainAccumulator final : public Accumulator {
+class PlainAccumulator final : public AccumulatorOf<kForm> {
  public:
-  void take_scores(const Block& block, const Band& band, const Scores& scores,
-                   const State& state) const override {
-    update_softmax<kForm>(scores, state, band.first_row, block.rescale + band.first_row);
-  }
-
   void accumulate(const Block& block, const Source& values, const State& state, bool first,
                   Prefetcher& ahead) const override {
     for (Index value = 0; value < values.width; value += kPanel) {
@@ -97,14 +92,8 @@ class TermsAccumulator final : public Accumulator {
 #elif defined(LATENTA_BFLOAT16_DOT)
 /// Multiplies 8-bit codes as bfloat16, which holds them exactly. For each group of channels, it
 /// folds each key's scale into its probability, and rounds the product.
-class WeightedAccumulator final : public Accumulator {
+class WeightedAccumulator final : public AccumulatorOf<Probabilities::kToBeRounded> {
  public:
-  void take_scores(const Block& block, const Band& band, const Scores& scores,
-                   const State& state) const override {
-    update_softmax<Probabilities::kToBeRounded>(scores, state, band.first_row,
-                                                block.rescale + band.first_row);
-  }
-
   void accumulate(const Block& block, const Source& values, const State& state, bool first,
                   Prefetcher& ahead) const override {
     for (Index value = 0; value < values.width; value += kPanel) {

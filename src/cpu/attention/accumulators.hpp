@@ -22,6 +22,19 @@ class Accumulator {
   ~Accumulator() = default;
 };
 
+/// The base of an accumulator that takes its probabilities from the softmax in `kForm`.
+template <Probabilities kForm>
+class AccumulatorOf : public Accumulator {
+ public:
+  void take_scores(const Block& block, const Band& band, const Scores& scores,
+                   const State& state) const override {
+    update_softmax<kForm>(scores, state, band.first_row, block.rescale + band.first_row);
+  }
+
+ protected:
+  ~AccumulatorOf() = default;
+};
+
 /// Whether the accumulator multiplies the probabilities where the softmax leaves them. The others
 /// rewrite them into `Block::terms`, and need a whole vector of rows for each key.
 inline bool keeps_probabilities(const BlockShape& shape) {

@@ -7,19 +7,20 @@
 namespace latenta::cpu {
 namespace {
 
-/// Tasks that each thread should get. More would shorten the wait for the last one, but each piece
-/// of a block leaves a state to merge.
+/// Each thread should get this many tasks. More would shorten the wait for the last one, but each
+/// piece of a block leaves a state to merge.
 constexpr Index kTasksPerThread = 4;
 
-/// The last sequence whose `first` is at most `i`; sequences that own nothing come before it.
+/// Returns the last sequence whose `first` is at most `i`. Sequences that own nothing come before
+/// it.
 Index owner_of(std::span<const SequencePlan> sequences, Index SequencePlan::* first, Index i) {
   return std::ranges::upper_bound(sequences, i, {}, first) - sequences.begin() - 1;
 }
 
-/// Keys below which tasks are joined, wherever no thread then ends later.
+/// Tasks with fewer keys than this are joined, unless a thread would then finish later.
 constexpr Index kShortTask = 2048;
 
-/// A sequence alone should have work for so many threads.
+/// A single sequence should have work for this many threads.
 constexpr Index kManyThreads = 64;
 
 Index least_split(const AttentionShape& shape) { return std::max(shape.min_split / 2, shape.tile); }
@@ -155,7 +156,7 @@ Range AttentionPlan::visible_keys(Index b, Index row) const {
 
 Range AttentionPlan::visible_to_any(Index b, Range rows) const {
   Range any{visible_keys(b, rows.begin).begin, visible_keys(b, rows.end - 1).end};
-  // Only bounds of its own let a later token see less. The last step may end within a token.
+  // A later token sees less only if it has bounds of its own. The last step may end within a token.
   const bool any_order = shape_.visible != nullptr || shape_.first_visible != nullptr;
   for (Index row = rows.begin; any_order && row < rows.end + shape_.group; row += shape_.group) {
     const Range own = visible_keys(b, std::min(row, rows.end - 1));

@@ -1,11 +1,11 @@
-// How attention is cut into tasks. Integer arithmetic only, the same for every instruction set.
+// This cuts attention into tasks. It uses only integers, and is the same for every instruction set.
 //
-// The query rows that share keys (a sequence's tokens times the heads of one key head) are cut
-// into blocks, and a sequence's keys into splits. A block's result is defined as the pairwise
-// merge of its splits' states: (0,1), (2,3), ..., then those in pairs, and so on. Splits depend on
-// the sequence alone. The batch and the thread count decide only how many splits one task takes,
-// always an aligned power of two and so a whole subtree. That is why they never change a bit.
-// They may also make blocks smaller, as no row's arithmetic depends on another row.
+// The query rows that share keys (a sequence's tokens times the heads of one key head) are cut into
+// blocks, and a sequence's keys into splits. A block's result is defined as the pairwise merge of
+// its splits' states: (0,1), (2,3), ..., then those in pairs, and so on. Splits depend on the
+// sequence alone. The batch and the thread count decide only how many splits one task takes. That
+// is always an aligned power of two, and so a whole subtree, which is why they never change a bit.
+// They may also make blocks smaller, because no row's arithmetic depends on another row.
 #pragma once
 
 #include <array>
@@ -16,9 +16,9 @@
 
 namespace latenta::cpu {
 
-/// The most keys that one pass of score, softmax and accumulate covers. The stored rows of this
-/// tile and of the next, which is being prefetched, fill 288 KB of L2 at MLA's widths; a panel of
-/// values, as pairs of bfloat16, fills 16 KB of L1. As floats they take half as many keys.
+/// One pass of score, softmax and accumulate covers at most this many keys. The stored rows of this
+/// tile and of the next, which is being prefetched, fill 288 KB of L2 at MLA's widths. A panel of
+/// values, as pairs of bfloat16, fills 16 KB of L1. A tile of floats has half as many keys.
 inline constexpr Index kKeyTile = 128;
 
 /// Where the keys are too few for all threads, blocks are cut into these numbers of rows.
@@ -30,12 +30,12 @@ struct AttentionShape {
   Index kv_heads = 1;
   Index group = 1;             ///< Query heads for each key head
   Index block_rows = 1;        ///< Most rows in a block
-  Index min_split = kKeyTile;  ///< Keys; half of it where a sequence would feed few threads
+  Index min_split = kKeyTile;  ///< In keys; it is halved if a sequence would feed few threads.
   Index tile = kKeyTile;
   bool causal = false;
-  const TensorView* visible = nullptr;  ///< If set, the most keys that each token sees
-  std::optional<Index> window{};        ///< If set, a token sees only the newest so many of those
-  const TensorView* first_visible = nullptr;  ///< If set, the keys that each token passes over
+  const TensorView* visible = nullptr;  ///< If set, each token sees at most this many keys.
+  std::optional<Index> window{};        ///< If set, a token sees only the newest of those keys.
+  const TensorView* first_visible = nullptr;  ///< If set, each token skips this many keys.
 };
 
 struct SequencePlan {
@@ -59,14 +59,14 @@ struct AttentionTask {
   Index partial = -1;    ///< Where the state goes; negative if it is the final result
 };
 
-/// What is known of a batch before it is planned.
+/// This much is known of a batch before it is planned.
 struct BatchBounds {
   Index sequences;
   Index tokens;
   Index most_keys;  ///< Of any one sequence
 };
 
-/// What no plan for such a batch exceeds. Each grows with each of the batch's bounds.
+/// No plan for such a batch exceeds these bounds. Each grows with each of the batch's bounds.
 struct PlanBounds {
   PlanBounds(const AttentionShape& shape, const BatchBounds& batch, int threads);
 
@@ -75,7 +75,7 @@ struct PlanBounds {
   Index merge_depth;  ///< States alive at once while a task merges its splits in order
 };
 
-/// The rows of a block, or one of kSmallerBlocks if threads would otherwise wait.
+/// Returns the rows of a block, or one of kSmallerBlocks if threads would otherwise wait.
 Index block_rows_for(const AttentionShape& shape, std::span<const SequencePlan> sequences,
                      int threads);
 
@@ -90,14 +90,14 @@ class AttentionPlan {
   /// The pieces of one block are consecutive tasks, with consecutive partial states.
   [[nodiscard]] AttentionTask task(Index i) const;
 
-  /// The task that leaves partial state `i`.
+  /// Returns the task that leaves partial state `i`.
   [[nodiscard]] AttentionTask task_of_partial(Index i) const;
 
-  /// Which of its sequence's keys a row sees.
+  /// Returns the keys of its sequence that a row sees.
   [[nodiscard]] Range visible_keys(Index b, Index row) const;
 
  private:
-  /// The least range that holds the keys of all those rows.
+  /// Returns the least range that holds the keys of all those rows.
   [[nodiscard]] Range visible_to_any(Index b, Range rows) const;
   void drop_unseen_keys(Index b);
 

@@ -174,14 +174,8 @@ class IntegerScorer final : public Scorer {
 };
 
 /// For each group of channels, it folds each key's scale into its probability and rounds that.
-class IntegerAccumulator final : public Accumulator {
+class IntegerAccumulator final : public AccumulatorOf<Probabilities::kExact> {
  public:
-  void take_scores(const Block& block, const Band& band, const Scores& scores,
-                   const State& state) const override {
-    update_softmax<Probabilities::kExact>(scores, state, band.first_row,
-                                          block.rescale + band.first_row);
-  }
-
   void accumulate(const Block& block, const Source& values, const State& state, bool first,
                   Prefetcher& ahead) const override {
     Units units;

@@ -9,7 +9,7 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-/// Which keys the lanes of a vector of scores see, and which of them each lane holds.
+/// Says which keys the lanes of a vector of scores see, and which key each lane holds.
 struct LaneKeys {
   Vec begin;
   Vec end;

@@ -15,8 +15,8 @@ struct StateShape {
   Index width;
 };
 
-/// Attention over some of the keys, for a block of rows: the output is out / weight, and the LSE
-/// is max + ln(sum). The parts are kept apart, because a large max would cost the sum its digits.
+/// The attention of a block of rows to some of the keys. The output is out / weight, and the LSE is
+/// max + ln(sum). The parts are kept apart, because a large max would cost the sum its digits.
 struct State {
   State(Arena& arena, const StateShape& shape);
 
@@ -57,7 +57,7 @@ struct Scores {
 /// hide[i][first_key + j] is not zero.
 void hide_scores(Scores& scores, const std::byte* const* hide, Index first_key);
 
-/// Floats from one word of a row's probabilities to the next.
+/// Returns the floats from one word of a row's probabilities to the next.
 constexpr Index probability_step(Index pitch, Format format) {
   return pitch < kLanes ? pitch * values_per_word(format) : pitch;
 }

@@ -1,7 +1,7 @@
-// Fetching the next tile while this one is multiplied. Tiles are gathered from short rows on
-// scattered pages, which a hardware prefetcher cannot foresee, and a burst of requests overflows
-// the core's few miss buffers. So the hot loops ask for the lines one by one, spread evenly over
-// their work.
+// This fetches the next tile while the current one is multiplied. Tiles are gathered from short
+// rows on scattered pages, which a hardware prefetcher cannot foresee, and a burst of requests
+// overflows the core's few miss buffers. So the hot loops ask for the lines one by one, spread
+// evenly over their work.
 #pragma once
 
 #include <algorithm>
@@ -18,11 +18,11 @@ namespace latenta::cpu::LATENTA_ISA {
 
 // Work is counted in multiply-adds of whole vectors.
 
-/// What it costs a tile loader to read and lay out one cache line.
+/// It costs a tile loader this much to read and lay out one cache line.
 inline constexpr Index kWorkToLoadLine = 4;
 
-/// Into L2, which can wait for more lines at once than L1. That draws a quarter more from memory on
-/// Zen 4, and an eighth less on Zen 5.
+/// Prefetches into L2, which can wait for more lines at once than L1. That draws a quarter more
+/// from memory on Zen 4, and an eighth less on Zen 5.
 [[gnu::always_inline]] inline void prefetch_line(const void* address) {
   __builtin_prefetch(address, 0, 2);
 }
@@ -38,13 +38,13 @@ struct Lines {
   std::uintptr_t end;
 };
 
-/// What one turn of a loop prefetches: `count` addresses, `stride` bytes apart.
+/// One iteration of a loop prefetches `count` addresses, `stride` bytes apart.
 struct Pace {
   Index count;
   Index stride;
 };
 
-/// Turns of a loop that all ask for the same stretch of addresses, and so need no branch.
+/// These iterations of a loop all prefetch from one stretch of addresses, and so need no branch.
 struct Turns {
   template <int kRequests>
   [[gnu::always_inline]] void step() {
@@ -65,22 +65,22 @@ class Prefetcher {
   Prefetcher(const Lines* first, const Lines* last, Index bytes, Index work)
       : next_(first), last_(last), rate_(ceil_div(bytes * kRateUnit, std::max<Index>(work, 1))) {}
 
-  /// For a loop whose turns each do this much work. Asking for a line up to four times costs less
-  /// than a branch that skips turns.
+  /// Returns the pace for a loop whose iterations each do this much work. Asking for a line up to
+  /// four times costs less than a branch that skips iterations.
   [[nodiscard]] Pace pace_for(Index work) const {
     const Index bytes = bytes_for(work);
     const Index count = ceil_div(bytes, kCacheLine);
     return {count, ceil_div(bytes, count)};
   }
 
-  /// The same with so many requests a turn, however few lines they cover.
+  /// Does the same with this many requests in each iteration, however few lines they cover.
   [[nodiscard]] Pace pace_for(Index work, Index requests) const {
     const auto stride =
         static_cast<std::uint64_t>(std::min(ceil_div(bytes_for(work), requests), kCacheLine));
     return {requests, static_cast<Index>(std::bit_ceil(stride))};
   }
 
-  /// Up to `most` turns at such a pace; none if all has been asked for.
+  /// Returns up to `most` iterations at this pace, or none if everything has been asked for.
   [[gnu::always_inline]] Turns take(Pace pace, Index most) {
     if (current_.begin >= current_.end && !begin_next()) return {};
     const int shift = std::countr_zero(static_cast<std::uint64_t>(pace.count * pace.stride));
@@ -91,10 +91,10 @@ class Prefetcher {
     return turns;
   }
 
-  /// For a loop that can afford only one request a turn.
+  /// Returns the stride for a loop that can afford only one request in each iteration.
   [[nodiscard]] Index stride_for(Index work) const { return std::min(bytes_for(work), kCacheLine); }
 
-  /// Asks for the next address; false if there is none.
+  /// Asks for the next address. Returns false if there is none.
   bool step(Index stride) {
     if (current_.begin >= current_.end) [[unlikely]] {
       if (!begin_next()) return false;
@@ -105,7 +105,7 @@ class Prefetcher {
     return true;
   }
 
-  /// So many steps, with one branch if they lie in one stretch.
+  /// Takes kCount steps, with a single branch if they fall in one stretch.
   template <int kCount>
   [[gnu::always_inline]] void steps(Index stride) {
     if (current_.begin + (kCount - 1) * stride >= current_.end) [[unlikely]] {
@@ -194,7 +194,7 @@ class PrefetchList {
     }
   }
 
-  /// A prefetcher that gets through the list in the course of `work`, with time to spare.
+  /// Returns a prefetcher that gets through the list in the course of `work`, with time to spare.
   [[nodiscard]] Prefetcher spread_over(Index work) const {
     return {lines_.data(), lines_.data() + count_, bytes_, work - work / 8};
   }

@@ -1,4 +1,4 @@
-// Rows of values to their 8-bit forms.
+// These convert rows of values to their 8-bit forms.
 #pragma once
 
 #include "core/matmul.hpp"
@@ -6,7 +6,7 @@
 
 namespace latenta::cpu::LATENTA_ISA {
 
-/// NaN if any value is.
+/// Returns NaN if any value is NaN.
 float largest_magnitude(DType dtype, const std::byte* source, Index count);
 
 /// Stores a latent of any value dtype in a row of scaled codes.
@@ -17,7 +17,8 @@ void quantise_latent(DType dtype, const std::byte* source, const Cache& cache, P
 void store_int8_row(const float* source, Index count, float factor, bool through_float16,
                     std::byte* target);
 
-/// Stores values as int8 with the largest at 127, and returns what 1 stands for: NaN if any is.
+/// Stores values as int8 with the largest at 127. Returns what code 1 stands for, or NaN if any
+/// value is NaN.
 float round_to_int8(DType dtype, const std::byte* source, Index count, std::byte* target);
 
 /// Fills `target` from `input` [T, K], if the projection takes its input as int8.

@@ -1,7 +1,7 @@
-// Readers turn a stored row into vectors of words. `read` takes the next `left` values and no
-// more: if they are fewer than the kValues that fill a vector, zeros follow. `repeat` takes
-// kValues / kGroups values, and gives them to each of kGroups groups of lanes.
-// `across` makes a row of a panel from as many stored rows as a word has values.
+// A reader converts a stored row to vectors of words. `read` takes the next `left` values and no
+// more; if they are fewer than the kValues that fill a vector, zeros follow. `repeat` takes kValues
+// / kGroups values, and gives them to each of kGroups groups of lanes. `across` makes a row of a
+// panel from as many stored rows as a word has values.
 #pragma once
 
 #include <array>
@@ -95,7 +95,7 @@ struct Int8Reader {
 };
 
 #ifdef LATENTA_BFLOAT16_DOT
-/// 8-bit codes as bfloat16, which holds them all, in kRunUnit.
+/// Reads 8-bit codes as bfloat16, which holds them all, in kRunUnit.
 template <DType kType>
 struct CodeReader {
   static constexpr Format kFormat = Format::kBFloat16Pair;
@@ -107,7 +107,7 @@ struct CodeReader {
     return pack_bfloat16(low, high);
   }
 
-  /// Only where `widens_codes_quickly`.
+  /// This may be called only if `widens_codes_quickly`.
   template <int kVectors>
   static std::array<Vec, kVectors> across(const std::byte* const* rows, Index first) {
     static_assert(kVectors == 4);
@@ -116,7 +116,7 @@ struct CodeReader {
 };
 #endif
 
-/// Only makes rows of panels, which the caller multiplies by kUnit times their scale.
+/// This makes only rows of panels. The caller multiplies them by kUnit times their scale.
 template <DType kType>
 struct ScaledReader {
   static constexpr Format kFormat = Format::kFloat;
@@ -137,7 +137,7 @@ struct ScaledReader {
   }
 };
 
-/// From one strip of a row in the NZ layout, or from that and the one `next` bytes on.
+/// Loads one strip of a row in the NZ layout, or that strip and the one `next` bytes on.
 template <typename Run>
 Run load_strips(const std::byte* source, Index next) {
   if constexpr (sizeof(Run) <= kStrip) {
@@ -182,7 +182,7 @@ struct InStrips : Reader {
   }
 
  private:
-  /// What Reader loads at once.
+  /// Reader loads this much at once.
   using Run = std::conditional_t<Reader::kFormat == Format::kFloat, Shorts, Pairs>;
 
   static Vec zip_halves(Pairs both) {

@@ -1,4 +1,5 @@
-// Single rows, between a stored dtype and float. A float row has room for whole vectors.
+// These convert single rows between a stored dtype and float. A float row must have space for whole
+// vectors.
 #pragma once
 
 #include "cpu/simd/vec.hpp"
@@ -25,7 +26,7 @@ inline void add_row(DType dtype, const std::byte* source, Index width, float wei
   });
 }
 
-/// To the nearest values of `dtype`, in place. Nothing past the row changes.
+/// Rounds to the nearest values of `dtype`, in place. Nothing past the row changes.
 inline void round_row(DType dtype, Index width, float* values) {
   if (dtype == DType::kFloat32) return;
   for (Index i = 0; i < width; i += kLanes) {

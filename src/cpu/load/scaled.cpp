@@ -42,7 +42,7 @@ template <DType kType>
   store_first(to, std::array{low * scale, high * scale}, 4 * count);
 }
 
-/// The usual tile: rows of kDepth values under one scale each.
+/// Widens the usual tile, whose rows have kDepth values and one scale each.
 template <DType kType>
 void widen_whole_rows(const Source source, float* tile, Index pitch, Prefetcher& shared) {
   Prefetcher ahead = shared;

@@ -1,11 +1,12 @@
-// Reading 8-bit rows that have scales: the tile loader's part, and a micro-kernel for few vectors.
+// These read 8-bit rows that have scales, for the tile loader and as a micro-kernel for few
+// vectors.
 #pragma once
 
 #include "cpu/load/tile_loader.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
-/// As `load_rows` into floats.
+/// Loads the rows as floats, like `load_rows`.
 void widen_rows(const Source& source, float* tile, Index pitch, Prefetcher& ahead);
 
 inline constexpr Index kMaxScaledVectors = 4;
@@ -20,8 +21,8 @@ struct ScaledDots {
   float* c;
 };
 
-/// Takes vectors as `load_rows` leaves them to the order that `multiply` needs. `pitch` is a
-/// multiple of two vectors.
+/// Puts vectors from `load_rows` in the order that `multiply` needs. `pitch` must be a multiple of
+/// two vectors.
 void arrange_scaled_vectors(Format format, float* vectors, Index pitch, Index count, Index words);
 
 void multiply(const ScaledDots& dots, Prefetcher& ahead);

@@ -11,7 +11,7 @@ Source PlainBuffer::copy_of(Source source, Prefetcher& shared) const {
   Prefetcher ahead = shared;
   const Index stride = ahead.stride_for(kWorkToLoadLine);
   std::byte* const buffer = bytes_;
-  // Along the strips, as those of one row may all fall in one set of the cache.
+  // Copy strip by strip, because the strips of one row may all fall in one set of the cache.
   for (Index strip = 0; strip < strips; strip += 2) {
     const Index first = (skipped + strip) * step;
     const Index second = strip + 1 < strips ? first + step : first;

@@ -1,4 +1,4 @@
-// Rows in the NZ layout, to and from plain ones.
+// These copy rows between the NZ layout and the plain one.
 #pragma once
 
 #include "cpu/load/tile_loader.hpp"
@@ -21,7 +21,7 @@ inline void copy_strips(std::byte* target, Index target_gap, const std::byte* so
 /// Holds a piece of a tile as plain rows. It is filled just before use, so it stays in L1.
 class PlainBuffer {
  public:
-  /// For sources of at most so many rows, and of so many bytes in all.
+  /// It takes sources of at most this many rows, and this many bytes in all.
   PlainBuffer(Arena& arena, Index rows, Index bytes)
       : rows_(arena.take<const std::byte*>(rows)),
         bytes_(arena.take<std::byte>(bytes + rows * 2 * kCacheLine)) {}
@@ -45,7 +45,7 @@ class PlainBuffer {
   std::byte* bytes_;
 };
 
-/// Adds rows of so many bytes that start at `rows`.
+/// Adds the rows that start at `rows`, each of `bytes`, to the list.
 void prefetch_strips(std::span<const std::byte* const> rows, Index bytes, Index gap,
                      PrefetchList& list);
 

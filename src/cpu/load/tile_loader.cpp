@@ -111,7 +111,7 @@ void pair_rows(const Source source, float* tile, Prefetcher& shared) {
   shared = ahead;
 }
 
-/// The same from codes.
+/// Does the same for 8-bit codes.
 template <DType kType>
 void pair_code_rows(const Source source, float* tile, Prefetcher& shared) {
   Prefetcher ahead = shared;
@@ -131,7 +131,7 @@ void pair_code_rows(const Source source, float* tile, Prefetcher& shared) {
   shared = ahead;
 }
 
-/// kWidth is the source's, or 0 for any.
+/// kWidth is the source's width, or 0 for any width.
 template <DType kType, Index kWidth>
 void copy_code_rows(Source source, float* tile, Index pitch, Prefetcher& shared) {
   if (kWidth > 0) source.width = kWidth;
@@ -153,7 +153,7 @@ void copy_code_rows(Source source, float* tile, Index pitch, Prefetcher& shared)
   shared = ahead;
 }
 
-/// The same from whole runs in the NZ layout.
+/// Does the same for whole runs in the NZ layout.
 template <DType kType>
 void copy_code_strips(const Source source, float* tile, Index pitch, Prefetcher& shared) {
   Prefetcher ahead = shared;
@@ -199,7 +199,7 @@ void transpose_codes(const Source source, float* tile, Index pitch, Prefetcher& 
 }
 #endif
 
-/// The first (kHalf = 0) or the last kLanes values of `a`, each followed by that of `b`.
+/// Returns the first (kHalf = 0) or the last kLanes values of `a`, each followed by that of `b`.
 template <std::size_t kHalf, std::size_t... kPlaces>
 Pairs interleave(Pairs a, Pairs b, std::index_sequence<kPlaces...> /*places*/) {
   return __builtin_shufflevector(a, b,

@@ -1,5 +1,5 @@
-// The tile loader: stored rows, wherever they lie, to operands of the micro-kernel. It reads
-// exactly the values asked for, and pads what it writes with zeros.
+// The tile loader converts stored rows, wherever they are, to operands of the micro-kernel. It
+// reads exactly the values that it is asked for, and pads what it writes with zeros.
 #pragma once
 
 #include "cpu/load/prefetch.hpp"
@@ -8,7 +8,7 @@
 
 namespace latenta::cpu::LATENTA_ISA {
 
-/// kRunUnit of 8-bit codes.
+/// Returns kRunUnit of 8-bit codes.
 constexpr float unit_of(DType codes) {
   if (codes == DType::kFloat8E4M3Fnuz) return kRunUnit<DType::kFloat8E4M3Fnuz>;
   return codes == DType::kInt8 ? 1 : kRunUnit<DType::kFloat8E4M3>;
@@ -34,7 +34,7 @@ struct Source {
 
   [[nodiscard]] bool is_scaled() const { return scales.rows != nullptr; }
 
-  /// Whether a row's values all have the scale that lies `first_scale()` bytes into its scales.
+  /// Says whether all of a row's values share the scale at `first_scale()` bytes into its scales.
   [[nodiscard]] bool has_one_scale() const {
     return (scales.offset + first) % scales.group + width <= scales.group;
   }
@@ -42,7 +42,7 @@ struct Source {
     return (scales.offset + first) / scales.group * scales.stride;
   }
 
-  /// Of a row with one scale.
+  /// Returns the factor of a row that has one scale.
   [[nodiscard]] float factor_of(Index row, Index place) const {
     return read<float>(scales.rows[row] + place) * unit_of(dtype);
   }
@@ -63,23 +63,24 @@ struct Source {
   }
 };
 
-/// Rows that are summed along their length, each padded to whole vectors: tile[row * pitch + word].
-/// As pairs of bfloat16, here and below, 8-bit rows are still to be multiplied by `factor_of`.
+/// Loads rows that are summed along their length, each padded to whole vectors: tile[row * pitch +
+/// word]. If 8-bit rows become pairs of bfloat16, here and below, the caller must still multiply
+/// them by `factor_of`.
 void load_rows(Format format, const Source& source, float* tile, Index pitch, Prefetcher& ahead);
 
-/// Whether `load_rows` takes these as they lie in the NZ layout.
+/// Says whether `load_rows` can read these rows directly from the NZ layout.
 bool loads_rows_of_strips(Format format, const Source& source);
 
-/// The same, transposed: tile[word * pitch + row]. Scaled rows have at most kDepth values.
+/// Loads rows transposed: tile[word * pitch + row]. Scaled rows may have at most kDepth values.
 void load_columns(Format format, const Source& source, float* tile, Index pitch, Prefetcher& ahead);
 
-/// Rows that are summed across, at most kPanel values of each: tile[word * kPanel + value].
+/// Loads at most kPanel values of rows that are summed across: tile[word * kPanel + value].
 void load_panel(Format format, const Source& source, float* tile, Prefetcher& ahead);
 
-/// The work of loading this many bytes, as a Prefetcher counts it.
+/// Returns the work of loading this many bytes, as a Prefetcher counts it.
 constexpr Index work_to_load(Index bytes) { return bytes * kWorkToLoadLine / kCacheLine; }
 
-/// That of loading this many scaled values.
+/// Returns the work of loading this many scaled values.
 constexpr Index work_to_widen(Index values) { return 3 * values / kLanes; }
 
 }  // namespace latenta::cpu::LATENTA_ISA

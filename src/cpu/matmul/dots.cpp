@@ -10,7 +10,7 @@ namespace {
 
 using Line = std::array<std::byte, kCacheLine>;
 
-/// The last bytes of a tile's rows, followed by zeros.
+/// Returns the last bytes of a tile's rows, followed by zeros.
 [[gnu::noinline]] std::array<Line, kDotRows> tails_of(const Source& part, Index row, Index offset,
                                                       Index bytes) {
   std::array<Line, kDotRows> tails{};
@@ -60,7 +60,8 @@ template <typename Reader, int kHeld, int kGroups>
           const Index end = strips * next;
           for (Index at = 0; at < end; at += next) {
             ahead.steps<(kDotRows + 1) / 2>(stride);
-            // Past the last strip lies a page that is not needed. The next rows' first strips are.
+            // After the last strip comes a page that is not needed, so prefetch the next rows
+            // instead.
             const Index soon = at + 2 * next - (at + 2 * next < end ? 0 : end - kDotRows * kStrip);
 #pragma GCC unroll 3
             for (Index m = 0; m < kDotRows; m += 2) __builtin_prefetch(rows[m] + soon);
@@ -122,7 +123,7 @@ void with_groups(Format format, DType dtype, Index count, const Body& body) {
               [&]<typename Reader>() { body.template operator()<Reader, kGroups>(); });
 }
 
-/// Vector v lies in register v % 4, in group v / 4.
+/// Vector v is held in register v % 4, in group v / 4.
 template <typename Reader, int kGroups>
 void spread_rows(const Source source, float* target) {
   constexpr Index kShare = kLanes / kGroups;

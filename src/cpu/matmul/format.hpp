@@ -19,7 +19,7 @@ inline constexpr Format kBFloat16Format = Format::kBFloat16Pair;
 inline constexpr Format kBFloat16Format = Format::kFloat;
 #endif
 
-/// The fastest format that holds stored values of `dtype` exactly.
+/// Returns the fastest format that holds stored values of `dtype` exactly.
 constexpr Format format_for(DType dtype) {
   return dtype == DType::kBFloat16 ? kBFloat16Format : Format::kFloat;
 }
@@ -77,7 +77,7 @@ inline Vec make_pair(Vec first, Vec second) {
   return from_bits(bits_of(first) >> 16 | (bits_of(second) & 0xFFFF0000));
 }
 
-/// make_pair of the nearest bfloat16 values, ties to even. A NaN may become any value.
+/// Pairs the nearest bfloat16 values, with ties to even. A NaN may become any value.
 inline Vec round_to_pair(Vec first, Vec second) {
   if (!kRoundsInHalves) return make_pair(round_to_bfloat16(first), round_to_bfloat16(second));
   const Bits cut = (bits_of(first) & 0xFFFF) | bits_of(second) << 16;
@@ -85,7 +85,7 @@ inline Vec round_to_pair(Vec first, Vec second) {
       round_halves(std::bit_cast<Halves>(make_pair(first, second)), std::bit_cast<Halves>(cut)));
 }
 
-/// The same for terms of a dot product, which takes subnormal numbers for zero anyway.
+/// Does the same for the terms of a dot product, which treats subnormal numbers as zero anyway.
 inline Vec round_sum_terms(Vec first, Vec second) {
 #if defined(LATENTA_BFLOAT16_DOT) && defined(LATENTA_AVX512)
   return round_and_zip(first, second);

@@ -11,7 +11,7 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-/// What kWeightOffset has added to each of a token's sums.
+/// Returns what kWeightOffset has added to each of a token's sums.
 std::uint32_t surplus_of(const GemmPath& path, Index token) {
   const Gemm& gemm = *path.gemm;
   if (kWeightOffset == 0 || path.uses_matrix_unit) return 0;
@@ -24,7 +24,7 @@ std::uint32_t surplus_of(const GemmPath& path, Index token) {
   return total;
 }
 
-/// Turns a row of int32 sums into floats.
+/// Converts a row of int32 sums to scaled floats.
 void scale_integers(const IntegerScales& scales, Index token, Range columns, std::uint32_t surplus,
                     float* sums) {
   using Signed = std::int32_t __attribute__((vector_size(sizeof(Vec))));
@@ -40,7 +40,7 @@ void scale_integers(const IntegerScales& scales, Index token, Range columns, std
     };
     const auto exact = std::bit_cast<Signed>(load<Bits>(sums) - surplus);
     Vec values = __builtin_convertvector(exact, Vec);
-    if (scales.bias) {  // Which may take a sum past 32 bits
+    if (scales.bias) {  // The bias may take a sum past 32 bits.
       values = __builtin_convertvector(__builtin_convertvector(exact, Doubles) +
                                            __builtin_convertvector(gather(*scales.bias), Doubles),
                                        Vec);
@@ -70,7 +70,8 @@ class GemmWorker {
   GemmWorker(const GemmTiles& tiles, int thread)
       : sums_(tiles.sums), steps_(tiles), thread_(thread) {}
 
-  /// First its own share of each product, and then what other threads have not begun.
+  /// A thread takes its own share of each product first, and then the tasks that others have not
+  /// begun.
   void run(std::span<const Job> jobs) {
     for (std::size_t j = 0; j < jobs.size(); ++j) {
       while (const auto i = jobs[j].tasks.take(thread_))
@@ -91,7 +92,7 @@ class GemmWorker {
     return {task, &job.path, accumulate};
   }
 
-  /// The first step of the task that `owner` is likely to take next.
+  /// Returns the first step of the task that `owner` is likely to take next.
   static GemmStep upcoming(std::span<const Job> jobs, int owner) {
     for (const Job& job : jobs) {
       if (const auto i = job.tasks.peek(owner)) {
@@ -114,7 +115,8 @@ class GemmWorker {
     if (job.plan.slices() == 1 || add_slices(job, i)) finish(job.path, task);
   }
 
-  /// Leaves a slice's sums. The thread that brings the last adds them all up, and returns true.
+  /// Stores a slice's sums. The thread that finishes the last slice adds them all up, and returns
+  /// true.
   [[nodiscard]] bool add_slices(const Job& job, Index i) const {
     const Index size = job.plan.partial_sums();
     const Index slices = job.plan.slices();
@@ -174,10 +176,10 @@ void StoreSink::expect(Range tokens, Index head, Range columns, PrefetchList& li
 GemmScratch::GemmScratch(Arena& arena, int threads, const GemmShape& shape)
     : threads_(threads),
       workers_(workers_for(shape, threads)),
-      room_(shape.packed && workers_ > 1 ? workers_ * kPartialSums : 0),
+      capacity_(shape.packed && workers_ > 1 ? workers_ * kPartialSums : 0),
       tiles_(arena, workers_, shape),
       cursors_(arena.take<TaskShares::Cursor>(kMostGemms * workers_)),
-      partials_(arena.take<float>(kMostGemms * room_)),
+      partials_(arena.take<float>(kMostGemms * capacity_)),
       arrived_(arena.take<Index>(kMostGemms * workers_ * kEnoughTasks)) {}
 
 void GemmScratch::run(std::span<const Gemm> gemms) const {
@@ -189,9 +191,9 @@ void GemmScratch::run(std::span<const Gemm> gemms) const {
   for (Index i = 0; i < std::ssize(gemms); ++i) {
     announce_weights(gemms[i].b.data);
     const GemmPath path(gemms[i]);
-    const GemmPlan plan(path.extent(), workers, room_);
+    const GemmPlan plan(path.extent(), workers, capacity_);
     jobs.at(i) = {path, plan, TaskShares(cursors_ + i * workers, plan.tasks(), workers),
-                  partials_ + i * room_, arrived_ + i * workers * kEnoughTasks};
+                  partials_ + i * capacity_, arrived_ + i * workers * kEnoughTasks};
   }
   std::fill_n(arrived_, kMostGemms * workers * kEnoughTasks, 0);
   parallel(workers > 1 ? threads_ : 1, [&](int thread) {

@@ -1,5 +1,5 @@
-// Batched matrix products that read weights where they lie, in either orientation, and hand each
-// finished row to the caller while it is still in cache.
+// Batched matrix products. They read weights where those are stored, in either orientation, and
+// hand each finished row to the caller while it is still in cache.
 #pragma once
 
 #include <cstddef>
@@ -26,10 +26,11 @@ struct GemmRow {
 
 class GemmSink {
  public:
-  /// Called from many threads, never twice for one element.
+  /// Many threads call this, but never twice for one element.
   virtual void take(const GemmRow& row) const = 0;
 
-  /// May name the memory that `take` is about to write for these rows.
+  /// A sink may list the memory that `take` is about to write for these rows, to have it
+  /// prefetched.
   virtual void expect(Range /*tokens*/, Index /*head*/, Range /*columns*/,
                       PrefetchList& /*list*/) const {}
 
@@ -63,8 +64,8 @@ struct GemmShape {
   Index tokens;
   Index weights;  ///< Of all that run together
   Index column_unit = 1;
-  bool packed = false;  ///< Whether any may be
-  bool strips = false;  ///< Whether any may have them
+  bool packed = false;  ///< Some of them may be packed.
+  bool strips = false;  ///< Some of them may be stored in strips.
 };
 
 /// A thread's tiles.
@@ -93,7 +94,7 @@ class GemmScratch {
  private:
   int threads_;
   int workers_;
-  Index room_;
+  Index capacity_;
   Repeated<GemmTiles, GemmShape> tiles_;
   TaskShares::Cursor* cursors_;
   float* partials_;

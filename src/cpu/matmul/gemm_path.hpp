@@ -1,5 +1,5 @@
-// Which kernel multiplies a product, in which format, and how far along k in one step. All of it
-// follows from the operands and the number of tokens, and none from the thread count.
+// This chooses a product's kernel, its format, and how much of k one step takes. The choice follows
+// from the operands and the number of tokens, and never from the thread count.
 #pragma once
 
 #include <algorithm>
@@ -21,14 +21,15 @@ enum class GemmKernel : std::uint8_t {
   kTiles,       ///< Weights are laid out as they are used
 };
 
-/// Words of activations that rows of weights meet in place: whole rows stream better than parts.
+/// Size of the activation buffer for unpacked weights, in 32-bit words. It is large so that each
+/// weight row is read in one pass.
 constexpr Index kInPlaceWords = 16384;
 constexpr Index kInPlaceTokens = 2 * kMaxDotVectors;
 
-/// Scaled weights meet a few tokens at a time, whose words must stay in L1.
+/// Scaled weights multiply a few tokens at a time, whose activations must stay in L1.
 constexpr Index kScaledInPlaceWords = kInPlaceWords / 4;
 
-/// Whole register tiles, whose sums fit where a panel of weights would lie.
+/// These columns make whole register tiles, and their sums fit the buffer for a panel of weights.
 constexpr Index kInPlaceColumns = 48;
 static_assert(kInPlaceColumns * kMaxDotVectors <= kDepth * kPanel);
 
@@ -38,7 +39,7 @@ inline Index in_place_work(Index tokens) {
   return tokens / kMaxDotVectors * dot_work(kMaxDotVectors) + dot_work(tokens % kMaxDotVectors);
 }
 
-/// Whether each column has one scale for each kWeightBlock values of k.
+/// Says whether each column has one scale for each kWeightBlock values of k.
 inline bool has_steady_scales(const Gemm& gemm, const BlockScales& scales) {
   if (!scales.rows_along_k) return true;
   return scales.block_rows == kWeightBlock && scales.first_row % kWeightBlock == 0 &&
@@ -73,11 +74,11 @@ struct GemmPath {
     if (gemm->packed) {
       kernel = GemmKernel::kPanels;
       streams = tokens <= most_streamed_rows(format, gemm->b.dtype) && !uses_matrix_unit;
-      // Slices are even, as each prefetches as much as it reads.
+      // The slices have equal lengths, because each prefetches as much as it reads.
       const Index depth = std::max<Index>(gemm->a.shape[2], 1);
       const Index most = streams ? kStreamedSlice : panel_words(format) * per_word;
       slice = round_up(ceil_div(depth, ceil_div(depth, most)), kWeightBlock);
-      // A few tokens go on along each panel, for as far as their words fit.
+      // For small batches, take as much of k in one step as fits the activation buffer.
       const bool goes_on = tokens <= kStreamedTokens && !uses_matrix_unit;
       step = goes_on
                  ? kInPlaceWords / (std::max<Index>(tokens, 1) * words_for(format, slice)) * slice

@@ -29,7 +29,7 @@ GemmExtent extent_of(GemmExtent product, Weights weights) {
   return product;
 }
 
-GemmPlan::GemmPlan(const GemmExtent& extent, int threads, Index room) : extent_(extent) {
+GemmPlan::GemmPlan(const GemmExtent& extent, int threads, Index capacity) : extent_(extent) {
   if (extent.tokens == 0 || extent.heads == 0 || extent.columns == 0) return;
   const Index units = ceil_div(extent.columns, extent.unit);
   Index most_units = std::clamp<Index>(extent.widest / extent.unit, 1, units);
@@ -48,7 +48,7 @@ GemmPlan::GemmPlan(const GemmExtent& extent, int threads, Index room) : extent_(
 
   if (extent.slice == 0 || is_even(tasks(), threads)) return;
   slices_ = std::max<Index>(ceil_div(extent.depth, extent.slice), 1);
-  if (tasks() * partial_sums() > room) slices_ = 1;
+  if (tasks() * partial_sums() > capacity) slices_ = 1;
 }
 
 GemmTask GemmPlan::task(Index i) const {

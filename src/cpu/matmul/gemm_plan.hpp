@@ -1,5 +1,6 @@
-// How a matrix product is cut into tasks. Integer arithmetic only, the same for every instruction
-// set. No cut changes a bit: a sum is always made slice by slice along k, and those added in order.
+// This cuts a matrix product into tasks. It uses only integers, and is the same for every
+// instruction set. No cut changes a bit, because a sum is always made in slices along k, which are
+// added in order.
 #pragma once
 
 #include <cstdint>
@@ -13,11 +14,12 @@ namespace latenta::cpu {
 inline constexpr Index kTaskTokens = 256;
 inline constexpr Index kTaskColumns = 256;
 
-/// With so many tasks for each, no thread gets more than 9/8 of the mean. A product is cut into
+/// If each thread has this many tasks, none gets more than 9/8 of the mean. A product is cut into
 /// slices only if it has fewer.
 inline constexpr Index kEnoughTasks = 8;
 
-/// Between the rows of a task's sums: room for a last whole vector, and an odd number of lines.
+/// Returns the pitch of a task's sums. It leaves space for a last whole vector, and is an odd
+/// number of cache lines.
 constexpr Index sums_pitch(Index columns) { return round_up(columns, 32) + 16; }
 
 inline constexpr Index kTaskSums = kTaskTokens * sums_pitch(kTaskColumns);
@@ -26,12 +28,12 @@ inline constexpr Index kTaskSums = kTaskTokens * sums_pitch(kTaskColumns);
 inline constexpr Index kFewTokens = 64;
 inline constexpr Index kWideTaskColumns = 512;
 
-/// Up to so many tokens, packed weights are a stream from memory, and a task is one panel.
-/// With the fewest, a slice has so many values.
+/// With up to kStreamedTokens tokens, packed weights are streamed from memory, and a task is one
+/// panel. With the fewest tokens, a slice has kStreamedSlice values.
 inline constexpr Index kStreamedTokens = 16;
 inline constexpr Index kStreamedSlice = 1024;
 
-/// Floats that a thread's tasks may leave for another to add up.
+/// A thread's tasks may leave this many floats for another thread to add up.
 inline constexpr Index kPartialSums = 8192;
 
 struct GemmExtent {
@@ -39,14 +41,14 @@ struct GemmExtent {
   Index heads;
   Index columns;
   Index depth;
-  Index unit;        ///< A task has whole runs of so many columns
-  Index widest = 0;  ///< And no more than this many, unless the unit is wider
+  Index unit;        ///< A task has whole runs of this many columns.
+  Index widest = 0;  ///< It has at most this many, unless the unit is wider.
   Index slice = 0;   ///< If set, threads may share a sum, in slices of this depth
 };
 
 enum class Weights : std::uint8_t { kPacked, kInPlace, kLaidOutAsUsed };
 
-/// With the unit and the width that suit such weights.
+/// Returns the product with the unit and the width that suit such weights.
 GemmExtent extent_of(GemmExtent product, Weights weights);
 
 struct GemmTask {
@@ -60,17 +62,18 @@ class GemmPlan {
  public:
   GemmPlan() = default;
 
-  /// `room` is the floats that the tasks may leave to be added up.
-  GemmPlan(const GemmExtent& extent, int threads, Index room);
+  /// The tasks may leave `capacity` floats to be added up.
+  GemmPlan(const GemmExtent& extent, int threads, Index capacity);
 
   [[nodiscard]] Index tasks() const { return extent_.heads * across_ * down_ * slices_; }
 
-  /// In the order in which the weights lie. The slices of one sum are consecutive tasks.
+  /// Tasks come in the order in which the weights are stored. The slices of one sum are
+  /// consecutive.
   [[nodiscard]] GemmTask task(Index i) const;
 
   [[nodiscard]] Index slices() const { return slices_; }
 
-  /// The floats that each task leaves, if there are several slices.
+  /// Returns the floats that each task leaves, if there are several slices.
   [[nodiscard]] Index partial_sums() const {
     return slices_ > 1 ? height_ * sums_pitch(width_) : 0;
   }

@@ -13,7 +13,7 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-/// How far the prefetcher runs ahead of weights that are read in place.
+/// The prefetcher runs this far ahead of weights that are read in place.
 constexpr Index kLeadBytes = Index{32} << 10;
 
 /// Rows of a matrix, and the values of each that a step needs.
@@ -42,7 +42,7 @@ Block b_block(const GemmStep& step, Range columns) {
   return {origin, b.strides[1] * size_of(b.dtype), step.depth.size(), columns.size(), b.dtype};
 }
 
-/// A step's rows of `b`, and the values of each, in the order in which they are stored.
+/// Returns a step's rows of `b`, and the values of each, in the order in which they are stored.
 std::pair<Range, Range> stored_ranges(const GemmStep& step, Range columns) {
   return step.gemm().dense_along_k() ? std::pair(columns, step.depth)
                                      : std::pair(step.depth, columns);
@@ -83,7 +83,8 @@ Block join_strips(const GemmStep& step, Range columns, std::byte* target) {
   return {target, pitch, rows.size(), values.size(), strips.dtype};
 }
 
-/// The scales of `b_block(step, columns)`; `rows` gets an entry for each of its rows.
+/// Returns the scales of `b_block(step, columns)`, and fills `rows` with an entry for each of its
+/// rows.
 RowScales b_scales(const GemmStep& step, Range columns, const BlockScales& blocks,
                    const std::byte** rows) {
   struct Axis {
@@ -109,14 +110,14 @@ RowScales b_scales(const GemmStep& step, Range columns, const BlockScales& block
   return {rows, inner.stride, inner.block, inner.first};
 }
 
-/// The scale of one weight.
+/// Returns the scale of one weight.
 float scale_at(const BlockScales& scales, Index head, Index k, Index n) {
   const Index row = scales.first_row + head * scales.head_rows + (scales.rows_along_k ? k : n);
   return read<float>(scales.grid.at(row / scales.block_rows,
                                     (scales.rows_along_k ? n : k) / scales.block_columns));
 }
 
-/// What the sums of a panel's codes are multiplied by, within one step.
+/// Finds the factors that multiply the sums of a panel's codes within one step.
 void find_column_factors(const GemmStep& step, const BlockScales& scales, Range panel,
                          std::array<float, kPanel>& factors) {
   const auto factor_of = [&](Index n) {
@@ -131,7 +132,7 @@ void find_column_factors(const GemmStep& step, const BlockScales& scales, Range 
   }
 }
 
-/// Multiplies a step's activations, which lie as pairs, by the scales of the rows that they meet.
+/// Multiplies a step's activations, which are stored as pairs, by the scales of their weight rows.
 void fold_scales(const GemmStep& step, const BlockScales& scales, float* a, Index pitch) {
   std::array<std::array<float, kDepth>, 2> halves{};
   const Index row = scales.first_row + step.head * scales.head_rows + step.depth.begin;
@@ -152,7 +153,7 @@ void prefetch_rows_of(const Block& block, Range rows, PrefetchList& list) {
                 std::min(rows.end, block.count) - rows.begin, block.row_bytes());
 }
 
-/// Rows of `b` that are prefetched before a step starts.
+/// Returns how many rows of `b` are prefetched before a step starts.
 Index lead_of(const GemmStep& step, const Block& weights) {
   if (step.path->kernel == GemmKernel::kTiles) return weights.count;
   return std::max<Index>(4, kLeadBytes / std::max<Index>(weights.row_bytes(), 1));
@@ -163,7 +164,7 @@ bool same_activations(const GemmStep& step, const GemmStep& other) {
          step.tokens.begin == other.tokens.begin && step.depth.begin == other.depth.begin;
 }
 
-/// At most `most` of a step's values of k, from its value `first` on.
+/// Returns the part of a step that takes at most `most` values of k, from its value `first` on.
 GemmStep part_of(GemmStep step, Index first, Index most) {
   step.accumulate |= first > 0;
   step.depth = {step.depth.begin + first,
@@ -171,19 +172,20 @@ GemmStep part_of(GemmStep step, Index first, Index most) {
   return step;
 }
 
-/// By value: stores of addresses could alias anything that is behind a reference.
+/// The block is passed by value, because storing an address could alias anything behind a
+/// reference.
 Source source_of(const Block block, const std::byte** rows) {
   for (Index row = 0; row < block.count; ++row) rows[row] = block.origin + row * block.stride;
   return {block.dtype, rows, block.count, 0, block.width};
 }
 
-/// Where the packed panel that starts at `column` has its values from `k` on.
+/// Returns where the packed panel that starts at `column` stores its values from `k` on.
 const std::byte* piece_at(const GemmStep& step, Index column, Index k) {
   const TensorView& b = step.gemm().b;
   return b.at(step.head) + (column * b.shape[1] + k * kPackedColumns) * size_of(b.dtype);
 }
 
-/// The piece that is multiplied after a step's piece of that panel; at the end, the same one.
+/// Returns the piece that is multiplied after this one, or this one again if it is the last.
 const std::byte* piece_after(const GemmStep& step, Index column, Range depth,
                              const GemmStep& next) {
   if (depth.end < step.depth.end) return piece_at(step, column, depth.end);
@@ -194,7 +196,7 @@ const std::byte* piece_after(const GemmStep& step, Index column, Range depth,
   return piece_at(step, column, step.depth.begin);
 }
 
-/// Fills and returns `factors` for a piece of a panel; null if the weights have no blocks.
+/// Fills and returns `factors` for a piece of a panel. Returns null if the weights have no blocks.
 const float* find_block_factors(const GemmStep& step, Index column, Range depth, float* factors) {
   const Gemm& gemm = step.gemm();
   if (!gemm.b_scales || gemm.b_scales->block_rows == 1) return nullptr;
@@ -206,7 +208,8 @@ const float* find_block_factors(const GemmStep& step, Index column, Range depth,
   return factors;
 }
 
-/// Words between rows of activations that meet packed weights: an odd number of cache lines.
+/// Returns the pitch of the activations for packed weights, in words. It is an odd number of cache
+/// lines.
 constexpr Index packed_pitch(Index words) { return round_up(words, 32) + 16; }
 
 Index activation_words(const GemmShape& shape) {
@@ -287,7 +290,7 @@ void StepMultiplier::load_activations(const GemmStep& step, Index pitch, Prefetc
   for (Index i = 0; gemm.a_group > 0 && i < step.tokens.size(); ++i) {
     const GroupedRow row{gemm.a.dtype, gemm.a.at(step.tokens.begin + i, step.head), gemm.a.shape[2],
                          gemm.a_group, grid_of(gemm.b.dtype)};
-    // Rows that lie a power of two apart push each other out of L2 before they are used.
+    // Rows that are a power of two apart push each other out of L2 before they are used.
     const Block all = a_block(step);
     for (Index at = 0; i + 4 < all.count && at < all.row_bytes(); at += kCacheLine)
       __builtin_prefetch(all.origin + (i + 4) * all.stride + at);
@@ -361,7 +364,7 @@ void StepMultiplier::multiply_tiles(const GemmStep& step, const GemmStep& next) 
                                                  : work_to_load(loaded * size_of(gemm.b.dtype))));
 
   if (needs_activations(step)) load_activations(step, kRowPitch, ahead);
-  // Sums of codes end where their scales do.
+  // A sum of codes must end where their scale changes.
   const bool of_codes = gemm.b_scales && format != Format::kFloat;
   const Index most = of_codes ? kWeightBlock : step.depth.size();
   for (Index k = 0; k < step.depth.size(); k += most)
@@ -402,8 +405,8 @@ void StepMultiplier::multiply_columns(const GemmStep& step, Index skipped,
   }
 }
 
-/// Has `dots` multiply each few rows of weights, where they lie, by `kTogether` tokens at a time.
-/// It does `work` multiply-adds for each vector of weights.
+/// Calls `dots` to multiply a few rows of weights, where they are stored, by `kTogether` tokens at
+/// a time. It does `work` multiply-adds for each vector of weights.
 template <Index kTogether, typename Multiply>
 void StepMultiplier::stream_weights(const GemmStep& step, const GemmStep& next, Index work,
                                     const Multiply& dots) {
@@ -462,7 +465,7 @@ void StepMultiplier::multiply_scaled_in_place(const GemmStep& step, const GemmSt
       });
 }
 
-/// Moves sums from `tiles_.b`, where they lie [column][token], to the task's.
+/// Moves sums from `tiles_.b`, where they are stored as [column][token], to the task's sums.
 void StepMultiplier::add_transposed(const GemmStep& step, Range tokens, Range columns) const {
   const Index pitch = sums_pitch(step.columns.size());
   for (Index column = 0; column < columns.size(); column += kLanes) {

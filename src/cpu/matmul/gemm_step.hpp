@@ -35,12 +35,12 @@ class StepMultiplier {
   void prefetch_start_of(const GemmStep& step, const GemmStep& before);
   [[nodiscard]] Source weights_of(const GemmStep& step, Range columns) const;
 
-  /// Whether the step's activations are still to be loaded; the caller then does.
+  /// Says whether the step's activations are still to be loaded. If so, the caller must load them.
   bool needs_activations(const GemmStep& step);
   void load_activations(const GemmStep& step, Index pitch, Prefetcher& ahead) const;
 
   GemmTiles tiles_;
-  GemmStep loaded_;  ///< Whose activations `tiles_.a` holds
+  GemmStep loaded_;  ///< `tiles_.a` holds the activations of this step.
   PrefetchList prefetch_;
 };
 

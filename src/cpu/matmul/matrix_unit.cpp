@@ -10,7 +10,7 @@ namespace {
 
 constexpr Index kSide = Index{2} * kLanes;
 
-/// B's last rows, and zeros up to a whole tile.
+/// This holds B's last rows, followed by zeros up to a whole tile.
 using Tail = std::array<float, kLanes * kSide>;
 
 template <Format kFormat, int kDown, int kAcross>
@@ -70,7 +70,7 @@ void multiply_as(const Product& product, Prefetcher& ahead) {
   }
 }
 
-/// Takes `sums` [rows][kPackedColumns] to C.
+/// Adds `sums` [rows][kPackedColumns] to C, or stores them there.
 void add_to_sums(const PanelProduct& product, Range rows, const float* sums) {
   for (Index m = rows.begin; m < rows.end; ++m) {
     for (Index n = 0; n < kPackedColumns; n += kLanes, sums += kLanes) {
@@ -90,17 +90,18 @@ void multiply_on_tiles(const Product& product, Prefetcher& ahead) {
   }
 }
 
-void multiply_on_tiles(const PanelProduct& piece, const std::byte* next, float* room) {
+void multiply_on_tiles(const PanelProduct& piece, const std::byte* next, float* buffer) {
   const Index words = words_for(piece.format, piece.depth);
   PrefetchList list;
   list.add(next, piece.depth * kPackedColumns * size_of(piece.b_dtype));
   Prefetcher ahead =
       list.spread_over(round_up(piece.rows, kLanes) * words * kPackedColumns / kLanes);
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): `multiply_on_tiles` only reads it
-  auto* b = const_cast<float*>(reinterpret_cast<const float*>(words_of_panel(piece, room)));
+  auto* b = const_cast<float*>(reinterpret_cast<const float*>(words_of_panel(piece, buffer)));
   const Index block = piece.factors == nullptr ? words : words_for(piece.format, kWeightBlock);
 
-  // Threads may share a sum piece by piece, so a piece's blocks are added up before they meet C.
+  // Threads may share a sum piece by piece, so a piece's blocks are added up before they are added
+  // to C.
   alignas(kCacheLine) std::array<float, kSide * kPackedColumns> totals;
   alignas(kCacheLine) std::array<float, kPackedColumns> factors;
   for (Index row = 0; row < piece.rows; row += kSide) {

@@ -10,7 +10,7 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-// The layouts of A, each for kRows rows. `at` is a row's current word.
+// These are the layouts of A, each for kRows rows. `at` returns a row's current word.
 
 template <int kRows>
 struct RowMajor {
@@ -65,7 +65,7 @@ struct InPlaceByStrip : InPlace<kRows> {
 constexpr std::array<int, 5> kTallest =
     kRegisters == 32 ? std::array{0, 16, 8, 8, 6} : std::array{0, 12, 6, 4, 2};
 
-/// Rows that lie in place each take a register for their address.
+/// Rows that are read in place each take a register for their address.
 template <template <int> typename A>
 constexpr int tallest_for(int vectors) {
   return std::min(kTallest[vectors], std::is_base_of_v<InPlace<1>, A<1>> ? 8 : 16);
@@ -88,7 +88,7 @@ constexpr bool kReadsStrips = false;
 template <typename Reader>
 constexpr bool kReadsStrips<InStrips<Reader>> = true;
 
-/// With a reader, it takes B from stored rows; and lays it out for later tiles, if kKeepsB.
+/// With a reader, this takes B from stored rows. With kKeepsB, it also lays B out for later tiles.
 template <typename Reader, template <int> typename A, int kRows, int kVectors, bool kKeepsB = true>
 [[gnu::noinline]] void multiply_tile(const Product& product, const Source* source, Index row,
                                      Index column, Prefetcher& shared) {
@@ -105,7 +105,7 @@ template <typename Reader, template <int> typename A, int kRows, int kVectors, b
     b += b_pitch;
   };
 
-  // A turn is `kSteps` steps. Low tiles that read stored rows need the most from memory.
+  // An iteration has `kSteps` steps. Low tiles that read stored rows need the most from memory.
   constexpr int kLoadingRequests = std::clamp(kVectors * kLanes / 16, 1, kRows <= 4 ? 4 : 2);
   constexpr int kRequests = kLoads<Reader> ? kLoadingRequests : 1;
   Prefetcher ahead = shared;
@@ -172,12 +172,12 @@ template <typename Reader, template <int> typename A, int kRows, int kVectors, b
   write_sums<kFormat>(product, row, column, sums);
 }
 
-/// Covers the rows from `row` on: with tiles of kRows, then of smaller powers of two.
+/// Covers the rows from `row` on, with tiles of kRows and then of smaller powers of two.
 template <typename Reader, template <int> typename A, int kVectors,
           int kRows = tallest_for<A>(kVectors)>
 void multiply_strip(const Product& product, const Source* source, Index row, Index column,
                     Prefetcher& ahead) {
-  // Four and four keep the ports busier than six and two.
+  // Two tiles of four rows keep the ports busier than tiles of six and two.
   for (; row + kRows <= product.rows && (kRows != 6 || product.rows - row != 8); row += kRows) {
     multiply_tile<Reader, A, kRows, kVectors>(product, source, row, column, ahead);
     if constexpr (kLoads<Reader>) {
@@ -220,7 +220,7 @@ void multiply_strips(const Product& product, const Source* source, Prefetcher& a
     const Index vectors = std::min(widest, ceil_div(product.columns - column, kLanes));
     if (vectors == 4) {
       multiply_strip<Reader, A, 4>(product, source, 0, column, ahead);
-    } else if constexpr (kLoads<Reader>) {  // Then the panel is whole
+    } else if constexpr (kLoads<Reader>) {  // A panel that is being loaded is always whole.
       if constexpr (kRegisters < 32)
         multiply_strip<Reader, A, 2>(product, source, 0, column, ahead);
     } else if (vectors == 3) {

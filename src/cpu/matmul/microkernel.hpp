@@ -7,18 +7,19 @@
 
 namespace latenta::cpu::LATENTA_ISA {
 
-/// Columns of B that are laid out together: the widest register tile.
+/// A panel is this many columns of B, which are laid out together and fill the widest register
+/// tile.
 inline constexpr Index kPanel = Index{4} * kLanes;
 
-/// Words summed in one pass. A panel of this depth fills at most 32 KB of L1.
+/// One pass sums this many words. A panel of this depth fills at most 32 KB of L1.
 inline constexpr Index kDepth = 128;
 
-/// Words between the rows of a row-major A. A constant, so that one register addresses all rows;
-/// an odd number of cache lines, so that they fall in different sets.
+/// The pitch of a row-major A, in words. It is a constant, so that one register addresses all rows,
+/// and an odd number of cache lines, so that the rows fall in different sets.
 inline constexpr Index kRowPitch = kDepth + 16;
 
-/// Rows of A that are laid out and then multiplied at once, while they are still in L1: whole
-/// register tiles, or whole tiles of a matrix unit.
+/// This many rows of A are laid out and then multiplied at once, while they are still in L1. They
+/// make whole register tiles, or whole tiles of a matrix unit.
 inline constexpr Index kRowGroup = kHasMatrixUnit ? 32 : 24;
 
 /// C[m][n] = sum_k A(m, k) * B[k][n]. Each sum runs over k in order, from zero, so an element's
@@ -26,10 +27,11 @@ inline constexpr Index kRowGroup = kHasMatrixUnit ? 32 : 24;
 struct Product {
   Format format;
   Index rows;
-  Index columns;  ///< B and C have room for whole vectors
+  Index columns;  ///< B and C must have space for whole vectors.
   Index depth;    ///< In words
   const float* a;
-  /// 0, as for all integers: A(m, k) is a[m * kRowPitch + k]. Otherwise it is a[k * a_step + m].
+  /// If this is 0, A(m, k) is a[m * kRowPitch + k]. Otherwise it is a[k * a_step + m]. Integers
+  /// need 0.
   Index a_step = 0;
   Index a_pitch = kRowPitch;                 ///< Only a matrix unit takes another
   const std::byte* const* a_rows = nullptr;  ///< If set, the rows of A; see `multiplies_in_place`
@@ -47,7 +49,7 @@ struct Product {
   int terms = 1;          ///< On a matrix unit, A may be a sum of several
 };
 
-/// Takes a tile of a product's sums to C.
+/// Writes a tile of a product's sums to C.
 template <Format kFormat, std::size_t kRows, std::size_t kVectors>
 [[gnu::always_inline]] inline void write_sums(const Product& product, Index row, Index column,
                                               std::array<std::array<Vec, kVectors>, kRows>& sums) {
@@ -78,7 +80,7 @@ template <Format kFormat, std::size_t kRows, std::size_t kVectors>
   for_each([&](Vec& sum, Index m, Index n) { store(c + m * pitch + n, sum); });
 }
 
-/// Whether stored rows can be the rows of A as they lie, at any depth.
+/// Says whether stored rows can serve as the rows of A without a copy, at any depth.
 inline bool multiplies_in_place(Format format, DType dtype, Index width) {
   return !kHasMatrixUnit && format == Format::kBFloat16Pair && dtype == DType::kBFloat16 &&
          width % 2 == 0;
@@ -86,7 +88,7 @@ inline bool multiplies_in_place(Format format, DType dtype, Index width) {
 
 void multiply(const Product& product, Prefetcher& ahead);
 
-/// Whether `load_and_multiply` takes these rows as they lie in the NZ layout.
+/// Says whether `load_and_multiply` can read these rows directly from the NZ layout.
 inline bool loads_panel_of_strips(const Source& rows, const Product& product) {
   const bool has_reader = size_of(rows.dtype) == 1
                               ? product.format != Format::kFloat || rows.has_one_scale()
@@ -95,8 +97,8 @@ inline bool loads_panel_of_strips(const Source& rows, const Product& product) {
          rows.count == product.depth * values_per_word(product.format);
 }
 
-/// `load_panel(format, rows, product.b)`, then `multiply`. Where it can, the first register tile
-/// lays the panel out as it goes, which hides the loading behind its arithmetic.
+/// Calls `load_panel(format, rows, product.b)`, then `multiply`. Where it can, the first register
+/// tile lays the panel out as it goes, which hides the loading behind its arithmetic.
 void load_and_multiply(const Source& rows, const Product& product, Prefetcher& ahead);
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -1,5 +1,5 @@
-// Readers of packed weights. Each column has kBytes in a line of a panel, which make kWords words;
-// `read` gives one of those for kVectors vectors of columns.
+// Readers of packed weights. Each column has kBytes in a line of a panel, which make kWords words.
+// `read` returns one of those words for kVectors vectors of columns.
 #pragma once
 
 #include <array>
@@ -10,7 +10,7 @@
 
 namespace latenta::cpu::LATENTA_ISA {
 
-/// What most readers have in common.
+/// This is the base of all readers.
 template <typename Self, Format kAs, Index kColumnBytes, int kColumnWords>
 struct PanelReader {
   static constexpr Format kFormat = kAs;
@@ -19,7 +19,7 @@ struct PanelReader {
 
   static constexpr Index kColumns = kPackedColumns;
 
-  /// Registers that are left for sums.
+  /// This many registers are left for sums.
   static constexpr int kSums = kRegisters * 3 / 4;
 
   template <int kVectors>
@@ -30,7 +30,7 @@ struct PanelReader {
     return words;
   }
 
-  /// Two vectors of what `read` gives, or of its sums, in the order of their columns.
+  /// Puts two vectors from `read`, or their sums, in the order of their columns.
   static std::array<Vec, 2> in_order(Vec first, Vec second) { return {first, second}; }
 
  private:
@@ -43,7 +43,8 @@ struct PanelOfWords : PanelReader<PanelOfWords<kAs>, kAs, 4, 1> {
   static Vec one(const std::byte* at, int /*word*/) { return load(at); }
 };
 
-/// Columns of the tallest register tile, as words. They lie together, so that they stay in L1.
+/// Reads the columns of the tallest register tile as words. They are stored together, so that they
+/// stay in L1.
 template <Format kAs>
 struct StripOfWords : PanelOfWords<kAs> {
   static constexpr Index kColumns = Index{kRegisters} / 8 * kLanes;
@@ -59,7 +60,7 @@ struct PanelOfBFloat16 : PanelReader<PanelOfBFloat16, Format::kFloat, 4, 2> {
   }
 };
 
-/// Where a word holds two integers.
+/// Reads int8 codes on processors whose words hold two integers.
 struct PanelOfInt8 : PanelReader<PanelOfInt8, Format::kIntegers, 4, 2> {
   using Codes = std::int8_t __attribute__((vector_size(sizeof(Vec))));
   using Signed = std::int16_t __attribute__((vector_size(sizeof(Vec))));
@@ -108,9 +109,9 @@ struct PanelOfFloat8 : PanelReader<PanelOfFloat8, Format::kFloat, 2, 2> {
 };
 
 #ifdef LATENTA_BFLOAT16_DOT
-/// As pairs of bfloat16, in kRunUnit.
+/// Widens fp8 codes to pairs of bfloat16, in kRunUnit.
 struct PanelOfFloat8Pairs : PanelReader<PanelOfFloat8Pairs, Format::kBFloat16Pair, 2, 1> {
-  static constexpr int kSums = kRegisters / 2;  // Tables take five
+  static constexpr int kSums = kRegisters / 2;  // The tables take five registers.
 
   template <int kVectors>
   [[gnu::always_inline]] static std::array<Vec, kVectors> read(const std::byte* line,

@@ -9,15 +9,16 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
-/// How far a stream is prefetched ahead, if one tile reads it: what a core draws from memory in its
-/// latency, and half as much again.
+/// A stream that one tile reads is prefetched this far ahead. That is 1.5 times what a core draws
+/// from memory during its latency.
 constexpr Index kStreamLead = 6144;
 
-/// For a loop that has only one load and one product for each cache line. It runs far enough ahead
-/// of itself for the hardware's prefetcher, and the longer lead then costs Zen 4 up to a quarter.
+/// This lead is for a loop with only one load and one product for each cache line. Such a loop runs
+/// far enough ahead for the hardware's prefetcher, and the longer lead would cost Zen 4 up to a
+/// quarter.
 constexpr Index kShortStreamLead = 3072;
 
-/// The width of a register tile that is `rows` tall.
+/// Returns the width of a register tile that is `rows` tall.
 template <typename Reader>
 constexpr int vectors_for(int rows) {
   return std::min<int>(
@@ -36,8 +37,9 @@ struct ReadAhead {
   Index stride;
 };
 
-/// Requests for each line of the panel: as many as the tile reads cache lines there, so that it
-/// keeps up with itself. A tile of six rows takes too long to need them all.
+/// Returns the prefetches for each line of the panel. There is one for each cache line that the
+/// tile reads there, so that they keep up with it. A tile of six rows is slow enough to need only
+/// half.
 template <typename Reader>
 constexpr int requests_for(int rows) {
   const auto lines = static_cast<int>(
@@ -120,8 +122,8 @@ template <typename Reader, int kRows>
   }
 }
 
-/// The next tile's rows, of those that are left. Four and four keep the ports busier than six and
-/// two.
+/// Returns the height of the next tile. Two tiles of four rows keep the ports busier than tiles of
+/// six and two.
 template <typename Reader>
 constexpr int height_for(Index left) {
   if (left <= 4) return left == 3 ? 4 : static_cast<int>(left);
@@ -129,7 +131,8 @@ constexpr int height_for(Index left) {
   return left == 7 || left == 8 ? 4 : 6;
 }
 
-/// Bytes between requests, for the tiles to ask for `bytes` in each line that they multiply.
+/// Returns the bytes between prefetches, so that the tiles ask for `bytes` in each line that they
+/// multiply.
 template <typename Reader>
 Index stride_for(Index rows, Index bytes) {
   Index requests = 0;
@@ -207,20 +210,20 @@ void widen_columns(const PanelProduct& product, Index first, float* to) {
 }
 
 template <Index kWidth>
-const std::byte* words_of_columns(const PanelProduct& product, Index first, float* room) {
+const std::byte* words_of_columns(const PanelProduct& product, Index first, float* buffer) {
   const std::byte* words = product.b;
   with_panel_reader(product.format, product.b_dtype, [&]<typename Reader>() {
     if constexpr (kWidth < kPackedColumns ||
                   !std::is_same_v<Reader, PanelOfWords<Reader::kFormat>>) {
-      widen_columns<Reader, kWidth>(product, first, room);
-      words = reinterpret_cast<const std::byte*>(room);
+      widen_columns<Reader, kWidth>(product, first, buffer);
+      words = reinterpret_cast<const std::byte*>(buffer);
     }
   });
   return words;
 }
 
 template <Format kFormat>
-void multiply_strips_of(const PanelProduct& product, const std::byte* next, float* room,
+void multiply_strips_of(const PanelProduct& product, const std::byte* next, float* buffer,
                         Prefetcher& results) {
   constexpr Index kWidth = StripOfWords<kFormat>::kColumns;
   using Strip =
@@ -230,7 +233,7 @@ void multiply_strips_of(const PanelProduct& product, const std::byte* next, floa
                                     kWidth * values_per_word(kFormat) * size_of(product.b_dtype))};
   PanelProduct strip = product;
   for (Index first = 0; first < kPackedColumns; first += kWidth, strip.c += kWidth) {
-    strip.b = words_of_columns<kWidth>(product, first, room);
+    strip.b = words_of_columns<kWidth>(product, first, buffer);
     multiply_panel_tiles<Strip>(strip, ahead, results);
   }
 }
@@ -242,18 +245,18 @@ void stream_panel(const PanelProduct& product) {
                     [&]<typename Reader>() { stream_with<Reader>(product); });
 }
 
-void multiply_panel(const PanelProduct& product, const std::byte* next, float* room,
+void multiply_panel(const PanelProduct& product, const std::byte* next, float* buffer,
                     Prefetcher& results) {
   if (product.format == Format::kIntegers)
-    return multiply_strips_of<Format::kIntegers>(product, next, room, results);
+    return multiply_strips_of<Format::kIntegers>(product, next, buffer, results);
   if (product.format == Format::kFloat)
-    return multiply_strips_of<Format::kFloat>(product, next, room, results);
-  multiply_strips_of<kBFloat16Format>(product, next, room, results);
+    return multiply_strips_of<Format::kFloat>(product, next, buffer, results);
+  multiply_strips_of<kBFloat16Format>(product, next, buffer, results);
 }
 
 #ifdef LATENTA_AMX
-const std::byte* words_of_panel(const PanelProduct& product, float* room) {
-  return words_of_columns<kPackedColumns>(product, 0, room);
+const std::byte* words_of_panel(const PanelProduct& product, float* buffer) {
+  return words_of_columns<kPackedColumns>(product, 0, buffer);
 }
 #endif
 

@@ -10,10 +10,10 @@
 namespace latenta::cpu {
 
 struct StepWeights {
-  /// Up to absorption; with `out`, also those after attention.
+  /// Lists the matrices up to absorption. With `out`, it also lists those after attention.
   StepWeights(const MlaWeights& weights, Index rope_dim, const Projection* out);
 
-  /// Whole matrices; a null one is left out.
+  /// Lists whole matrices, and leaves out any that is null.
   StepWeights(std::initializer_list<const Projection*> projections);
 
   /// Holds the threads while `stages` run, unless the step is too small to need them.

@@ -6,7 +6,8 @@
 
 namespace latenta::cpu::LATENTA_ISA {
 
-/// Gives this thread the tiles, whose shapes other libraries set as they like, and returns them.
+/// Configures the tiles for this thread, since other libraries set their shapes as they like, and
+/// releases them afterwards.
 class MatrixUnit {
  public:
   MatrixUnit() { _tile_loadconfig(&kShapes); }

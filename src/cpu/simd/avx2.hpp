@@ -20,11 +20,11 @@ using Pairs = std::uint16_t __attribute__((vector_size(32)));
 inline Vec splat(float value) { return _mm256_set1_ps(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 
-/// The second operand wherever either is NaN.
+/// Returns the second operand wherever either is NaN.
 inline Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 
-/// Bytes of each half of `source`, in the order of `places`. These stay in memory: the compiler
-/// would give them a register, and spill a sum of the register tile for it.
+/// Returns the bytes of each half of `source`, in the order of `places`. Those stay in memory,
+/// because the compiler would give them a register, and spill a sum of the register tile for it.
 inline Vec shuffle_bytes(__m256i source, const Bits& places) {
   Vec result;
   asm("vpshufb %2, %1, %0" : "=x"(result) : "x"(source), "m"(places));
@@ -45,7 +45,7 @@ inline Shorts narrow(Bits values) {
       _mm_packus_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1)));
 }
 
-/// The same of two vectors, one after the other.
+/// Does the same for two vectors, one after the other.
 inline Pairs narrow(Bits first, Bits second) {
   const __m256i by_halves =
       _mm256_packus_epi32(std::bit_cast<__m256i>(first), std::bit_cast<__m256i>(second));
@@ -58,7 +58,7 @@ inline Shorts to_float16(Vec values) {
   return std::bit_cast<Shorts>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-/// Each byte, extended by its sign.
+/// Extends each byte by its sign.
 inline Pairs widen_bytes(Shorts bytes) {
   return std::bit_cast<Pairs>(_mm256_cvtepi8_epi16(std::bit_cast<__m128i>(bytes)));
 }
@@ -82,7 +82,7 @@ inline Bits dot_integers(Vec inputs, Vec weights, Bits sums) {
                     _mm256_madd_epi16(_mm256_castps_si256(inputs), _mm256_castps_si256(weights)));
 }
 
-/// A bit for each lane in which a comparison held.
+/// Returns a bit for each lane in which a comparison held.
 template <typename Mask>
 unsigned lanes_where(Mask holds) {
   return _mm256_movemask_ps(std::bit_cast<__m256>(holds));
@@ -94,7 +94,7 @@ inline Vec in_register(Vec value) {
   return value;
 }
 
-/// The first 1 / kGroups of a vector, from memory, in each of kGroups groups of lanes.
+/// Loads the first 1 / kGroups of a vector into each of kGroups groups of lanes.
 template <typename V, int kGroups>
 V load_repeated(const void* source) {
   static_assert(kGroups == 2);

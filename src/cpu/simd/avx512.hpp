@@ -28,7 +28,7 @@ using Pairs = std::uint16_t __attribute__((vector_size(64)));
 inline Vec splat(float value) { return _mm512_set1_ps(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
-/// The second operand wherever either is NaN.
+/// Returns the second operand wherever either is NaN.
 inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 
 inline Vec from_bfloat16(Shorts values) {
@@ -46,7 +46,7 @@ inline Shorts to_float16(Vec values) {
   return std::bit_cast<Shorts>(_mm512_maskz_cvtps_ph(0xFFFF, values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-/// Each byte, extended by its sign.
+/// Extends each byte by its sign.
 inline Pairs widen_bytes(Shorts bytes) {
   return std::bit_cast<Pairs>(_mm512_cvtepi8_epi16(std::bit_cast<__m256i>(bytes)));
 }
@@ -95,7 +95,8 @@ Vec zip_bfloat16(Vec a, Vec b) {
       std::bit_cast<__m512i>(a), std::bit_cast<__m512i>(places), std::bit_cast<__m512i>(b)));
 }
 
-/// The values of `a` and then of `b`, to nearest, ties to even. Subnormal numbers become zero.
+/// Rounds the values of `a` and then of `b` to nearest, with ties to even. Subnormal numbers become
+/// zero.
 inline Vec pack_bfloat16(Vec a, Vec b) { return std::bit_cast<Vec>(_mm512_cvtne2ps_pbh(b, a)); }
 
 inline bool has_nan_or_subnormal(Vec a, Vec b) {
@@ -103,7 +104,7 @@ inline bool has_nan_or_subnormal(Vec a, Vec b) {
   return (_mm512_fpclass_ps_mask(a, kClasses) | _mm512_fpclass_ps_mask(b, kClasses)) != 0;
 }
 
-/// Pairs of the nearest bfloat16 values, ties to even. Subnormal numbers become zero.
+/// Pairs the nearest bfloat16 values, with ties to even. Subnormal numbers become zero.
 inline Vec round_and_zip(Vec a, Vec b) {
   constexpr Bits kLane{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   const auto both = std::bit_cast<__m512i>(pack_bfloat16(a, b));
@@ -118,7 +119,8 @@ inline bool has_byte_tables() { return true; }
 inline bool has_byte_tables() { return __builtin_cpu_supports("avx512vbmi"); }
 #endif
 
-/// For each byte of `places`, without its highest bit, that byte of `first` and `second`.
+/// Looks up each byte of `places`, without its highest bit, in the table that `first` and `second`
+/// hold.
 inline Vec look_up_bytes(Vec places, Vec first, Vec second) {
 #ifdef LATENTA_X86_MODEL
   return std::bit_cast<Vec>(_mm512_permutex2var_epi8(
@@ -129,14 +131,14 @@ inline Vec look_up_bytes(Vec places, Vec first, Vec second) {
 #endif
 }
 
-/// `bytes`, each with its highest bit set too if that of `signs` is.
+/// Returns `bytes`, and also sets the highest bit of each where that of `signs` is set.
 inline Vec with_signs(Vec bytes, Vec signs) {
   return std::bit_cast<Vec>(
       _mm512_ternarylogic_epi32(_mm512_castps_si512(bytes), _mm512_castps_si512(signs),
                                 std::bit_cast<__m512i>(Bits{} + 0x80808080), 0xF8));
 }
 
-/// In each 16 bytes, the first 8 of `low` with those of `high`; and the last 8.
+/// Within each 16 bytes, interleaves the first 8 of `low` and `high`, and likewise the last 8.
 inline std::array<Vec, 2> zip_bytes(Vec low, Vec high) {
   const __m512i a = _mm512_castps_si512(low);
   const __m512i b = _mm512_castps_si512(high);
@@ -153,8 +155,8 @@ struct [[gnu::may_alias, gnu::packed]] Word {
   std::uint32_t bits;
 };
 
-// Where two threads share a core of Zen 4, a broadcast of its own takes most of a multiply-add's
-// time, and one within it none. GCC joins the two only for a single float.
+// If two threads share a core of Zen 4, a separate broadcast takes most of a multiply-add's time,
+// but one within that instruction is free. GCC joins the two only for a single float.
 inline void add_products(const Word& a, const std::array<Vec, 2>& b, std::array<Vec, 2>& sums) {
   Vec first = sums[0];
   Vec second = sums[1];
@@ -184,7 +186,7 @@ inline void add_dots(const Word& a, const std::array<Vec, 2>& b, std::array<Vec,
 #endif
 #endif
 
-/// A bit for each lane in which a comparison held.
+/// Returns a bit for each lane in which a comparison held.
 template <typename Mask>
 unsigned lanes_where(Mask holds) {
   return _mm512_movepi32_mask(std::bit_cast<__m512i>(holds));
@@ -198,7 +200,7 @@ inline Vec in_register(Vec value) {
   return value;
 }
 
-/// The first 1 / kGroups of a vector, from memory, in each of kGroups groups of lanes.
+/// Loads the first 1 / kGroups of a vector into each of kGroups groups of lanes.
 template <typename V, int kGroups>
 V load_repeated(const void* source) {
   constexpr std::size_t kBytes = sizeof(V) / kGroups;

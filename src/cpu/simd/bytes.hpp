@@ -8,10 +8,10 @@ namespace latenta::cpu::LATENTA_ISA {
 
 using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
 
-/// Stored values that are widened together.
+/// This many stored values are widened together.
 inline constexpr Index kByteRun = Index{2} * kLanes;
 
-/// What `widen_run` leaves for the scale to multiply by.
+/// The results of `widen_run` must still be multiplied by this.
 template <DType kType>
 inline constexpr float kRunUnit = kType == DType::kFloat8E4M3 ? 256 : 1;
 template <>
@@ -19,20 +19,21 @@ inline constexpr float kRunUnit<DType::kFloat4E2M1> = 1 << 14;
 template <>
 inline constexpr float kRunUnit<DType::kFloat8E4M3Fnuz> = 128;
 
-/// Moved under float16's four low exponent bits, e4m3 keeps its subnormals. The fifth holds a copy
-/// of the sign, and must be set for NaN alone: the one code in which adding 1 carries.
+/// An e4m3 code keeps its subnormals if it is moved under float16's four low exponent bits. The
+/// fifth bit then holds a copy of the sign. It must be set for NaN alone, the one code in which
+/// adding 1 carries.
 [[gnu::always_inline]] inline std::array<Vec, 2> widen_moved_float8(Pairs moved) {
   const auto [low, high] = halves_of(moved ^ ((moved + 0x80) & 0x4000));
   return {from_float16(low), from_float16(high)};
 }
 
-/// kByteRun values, in kRunUnit.
+/// Returns kByteRun values, in kRunUnit.
 template <DType kType>
 [[gnu::always_inline]] inline std::array<Vec, 2> widen_run(const std::byte* source) {
   if constexpr (kType == DType::kInt8) {
     return {from_int8(source), from_int8(source + kLanes)};
   } else if constexpr (kType == DType::kFloat4E2M1) {
-    // Each byte's two codes, moved under the two low exponent bits of a pair of float16.
+    // Move each byte's two codes under the two low exponent bits of a pair of float16.
     const Bits two =
         __builtin_convertvector(__builtin_convertvector(load<Bytes>(source), Shorts), Bits);
     const Bits apart = two << 9 | two << 21;
@@ -48,7 +49,7 @@ template <DType kType>
   }
 }
 
-/// The first `count` of them; zeros follow.
+/// Returns the first `count` of those values, followed by zeros.
 template <DType kType>
 std::array<Vec, 2> widen_run(const std::byte* source, Index count) {
   const auto bytes = load_first<Shorts>(source, bytes_of(kType, count));
@@ -60,24 +61,24 @@ inline Vec saturate(Vec values, float lowest, float highest) {
   return -max(splat(-highest), -max(splat(lowest), values));
 }
 
-/// The nearest e4m3 value, ties to even, saturating.
+/// Rounds to the nearest e4m3 value, with ties to even, and saturates.
 inline Vec round_to_float8(Vec values) {
   const Bits bits = bits_of(saturate(values, -kLargestFloat8, kLargestFloat8));
   const Vec size = from_bits(bits & 0x7FFFFFFF);
-  // Beside 2^20 times a number's power of two, a float keeps three bits of its fraction.
+  // Added to 2^20 times its own power of two, a float keeps three bits of its fraction.
   const Vec rounder = max(splat(1.0F / 64), from_bits(bits & 0x7F800000)) * float{1 << 20};
   return from_bits(bits_of((size + rounder) - rounder) | (bits & 0x80000000));
 }
 
-/// The same for values that a grid can hold, where the sign of a zero does not matter.
+/// Does the same for values that a grid can hold, where the sign of a zero does not matter.
 inline Vec round_within(const CodeGrid& grid, Vec values) {
   constexpr float kRounder = 3 << 19;
   const Vec power = max(splat(grid.least_power), from_bits(bits_of(values) & grid.exponent_bits));
   return fma(power, splat(-kRounder), fma(power, splat(kRounder), values));
 }
 
-/// To nearest, ties to even, saturating. In int8 and e2m1, NaN becomes 0. Codes of e2m1 fill the
-/// first half of the bytes.
+/// Rounds to nearest, with ties to even, and saturates. In int8 and e2m1, NaN becomes 0. Codes of
+/// e2m1 fill the first half of the bytes.
 template <DType kType>
 Bytes narrow_to(Vec values) {
   const auto is_number = values >= splat(kMinusInfinity);
@@ -87,7 +88,7 @@ Bytes narrow_to(Vec values) {
     codes = is_number ? bits_of(saturate(values, -128, kLargestInt8) + kRounder) & 0xFF : Bits{};
   } else if constexpr (kType == DType::kFloat4E2M1) {
     const Vec size = saturate(from_bits(bits_of(values) & 0x7FFFFFFF), 0, kLargestFloat4);
-    // Beside 2^22 times a number's power of two, a float keeps one bit of its fraction.
+    // Added to 2^22 times its own power of two, a float keeps one bit of its fraction.
     const Vec rounder = max(splat(1), from_bits(bits_of(size) & 0x7F800000)) * float{1 << 22};
     const Shorts half = to_float16(((size + rounder) - rounder) / kRunUnit<kType>);
     const Bits single = __builtin_convertvector(half, Bits) >> 9 | (bits_of(values) >> 28 & 8);
@@ -112,7 +113,7 @@ template <typename Body>
   }
 }
 
-/// The same for weights, which may also be kFloat8E4M3Fnuz.
+/// Does the same for weights, which may also be kFloat8E4M3Fnuz.
 template <typename Body>
 [[gnu::always_inline]] inline void with_weight_codes(DType dtype, const Body& body) {
   if (dtype == DType::kFloat8E4M3Fnuz) return body.template operator()<DType::kFloat8E4M3Fnuz>();

@@ -1,16 +1,17 @@
-// e4m3 and int8 codes as bfloat16, exactly and in kRunUnit, a whole vector of them at a time.
+// These widen e4m3 and int8 codes to bfloat16, exactly and in kRunUnit, a whole vector at a time.
 #pragma once
 
 #include "cpu/simd/bytes.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
-/// Codes in a vector.
+/// A vector holds this many codes.
 inline constexpr Index kCodeRun = sizeof(Vec);
 
 #if defined(LATENTA_BFLOAT16_DOT) && defined(LATENTA_AVX512)
 
-/// Whether what follows may be used. Cooper Lake alone has bfloat16 without the byte tables.
+/// Says whether the functions below may be used. Only Cooper Lake has bfloat16 without the byte
+/// tables.
 inline bool widens_codes_quickly() { return has_byte_tables(); }
 
 using ByteTable = std::array<std::uint8_t, kCodeRun>;
@@ -62,7 +63,7 @@ template <DType kType = DType::kFloat8E4M3>
 
 using Quads = std::uint64_t __attribute__((vector_size(sizeof(Vec))));
 
-/// Words in their order, to that of `widen_codes_mingled`.
+/// Puts words in the order that `widen_codes_mingled` gives.
 inline std::array<Vec, 2> mingle(Vec first, Vec second) {
   const auto a = std::bit_cast<Quads>(first);
   const auto b = std::bit_cast<Quads>(second);
@@ -84,7 +85,7 @@ template <DType kType = DType::kFloat8E4M3>
       std::bit_cast<Vec>(__builtin_shufflevector(quads, quads, 0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
-/// Of the four codes in each lane: the first two as a pair, and the last two.
+/// Widens the four codes in each lane: the first two to one pair, and the last two to another.
 template <DType kType>
 [[gnu::always_inline]] inline std::array<Vec, 2> widen_code_lanes(Vec codes) {
   constexpr ByteTable kPlaces =
@@ -92,7 +93,7 @@ template <DType kType>
   return widen_codes_mingled<kType>(look_up_bytes(load_table(kPlaces), codes, codes));
 }
 
-/// Each code of `first` in a pair with that of `second`.
+/// Pairs each code of `first` with that of `second`.
 template <DType kType>
 [[gnu::always_inline]] inline std::array<Vec, 4> zip_codes(Vec first, Vec second) {
   constexpr ByteTable kPlaces =

@@ -20,7 +20,7 @@ using Pairs = std::uint16_t __attribute__((vector_size(16)));
 inline Vec splat(float value) { return vdupq_n_f32(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 
-/// The second operand wherever either is NaN, which neither of NEON's maxima gives.
+/// Returns the second operand wherever either is NaN, which neither of NEON's maxima does.
 inline Vec max(Vec a, Vec b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
 
 inline Vec from_bfloat16(Shorts values) { return vreinterpretq_f32_u32(vshll_n_u16(values, 16)); }
@@ -28,7 +28,7 @@ inline Shorts narrow(Bits values) { return vmovn_u32(values); }
 inline Vec from_float16(Shorts values) { return vcvt_f32_f16(vreinterpret_f16_u16(values)); }
 inline Shorts to_float16(Vec values) { return vreinterpret_u16_f16(vcvt_f16_f32(values)); }
 
-/// Each byte, extended by its sign.
+/// Extends each byte by its sign.
 inline Pairs widen_bytes(Shorts bytes) {
   return vreinterpretq_u16_s16(vmovl_s8(vreinterpret_s8_u16(bytes)));
 }
@@ -65,7 +65,7 @@ Vec zip_bfloat16(Vec a, Vec b) {
   return vreinterpretq_f32_u16(kHalf == 0 ? vzip1q_u16(first, second) : vzip2q_u16(first, second));
 }
 
-/// The values of `a` and then of `b`, which bfloat16 must hold exactly.
+/// Packs the values of `a` and then of `b`, which bfloat16 must hold exactly.
 inline Vec pack_bfloat16(Vec a, Vec b) {
   return vreinterpretq_f32_u16(vuzp2q_u16(vreinterpretq_u16_f32(a), vreinterpretq_u16_f32(b)));
 }
@@ -80,7 +80,7 @@ inline void transpose(std::array<Vec, kLanes>& rows) {
           vzip2q_f32(ac_high, bd_high)};
 }
 
-/// A bit for each lane in which a comparison held.
+/// Returns a bit for each lane in which a comparison held.
 template <typename Mask>
 unsigned lanes_where(Mask holds) {
   return vaddvq_u32(std::bit_cast<Bits>(holds) & Bits{1, 2, 4, 8});

@@ -31,7 +31,7 @@ inline constexpr int kRegisters = 16;
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 #endif
 
-/// The second operand wherever either is NaN.
+/// Returns the second operand wherever either is NaN.
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
 inline Bits widen(Shorts values) { return __builtin_convertvector(values, Bits); }
@@ -62,7 +62,7 @@ inline Shorts to_float16(Vec values) {
   return narrow(result | (bits >> 16 & 0x8000));
 }
 
-/// Each byte, extended by its sign.
+/// Extends each byte by its sign.
 inline Pairs widen_bytes(Shorts bytes) {
   using Signed = std::int8_t __attribute__((vector_size(8)));
   return __builtin_convertvector(std::bit_cast<Signed>(bytes), Pairs);
@@ -104,7 +104,7 @@ inline void transpose(std::array<Vec, kLanes>& rows) {
   rows[3] = Vec{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
 }
 
-/// A bit for each lane in which a comparison held.
+/// Returns a bit for each lane in which a comparison held.
 inline unsigned lanes_where(Ints holds) {
   const Ints bits = holds & Ints{1, 2, 4, 8};
   return bits[0] | bits[1] | bits[2] | bits[3];

@@ -47,7 +47,7 @@ void store(void* target, V vector) {
   std::memcpy(target, &vector, sizeof vector);
 }
 
-/// The first `bytes` of a vector, then zeros. Nothing past them is read.
+/// Loads the first `bytes` of a vector, followed by zeros. Nothing past them is read.
 template <typename V>
 V load_first(const void* source, Index bytes) {
   if (bytes >= Index{sizeof(V)}) [[likely]] {
@@ -94,13 +94,13 @@ V joined(V values, Index pitch, const Join& join) {
   return values;
 }
 
-/// The nearest bfloat16, ties to even, as a float. A NaN may become any value.
+/// Returns the nearest bfloat16, with ties to even, as a float. A NaN may become any value.
 inline Vec round_to_bfloat16(Vec values) {
   const Bits bits = bits_of(values);
   return from_bits((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
 }
 
-/// The bits of each value as a bfloat16, in the low half of its lane.
+/// Returns the bits of each value as a bfloat16, in the low half of its lane.
 inline Bits bfloat16_bits(Vec values) {
   const Bits bits = bits_of(values);
   const Bits nan = bits_of(splat(std::numeric_limits<float>::quiet_NaN()));
@@ -124,7 +124,7 @@ Vec to_floats(Stored<kType> values) {
   }
 }
 
-/// Up to kLanes stored values as floats; lanes from `count` on are zero.
+/// Loads up to kLanes stored values as floats. The lanes from `count` on are zero.
 template <DType kType>
 Vec load_values(const std::byte* source, Index count) {
   return to_floats<kType>(load_first<Stored<kType>>(source, count * size_of(kType)));
@@ -146,12 +146,12 @@ void store_values(std::byte* target, Vec values, Index count) {
 using Halves = std::uint16_t __attribute__((vector_size(sizeof(Vec))));
 inline constexpr bool kRoundsInHalves = kLanes == 16;
 
-/// round_to_bfloat16, from the upper and the lower halves of floats.
+/// Does `round_to_bfloat16`, given the upper and the lower halves of floats.
 inline Halves round_halves(Halves kept, Halves cut) {
   return (cut | (kept & 1)) > 0x8000 ? kept + 1 : kept;
 }
 
-/// store_values of two whole vectors, one after the other.
+/// Does `store_values` for two whole vectors, one after the other.
 template <DType kType>
 [[gnu::always_inline]] inline void store_two(std::byte* target, Vec first, Vec second) {
   if constexpr (kType == DType::kBFloat16 && kRoundsInHalves) {
@@ -191,8 +191,8 @@ template <typename Body>
   }
 }
 
-/// e^x for x <= 0, to about 2 ulp. Exactly 1 at 0, and 0 below -87.7 rather than subnormal, which
-/// would slow what follows. NaN stays NaN.
+/// Returns e^x for x <= 0, to about 2 ulp. It is exactly 1 at 0. Below -87.7 it is 0 and not
+/// subnormal, which would slow what follows. NaN stays NaN.
 inline Vec exp_nonpositive(Vec x) {
   // x = n ln 2 + r. Adding 1.5 * 2^23 + 127 rounds n and leaves 2^n's exponent in the low bits;
   // the clamp makes that exponent 0, and so the result 0, where it would underflow.
@@ -209,7 +209,7 @@ inline Vec exp_nonpositive(Vec x) {
   return series * from_bits(bits_of(shifted) << 23);
 }
 
-/// The same to 5e-6, for results that are rounded to 16 bits, in two thirds of the time.
+/// Does the same to 5e-6, in two thirds of the time, for results that are rounded to 16 bits.
 inline Vec quick_exp_nonpositive(Vec x) {
   constexpr float kRounder = 12582912.0F + 127;
   x = max(splat(-88), x);

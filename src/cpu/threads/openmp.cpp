@@ -13,17 +13,17 @@
 namespace latenta::cpu {
 namespace {
 
-/// The most that a thread fetches ahead, which its L2 holds beside a stage's scratch memory; and
-/// how much between two looks at whether the wait is over.
+/// A thread prefetches at most this many bytes, which its L2 holds beside a stage's scratch memory.
 constexpr Index kMostAhead = Index{256} << 10;
+/// It checks whether its wait is over each time that it has prefetched this many.
 constexpr Index kBetweenLooks = 1024;
 
 void wait_for_team() {
 #pragma omp barrier
 }
 
-/// One thread's part of `run_on_threads`. OpenMP may have given fewer threads than it was asked
-/// for.
+/// Runs one thread's part of `run_on_threads`. OpenMP may have given fewer threads than it was
+/// asked for.
 void run_share(int threads, ThreadBody body, ThreadBody then) {
   const auto share = [threads](ThreadBody each) {
     for (int thread = omp_get_thread_num(); thread < threads; thread += omp_get_num_threads())
@@ -41,7 +41,7 @@ class Team {
 
   [[nodiscard]] int threads() const { return threads_; }
 
-  /// On every thread but the first, until that dismisses them.
+  /// This runs on every thread but the first, until the first dismisses them.
   void serve(int thread) {
     for (Index stage = 1;; ++stage) {
       wait_for_team();
@@ -93,7 +93,7 @@ class Team {
   }
 
   int threads_;
-  std::span<const Upcoming> weights_;  ///< That are still to come
+  std::span<const Upcoming> weights_;  ///< Those that are still to be read
   ThreadBody body_;
   ThreadBody then_;
   Upcoming next_;
@@ -101,7 +101,7 @@ class Team {
   alignas(kCacheLine) std::atomic<Index> finished_{0};
 };
 
-/// Set only while this thread is within `hold_openmp`.
+/// This is set only while the thread is within `hold_openmp`.
 thread_local Team* held = nullptr;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
 
 }  // namespace

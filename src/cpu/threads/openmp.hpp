@@ -1,4 +1,4 @@
-// What team.hpp does without an executor. A build without OpenMP has `no_openmp.cpp` in its place.
+// These implement team.hpp without an executor. A build without OpenMP uses `no_openmp.cpp`.
 #pragma once
 
 #include "cpu/threads/team.hpp"

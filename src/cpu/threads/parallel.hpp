@@ -1,4 +1,4 @@
-// Sharing work among the threads of team.hpp.
+// These share work among the threads of team.hpp.
 #pragma once
 
 #include <atomic>
@@ -9,8 +9,9 @@
 
 namespace latenta::cpu {
 
-/// All threads or one: a team of any other size would make OpenMP end and restart threads.
-/// `work` counts multiply-adds or bytes; below 2^17, waking the team costs more than it saves.
+/// Returns all threads or one, because a team of any other size would make OpenMP end and restart
+/// threads. `work` counts multiply-adds or bytes. Below 2^17, waking the team costs more than it
+/// saves.
 inline int threads_for(double work, int threads) { return work < (1 << 17) ? 1 : threads; }
 
 /// Runs body(thread) for each thread number below `threads`. No call may wait for another.
@@ -20,7 +21,7 @@ void parallel(int threads, const Function& body) {
   run_on_threads(threads, ThreadBody::of(body));
 }
 
-/// The same, and after all of those calls, then(thread) likewise.
+/// Does the same, and after all of those calls, runs then(thread) likewise.
 template <typename First, typename Second>
 void parallel(int threads, const First& body, const Second& then) {
   if (threads > 1) return run_on_threads(threads, ThreadBody::of(body), ThreadBody::of(then));
@@ -54,9 +55,9 @@ class alignas(64) Tickets {
   std::atomic<Index> next_{0};
 };
 
-/// Gives each thread an even stretch of tasks, the same at every call: it then reads weights in
-/// order, and those that it touched first, which lie on its NUMA node. Any thread may take from any
-/// share.
+/// Gives each thread an even stretch of tasks, which is the same at every call. The thread then
+/// reads weights in order, and reads those that it touched first, which are stored on its NUMA
+/// node. Any thread may take from any share.
 class TaskShares {
  public:
   struct alignas(64) Cursor {

@@ -5,7 +5,7 @@
 namespace latenta::cpu {
 namespace {
 
-/// Set only while this thread is within an operator whose context has an executor.
+/// This is set only while the thread is within an operator whose context has an executor.
 // NOLINTNEXTLINE(cppcoreguidelines-avoid-non-const-global-variables)
 thread_local const Executor* executor = nullptr;
 

@@ -33,10 +33,11 @@ struct Upcoming {
   Index bytes = 0;
 };
 
-/// Of a matrix [outputs, inputs] that is cut into runs of so many rows, of which `used` are read.
+/// Describes a matrix [outputs, inputs] that is cut into equal runs of rows, of each of which
+/// `used` are read.
 Upcoming upcoming(const TensorView& matrix, Index rows, Range used);
 
-/// The threads of a call that states no number; 0 in a build without OpenMP.
+/// Returns the threads of a call that states no number, or 0 in a build without OpenMP.
 int openmp_threads();
 
 /// While the result lives, this thread's calls of `run_on_threads` go to the context's executor.
