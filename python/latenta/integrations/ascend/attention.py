@@ -20,8 +20,16 @@ from latenta._core.arguments import (
     shape_of,
 )
 from latenta.backends.dispatch import ENTRIES
-from latenta.integrations.ascend.attention_operands import Given, first_rows, operands_of
-from latenta.integrations.ascend.layouts import LAYOUTS, OP, Sizes, as_bsnd, value_width
+from latenta.integrations.ascend.attention_operands import Given, operands_of
+from latenta.integrations.ascend.layouts import (
+    LAYOUTS,
+    OP,
+    Sizes,
+    as_bsnd,
+    first_rows,
+    sizes_of,
+    value_width,
+)
 
 # The operators' names for the arguments
 _NAMES = {
@@ -170,7 +178,7 @@ def _attend(given: Given, has_lse: bool, out: Sequence[Any] | None) -> tuple[Ten
     if not is_view:
         whole.copy_(values.view(whole.shape))
     elif count < batch * rows:
-        whole[0, count:] = 0
+        whole[count:] = 0
         lse = pad(lse, (0, 0, 0, rows - count), value=math.inf)
     if has_lse:
         lse = lse[..., None] if "T" in layout else lse.view(batch, rows, heads, 1).transpose(1, 2)
@@ -242,7 +250,7 @@ def unwritten_results(
     heads = given.get("num_heads", 1)
     key_heads = given.get("num_key_value_heads") or heads
     width = value_width(value, layout, key_heads, given.get("block_table") is not None)
-    batch, rows = as_bsnd("query", query, layout, heads).shape[:2]
+    batch, rows = sizes_of(as_bsnd("query", query, layout, heads))[:2]
     sizes = Sizes(batch, rows, heads, width)
     return _results(query, sizes, layout, out_layout, given.get("softmax_lse_flag", False), None)
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from latenta._core.arguments import (
@@ -20,7 +19,15 @@ from latenta._core.arguments import (
 from latenta.backends.flattening import unchecked
 from latenta.cache.paged import LatentCache
 from latenta.integrations.ascend import masks
-from latenta.integrations.ascend.layouts import LAYOUTS, OP, Sizes, as_bsnd, as_pages
+from latenta.integrations.ascend.layouts import (
+    LAYOUTS,
+    OP,
+    Sizes,
+    as_bsnd,
+    as_pages,
+    first_rows,
+    sizes_of,
+)
 from latenta.integrations.ascend.masks import Lengths
 
 
@@ -54,17 +61,13 @@ class Operands(NamedTuple):
     rows: int  # That belong to a sequence
 
 
-def first_rows(x: Tensor, count: int) -> Tensor:
-    """Of [B, S, N, D], as [count, N, D]. That is a copy unless the rows are evenly spaced."""
-    return x.flatten(0, 1)[:count]
-
-
 def operands_of(given: Given) -> Operands:
     layout = _check(given)
     q = as_bsnd("query", given.query, layout, given.num_heads)
     k, v, rope = _keys(given, layout)
-    lengths = _lengths(given, layout, q.shape[:2], k)
-    count, sizes = sum(lengths.rows), Sizes._make((*q.shape[:3], v.shape[3]))
+    sizes = Sizes(*sizes_of(q)[:3], v.shape[-1])
+    lengths = _lengths(given, layout, sizes, k.shape[-3])
+    count = sum(lengths.rows)
     mode, mask = given.sparse_mode, given.atten_mask
     if sizes.S == 1 and rope is None and "T" not in layout:
         # Ascend decodes these with another kernel, which knows only a full mask.
@@ -74,7 +77,7 @@ def operands_of(given: Given) -> Operands:
     named |= {"scale": given.scale, "round_probabilities": given.round_probabilities}
     if given.query_rope is not None:
         q_rope = as_bsnd("query_rope", given.query_rope, layout, sizes.N)
-        shape_of(OP, "query_rope", q_rope, "B, S, N, R", *sizes[:3])
+        _require_rows_of("query_rope", q_rope, q)
         named["q_rope"] = first_rows(q_rope, count)
     op, keys = _operator(given, lengths, k, v, rope, "T" in layout)
     named["q_latent" if op == "mla_decode" else "q"] = first_rows(q, count)
@@ -100,6 +103,10 @@ def _check(given: Given) -> str:
     return LAYOUTS[given.input_layout][0]
 
 
+def _require_rows_of(name: str, x: Tensor, like: Tensor) -> None:
+    shape_of(OP, name, x, "B, S, N, D" if like.dim() == 4 else "S, N, D", *like.shape[:-1])
+
+
 def _keys(given: Given, layout: str) -> tuple[Tensor, Tensor, Tensor | None]:
     """Keys, values and rope, as [B or pages, rows, N, D]."""
     heads = given.num_key_value_heads or given.num_heads
@@ -111,21 +118,23 @@ def _keys(given: Given, layout: str) -> tuple[Tensor, Tensor, Tensor | None]:
             raise ValueError(f"{OP}: {name} must be in the NZ layout exactly when key is")
         return as_pages(name, x, heads, given.block_size)
 
-    k, v = view("key", given.key), view("value", given.value)
+    k = view("key", given.key)
+    is_shared = given.value is given.key or given.key.is_set_to(given.value)
+    v = k if is_shared else view("value", given.value)
     rope = None if given.key_rope is None else view("key_rope", given.key_rope)
     for name, x in (("value", v), ("key_rope", rope)):
         if x is not None:
-            shape_of(OP, name, x, "B, S, N, D", *k.shape[:3])
+            _require_rows_of(name, x, k)
     return k, v, rope
 
 
-def _lengths(given: Given, layout: str, shape: torch.Size, k: Tensor) -> Lengths:
-    (batch, each), name, listed = shape, "actual_seq_lengths", given.actual_seq_lengths
+def _lengths(given: Given, layout: str, sizes: Sizes, room: int) -> Lengths:
+    (batch, each), name, listed = sizes[:2], "actual_seq_lengths", given.actual_seq_lengths
     rows = queries = masks.from_sums(name, listed, each) if "T" in layout else [each] * batch
     if "T" not in layout and listed is not None and (each != 1 or given.query_rope is not None):
         queries = masks.for_each(name, listed, batch, each)
 
-    count, room, name, listed = len(rows), k.shape[1], f"{name}_kv", given.actual_seq_lengths_kv
+    count, name, listed = len(rows), f"{name}_kv", given.actual_seq_lengths_kv
     if given.block_table is not None:
         tables, columns = shape_of(OP, "block_table", given.block_table, "B, pages")
         if tables < count:
@@ -142,26 +151,27 @@ def _operator(
     given: Given, lengths: Lengths, k: Tensor, v: Tensor, rope: Tensor | None, is_packed: bool
 ) -> tuple[str, dict[str, Any]]:
     """The one that reads such keys, and its arguments for them."""
-    counts = torch.tensor(lengths.keys, dtype=torch.int64, device=k.device)
-    named: dict[str, Any] = {"cu_seqlens_q": masks.offsets_of(lengths.rows, k.device)}
-    parts = {"key": k, "value": v} | ({} if rope is None else {"key_rope": rope})
-
-    def views(*names: str) -> dict[str, Any]:
-        return named | dict(zip(names, parts.values(), strict=False))
-
-    if given.block_table is None:
+    table, device, nz = given.block_table, k.device, given.key.dim() == 5
+    named: dict[str, Any] = {"cu_seqlens_q": None}
+    if table is None or any(count != 1 for count in lengths.rows):
+        named["cu_seqlens_q"] = masks.offsets_of(lengths.rows, device)
+    if table is None:
+        count = sum(lengths.keys)
         if is_packed:
-            parts = {name: x[0, : sum(lengths.keys)] for name, x in parts.items()}
-            named["cu_seqlens_k"] = masks.offsets_of(lengths.keys, k.device)
+            named["cu_seqlens_k"] = masks.offsets_of(lengths.keys, device)
         else:
-            parts, named["k_lens"] = {name: x.transpose(1, 2) for name, x in parts.items()}, counts
-        return "varlen_attention", views("k", "v", "k_rope")
+            named["k_lens"] = masks.tensor_of(lengths.keys, device)
+        for name, x in (("k", k), ("v", v), ("k_rope", rope)):
+            if x is not None and is_packed:
+                named[name] = first_rows(x, count)
+            elif x is not None:
+                named[name] = (x if x.dim() == 4 else x[None]).transpose(1, 2)
+        return "varlen_attention", named
 
-    nz, table = given.key.dim() == 5, given.block_table[: len(counts)]
-    named |= {"block_table": table, "seq_lens": counts}
-    if all(count == 1 for count in lengths.rows):
-        named["cu_seqlens_q"] = None
-    if rope is None or k.shape[2] != 1 or not given.key.is_set_to(given.value):
-        return "paged_attention", views("k_cache", "v_cache", "rope_cache") | {"nz": nz}
-    cache = unchecked(LatentCache, latent=k[:, :, 0], rope=rope[:, :, 0], nz=nz)
+    count = len(lengths.keys)
+    named["block_table"] = table if table.shape[0] == count else table[:count]
+    named["seq_lens"] = masks.tensor_of(lengths.keys, device)
+    if rope is None or k.shape[2] != 1 or v is not k:
+        return "paged_attention", named | {"k_cache": k, "v_cache": v, "rope_cache": rope, "nz": nz}
+    cache = unchecked(LatentCache, latent=k.squeeze(2), rope=rope.squeeze(2), nz=nz)
     return "mla_decode", named | {"cache": cache}

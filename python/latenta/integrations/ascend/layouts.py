@@ -40,6 +40,7 @@ class Sizes(NamedTuple):
 
 
 def as_bsnd(name: str, x: Tensor, layout: str, heads: int) -> Tensor:
+    """A layout without B gives [S, N, D], as each view costs several microseconds."""
     shape = shape_of(OP, name, x, _AXES[layout])
     if layout == "BSH":
         if shape[2] % heads:
@@ -53,13 +54,24 @@ def as_bsnd(name: str, x: Tensor, layout: str, heads: int) -> Tensor:
             f"{OP}: {name} must have the {heads} heads that num_heads and num_key_value_heads give "
             f"it in {layout}, got {found} in {list(shape)}"
         )
-    if layout == "BSND":
+    if layout in ("BSND", "TND"):
         return x
     if layout == "BNSD":
         return x.transpose(1, 2)
     if layout == "NBSD":
         return x.permute(1, 2, 0, 3)
-    return (x if layout == "TND" else x.transpose(0, 1))[None]
+    return x.transpose(0, 1)
+
+
+def sizes_of(x: Tensor) -> Sizes:
+    """Takes a result of `as_bsnd`."""
+    return Sizes._make((1, *x.shape)[-4:])
+
+
+def first_rows(x: Tensor, count: int) -> Tensor:
+    """Returns [count, N, D] of such a result. That is a copy unless the rows are evenly spaced."""
+    rows = x.flatten(0, 1) if x.dim() == 4 else x
+    return rows if rows.shape[0] == count else rows[:count]
 
 
 def as_pages(name: str, x: Tensor, heads: int, page_size: int) -> Tensor:

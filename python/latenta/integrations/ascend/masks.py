@@ -1,5 +1,6 @@
 """torch_npu's lengths and sparse modes, as latenta's options."""
 
+from array import array
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -48,8 +49,14 @@ def for_each(name: str, given: Sequence[int] | None, count: int, most: int) -> l
     return lengths
 
 
+def tensor_of(counts: list[int], device: torch.device) -> Tensor:
+    if device.type == "cpu" and counts:  # This takes a quarter of the time of `torch.tensor`.
+        return torch.frombuffer(array("q", counts), dtype=torch.int64)
+    return torch.tensor(counts, dtype=torch.int64, device=device)
+
+
 def offsets_of(counts: list[int], device: torch.device) -> Tensor:
-    return torch.tensor([0, *accumulate(counts)], device=device)
+    return tensor_of([0, *accumulate(counts)], device)
 
 
 def options_for(
