@@ -18,19 +18,19 @@ def _dense(x: Tensor) -> Tensor:
 
 
 class Place(NamedTuple):
-    """The codes or the scales of one part of some rows are the integers `pages[index]`."""
+    """The codes or the scales of one part of some rows are the integers `pages[at]`."""
 
     pages: Tensor
-    index: tuple[Tensor, Tensor]
-    row_axes: int  # The axes of `pages[index]` that count rows
+    at: tuple[Tensor, Tensor]
+    row_axes: int  # The axes of `pages[at]` that count rows
 
     def read(self) -> Tensor:
-        return self.pages[self.index].flatten(self.row_axes)
+        return self.pages[self.at].flatten(self.row_axes)
 
     def write(self, stored: Tensor, only_if: Tensor | None = None) -> None:
-        old = self.pages[self.index]
+        old = self.pages[self.at]
         new = _dense(stored).view(old.dtype).view(old.shape)
-        self.pages[self.index] = new if only_if is None else new.where(only_if, old)
+        self.pages[self.at] = new if only_if is None else new.where(only_if, old)
 
 
 def places_of(
