@@ -32,6 +32,9 @@ void define_operators(nb::module_& module) {
   bind(module, "index_scores", index_scores);
   bind(module, "topk_indices", topk_indices);
   bind(module, "compress", compress);
+  // This is no operator of its own. The Triton back end checks its attention kernel against it.
+  bind(module, "attention", attention);
+  module.attr("operators").attr("remove")("attention");
 }
 
 }  // namespace latenta::bindings

@@ -8,6 +8,8 @@ set(LATENTA_CUDA_SOURCES
   attention/attention_general.cu
   attention/attention_merge.cu
   attention/attention_plan.cu
+  attention/head_tiles.cu
+  attention/latent_tiles.cu
   error_flag.cpp
   first_use.cpp
   gpu.cpp
@@ -19,7 +21,6 @@ set(LATENTA_CUDA_SOURCES
   ops/cache.cu
   ops/compressed.cu
   ops/index_scores.cu
-  ops/latent_attention.cu
   ops/layer.cu
   ops/merge_states.cu
   ops/mla_preprocess.cu
@@ -28,7 +29,6 @@ set(LATENTA_CUDA_SOURCES
   ops/project.cu
   ops/table.cpp
   ops/topk_indices.cu
-  ops/varlen_attention.cu
   script.cpp
   trial_memory.cpp)
 list(TRANSFORM LATENTA_CUDA_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)

@@ -13,6 +13,7 @@ add_library(latenta STATIC
   format/cache.cpp
   format/check.cpp
   format/entries.cpp
+  format/key_set.cpp
   format/row_format.cpp
   layer/compressed/check.cpp
   layer/compressed/run.cpp
@@ -23,8 +24,10 @@ add_library(latenta STATIC
   layer/mla/prepare.cpp
   layer/mla/rotate.cpp
   layer/mla/run.cpp
+  ops/attention.cpp
   ops/bmm_transpose.cpp
   ops/cache.cpp
+  ops/checks/attention.cpp
   ops/checks/cache_pool.cpp
   ops/checks/check.cpp
   ops/checks/host_indices.cpp
@@ -32,16 +35,11 @@ add_library(latenta STATIC
   ops/compress.cpp
   ops/index_scores.cpp
   ops/merge_states.cpp
-  ops/mla_decode.cpp
   ops/mla_preprocess.cpp
   ops/mrope.cpp
   ops/pack_weight.cpp
-  ops/paged_attention.cpp
   ops/project.cpp
-  ops/segments.cpp
-  ops/sparse_mla.cpp
   ops/topk_indices.cpp
-  ops/varlen_attention.cpp
   samples/attention.cpp
   samples/layers.cpp
   samples/products.cpp
@@ -138,6 +136,7 @@ function(latenta_add_isa name supported)
     cpu/attention/attention.cpp
     cpu/attention/attention_block.cpp
     cpu/attention/integer_products.cpp
+    cpu/attention/key_sources.cpp
     cpu/attention/online_softmax.cpp
     cpu/attention/scorers.cpp
     cpu/attention/tile_reader.cpp
@@ -152,24 +151,21 @@ function(latenta_add_isa name supported)
     cpu/matmul/matrix_unit.cpp
     cpu/matmul/microkernel.cpp
     cpu/matmul/panels.cpp
+    cpu/ops/attention.cpp
     cpu/ops/bmm_transpose.cpp
     cpu/ops/cache.cpp
     cpu/ops/compressed.cpp
     cpu/ops/index_scores.cpp
     cpu/ops/layer.cpp
     cpu/ops/merge_states.cpp
-    cpu/ops/mla_decode.cpp
     cpu/ops/mla_preprocess.cpp
     cpu/ops/mrope.cpp
     cpu/ops/norm_rope.cpp
-    cpu/ops/paged_attention.cpp
     cpu/ops/probes.cpp
     cpu/ops/project.cpp
     cpu/ops/selection.cpp
-    cpu/ops/sparse_mla.cpp
     cpu/ops/table.cpp
-    cpu/ops/topk_indices.cpp
-    cpu/ops/varlen_attention.cpp)
+    cpu/ops/topk_indices.cpp)
   target_include_directories(latenta_${name} PRIVATE . ${PROJECT_SOURCE_DIR}/include)
   target_compile_definitions(latenta_${name} PRIVATE
     LATENTA_ISA=${name} LATENTA_ISA_NAME="${name}" ${${name}_macros})

@@ -81,7 +81,7 @@ struct CompressedCaches {
 struct CompressedLayer {
   CompressedWeights weights{};
   CompressedCaches caches{};
-  bool round_probabilities = false;  ///< As in MlaDecodeArgs
+  bool round_probabilities = false;  ///< As in AttentionArgs
   bool batch_invariant = false;      ///< Likewise
 };
 

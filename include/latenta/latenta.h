@@ -30,7 +30,7 @@ extern "C" {
 // NOLINTBEGIN(modernize-use-using, performance-enum-size, readability-identifier-naming)
 
 /// A checksum of this header's declarations. Pass it to each `_init` function.
-#define LATENTA_ABI 0x46AE2D61U
+#define LATENTA_ABI 0x9D9E9206U
 
 /// The value of an optional int64_t or float that is absent.
 #define LATENTA_NONE (-0x7FFFFFFFFFFFFFFFLL - 1)
@@ -408,7 +408,7 @@ typedef struct latenta_merge_states_args {
   latenta_tensor out;
   /// Result [T, H], float32; may be one of `lses`
   latenta_tensor lse;
-  /// [H], float32; as in latenta_mla_decode_args. Optional.
+  /// [H], float32; as in latenta_attention_args. Optional.
   latenta_tensor sink;
 } latenta_merge_states_args;
 latenta_status latenta_merge_states_args_init(latenta_merge_states_args* target, uint32_t abi);
@@ -423,61 +423,6 @@ latenta_status latenta_merge_states(const latenta_merge_states_args* args,
                                     const latenta_context* context);
 latenta_status latenta_merge_states_workspace_size(const latenta_merge_states_args* args,
                                                    const latenta_context* context, size_t* bytes);
-
-/// Hkv divides H. Members without a comment mean what they do in latenta_mla_decode_args.
-typedef struct latenta_paged_attention_args {
-  uint32_t stamp;
-  /// [T, H, Dk]
-  latenta_tensor q;
-  /// [pages, page_size, Hkv, Dk], in q's dtype
-  latenta_tensor k_cache;
-  /// [pages, page_size, Hkv, Dv]
-  latenta_tensor v_cache;
-  latenta_tensor block_table;
-  latenta_tensor seq_lens;
-  /// Optional.
-  latenta_tensor cu_seqlens_q;
-  /// [T, H, R]: further channels of q, kept apart. Optional.
-  latenta_tensor q_rope;
-  /// [pages, page_size, Hkv or 1, R]. Optional.
-  latenta_tensor rope_cache;
-  /// Each head's part of a page is dense, and laid out as a page of a latenta_latent_cache with
-  /// `nz`.
-  bool nz;
-  /// Required
-  float scale;
-  /// Default: true.
-  bool causal;
-  bool round_probabilities;
-  bool batch_invariant;
-  /// Result [T, H, Dv], any value dtype
-  latenta_tensor out;
-  /// Result [T, H], float32, natural log
-  latenta_tensor lse;
-  /// Optional.
-  latenta_tensor visible;
-  /// Optional.
-  latenta_tensor sink;
-  /// Default: LATENTA_NONE.
-  int64_t window;
-  /// Optional.
-  latenta_tensor first_visible;
-  /// Optional.
-  latenta_tensor hide;
-} latenta_paged_attention_args;
-latenta_status latenta_paged_attention_args_init(latenta_paged_attention_args* target,
-                                                 uint32_t abi);
-
-/// out = softmax(scale * (q . k + q_rope . rope)) . v, over paged keys and values that groups of
-/// heads share.
-///
-/// A row that sees no key is (0, -inf). Fails for a length that the block table cannot hold and for
-/// a page outside the cache.
-latenta_status latenta_paged_attention(const latenta_paged_attention_args* args,
-                                       const latenta_context* context);
-latenta_status latenta_paged_attention_workspace_size(const latenta_paged_attention_args* args,
-                                                      const latenta_context* context,
-                                                      size_t* bytes);
 
 /// Rows and columns of an fp8 weight that share a scale.
 #define LATENTA_WEIGHT_BLOCK (128)
@@ -569,60 +514,333 @@ latenta_status latenta_topk_indices(const latenta_topk_indices_args* args,
 latenta_status latenta_topk_indices_workspace_size(const latenta_topk_indices_args* args,
                                                    const latenta_context* context, size_t* bytes);
 
-/// Keys and values are packed, [Tk, Hkv, D] with `cu_seqlens_k`, or padded, [B, Hkv, S, D] with
-/// `k_lens`. Hkv divides H.
-typedef struct latenta_varlen_attention_args {
+// One attention call, and four wrappers that fill it in for the usual kinds of keys.
+
+/// A set of keys and values, with a way to name its rows and a mask of its own.
+///
+/// The keys are `cache` or `k`. The values are `value_cache` or `v`; without either, the keys are
+/// also the values. A cache that has separate values holds Hkv heads side by side in each row.
+/// Otherwise it has one head, as in MLA. Hkv divides H.
+///
+/// Exactly one of these names the rows. It also gives the shape of `k`, `v` and `k_rope`:
+///
+///   block_table    pages    [pages, page_size, Hkv, D]
+///   indices        slots    [pages, page_size, Hkv, D]
+///   cu_seqlens_k   packed   [Tk, Hkv, D]; in a cache, key j is slot j
+///   k_lens         padded   [B, Hkv, S, D]; in a cache, each sequence has S = slots / B slots
+///
+/// With `indices`, each token is a sequence, and masks count the places in its list.
+typedef struct latenta_segment {
   uint32_t stamp;
-  /// [T, H, Dk]
-  latenta_tensor q;
-  /// D = Dk
-  latenta_tensor k;
-  /// D = Dv
-  latenta_tensor v;
-  /// [B + 1], from 0 to T
+  latenta_latent_cache cache;
+  /// [T, k] slots. A negative one is none, and a repeated one counts again. Optional.
+  latenta_tensor indices;
+  /// [T]; a row's later indices are never read. Optional.
+  latenta_tensor counts;
+  /// [B, pages]; entries past a length are never read. Optional.
+  latenta_tensor block_table;
+  /// [B], the new tokens included. Optional.
+  latenta_tensor seq_lens;
+  /// [B + 1]; without it, each sequence has one query. Optional.
   latenta_tensor cu_seqlens_q;
-  /// Packed: [B + 1], from 0 to Tk. Optional.
-  latenta_tensor cu_seqlens_k;
-  /// Padded: [B] keys in each sequence. Optional.
-  latenta_tensor k_lens;
-  /// Padded: [B] place of the first key; default 0. Optional.
-  latenta_tensor k_starts;
-  /// [T, H, R]: further channels of q, kept apart. Optional.
-  latenta_tensor q_rope;
-  /// Like k, with D = R, and Hkv heads or one for all. Optional.
-  latenta_tensor k_rope;
-  /// Required
-  float scale;
   /// Query i of Lq sees key j of Lk when j <= i + Lk - Lq. Default: true.
   bool causal;
-  /// Lets a kernel round probabilities to the inputs' 16 bits where that is faster. An output may
-  /// then be off by a further 2^-8 * (sum(p * |value|) + |out|), which shows if values cancel.
-  bool round_probabilities;
-  /// On a GPU, gives a row the same bits whatever its batch mates, as the CPU always does.
-  bool batch_invariant;
-  /// Result [T, H, Dv], any value dtype
-  latenta_tensor out;
-  /// Result [T, H], float32, natural log
-  latenta_tensor lse;
-  /// [T]. Query t sees no more than the first `visible[t]` keys of its sequence. Optional.
-  latenta_tensor visible;
-  /// [H], float32: a further score, whose value is zero. It shrinks `out`, and is not in `lse`.
-  /// Optional.
-  latenta_tensor sink;
   /// Of the keys that a query would see, it sees only the newest so many. Default: LATENTA_NONE.
   int64_t window;
+  /// [T]. Query t sees no more than the first `visible[t]` keys of its sequence. Optional.
+  latenta_tensor visible;
   /// [T]. Query t sees none of the first `first_visible[t]` keys of its sequence. Optional.
   latenta_tensor first_visible;
   /// [B or 1, Lq, Lk] or larger; LATENTA_DTYPE_BOOL, LATENTA_DTYPE_INT8 or LATENTA_DTYPE_UINT8.
   /// Where it is not zero, query i of a sequence does not see its key j. Optional.
   latenta_tensor hide;
+  /// [B + 1], from 0 to Tk. Optional.
+  latenta_tensor cu_seqlens_k;
+  /// [B], the number of keys in each sequence. Optional.
+  latenta_tensor k_lens;
+  /// [B], the place of each first key; 0 by default. Optional.
+  latenta_tensor k_starts;
+  /// Its latent holds the values. Optional.
+  const latenta_latent_cache* value_cache;
+  /// A value dtype, LATENTA_DTYPE_FLOAT8_E4M3 or LATENTA_DTYPE_INT8. Optional.
+  latenta_tensor k;
+  /// Likewise. Optional.
+  latenta_tensor v;
+  /// More channels of `k`, with Hkv heads or one. Optional.
+  latenta_tensor k_rope;
+  /// An 8-bit `k` stands for itself times this. It is float32, and broadcasts to the leading axes
+  /// of `k` and a last axis of groups, which split a head's channels evenly. Optional.
+  latenta_tensor k_scale;
+  /// The same for `v`. Optional.
+  latenta_tensor v_scale;
+  /// In `k`, `v` and `k_rope`, each head's part of a page is dense and has a cache's NZ layout.
+  bool nz;
+} latenta_segment;
+latenta_status latenta_segment_init(latenta_segment* target, uint32_t abi);
+
+typedef struct latenta_attention_args {
+  uint32_t stamp;
+  /// [T, H, Dk], in the keys' dtype or in float32
+  latenta_tensor q;
+  /// [T, H, R]: more channels of `q`. Optional.
+  latenta_tensor q_rope;
+  /// [T, H], float32. `q` is then LATENTA_DTYPE_INT8, and stands for itself times this. Optional.
+  latenta_tensor q_scale;
+  /// One or more, each in any format
+  struct {
+    const latenta_segment* items;
+    int64_t count;
+  } segments;
+  /// Required
+  float scale;
+  /// [H], float32: a further score, whose value is zero. It shrinks `out`, and is not in `lse`.
+  /// Optional.
+  latenta_tensor sink;
+  /// Lets a kernel round probabilities to the inputs' 16 bits where that is faster. An output may
+  /// then be off by a further 2^-8 * (sum(p * |value|) + |out|), which shows if values cancel.
+  bool round_probabilities;
+  /// Needs int8 keys or values. Where their groups are multiples of 128, it lets a CPU round `q`
+  /// and the probabilities to int8 too, which is faster and adds an error like the cache's own.
+  bool integer_products;
+  /// On a GPU, gives a row the same bits whatever its batch mates, as the CPU always does.
+  bool batch_invariant;
+  /// Result [T, H, Dv], any value dtype
+  latenta_tensor out;
+  /// Result [T, H], float32, natural log. Optional.
+  latenta_tensor lse;
+  /// Result [T, H], float32; without the sink. Optional.
+  latenta_tensor max_logits;
+} latenta_attention_args;
+latenta_status latenta_attention_args_init(latenta_attention_args* target, uint32_t abi);
+
+/// Computes one softmax over the keys of all segments:
+///
+///   score[t,h,j] = scale * (q[t,h] . k[j] + q_rope[t,h] . rope[j])
+///   out = softmax(score) . v
+///
+/// A row that sees no key is (0, -inf). Fails for a length, a page or a slot that the tensors do
+/// not hold.
+latenta_status latenta_attention(const latenta_attention_args* args,
+                                 const latenta_context* context);
+latenta_status latenta_attention_workspace_size(const latenta_attention_args* args,
+                                                const latenta_context* context, size_t* bytes);
+
+// Each wrapper's members make the first latenta_segment and the latenta_attention_args, and mean
+// what they do there. `segments` are further ones. An `lse` that is left as {} is not computed.
+
+/// Attention in the latent space, over a paged cache.
+typedef struct latenta_mla_decode_args {
+  uint32_t stamp;
+  /// [T, H, C]
+  latenta_tensor q_latent;
+  /// [T, H, R]
+  latenta_tensor q_rope;
+  latenta_latent_cache cache;
+  latenta_tensor block_table;
+  latenta_tensor seq_lens;
+  /// Optional.
+  latenta_tensor cu_seqlens_q;
+  float scale;
+  /// Default: true.
+  bool causal;
+  bool round_probabilities;
+  bool batch_invariant;
+  /// Result [T, H, C]
+  latenta_tensor out;
+  latenta_tensor lse;
+  /// Optional.
+  latenta_tensor visible;
+  bool integer_products;
+  /// Optional.
+  latenta_tensor sink;
+  /// Default: LATENTA_NONE.
+  int64_t window;
+  struct {
+    const latenta_segment* items;
+    int64_t count;
+  } segments;
+  /// Optional.
+  latenta_tensor first_visible;
+  /// Optional.
+  latenta_tensor hide;
+  /// Optional.
+  latenta_tensor q_scale;
+  /// Optional.
+  latenta_tensor max_logits;
+} latenta_mla_decode_args;
+latenta_status latenta_mla_decode_args_init(latenta_mla_decode_args* target, uint32_t abi);
+
+latenta_status latenta_mla_decode(const latenta_mla_decode_args* args,
+                                  const latenta_context* context);
+latenta_status latenta_mla_decode_workspace_size(const latenta_mla_decode_args* args,
+                                                 const latenta_context* context, size_t* bytes);
+
+/// Attention in the latent space, over each token's own slots.
+typedef struct latenta_sparse_mla_args {
+  uint32_t stamp;
+  /// [T, H, C]
+  latenta_tensor q_latent;
+  /// [T, H, R]
+  latenta_tensor q_rope;
+  latenta_latent_cache cache;
+  latenta_tensor indices;
+  /// Optional.
+  latenta_tensor counts;
+  /// Optional.
+  latenta_tensor sink;
+  float scale;
+  bool round_probabilities;
+  bool batch_invariant;
+  /// Result [T, H, C]
+  latenta_tensor out;
+  latenta_tensor lse;
+  /// Optional.
+  latenta_tensor max_logits;
+  bool integer_products;
+  struct {
+    const latenta_segment* items;
+    int64_t count;
+  } segments;
+  /// Optional.
+  latenta_tensor visible;
+  /// Optional.
+  latenta_tensor first_visible;
+  /// [T or 1, 1, k]. Optional.
+  latenta_tensor hide;
+  /// Default: LATENTA_NONE.
+  int64_t window;
+  /// Optional.
+  latenta_tensor q_scale;
+} latenta_sparse_mla_args;
+latenta_status latenta_sparse_mla_args_init(latenta_sparse_mla_args* target, uint32_t abi);
+
+latenta_status latenta_sparse_mla(const latenta_sparse_mla_args* args,
+                                  const latenta_context* context);
+latenta_status latenta_sparse_mla_workspace_size(const latenta_sparse_mla_args* args,
+                                                 const latenta_context* context, size_t* bytes);
+
+/// Attention over paged keys and values that groups of heads share.
+typedef struct latenta_paged_attention_args {
+  uint32_t stamp;
+  /// [T, H, Dk]
+  latenta_tensor q;
+  /// [pages, page_size, Hkv, Dk]
+  latenta_tensor k_cache;
+  /// [pages, page_size, Hkv, Dv]
+  latenta_tensor v_cache;
+  latenta_tensor block_table;
+  latenta_tensor seq_lens;
+  /// Optional.
+  latenta_tensor cu_seqlens_q;
+  /// Optional.
+  latenta_tensor q_rope;
+  /// [pages, page_size, Hkv or 1, R]. Optional.
+  latenta_tensor rope_cache;
+  bool nz;
+  float scale;
+  /// Default: true.
+  bool causal;
+  bool round_probabilities;
+  bool batch_invariant;
+  /// Result [T, H, Dv]
+  latenta_tensor out;
+  latenta_tensor lse;
+  /// Optional.
+  latenta_tensor visible;
+  /// Optional.
+  latenta_tensor sink;
+  /// Default: LATENTA_NONE.
+  int64_t window;
+  /// Optional.
+  latenta_tensor first_visible;
+  /// Optional.
+  latenta_tensor hide;
+  /// Optional.
+  latenta_tensor k_scale;
+  /// Optional.
+  latenta_tensor v_scale;
+  /// In place of `k_cache` and `rope_cache`. Optional.
+  const latenta_latent_cache* key_cache;
+  /// In place of `v_cache`. Optional.
+  const latenta_latent_cache* value_cache;
+  struct {
+    const latenta_segment* items;
+    int64_t count;
+  } segments;
+  /// Optional.
+  latenta_tensor q_scale;
+  bool integer_products;
+  /// Optional.
+  latenta_tensor max_logits;
+} latenta_paged_attention_args;
+latenta_status latenta_paged_attention_args_init(latenta_paged_attention_args* target,
+                                                 uint32_t abi);
+
+latenta_status latenta_paged_attention(const latenta_paged_attention_args* args,
+                                       const latenta_context* context);
+latenta_status latenta_paged_attention_workspace_size(const latenta_paged_attention_args* args,
+                                                      const latenta_context* context,
+                                                      size_t* bytes);
+
+/// Attention within each sequence of a batch, over packed or padded keys and values.
+typedef struct latenta_varlen_attention_args {
+  uint32_t stamp;
+  /// [T, H, Dk]
+  latenta_tensor q;
+  /// [Tk, Hkv, Dk] with `cu_seqlens_k`, or [B, Hkv, S, Dk] with `k_lens`
+  latenta_tensor k;
+  /// Like `k`, with Dv channels
+  latenta_tensor v;
+  latenta_tensor cu_seqlens_q;
+  /// Optional.
+  latenta_tensor cu_seqlens_k;
+  /// Optional.
+  latenta_tensor k_lens;
+  /// Optional.
+  latenta_tensor k_starts;
+  /// Optional.
+  latenta_tensor q_rope;
+  /// Optional.
+  latenta_tensor k_rope;
+  float scale;
+  /// Default: true.
+  bool causal;
+  bool round_probabilities;
+  bool batch_invariant;
+  /// Result [T, H, Dv]
+  latenta_tensor out;
+  latenta_tensor lse;
+  /// Optional.
+  latenta_tensor visible;
+  /// Optional.
+  latenta_tensor sink;
+  /// Default: LATENTA_NONE.
+  int64_t window;
+  /// Optional.
+  latenta_tensor first_visible;
+  /// Optional.
+  latenta_tensor hide;
+  /// Optional.
+  latenta_tensor k_scale;
+  /// Optional.
+  latenta_tensor v_scale;
+  /// In place of `k` and `k_rope`. Optional.
+  const latenta_latent_cache* key_cache;
+  /// In place of `v`. Optional.
+  const latenta_latent_cache* value_cache;
+  struct {
+    const latenta_segment* items;
+    int64_t count;
+  } segments;
+  /// Optional.
+  latenta_tensor q_scale;
+  bool integer_products;
+  /// Optional.
+  latenta_tensor max_logits;
 } latenta_varlen_attention_args;
 latenta_status latenta_varlen_attention_args_init(latenta_varlen_attention_args* target,
                                                   uint32_t abi);
 
-/// out = softmax(scale * (q . k + q_rope . k_rope)) . v within each sequence.
-///
-/// A row that sees no key is (0, -inf). Fails for lengths that do not fit the tensors.
 latenta_status latenta_varlen_attention(const latenta_varlen_attention_args* args,
                                         const latenta_context* context);
 latenta_status latenta_varlen_attention_workspace_size(const latenta_varlen_attention_args* args,
@@ -739,29 +957,6 @@ latenta_status latenta_mrope_args_init(latenta_mrope_args* target, uint32_t abi)
 latenta_status latenta_mrope(const latenta_mrope_args* args, const latenta_context* context);
 latenta_status latenta_mrope_workspace_size(const latenta_mrope_args* args,
                                             const latenta_context* context, size_t* bytes);
-
-/// More keys for the softmax of mla_decode or sparse_mla: a cache, and a way to name its rows. The
-/// cache has the widths and dtype of the call's own, in any form. Exactly one of `indices` and
-/// `block_table` is given; each member means what it does in the operator that has it.
-typedef struct latenta_segment {
-  uint32_t stamp;
-  latenta_latent_cache cache;
-  /// Optional.
-  latenta_tensor indices;
-  /// Optional.
-  latenta_tensor counts;
-  /// Optional.
-  latenta_tensor block_table;
-  /// Optional.
-  latenta_tensor seq_lens;
-  /// Optional.
-  latenta_tensor cu_seqlens_q;
-  /// Default: true.
-  bool causal;
-  /// Default: LATENTA_NONE.
-  int64_t window;
-} latenta_segment;
-latenta_status latenta_segment_init(latenta_segment* target, uint32_t abi);
 
 /// x / sqrt(mean(x^2) + eps) * weight + bias
 typedef struct latenta_rms_norm {
@@ -895,112 +1090,6 @@ latenta_status latenta_compress(const latenta_compress_args* args, const latenta
 latenta_status latenta_compress_workspace_size(const latenta_compress_args* args,
                                                const latenta_context* context, size_t* bytes);
 
-typedef struct latenta_mla_decode_args {
-  uint32_t stamp;
-  /// [T, H, C], in the cache's dtype
-  latenta_tensor q_latent;
-  /// [T, H, R]
-  latenta_tensor q_rope;
-  latenta_latent_cache cache;
-  /// [B, pages per sequence]; entries past a length are never read
-  latenta_tensor block_table;
-  /// [B], the new tokens included
-  latenta_tensor seq_lens;
-  /// [B + 1]; without it, one query a sequence. Optional.
-  latenta_tensor cu_seqlens_q;
-  /// Required
-  float scale;
-  /// Query i of Lq sees key j of Lk when j <= i + Lk - Lq. Default: true.
-  bool causal;
-  /// Lets a kernel round probabilities to the inputs' 16 bits where that is faster. An output may
-  /// then be off by a further 2^-8 * (sum(p * |value|) + |out|), which shows if values cancel.
-  bool round_probabilities;
-  /// On a GPU, gives a row the same bits whatever its batch mates, as the CPU always does.
-  bool batch_invariant;
-  /// Result [T, H, C], any value dtype
-  latenta_tensor out;
-  /// Result [T, H], float32, natural log
-  latenta_tensor lse;
-  /// [T]. Query t sees no more than the first `visible[t]` keys of its sequence. Optional.
-  latenta_tensor visible;
-  /// Needs an int8 cache. Where its groups are multiples of 128, lets a CPU round `q_latent` and
-  /// the probabilities to int8 too, which is faster and adds an error like the cache's own.
-  bool integer_products;
-  /// [H], float32: a further score, whose value is zero. It shrinks `out`, and is not in `lse`.
-  /// Optional.
-  latenta_tensor sink;
-  /// Of the keys that a query would see, it sees only the newest so many. Default: LATENTA_NONE.
-  int64_t window;
-  /// More keys, in the same softmax
-  struct {
-    const latenta_segment* items;
-    int64_t count;
-  } segments;
-  /// [T]. Query t sees none of the first `first_visible[t]` keys of its sequence. Optional.
-  latenta_tensor first_visible;
-  /// [B or 1, Lq, Lk] or larger; LATENTA_DTYPE_BOOL, LATENTA_DTYPE_INT8 or LATENTA_DTYPE_UINT8.
-  /// Where it is not zero, query i of a sequence does not see its key j. Optional.
-  latenta_tensor hide;
-  /// [T, H], float32. `q_latent` is then LATENTA_DTYPE_INT8, like the cache, and stands for itself
-  /// times this. Optional.
-  latenta_tensor q_scale;
-} latenta_mla_decode_args;
-latenta_status latenta_mla_decode_args_init(latenta_mla_decode_args* target, uint32_t abi);
-
-/// Attention in the latent space, over a paged cache:
-///
-///   score[t,h,j] = scale * (q_latent[t,h] . latent[j] + q_rope[t,h] . rope[j])
-///   out = softmax(score) . latent
-///
-/// A row that sees no key is (0, -inf). Fails for a length that the block table cannot hold and for
-/// a page outside the cache.
-latenta_status latenta_mla_decode(const latenta_mla_decode_args* args,
-                                  const latenta_context* context);
-latenta_status latenta_mla_decode_workspace_size(const latenta_mla_decode_args* args,
-                                                 const latenta_context* context, size_t* bytes);
-
-typedef struct latenta_sparse_mla_args {
-  uint32_t stamp;
-  /// [T, H, C], in the cache's dtype
-  latenta_tensor q_latent;
-  /// [T, H, R]
-  latenta_tensor q_rope;
-  latenta_latent_cache cache;
-  /// [T, k] slots. A negative one is none; a repeated one counts again.
-  latenta_tensor indices;
-  /// [T]; a row's later indices are never read. Optional.
-  latenta_tensor counts;
-  /// [H], float32: a further score, whose value is zero. Optional.
-  latenta_tensor sink;
-  /// Required
-  float scale;
-  /// As in latenta_mla_decode_args
-  bool round_probabilities;
-  /// Likewise
-  bool batch_invariant;
-  /// Result [T, H, C], any value dtype
-  latenta_tensor out;
-  /// Result [T, H], float32; without the sink
-  latenta_tensor lse;
-  /// Result [T, H], float32; without the sink. Optional.
-  latenta_tensor max_logits;
-  /// As in latenta_mla_decode_args
-  bool integer_products;
-  /// More keys, in the same softmax; not with `max_logits`
-  struct {
-    const latenta_segment* items;
-    int64_t count;
-  } segments;
-} latenta_sparse_mla_args;
-latenta_status latenta_sparse_mla_args_init(latenta_sparse_mla_args* target, uint32_t abi);
-
-/// mla_decode over each token's own slots, with no causal mask. Fails for a slot past the end of
-/// the cache, and for a count outside [0, k].
-latenta_status latenta_sparse_mla(const latenta_sparse_mla_args* args,
-                                  const latenta_context* context);
-latenta_status latenta_sparse_mla_workspace_size(const latenta_sparse_mla_args* args,
-                                                 const latenta_context* context, size_t* bytes);
-
 // One MLA layer, dense or sparse, for a packed batch that mixes prefill and decode:
 //
 //   hidden -- prepare --> queries -- attend --> values -- project_out --> out
@@ -1095,7 +1184,7 @@ typedef struct latenta_layer_weights {
   /// `q_up` takes q_inner and then q_down's own result, and gives each head V gates after its
   /// query.
   bool gated_queries;
-  /// As in latenta_mla_decode_args. Optional.
+  /// As in latenta_attention_args. Optional.
   latenta_tensor sink;
   /// Likewise; not in a sparse layer. Default: LATENTA_NONE.
   int64_t window;
@@ -1108,7 +1197,7 @@ typedef struct latenta_layer_weights {
 } latenta_layer_weights;
 latenta_status latenta_layer_weights_init(latenta_layer_weights* target, uint32_t abi);
 
-/// The last three are those of latenta_mla_decode_args.
+/// The last three are those of latenta_attention_args.
 typedef struct latenta_layer_options {
   uint32_t stamp;
   /// Earlier tokens whose keys are expanded at once. Default: 2048.
@@ -1438,7 +1527,7 @@ typedef struct latenta_compressed_layer {
   uint32_t stamp;
   latenta_compressed_weights weights;
   latenta_compressed_caches caches;
-  /// As in latenta_mla_decode_args
+  /// As in latenta_attention_args
   bool round_probabilities;
   /// Likewise
   bool batch_invariant;

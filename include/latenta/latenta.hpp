@@ -1,6 +1,7 @@
 // The whole C++ API.
 #pragma once
 
+#include "latenta/attention.hpp"
 #include "latenta/bmm_transpose.hpp"
 #include "latenta/cache.hpp"
 #include "latenta/compress.hpp"
@@ -11,15 +12,10 @@
 #include "latenta/index_scores.hpp"
 #include "latenta/layer.hpp"
 #include "latenta/merge_states.hpp"
-#include "latenta/mla_decode.hpp"
 #include "latenta/mla_preprocess.hpp"
 #include "latenta/mrope.hpp"
-#include "latenta/paged_attention.hpp"
 #include "latenta/project.hpp"
 #include "latenta/row_parts.hpp"
 #include "latenta/runtime.hpp"
-#include "latenta/segment.hpp"
-#include "latenta/sparse_mla.hpp"
 #include "latenta/tensor.hpp"
 #include "latenta/topk_indices.hpp"
-#include "latenta/varlen_attention.hpp"

@@ -71,7 +71,7 @@ struct LayerWeights {
   /// `q_up` takes q_inner and then q_down's own result, and gives each head V gates after its
   /// query.
   bool gated_queries = false;
-  std::optional<TensorView> sink{};      ///< As in MlaDecodeArgs
+  std::optional<TensorView> sink{};      ///< As in AttentionArgs
   std::optional<std::int64_t> window{};  ///< Likewise; not in a sparse layer
   std::optional<RmsNorm> rope_norm{};    ///< [R], of the rope key before it is rotated
   std::optional<HeadScaling> head_scaling{};
@@ -79,7 +79,7 @@ struct LayerWeights {
   bool shares_latents = false;
 };
 
-/// The last three are those of MlaDecodeArgs.
+/// The last three are those of AttentionArgs.
 struct LayerOptions {
   std::int64_t context_chunk = 2048;  ///< Earlier tokens whose keys are expanded at once
   bool round_probabilities = false;

@@ -14,7 +14,7 @@ struct MergeStatesArgs {
   std::span<const TensorView> lses{};  ///< As many [T, H], float32
   TensorView out{};                    ///< Result [T, H, D]; may be one of `outs`
   TensorView lse{};                    ///< Result [T, H], float32; may be one of `lses`
-  std::optional<TensorView> sink{};    ///< [H], float32; as in MlaDecodeArgs
+  std::optional<TensorView> sink{};    ///< [H], float32; as in AttentionArgs
 };
 
 /// Joins attention over disjoint sets of keys:

@@ -4,20 +4,17 @@
 #include <cstddef>
 #include <string_view>
 
+#include "core/attention_call.hpp"
 #include "core/compressed_kernels.hpp"
 #include "core/layer_kernels.hpp"
 #include "latenta/bmm_transpose.hpp"
 #include "latenta/cache.hpp"
 #include "latenta/index_scores.hpp"
 #include "latenta/merge_states.hpp"
-#include "latenta/mla_decode.hpp"
 #include "latenta/mla_preprocess.hpp"
 #include "latenta/mrope.hpp"
-#include "latenta/paged_attention.hpp"
 #include "latenta/project.hpp"
-#include "latenta/sparse_mla.hpp"
 #include "latenta/topk_indices.hpp"
-#include "latenta/varlen_attention.hpp"
 
 namespace latenta {
 
@@ -52,9 +49,7 @@ struct KernelTable {
   const Kernel<ReadCacheArgs>* read_cache;
   const Kernel<SlotsOfArgs>* slots_of;
   const Kernel<MlaPreprocessArgs>* mla_preprocess;
-  const Kernel<MlaDecodeArgs>* mla_decode;
-  const Kernel<VarlenAttentionArgs>* varlen_attention;
-  const Kernel<PagedAttentionArgs>* paged_attention;
+  const Kernel<AttentionCall>* attention;
   const Kernel<MergeStatesArgs>* merge_states;
   const Kernel<BmmTransposeArgs>* bmm_transpose;
   const Kernel<BmmTransposeFp8Args>* bmm_transpose_fp8;
@@ -62,7 +57,6 @@ struct KernelTable {
   const Kernel<MropeArgs>* mrope;
   const Kernel<IndexScoresArgs>* index_scores;
   const Kernel<TopkIndicesArgs>* topk_indices;
-  const Kernel<SparseMlaArgs>* sparse_mla;
   const Kernel<CountArgs>* count_indices;
   const Kernel<VisibleKeysArgs>* visible_keys;
   const Kernel<ExpandGroupsArgs>* expand_groups;

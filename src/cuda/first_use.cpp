@@ -82,7 +82,7 @@ std::string describe(const Script::Step& step) {
   return message(tile.quantised ? "8-bit " : "", "tile of ", tile.rows(), " x ", tile.depth);
 }
 
-/// Such as "mla_decode (tile of 16 x 576)".
+/// Such as "attention (tile of 16 x 576)".
 std::string name_of(const EntryCall& call, const Script& script) {
   std::string parts;
   for (const Script::Step& step : script.steps) {

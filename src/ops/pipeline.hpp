@@ -92,6 +92,18 @@ class Pipeline {
     if (base_ != nullptr) (check_.kernels().*entry)->run(args, launch_of(check_, context_));
   }
 
+  /// A kernel that may need a workspace. `on_launch` reports it under the pipeline's own name.
+  template <typename Args>
+  void launch(Entry<Args> entry, const Args& args) {
+    if (base_ != nullptr) {
+      context_.workspace = {base_ + used_, end_};
+      latenta::launch(check_, entry, args, context_);
+    } else {
+      peak_ =
+          std::max(peak_, used_ + static_cast<Index>(scratch_size(check_, entry, args, context_)));
+    }
+  }
+
  private:
   Pipeline(const Check& check, const Context& context, std::byte* base)
       : check_(check), context_(context), base_(base) {

@@ -1,162 +1,182 @@
 // Each sample has two sequences. The first is long enough to be split, and the second fills a tile.
 #include <algorithm>
 #include <cmath>
-#include <tuple>
 
-#include "core/attention_options.hpp"
+#include "format/key_set.hpp"
 #include "samples/samples.hpp"
 
 namespace latenta {
 namespace {
 
-struct SampledBatch {
-  /// `group` heads of the real call share a key. Without offsets, heads alone fill the tile.
-  SampledBatch(Sample& s, const std::optional<TensorView>& real_offsets, Index real_group)
-      : group(real_offsets              ? 3
-              : s.note(real_group > 16) ? s.extent().rows
-                                        : 16),
-        tokens(real_offsets ? s.extent().rows / group + 3 : 2),
-        longest(s.extent().keys),
-        second(real_offsets ? std::min(longest, tokens + 70) : 21),
-        columns(ceil_div(longest, kSamplePage)),
-        pages(columns + 1),
-        offsets(s.list(real_offsets, {0, 1, tokens})) {}
+/// Whether the sample's cache keeps the widths of the real one.
+bool keeps_widths(const Heads& heads) {
+  return heads.cache && heads.cache->reader == Reader::kParts;
+}
 
-  /// The sequences share their pages, in different orders.
-  TensorView table(Sample& s, DType dtype) const {
-    return s.indices(dtype, {2, columns},
-                     [&](Index i) { return i < columns ? columns - i : i - columns; });
+class SampledSegment {
+ public:
+  SampledSegment(const AttentionCall& call, Sample& s)
+      : s_(s), real_(call, call.segments[0]), given_(real_.given) {
+    s.note(real_.addressing);
+    const SampleExtent& extent = s.extent();
+    const bool has_offsets = given_.cu_seqlens_q.has_value();
+    // Without offsets, heads alone fill the tile.
+    const Index real_group = call.q.shape[1] / std::max<Index>(real_.kv_heads(), 1);
+    const Index group = has_offsets ? 3 : s.note(real_group > 16) ? extent.rows : 16;
+    const bool is_latent = !s.has(real_.values);
+    const bool keeps_heads = keeps_widths(real_.keys) ||
+                             (real_.values && keeps_widths(*real_.values)) ||
+                             (is_latent && real_.kv_heads() == 1);
+    kv_heads_ = s.note(keeps_heads ? real_.kv_heads() : 2);
+    heads = kv_heads_ * group;
+    tokens = has_offsets ? extent.rows / group + 3 : 2;
+    longest_ = extent.keys;
+    second_ = has_offsets ? std::min(longest_, tokens + 70) : 21;
+    rope_dim = !call.q_rope ? 0 : is_latent ? extent.depth - extent.width : 32;
+    key_dim = is_latent ? extent.width : extent.depth - rope_dim;
+    value_dim = extent.width;
+    name_rows();
+    add_masks();
+    add_keys();
+    add_values();
   }
 
-  TensorView lengths(Sample& s, DType dtype) const { return s.list(dtype, {longest, second}); }
-
-  template <typename Args>
-  void limit(const Args& real, Args& args, Sample& s) const {
-    args.visible = s.indices(real.visible, {tokens}, [&](Index t) { return t % 2 ? 19 : longest; });
-    args.first_visible = s.indices(real.first_visible, {tokens}, [](Index t) { return 2 + t % 5; });
-  }
-
-  /// Fills in the options and the results.
-  template <typename Args>
-  void finish(const Args& real, Args& args, Sample& s, Index heads, Index depth, Index width,
-              DType dtype) const {
-    const AttentionOptions given = options_of(real);
-    AttentionOptions options;
-    options.scale = 4 / std::sqrt(static_cast<float>(depth));
-    options.causal = s.note(given.causal);
-    options.round_probabilities = s.note(given.round_probabilities);
-    options.batch_invariant = s.note(given.batch_invariant);
-    // A GPU multiplies floats either way.
-    options.integer_products = s.note(given.integer_products && real.out.device == Device::kCpu);
-    options.max_logits = s.result(given.max_logits, {tokens, heads});
-    options.sink = s.values(given.sink, {heads}, 2);
-    if (s.has(given.window)) options.window = longest - 3;
-    options.hide = s.indices(given.hide, {2, tokens, longest}, [](Index i) { return i % 7 == 3; });
-    options.q_scale = s.scales(given.q_scale, {tokens, heads}, -6);
-    copy_options(options, args);
-    if constexpr (requires { args.visible; }) limit(real, args, s);
-    args.out = s.result(real.out.dtype, {tokens, heads, width});
-    args.lse = s.result(DType::kFloat32, {tokens, heads});
-    if (options.round_probabilities) s.allow(2 * error_bound(dtype));
-    if (options.integer_products) s.allow(0.04);
-  }
-
-  Index group;
+  Segment segment;
   Index tokens;
-  Index longest;
-  Index second;
-  Index columns;
-  Index pages;
-  std::optional<TensorView> offsets;
+  Index heads;
+  Index key_dim;
+  Index rope_dim;
+  Index value_dim;
+
+ private:
+  void name_rows() {
+    const Index columns = ceil_div(longest_, kSamplePage);
+    pages_ = columns + 1;
+    segment.cu_seqlens_q = s_.list(given_.cu_seqlens_q, {0, 1, tokens});
+    // The sequences share their pages, in different orders.
+    segment.block_table = s_.indices(given_.block_table, {2, columns}, [&](Index i) {
+      return i < columns ? columns - i : i - columns;
+    });
+    segment.indices = s_.indices(given_.indices, {2, longest_}, [&](Index i) {
+      const bool none = i % 11 == 4 || (!given_.counts && i >= longest_ + second_);
+      return none ? -1 : i * 7 % (pages_ * kSamplePage);
+    });
+    segment.seq_lens = s_.list(given_.seq_lens, {longest_, second_});
+    segment.counts = s_.list(given_.counts, {longest_, second_});
+    segment.cu_seqlens_k = s_.list(given_.cu_seqlens_k, {0, longest_, longest_ + second_});
+    segment.k_lens = s_.list(given_.k_lens, {longest_, second_});
+    segment.k_starts = s_.list(given_.k_starts, {3, 1});
+    if (!given_.cu_seqlens_k && !given_.k_lens) return;
+    places_ = longest_ + (given_.k_lens ? 3 : second_);
+    if (s_.note(real_.has_cache())) places_ = round_up(places_, kSamplePage);
+    pages_ = (given_.k_lens ? 2 : 1) * places_ / kSamplePage;
+  }
+
+  void add_masks() {
+    segment.causal = s_.note(given_.causal);
+    if (s_.has(given_.window)) segment.window = longest_ - 3;
+    segment.visible =
+        s_.indices(given_.visible, {tokens}, [&](Index t) { return t % 2 ? 19 : longest_; });
+    segment.first_visible =
+        s_.indices(given_.first_visible, {tokens}, [](Index t) { return 2 + t % 5; });
+    segment.hide =
+        s_.indices(given_.hide, {2, tokens, longest_}, [](Index i) { return i % 7 == 3; });
+  }
+
+  /// Lays out `make(shape)` with the axes of the segment's tensors.
+  template <typename Make>
+  TensorView by_head(Index count, Index width, const Make& make) const {
+    if (given_.cu_seqlens_k) return make({places_, count, width});
+    if (given_.k_lens) return make({2, count, places_, width});
+    return make({pages_, count, kSamplePage, width}).transpose(1, 2);
+  }
+
+  Sample::Optional tensor(const Sample::Optional& like, Index count, Index width) const {
+    if (!s_.has(like) || !like) return std::nullopt;
+    return by_head(count, width,
+                   [&](Sample::Sizes shape) { return s_.values(like->dtype, shape); });
+  }
+
+  Sample::Optional scales(const Heads& like, Index width) const {
+    if (!s_.has(like.scale) || !like.scale) return std::nullopt;
+    const Index groups = s_.note(like.scale->shape[3] > 1) ? std::max<Index>(width / 128, 2) : 1;
+    return by_head(kv_heads_, groups, [&](Sample::Sizes shape) { return s_.scales(shape, -6); });
+  }
+
+  SampledCache cache(const LatentCache& like, Index width, Index rope) const {
+    SampledCache sampled = sample_cache(like, s_, pages_, kv_heads_ * width, rope, false);
+    // Each head gets whole groups, so that either reader can read it.
+    std::optional<TensorView>& scale = sampled.cache.scale;
+    if (scale && scale->shape[2] > 1 && kv_heads_ > 1)
+      scale = s_.scales({pages_, kSamplePage, 2 * kv_heads_}, -6);
+    return sampled;
+  }
+
+  void add_keys() {
+    const Index rope_heads = s_.note(real_.keys.rope.shape[2] > 1) ? kv_heads_ : 1;
+    segment.nz = s_.note(given_.nz && real_.keys.page_size() > 1);
+    segment.k = tensor(given_.k, kv_heads_, key_dim);
+    if (segment.k) {
+      segment.k_rope = tensor(given_.k_rope, rope_heads, rope_dim);
+      segment.k_scale = scales(real_.keys, key_dim);
+      if (!segment.k_rope) rope_dim = 0;
+      return;
+    }
+    const SampledCache sampled = cache(given_.cache, key_dim, rope_heads * rope_dim);
+    segment.cache = sampled.cache;
+    key_dim = sampled.latent_dim / kv_heads_;
+    rope_dim = sampled.rope_dim / rope_heads;
+  }
+
+  void add_values() {
+    if (!real_.values) {
+      value_dim = key_dim;
+    } else if (s_.has(given_.value_cache) && given_.value_cache) {
+      const SampledCache sampled = cache(*given_.value_cache, value_dim, 32);
+      segment.value_cache = sampled.cache;
+      value_dim = sampled.latent_dim / kv_heads_;
+    } else {
+      segment.v = tensor(given_.v, kv_heads_, value_dim);
+      segment.v_scale = scales(*real_.values, value_dim);
+    }
+  }
+
+  Sample& s_;
+  KeySet real_;
+  const Segment& given_;
+  Index kv_heads_;
+  Index longest_;
+  Index second_;
+  Index pages_ = 0;
+  Index places_ = 0;  ///< Of all packed keys, or of each sequence's padded keys
 };
-
-template <typename Args>
-void fill_latent(const Args& real, Args& args, Sample& s, const SampledBatch& batch) {
-  const SampleExtent& extent = s.extent();
-  const auto [cache, width, rope] =
-      sample_cache(real.cache, s, batch.pages, extent.width, extent.depth - extent.width, false);
-  args.cache = cache;
-  args.q_latent = s.values(real.q_latent.dtype, {batch.tokens, batch.group, width});
-  args.q_rope = s.values(real.q_rope.dtype, {batch.tokens, batch.group, rope});
-  batch.finish(real, args, s, batch.group, std::max<Index>(width + rope, 1), width,
-               real.q_rope.dtype);
-}
-
-constexpr Index kSampleKeyHeads = 2;
-
-Index group_of(const TensorView& q, Index kv_heads) {
-  return q.shape[1] / std::max<Index>(kv_heads, 1);
-}
-
-/// Fills in the queries, the options and the results. Returns the keys, the values and the rope
-/// keys, which `make(heads, width)` lays out. `rope_heads` is 0 if the real call has none of those.
-template <typename Args, typename Make>
-std::tuple<TensorView, TensorView, Sample::Optional> fill_heads(const Args& real, Args& args,
-                                                                Sample& s,
-                                                                const SampledBatch& batch,
-                                                                Index rope_heads,
-                                                                const Make& make) {
-  const Index heads = kSampleKeyHeads * batch.group;
-  const Index depth = s.extent().depth;
-  const Index rope = real.q_rope ? 32 : 0;
-  args.q = s.values(real.q.dtype, {batch.tokens, heads, depth - rope});
-  args.q_rope = s.values(real.q_rope, {batch.tokens, heads, rope});
-  batch.finish(real, args, s, heads, depth, s.extent().width, real.q.dtype);
-  return {make(kSampleKeyHeads, depth - rope), make(kSampleKeyHeads, s.extent().width),
-          real.q_rope ? Sample::Optional(make(s.note(rope_heads > 1) ? kSampleKeyHeads : 1, rope))
-                      : std::nullopt};
-}
 
 }  // namespace
 
-MlaDecodeArgs sample_of(const MlaDecodeArgs& real, Sample& s) {
-  const SampledBatch batch(s, real.cu_seqlens_q, real.q_latent.shape[1]);
-  MlaDecodeArgs args{.block_table = batch.table(s, real.block_table.dtype),
-                     .seq_lens = batch.lengths(s, real.seq_lens.dtype),
-                     .cu_seqlens_q = batch.offsets};
-  fill_latent(real, args, s, batch);
-  return args;
-}
-
-SparseMlaArgs sample_of(const SparseMlaArgs& real, Sample& s) {
-  const SampledBatch batch(s, std::nullopt, real.q_latent.shape[1]);
-  const auto slot = [&](Index i) {
-    const bool none = i % 11 == 4 || (!real.counts && i >= batch.longest + batch.second);
-    return none ? -1 : i * 7 % (batch.pages * kSamplePage);
-  };
-  SparseMlaArgs args{.indices = s.indices(real.indices.dtype, {2, batch.longest}, slot),
-                     .counts = s.list(real.counts, {batch.longest, batch.second})};
-  fill_latent(real, args, s, batch);
-  return args;
-}
-
-VarlenAttentionArgs sample_of(const VarlenAttentionArgs& real, Sample& s) {
-  const SampledBatch batch(s, real.cu_seqlens_q, 0);
-  const Index packed = batch.longest + batch.second;
-  VarlenAttentionArgs args{.cu_seqlens_q = batch.offsets.value_or(TensorView{}),
-                           .cu_seqlens_k = s.list(real.cu_seqlens_k, {0, batch.longest, packed}),
-                           .k_lens = s.list(real.k_lens, {batch.longest, batch.second}),
-                           .k_starts = s.list(real.k_starts, {3, 1})};
-  const auto keys = [&](Index heads, Index width) {
-    return args.k_lens ? s.values(real.q.dtype, {2, heads, batch.longest + 3, width})
-                       : s.values(real.q.dtype, {packed, heads, width});
-  };
-  std::tie(args.k, args.v, args.k_rope) =
-      fill_heads(real, args, s, batch, real.k_rope ? real.k_rope->shape[1] : 0, keys);
-  return args;
-}
-
-PagedAttentionArgs sample_of(const PagedAttentionArgs& real, Sample& s) {
-  const SampledBatch batch(s, real.cu_seqlens_q, group_of(real.q, real.k_cache.shape[2]));
-  PagedAttentionArgs args{.block_table = batch.table(s, real.block_table.dtype),
-                          .seq_lens = batch.lengths(s, real.seq_lens.dtype),
-                          .cu_seqlens_q = batch.offsets,
-                          .nz = s.note(real.nz && real.k_cache.shape[1] > 1)};
-  const auto pages = [&](Index heads, Index width) {
-    return s.values(real.q.dtype, {batch.pages, heads, kSamplePage, width}).transpose(1, 2);
-  };
-  std::tie(args.k_cache, args.v_cache, args.rope_cache) =
-      fill_heads(real, args, s, batch, real.rope_cache ? real.rope_cache->shape[2] : 0, pages);
+SampledAttention sample_of(const AttentionCall& real, Sample& s) {
+  const SampledSegment keys(real, s);
+  const Index tokens = keys.tokens;
+  const Index heads = keys.heads;
+  SampledAttention args;
+  args.all_segments = {keys.segment};
+  args.segments = args.all_segments;
+  args.q = s.values(real.q.dtype, {tokens, heads, keys.key_dim});
+  args.q_rope = s.values(real.q_rope, {tokens, heads, keys.rope_dim});
+  args.q_scale = s.scales(real.q_scale, {tokens, heads}, -6);
+  args.scale = 4 / std::sqrt(static_cast<float>(std::max<Index>(keys.key_dim + keys.rope_dim, 1)));
+  args.sink = s.values(real.sink, {heads}, 2);
+  args.round_probabilities = s.note(real.round_probabilities);
+  // A GPU multiplies floats either way.
+  args.integer_products = s.note(real.integer_products && real.out.device == Device::kCpu);
+  args.batch_invariant = s.note(real.batch_invariant);
+  args.out = s.result(real.out.dtype, {tokens, heads, keys.value_dim});
+  args.lse = s.result(real.lse, {tokens, heads});
+  args.raises_max_logits = s.note(real.raises_max_logits && real.max_logits);
+  args.max_logits = args.raises_max_logits
+                        ? s.changed(s.values(DType::kFloat32, {tokens, heads}, 3))
+                        : s.result(real.max_logits, {tokens, heads});
+  if (args.round_probabilities) s.allow(2 * error_bound(rope_queries(real).dtype));
+  if (args.integer_products) s.allow(0.04);
   return args;
 }
 

@@ -9,10 +9,11 @@
 
 namespace latenta {
 
-MlaDecodeArgs sample_of(const MlaDecodeArgs& real, Sample& s);
-SparseMlaArgs sample_of(const SparseMlaArgs& real, Sample& s);
-VarlenAttentionArgs sample_of(const VarlenAttentionArgs& real, Sample& s);
-PagedAttentionArgs sample_of(const PagedAttentionArgs& real, Sample& s);
+/// AttentionCall only points to its segment.
+struct SampledAttention : AttentionCall {
+  std::vector<Segment> all_segments;
+};
+SampledAttention sample_of(const AttentionCall& real, Sample& s);
 IndexScoresArgs sample_of(const IndexScoresArgs& real, Sample& s);
 
 BmmTransposeArgs sample_of(const BmmTransposeArgs& real, Sample& s);

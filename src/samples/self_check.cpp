@@ -48,18 +48,21 @@ class Comparison {
 
   void attention(DType dtype, Index rows) {
     const SampleExtent extent{.rows = rows, .depth = 150, .width = 128, .keys = 83};
+    const auto attend = [&](const Segment& keys, AttentionArgs form) {
+      form.q = like(dtype);
+      form.segments = {&keys, 1};
+      form.lse = kFloats;
+      compare(&KernelTable::attention, {form}, extent);
+    };
     const auto decode = [&](DType storage, DType out, bool rounds, bool integers) {
-      compare(&KernelTable::mla_decode,
-              {.q_latent = like(dtype),
-               .q_rope = like(dtype),
-               .cache = cache_like(dtype, storage),
-               .block_table = kIndices,
-               .seq_lens = kIndices,
-               .cu_seqlens_q = kIndices,
-               .round_probabilities = rounds,
-               .out = like(out),
-               .integer_products = integers},
-              extent);
+      attend({.cache = cache_like(dtype, storage),
+              .block_table = kIndices,
+              .seq_lens = kIndices,
+              .cu_seqlens_q = kIndices},
+             {.q_rope = like(dtype),
+              .round_probabilities = rounds,
+              .integer_products = integers,
+              .out = like(out)});
     };
     decode(dtype, DType::kFloat32, false, false);
     // The other dtypes become floats as they are loaded, and then share the rest of their path.
@@ -69,20 +72,22 @@ class Comparison {
     for (const DType storage : {DType::kFloat8E4M3, DType::kInt8})
       decode(storage, DType::kFloat32, false, false);
     decode(DType::kInt8, DType::kFloat32, false, true);
-    compare(&KernelTable::varlen_attention,
-            {.q = like(dtype), .cu_seqlens_q = kIndices, .cu_seqlens_k = kIndices, .out = kFloats},
-            extent);
+    attend({.cu_seqlens_q = kIndices, .cu_seqlens_k = kIndices, .k = like(dtype), .v = like(dtype)},
+           {.out = kFloats});
     if (rows == 0) return;
-    compare(&KernelTable::paged_attention,
-            {.q = like(dtype), .block_table = kIndices, .seq_lens = kIndices, .out = kFloats},
-            extent);
-    compare(&KernelTable::sparse_mla,
-            {.q_latent = like(dtype),
-             .q_rope = like(dtype),
-             .cache = cache_like(dtype, dtype),
-             .indices = kIndices,
-             .out = kFloats},
-            extent);
+    for (const DType storage : {dtype, DType::kFloat8E4M3}) {
+      const TensorView pages = like(storage).split(2, 1);
+      const Sample::Optional scale = storage == dtype ? std::nullopt : std::optional(kFloats);
+      attend({.block_table = kIndices,
+              .seq_lens = kIndices,
+              .k = pages,
+              .v = pages,
+              .k_scale = scale,
+              .v_scale = scale},
+             {.out = kFloats});
+    }
+    attend({.cache = cache_like(dtype, dtype), .indices = kIndices},
+           {.q_rope = like(dtype), .out = kFloats});
     for (const DType storage : {dtype, DType::kFloat8E4M3, DType::kInt8}) {
       compare(&KernelTable::index_scores, {.q = like(dtype),
                                            .head_weights = kFloats,

@@ -40,7 +40,7 @@ TEST(SelfCheck, ASetThatHasNotRunOnHardwareIsChosenOnlyIfItPasses) {
     return &first_trusted(sets) == &table;
   };
   EXPECT_TRUE(is_chosen(KernelTable(portable_kernels())));
-  EXPECT_FALSE(is_chosen(spoiled<MlaDecodeArgs, &KernelTable::mla_decode>()));
+  EXPECT_FALSE(is_chosen(spoiled<AttentionCall, &KernelTable::attention>()));
   EXPECT_FALSE(is_chosen(spoiled<BmmTransposeArgs, &KernelTable::bmm_transpose>()));
   EXPECT_FALSE(is_chosen(spoiled<ProjectArgs, &KernelTable::project>()));
 }
@@ -77,14 +77,18 @@ TEST(SelfCheck, NoticesBrokenTilesOnEveryPathThatUsesThem) {
                      args.projection.weight.dtype == dtype && args.projection.packed == packed);
     }
     EXPECT_NOTICED(IndexScoresArgs, index_scores, args.key_cache.latent.dtype == dtype);
-    EXPECT_NOTICED(MlaDecodeArgs, mla_decode,
-                   args.cache.latent.dtype == dtype && !args.integer_products);
+    EXPECT_NOTICED(AttentionCall, attention,
+                   args.segments[0].cache.latent.dtype == dtype && !args.integer_products);
   }
-  EXPECT_NOTICED(MlaDecodeArgs, mla_decode, args.integer_products);
-  EXPECT_NOTICED(MlaDecodeArgs, mla_decode, args.round_probabilities);
-  EXPECT_NOTICED(SparseMlaArgs, sparse_mla, true);
-  EXPECT_NOTICED(VarlenAttentionArgs, varlen_attention, true);
-  EXPECT_NOTICED(PagedAttentionArgs, paged_attention, true);
+  EXPECT_NOTICED(AttentionCall, attention, args.integer_products);
+  EXPECT_NOTICED(AttentionCall, attention, args.round_probabilities);
+  EXPECT_NOTICED(AttentionCall, attention, args.segments[0].indices.has_value());
+  EXPECT_NOTICED(AttentionCall, attention, args.segments[0].cu_seqlens_k.has_value());
+  for (const DType dtype : {kBFloat16, kFloat8E4M3}) {
+    EXPECT_NOTICED(
+        AttentionCall, attention,
+        args.segments[0].block_table && args.segments[0].k && args.segments[0].k->dtype == dtype);
+  }
   EXPECT_NOTICED(BmmTransposeArgs, bmm_transpose, true);
   EXPECT_NOTICED(BmmTransposeFp8Args, bmm_transpose_fp8, true);
   EXPECT_NOTICED(MlaPreprocessArgs, mla_preprocess, true);

@@ -11,7 +11,7 @@ class AttentionState(NamedTuple):
     """Attention over some set of keys. A row that saw no key is (0, -inf)."""
 
     out: Tensor  # [T, H, width]
-    lse: Tensor  # [T, H], float32: ln of the sum of exp(score)
+    lse: Tensor  # [T, H], float32: ln of the sum of exp(score). It is None after `lse=False`.
 
 
 class Queries(NamedTuple):

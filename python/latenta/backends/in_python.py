@@ -11,7 +11,6 @@ from torch import Tensor
 
 from latenta.backends import interface, native, pytorch
 from latenta.backends.flattening import Call
-from latenta.backends.segments import attend_to_segments
 
 
 @cache
@@ -49,9 +48,6 @@ class PyTorch:
 
     def run(self, op: str, call: Call, tensors: Sequence[Tensor]) -> None:
         self.check(op, call, tensors)
-        if call.get("segments"):
-            attend_to_segments(op, call)
-            return
         with torch.autocast(tensors[0].device.type, enabled=False):
             self.function_for(op, call)(**call)
         if interface.on_launch is not None:

@@ -1,21 +1,18 @@
 """Attention, and the merging of its partial results."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, output, require, require_items, require_number, result
+from latenta._core.arguments import allow, output, require_items, result
 from latenta._core.types import AttentionState
 from latenta.backends.dispatch import register
-from latenta.cache.nz import pages_of_strips
 from latenta.cache.paged import LatentCache
 from latenta.cache.segment import Segment
-from latenta.ops.segments import check_segments
+from latenta.ops.attention_call import OPERATORS, attend
 
-_mla_decode = register("mla_decode")
-_varlen_attention = register("varlen_attention")
-_paged_attention = register("paged_attention")
 _merge_states = register("merge_states")
 
 
@@ -44,23 +41,24 @@ def mla_decode(
     cu_seqlens_q: Tensor | None = None,
     causal: bool = True,
     visible: Tensor | None = None,
-    sink: Tensor | None = None,
+    first_visible: Tensor | None = None,
+    hide: Tensor | None = None,
     window: int | None = None,
+    sink: Tensor | None = None,
     segments: Sequence[Segment] = (),
+    q_scale: Tensor | None = None,
     round_probabilities: bool = False,
     integer_products: bool = False,
     batch_invariant: bool = False,
     out: Tensor | None = None,
-    lse: Tensor | None = None,
+    lse: Tensor | Literal[False] | None = None,
+    max_logits: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-    first_visible: Tensor | None = None,
-    hide: Tensor | None = None,
-    q_scale: Tensor | None = None,
 ) -> AttentionState:
     """softmax(scale * (q_latent . latent + q_rope . rope)) . latent, over a paged cache.
 
     Args:
-        q_latent: [T, H, C], in the cache's dtype.
+        q_latent: [T, H, C], in the cache's dtype or in float32. Queries are never rounded.
         q_rope: [T, H, R].
         block_table: [B, pages]. Token j of sequence b is in page `block_table[b, j // page_size]`.
         seq_lens: [B], the new tokens included.
@@ -70,161 +68,156 @@ def mla_decode(
         first_visible: [T]. Query t sees none of the first `first_visible[t]` keys.
         hide: [B or 1, Lq, Lk] or larger; bool, int8 or uint8. Where it is not zero, query i of a
             sequence does not see its key j.
-        q_scale: [T, H], float32. `q_latent` is then int8, like the cache, and stands for itself
-            times this.
+        window: A query sees only the newest so many of those keys, and no page before them is read.
         sink: [H], float32: a further score whose value is zero. It shrinks `out`, once, and is not
             in `lse`. For states that are still to be merged, give it to `merge_states` alone.
-        window: A query sees only the newest so many of those keys, and no page before them is read.
-        segments: More keys, in other caches, that join the same softmax.
+        segments: More keys that join the same softmax. Each segment has its own mask.
+        q_scale: [T, H], float32. `q_latent` is then int8, and stands for itself times this.
         round_probabilities: Lets a kernel round probabilities to the inputs' 16 bits where that is
             faster. An output may then be off by a further 2^-8 * (sum(p * |value|) + |out|).
         integer_products: With an int8 cache, lets a CPU round `q_latent` and the probabilities to
             int8 too, which is faster and adds an error about as large as the cache's own.
         batch_invariant: On a GPU, gives a row the same bits whatever its batch mates, at some cost
             in speed. The CPU always does.
-        out, lse: Tensors to write the results to, [T, H, C] and [T, H].
+        out, lse: Tensors to write the results to, [T, H, C] and [T, H]. With `lse=False` the LSE
+            is not stored, and the state has None for it.
+        max_logits: A float32 tensor [T, H] that gets each row's largest score, without the sink.
+            A row with no key gets -inf.
         out_dtype: By default the queries'. Keep a state that is still to be merged in float32.
     """
-    op = "mla_decode"
-    require(
-        op, Tensor, q_latent=q_latent, q_rope=q_rope, block_table=block_table, seq_lens=seq_lens
-    )
-    require(op, LatentCache, cache=cache)
-    require_number(op, "scale", scale)
-    require(op, bool, causal=causal, round_probabilities=round_probabilities)
-    require(op, bool, integer_products=integer_products, batch_invariant=batch_invariant)
-    allow(op, Tensor, cu_seqlens_q=cu_seqlens_q, visible=visible, sink=sink)
-    allow(op, Tensor, first_visible=first_visible, hide=hide, q_scale=q_scale)
-    allow(op, int, window=window)
-    state = new_state(
-        op, q_rope if q_latent.itemsize == 1 else q_latent, q_latent.shape, out, lse, out_dtype
-    )
-    check_segments(op, segments)
-    _mla_decode(
-        state,
+    return attend(
+        "mla_decode",
+        scale,
+        segments,
+        out,
+        lse,
+        out_dtype,
         q_latent=q_latent,
         q_rope=q_rope,
         cache=cache,
         block_table=block_table,
         seq_lens=seq_lens,
-        integer_products=integer_products,
-        segments=segments,
-        q_scale=q_scale,
-        causal=causal,
-        round_probabilities=round_probabilities,
-        batch_invariant=batch_invariant,
         cu_seqlens_q=cu_seqlens_q,
+        causal=causal,
         visible=visible,
-        sink=sink,
-        window=window,
         first_visible=first_visible,
         hide=hide,
-        scale=float(scale),
-        out=state.out,
-        lse=state.lse,
+        window=window,
+        sink=sink,
+        q_scale=q_scale,
+        round_probabilities=round_probabilities,
+        integer_products=integer_products,
+        batch_invariant=batch_invariant,
+        max_logits=max_logits,
     )
-    return state
 
 
 def varlen_attention(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | LatentCache,
+    v: Tensor | LatentCache,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor | None,
     *,
     scale: float,
-    causal: bool = True,
-    visible: Tensor | None = None,
-    sink: Tensor | None = None,
-    window: int | None = None,
-    round_probabilities: bool = False,
-    batch_invariant: bool = False,
     k_lens: Tensor | None = None,
     k_starts: Tensor | None = None,
     q_rope: Tensor | None = None,
     k_rope: Tensor | None = None,
-    out: Tensor | None = None,
-    lse: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    causal: bool = True,
+    visible: Tensor | None = None,
     first_visible: Tensor | None = None,
     hide: Tensor | None = None,
+    window: int | None = None,
+    sink: Tensor | None = None,
+    segments: Sequence[Segment] = (),
+    q_scale: Tensor | None = None,
+    round_probabilities: bool = False,
+    integer_products: bool = False,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    lse: Tensor | Literal[False] | None = None,
+    max_logits: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> AttentionState:
     """softmax(scale * q . k) . v within each sequence of a packed batch.
+
+    The keywords that are not listed are those of `paged_attention` and `mla_decode`.
 
     Args:
         q: [T, H, Dk].
         k, v: Packed, [Tk, Hkv, Dk] and [Tk, Hkv, Dv]; or padded, [B, Hkv, S, Dk] and
-            [B, Hkv, S, Dv]. Hkv divides H.
+            [B, Hkv, S, Dv]. Hkv divides H. In a `LatentCache`, packed key j is slot j, and padded
+            key j of sequence b is slot `b * S + j`, where S is the number of slots over B.
         cu_seqlens_q, cu_seqlens_k: [B + 1], from 0 to T and to Tk. The second is None for padded
             keys.
-        causal: Query i of Lq sees key j of Lk when `j <= i + Lk - Lq`.
         k_lens, k_starts: [B]. How many padded keys each sequence has, and where along S they
             start (by default at 0).
-        q_rope, k_rope: Further channels of q and k that lie elsewhere, as MLA's do. `k_rope` may
-            have one head, which all share.
-        visible, first_visible, hide, sink, window, round_probabilities, batch_invariant: As in
-            `mla_decode`.
+        q_rope, k_rope: Further channels of q and k that are stored apart, as MLA's are. `k_rope`
+            may have one head, which all share.
         out, lse: Tensors to write the results to, [T, H, Dv] and [T, H].
-        out_dtype: By default the queries'. Keep a state that is still to be merged in float32.
     """
-    op = "varlen_attention"
-    require(op, Tensor, q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q)
-    require_number(op, "scale", scale)
-    require(op, bool, causal=causal, round_probabilities=round_probabilities)
-    require(op, bool, batch_invariant=batch_invariant)
-    allow(op, Tensor, cu_seqlens_k=cu_seqlens_k, k_lens=k_lens, k_starts=k_starts)
-    allow(op, Tensor, q_rope=q_rope, k_rope=k_rope, visible=visible, sink=sink)
-    allow(op, Tensor, first_visible=first_visible, hide=hide)
-    allow(op, int, window=window)
-    state = new_state(op, q, (*q.shape[:2], *v.shape[-1:]), out, lse, out_dtype)
-    _varlen_attention(
-        state,
+    return attend(
+        "varlen_attention",
+        scale,
+        segments,
+        out,
+        lse,
+        out_dtype,
         q=q,
         k=k,
         v=v,
+        cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         k_lens=k_lens,
         k_starts=k_starts,
         q_rope=q_rope,
         k_rope=k_rope,
+        k_scale=k_scale,
+        v_scale=v_scale,
         causal=causal,
-        round_probabilities=round_probabilities,
-        batch_invariant=batch_invariant,
-        cu_seqlens_q=cu_seqlens_q,
         visible=visible,
-        sink=sink,
-        window=window,
         first_visible=first_visible,
         hide=hide,
-        scale=float(scale),
-        out=state.out,
-        lse=state.lse,
+        window=window,
+        sink=sink,
+        q_scale=q_scale,
+        round_probabilities=round_probabilities,
+        integer_products=integer_products,
+        batch_invariant=batch_invariant,
+        max_logits=max_logits,
     )
-    return state
 
 
 def paged_attention(
     q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
+    k_cache: Tensor | LatentCache,
+    v_cache: Tensor | LatentCache,
     block_table: Tensor,
     seq_lens: Tensor,
     *,
     scale: float,
     cu_seqlens_q: Tensor | None = None,
-    causal: bool = True,
-    visible: Tensor | None = None,
-    sink: Tensor | None = None,
-    window: int | None = None,
-    first_visible: Tensor | None = None,
-    hide: Tensor | None = None,
     q_rope: Tensor | None = None,
     rope_cache: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    causal: bool = True,
+    visible: Tensor | None = None,
+    first_visible: Tensor | None = None,
+    hide: Tensor | None = None,
+    window: int | None = None,
+    sink: Tensor | None = None,
+    segments: Sequence[Segment] = (),
+    q_scale: Tensor | None = None,
     round_probabilities: bool = False,
+    integer_products: bool = False,
     batch_invariant: bool = False,
     out: Tensor | None = None,
-    lse: Tensor | None = None,
+    lse: Tensor | Literal[False] | None = None,
+    max_logits: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> AttentionState:
     """softmax(scale * q . k) . v, over paged keys and values that groups of heads share.
@@ -235,49 +228,43 @@ def paged_attention(
         q: [T, H, Dk].
         k_cache, v_cache: [pages, page_size, Hkv, Dk] and [pages, page_size, Hkv, Dv], as `mrope`
             writes them, with any strides; Hkv divides H. With five axes they are in the NZ layout,
-            [pages, Hkv, strips, page_size, 32 bytes].
-        q_rope, rope_cache: Further channels of q and k. The cache may have one head for all.
+            [pages, Hkv, strips, page_size, 32 bytes]. Either may instead be a `LatentCache` of any
+            format, whose latent holds the Hkv heads side by side.
+        q_rope, rope_cache: Further channels of q and k. The cache may have one head for all. A
+            `LatentCache` of keys holds its own rope.
+        k_scale, v_scale: A tensor of fp8 or int8 stands for itself times this. It is a number, or
+            float32 that broadcasts to [pages, page_size, Hkv, groups]. Groups split a head evenly.
         out, lse: Tensors to write the results to, [T, H, Dv] and [T, H].
     """
-    op = "paged_attention"
-    require(op, Tensor, q=q, k_cache=k_cache, v_cache=v_cache)
-    require(op, Tensor, block_table=block_table, seq_lens=seq_lens)
-    require_number(op, "scale", scale)
-    require(op, bool, causal=causal, round_probabilities=round_probabilities)
-    require(op, bool, batch_invariant=batch_invariant)
-    allow(op, Tensor, cu_seqlens_q=cu_seqlens_q, q_rope=q_rope, rope_cache=rope_cache)
-    allow(op, Tensor, visible=visible, sink=sink, first_visible=first_visible, hide=hide)
-    allow(op, int, window=window)
-    if nz := k_cache.dim() == v_cache.dim() == 5:
-        k_cache = pages_of_strips(op, "k_cache", k_cache)
-        v_cache = pages_of_strips(op, "v_cache", v_cache)
-        if rope_cache is not None:
-            rope_cache = pages_of_strips(op, "rope_cache", rope_cache)
-    state = new_state(op, q, (*q.shape[:2], *v_cache.shape[-1:]), out, lse, out_dtype)
-    _paged_attention(
-        state,
+    return attend(
+        "paged_attention",
+        scale,
+        segments,
+        out,
+        lse,
+        out_dtype,
         q=q,
         k_cache=k_cache,
         v_cache=v_cache,
         block_table=block_table,
         seq_lens=seq_lens,
+        cu_seqlens_q=cu_seqlens_q,
         q_rope=q_rope,
         rope_cache=rope_cache,
-        nz=nz,
+        k_scale=k_scale,
+        v_scale=v_scale,
         causal=causal,
-        round_probabilities=round_probabilities,
-        batch_invariant=batch_invariant,
-        cu_seqlens_q=cu_seqlens_q,
         visible=visible,
-        sink=sink,
-        window=window,
         first_visible=first_visible,
         hide=hide,
-        scale=float(scale),
-        out=state.out,
-        lse=state.lse,
+        window=window,
+        sink=sink,
+        q_scale=q_scale,
+        round_probabilities=round_probabilities,
+        integer_products=integer_products,
+        batch_invariant=batch_invariant,
+        max_logits=max_logits,
     )
-    return state
 
 
 def padded_attention(
@@ -294,13 +281,9 @@ def padded_attention(
     round_probabilities: bool = False,
 ) -> Tensor:
     """The output of `varlen_attention`, for callers that need no check of Python types."""
-    tokens, heads, _ = q.shape
-    out, lse = (
-        q.new_empty(tokens, heads, v.shape[3]),
-        q.new_empty(tokens, heads, dtype=torch.float32),
-    )
-    _varlen_attention(
-        (out, lse),
+    out = q.new_empty(*q.shape[:2], v.shape[3])
+    OPERATORS["varlen_attention"](
+        (out,),
         q=q,
         k=k,
         v=v,
@@ -311,7 +294,6 @@ def padded_attention(
         causal=causal,
         round_probabilities=round_probabilities,
         out=out,
-        lse=lse,
         sink=sink,
         window=window,
     )

@@ -1,6 +1,7 @@
 """The operators of sparse attention: score all keys, choose the best, attend to those."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,7 +11,6 @@ from latenta._core.arguments import (
     allow,
     require,
     require_memory,
-    require_number,
     require_size,
     result,
 )
@@ -18,12 +18,10 @@ from latenta._core.types import AttentionState
 from latenta.backends.dispatch import register
 from latenta.cache.paged import LatentCache, as_key_cache
 from latenta.cache.segment import Segment
-from latenta.ops.attention import new_state
-from latenta.ops.segments import check_segments
+from latenta.ops.attention_call import attend
 
 _index_scores = register("index_scores")
 _topk_indices = register("topk_indices")
-_sparse_mla = register("sparse_mla")
 
 
 def index_scores(
@@ -104,50 +102,51 @@ def sparse_mla(
     *,
     scale: float,
     counts: Tensor | None = None,
+    visible: Tensor | None = None,
+    first_visible: Tensor | None = None,
+    hide: Tensor | None = None,
+    window: int | None = None,
     sink: Tensor | None = None,
     segments: Sequence[Segment] = (),
+    q_scale: Tensor | None = None,
     round_probabilities: bool = False,
     integer_products: bool = False,
     batch_invariant: bool = False,
     out: Tensor | None = None,
-    lse: Tensor | None = None,
+    lse: Tensor | Literal[False] | None = None,
     max_logits: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> AttentionState:
-    """`mla_decode` over each token's own slots, with no causal mask.
+    """`mla_decode` over each token's own slots.
+
+    Each token is a sequence, so there is no causal mask. `visible`, `first_visible`, `hide` and
+    `window` count the places in a token's list. The other keywords are those of `mla_decode`.
 
     Args:
         indices: [T, k] slots. A negative one is none, and a repeated one counts again.
         counts: [T]. A row's indices from its count on are never read.
-        max_logits: A float32 tensor [T, H] that gets each row's largest score; -inf without keys.
-            It leaves the sink out, and does not go with `segments`.
-
-    The other arguments are those of `mla_decode`.
+        hide: [T or 1, 1, k].
     """
-    op = "sparse_mla"
-    require(op, Tensor, q_latent=q_latent, q_rope=q_rope, indices=indices)
-    require(op, LatentCache, cache=cache)
-    require_number(op, "scale", scale)
-    require(op, bool, round_probabilities=round_probabilities, batch_invariant=batch_invariant)
-    require(op, bool, integer_products=integer_products)
-    allow(op, Tensor, counts=counts, sink=sink, max_logits=max_logits)
-    state = new_state(op, q_latent, q_latent.shape, out, lse, out_dtype)
-    check_segments(op, segments)
-    _sparse_mla(
-        (*state, max_logits),
+    return attend(
+        "sparse_mla",
+        scale,
+        segments,
+        out,
+        lse,
+        out_dtype,
         q_latent=q_latent,
         q_rope=q_rope,
         cache=cache,
         indices=indices,
         counts=counts,
+        visible=visible,
+        first_visible=first_visible,
+        hide=hide,
+        window=window,
         sink=sink,
+        q_scale=q_scale,
         round_probabilities=round_probabilities,
+        integer_products=integer_products,
         batch_invariant=batch_invariant,
         max_logits=max_logits,
-        integer_products=integer_products,
-        segments=segments,
-        scale=float(scale),
-        out=state.out,
-        lse=state.lse,
     )
-    return state

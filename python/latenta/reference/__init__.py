@@ -1,11 +1,16 @@
 """Each operator in plain PyTorch, short enough to be its definition.
 
-The arguments are the operators' own, unchecked. Results are float64. Further `segments` are
-`merge_states` of each one's state, with the sink. The compressor and the compressed layer's
-stages take one whole sequence, and no cache.
+The arguments are the operators' own, unchecked. Results are float64. The compressor and the
+compressed layer's stages take one whole sequence, and no cache.
 """
 
-from latenta.reference.attention import merge_states, mla_decode, paged_attention, varlen_attention
+from latenta.reference.attention import (
+    merge_states,
+    mla_decode,
+    paged_attention,
+    sparse_mla,
+    varlen_attention,
+)
 from latenta.reference.cache import read_cache, slots_of, write_cache
 from latenta.reference.compressed import (
     compress,
@@ -15,7 +20,7 @@ from latenta.reference.compressed import (
 )
 from latenta.reference.projections import bmm_transpose, bmm_transpose_fp8, mla_preprocess, project
 from latenta.reference.rope import mrope
-from latenta.reference.sparse import index_scores, sparse_mla, topk_indices
+from latenta.reference.sparse import index_scores, topk_indices
 
 __all__ = [
     "bmm_transpose",

@@ -4,10 +4,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from latenta._core.types import AttentionState
 from latenta.cache.paged import LatentCache, as_key_cache
-from latenta.reference.attention import attend, pack, with_sink
-from latenta.reference.cache import read_cache, read_sequence
+from latenta.reference.cache import read_sequence
 
 
 def index_scores(
@@ -46,26 +44,3 @@ def topk_indices(scores: Tensor, lengths: Tensor, k: int) -> Tensor:
         best = scores[t, :length].double().argsort(descending=True, stable=True)[:k]
         out[t, : len(best)] = best.sort().values
     return out
-
-
-def sparse_mla(
-    q_latent: Tensor,
-    q_rope: Tensor,
-    cache: LatentCache,
-    indices: Tensor,
-    *,
-    scale: float,
-    counts: Tensor | None = None,
-    sink: Tensor | None = None,
-    max_logits: Tensor | None = None,
-) -> AttentionState:
-    q, states = torch.cat([q_latent, q_rope], dim=2), []
-    for t, row in enumerate(indices):
-        slots = row if counts is None else row[: int(counts[t])]
-        keys = torch.cat(read_cache(cache, slots[slots >= 0]), 1)
-        states.append(
-            attend(q[t : t + 1], keys[:, None], keys[:, None, : cache.latent_dim], scale, False)
-        )
-        if max_logits is not None:
-            max_logits[t] = (scale * q[t].double() @ keys.T).amax(1) if len(keys) else -math.inf
-    return with_sink(pack(states, q, cache.latent_dim), sink)

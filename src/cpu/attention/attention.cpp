@@ -26,24 +26,24 @@ Format score_format(const Attention& attention) {
   const Storage& keys = attention.keys;
   const bool keys_fit = keys.has_codes()
                             ? keys.scales.group % kByteRun == 0
-                            : keys.dtype == DType::kBFloat16 && !attention.options.q_scale;
+                            : keys.dtype == DType::kBFloat16 && !attention.args.q_scale;
   const bool rope_fits = attention.q[1].shape[2] == 0 || keys.rope_dtype == DType::kBFloat16;
   return keys_fit && rope_fits ? format_for(attention.q[1].dtype) : Format::kFloat;
 }
 
 bool multiplies_integers(const Attention& attention, const Storage& storage, Index width) {
-  return attention.options.integer_products && storage.dtype == DType::kInt8 &&
+  return attention.args.integer_products && storage.dtype == DType::kInt8 &&
          storage.scales.group % kIntegerRun == 0 && width % kIntegerRun == 0;
 }
 
 bool has_integer_values(const Attention& attention) {
-  return multiplies_integers(attention, value_storage(attention), attention.out.shape[2]);
+  return multiplies_integers(attention, value_storage(attention), attention.args.out.shape[2]);
 }
 
 /// Pairs need probabilities that are rounded, or that a matrix unit takes as a sum of terms.
 Format value_format(const Attention& attention) {
   const Storage& values = value_storage(attention);
-  const bool rounds = attention.options.round_probabilities;
+  const bool rounds = attention.args.round_probabilities;
   const bool pairs = values.has_codes()
                          ? rounds && !kHasMatrixUnit && !has_integer_values(attention) &&
                                values.scales.group % kPanel == 0 && widens_codes_quickly()
@@ -53,16 +53,17 @@ Format value_format(const Attention& attention) {
 
 /// On a matrix unit, a probability is a sum of this many bfloat16 values.
 int probability_terms(const Attention& attention) {
-  if (attention.options.round_probabilities) return 1;
-  return attention.out.dtype == DType::kFloat32 ? 3 : 2;
+  if (attention.args.round_probabilities) return 1;
+  return attention.args.out.dtype == DType::kFloat32 ? 3 : 2;
 }
 
 AttentionShape shape_of(const Attention& attention) {
   // A block's queries and outputs fill at most 400 KB of L2.
   const Index key_width = attention.q[0].shape[2] + attention.q[1].shape[2];
-  const Index row_words = words_for(score_format(attention), key_width) + attention.out.shape[2];
-  const Index group = attention.out.shape[1] / std::max<Index>(attention.kv_heads, 1);
-  const std::optional<Index> window = attention.options.window;
+  const Index row_words =
+      words_for(score_format(attention), key_width) + attention.args.out.shape[2];
+  const Index group = attention.args.out.shape[1] / std::max<Index>(attention.kv_heads, 1);
+  const std::optional<Index> window = attention.mask.window;
   Index rows = (Index{100} << 10) / std::max<Index>(row_words, 1);
   // A block attends to the windows of all its tokens, so those are few beside a window's keys.
   if (window) rows = std::min(rows, std::min(*window, 4 * kMaxBlockRows) / 4 * group);
@@ -72,19 +73,18 @@ AttentionShape shape_of(const Attention& attention) {
       .block_rows = std::clamp<Index>(rows / 64 * 64, 64, kMaxBlockRows),
       .min_split = attention.min_split,
       .tile = kHasMatrixUnit || value_format(attention) == Format::kFloat ? kKeyTile / 2 : kKeyTile,
-      .causal = attention.options.causal,
-      .visible = attention.options.visible ? &*attention.options.visible : nullptr,
+      .causal = attention.mask.causal,
+      .visible = attention.mask.visible ? &*attention.mask.visible : nullptr,
       .window = window,
-      .first_visible =
-          attention.options.first_visible ? &*attention.options.first_visible : nullptr};
+      .first_visible = attention.mask.first_visible ? &*attention.mask.first_visible : nullptr};
 }
 
 BlockShape block_shape_of(const Attention& attention, const AttentionShape& shape) {
-  const Index tokens = attention.cu_seqlens_q ? attention.out.shape[0] : 1;
+  const Index tokens = attention.mask.cu_seqlens_q ? attention.args.out.shape[0] : 1;
   return {.rows = round_up(std::min(shape.block_rows, tokens * shape.group), kLanes),
           .keys = shape.tile,
           .key_widths = {attention.q[0].shape[2], attention.q[1].shape[2]},
-          .value_width = attention.out.shape[2],
+          .value_width = attention.args.out.shape[2],
           .query_dtype = attention.q[1].dtype,
           .key_storage = attention.keys,
           .value_storage = value_storage(attention),
@@ -93,8 +93,8 @@ BlockShape block_shape_of(const Attention& attention, const AttentionShape& shap
           .probability_terms = probability_terms(attention),
           .integer_scores = multiplies_integers(attention, attention.keys, attention.q[0].shape[2]),
           .integer_values = has_integer_values(attention),
-          .coded_queries = attention.options.q_scale.has_value(),
-          .hides = attention.options.hide.has_value()};
+          .coded_queries = attention.args.q_scale.has_value(),
+          .hides = attention.mask.hide.has_value()};
 }
 
 struct ThreadShape {
@@ -149,13 +149,15 @@ struct Call {
 
   void finish(const AttentionTask& task, const State& state, Index row) const {
     const auto [token, head] = place_of(task, row);
-    const float sink =
-        attention.options.sink ? read<float>(attention.options.sink->at(head)) : kMinusInfinity;
-    const float lse = state.finish(row, sink, attention.out.dtype, attention.out.at(token, head));
-    if (attention.lse) write(attention.lse->at(token, head), lse);
-    if (attention.options.max_logits)
-      write(attention.options.max_logits->at(token, head),
-            std::isfinite(lse) ? state.max[row] : lse);
+    const AttentionCall& args = attention.args;
+    const float sink = args.sink ? read<float>(args.sink->at(head)) : kMinusInfinity;
+    const float lse = state.finish(row, sink, args.out.dtype, args.out.at(token, head));
+    if (args.lse) write(args.lse->at(token, head), lse);
+    if (!args.max_logits) return;
+    std::byte* stored = args.max_logits->at(token, head);
+    const float largest = std::isfinite(lse) ? state.max[row] : lse;
+    if (!args.raises_max_logits || largest > read<float>(stored) || std::isnan(largest))
+      write(stored, largest);
   }
 };
 
@@ -202,13 +204,13 @@ class Worker {
   }
 
   void prefetch_results(const AttentionTask& task) {
-    if (task.partial < 0) prefetch_rows(task, call_.attention.out);
+    if (task.partial < 0) prefetch_rows(task, call_.attention.args.out);
   }
 
   void load_queries(const AttentionTask& task) {
     if (has_queries_of(task)) return;
     loaded_ = task;
-    const AttentionOptions& options = call_.attention.options;
+    const AttentionCall& args = call_.attention.args;
     const SequencePlan& sequence = call_.plan.sequence(task.sequence);
     const auto for_each_row = [&](const auto& body) {
       for (Index row = 0; row < task.rows.size(); ++row) {
@@ -221,12 +223,12 @@ class Worker {
         queries_.values[span][row] = call_.attention.q[span].at(token, head);
       queries_.visible[row] = call_.plan.visible_keys(task.sequence, task.rows.begin + row);
     });
-    if (const std::optional<TensorView>& scale = options.q_scale) {
+    if (const std::optional<TensorView>& scale = args.q_scale) {
       for_each_row([&](Index row, Index token, Index head) {
         queries_.scale[row] = scale->at(token, head);
       });
     }
-    if (const std::optional<TensorView>& hide = options.hide) {
+    if (const std::optional<TensorView>& hide = call_.attention.mask.hide) {
       const Index batch = hide->shape[0] > 1 ? task.sequence : 0;
       for_each_row([&](Index row, Index token, Index /*head*/) {
         queries_.hide[row] = hide->at(batch, token - sequence.tokens.begin, sequence.dropped);
@@ -236,7 +238,7 @@ class Worker {
     const Index rows = sequence.tokens.size() * call_.scratch.shape.group;
     const Index whole =
         std::min(call_.whole_rows, rows - task.rows.begin / call_.whole_rows * call_.whole_rows);
-    scratch_.block.load_queries(queries_, task.rows.size(), whole, options.scale);
+    scratch_.block.load_queries(queries_, task.rows.size(), whole, args.scale);
   }
 
   /// Leaves the task's state at level 0. Splits merge as the digits of a binary counter carry.
@@ -372,26 +374,26 @@ std::size_t attention_workspace_size(const Attention& attention, Index most_keys
     return size;
   };
   constexpr Index kAny = Index{1} << 24;
-  return std::max(size_for(attention.out.shape[0], most_keys),
+  return std::max(size_for(attention.args.out.shape[0], most_keys),
                   std::min(size_for(kAny, kAny), kSteadyWorkspace));
 }
 
 void attend(const Attention& attention, const KeySource& source, const Launch& launch) {
   Arena arena(launch.workspace);
-  const BatchBounds batch{attention.sequences, attention.out.shape[0],
+  const BatchBounds batch{attention.sequences, attention.args.out.shape[0],
                           most_keys_of(attention, source)};
   const std::span sequences(arena.take<SequencePlan>(attention.sequences),
                             static_cast<std::size_t>(attention.sequences));
   double pairs = 0;
   for (Index b = 0; b < attention.sequences; ++b) {
-    const Range tokens = tokens_of(attention.cu_seqlens_q, b);
+    const Range tokens = tokens_of(attention.mask.cu_seqlens_q, b);
     const Range keys = source.keys_of(b);
     sequences[b] = {.tokens = tokens, .keys = keys};
     pairs += static_cast<double>(
-        tokens.size() * attention.out.shape[1] *
-        (std::min(keys.size(), attention.options.window.value_or(keys.size())) + 1));
+        tokens.size() * attention.args.out.shape[1] *
+        (std::min(keys.size(), attention.mask.window.value_or(keys.size())) + 1));
   }
-  const Index widths = attention.q[0].shape[2] + attention.out.shape[2];
+  const Index widths = attention.q[0].shape[2] + attention.args.out.shape[2];
   const int threads = threads_for(pairs * static_cast<double>(widths), launch.threads);
   AttentionShape shape = shape_of(attention);
   const Index whole_rows =

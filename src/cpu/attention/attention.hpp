@@ -4,7 +4,6 @@
 #include <array>
 #include <cstddef>
 
-#include "core/attention_options.hpp"
 #include "core/kernel_table.hpp"
 #include "cpu/attention/attention_plan.hpp"
 #include "cpu/load/part_rows.hpp"
@@ -58,39 +57,22 @@ class KeySource {
 };
 
 struct Attention {
+  const AttentionCall& args;
+  const Segment& mask;               ///< Gives the mask, and each sequence's tokens
   std::array<TensorView, kSpans> q;  ///< [T, H, width]; the first is int8 with `q_scale`
-  std::optional<TensorView> cu_seqlens_q;
   Index sequences;
   Index kv_heads;
   Index min_split;  ///< Fewest keys for which a state of their own pays
-  AttentionOptions options;
-  TensorView out;
-  std::optional<TensorView> lse;
   Storage keys;
   std::optional<Storage> values{};  ///< If absent, the keys' first channels are also the values.
 };
 
-/// Where each key head has keys and values of its own.
-template <typename Args>
-Attention attention_by_head(const Args& args, Index sequences, Index kv_heads, Storage storage) {
-  return {.q = {args.q, args.q_rope ? *args.q_rope : args.q.narrow(2, 0, 0)},
-          .cu_seqlens_q = args.cu_seqlens_q,
-          .sequences = sequences,
-          .kv_heads = kv_heads,
-          .min_split = 1024,
-          .options = options_of(args),
-          .out = args.out,
-          .lse = args.lse,
-          .keys = storage,
-          .values = storage};
-}
-
 /// For sequences of at most `most_keys`.
 std::size_t attention_workspace_size(const Attention& attention, Index most_keys, int threads);
 
-/// For sequences of up to `room` keys, or for the source's own if the launch lets them be read.
+/// For sequences of up to `capacity` keys, or for the source's own if the launch lets them be read.
 std::size_t attention_workspace_size(const Attention& attention, const KeySource& source,
-                                     Index room, const Launch& launch);
+                                     Index capacity, const Launch& launch);
 
 void attend(const Attention& attention, const KeySource& source, const Launch& launch);
 

@@ -4,58 +4,39 @@
 // the splits. No grid depends on a length, so a captured graph stays right when lengths change.
 #pragma once
 
-#include <algorithm>
-
-#include "core/attention_options.hpp"
 #include "cuda/attention/online_softmax.cuh"
 #include "cuda/backend.hpp"
 #include "cuda/gpu.hpp"
-#include "format/strips.hpp"
+#include "format/key_set.hpp"
 
 namespace latenta::cuda {
 
-/// Where the keys are. Either `block_table`, perhaps with `k_lens`; or `cu_seqlens_k`, or `k_lens`.
+/// Names the rows of the keys: `block_table`, perhaps with `k_lens`; or `cu_seqlens_k`; or
+/// `k_lens`.
 struct KeyPlaces {
   Strided block_table;
   Strided cu_seqlens_k;
   Strided k_lens;
   Strided k_starts;
   bool sparse = false;  ///< The table's entries are slots, or negative for none; otherwise pages
-  int entries = 0;      ///< That the cache has
+  /// The keys are packed or padded, and a cache holds them or their values. A key's slot then
+  /// gives its page, and packed keys may end before `room`.
+  bool by_slot = false;
+  int entries = 0;  ///< That the cache has
   int entry_keys = 0;
   int page_size = 0;
+  int value_page_size = 0;
   int room = 0;  ///< Where keys must end
   BadIndex bad_offsets = BadIndex::kVarlenQueryOffsets;
   BadIndex bad_length = BadIndex::kVarlenLength;
   BadIndex bad_entry = BadIndex::kNone;
-
-  KeyPlaces() = default;
-
-  /// In `pages` [pages, page_size, ...], by the rows of `table`.
-  KeyPlaces(const TensorView& table, const TensorView& pages, bool of_slots)
-      : block_table(table),
-        sparse(of_slots),
-        entries(static_cast<int>(pages.shape[0] * (sparse ? pages.shape[1] : 1))),
-        entry_keys(static_cast<int>(sparse ? 1 : pages.shape[1])),
-        page_size(static_cast<int>(pages.shape[1])),
-        room(static_cast<int>(std::min(table.shape[1] * entry_keys, kMaxCount))) {}
 };
 
-/// One call. Keys and values have the axes [page or sequence, row, head, channel].
-struct AttentionCall {
-  std::array<TensorView, 2> q;
-  std::array<TensorView, 2> k;
-  TensorView v;
-  std::optional<TensorView> k_scale{};  ///< [page, row, group], if k[0] is 8-bit; it is then v too
-  std::optional<TensorView> cu_seqlens_q;
-  KeyPlaces places;
-  Index sequences;
-  AttentionOptions options;
-  TensorView out;
-  TensorView lse;
-  const LatentCache* of_parts = nullptr;  ///< If `k` are the pages of rows that are made of parts
-  Index gap = 0;                          ///< Between the strips of a row, in the NZ layout
-  bool latent = false;                    ///< The values are the first span of the keys
+/// The scales of 8-bit keys or values.
+struct GroupScales {
+  Strided rows;  ///< [page, row, head]
+  Index step;    ///< Bytes from one group's scale to the next
+  int width;     ///< Channels in a group
 };
 
 struct Counts {
@@ -86,12 +67,13 @@ inline constexpr int kMaxSplits = 128;
 inline constexpr int kInvariantPartialRows = 1024;
 inline constexpr int kInvariantSplitKeys = 512;
 
-/// What all three kernels are given.
+/// What all three kernels are given. Keys and values have the axes [page, row, head].
 struct Attention {
   Strided q[2];
   Strided k[2];
   Strided v;
-  Strided k_scale;
+  GroupScales k_scale;
+  GroupScales v_scale;
   Strided cu_seqlens_q;
   KeyPlaces places;
   Strided out;
@@ -102,7 +84,8 @@ struct Attention {
   Strided first_visible;
   Strided hide;
   Strided q_scale;
-  Index gap;
+  Index key_gap;  ///< Between the strips of a row, in the NZ layout
+  Index value_gap;
   int hide_queries;
   int hide_keys;
   int sequences;
@@ -112,12 +95,13 @@ struct Attention {
   int group;  ///< Heads that share a key
   int key_widths[2];
   int value_width;
-  int scale_width;  ///< Channels that share one of `k_scale`
-  int window;       ///< Without one, more keys than any sequence has
+  int rope_step;  ///< Channels from one head's rope to the next, in a row of a cache
+  int window;     ///< Without one, more keys than any sequence has
   ScoreScale scale;
   bool causal;
   bool round_probabilities;
   bool batch_invariant;
+  bool raises_max_logits;
 
   int tile_rows;
   int tile_keys;
@@ -135,9 +119,12 @@ struct Attention {
 };
 
 LATENTA_DEVICE void store_totals(const Attention& a, int token, int head, RowTotals totals) {
-  a.lse.number(token, head) = totals.lse();
-  if (a.max_logits.present)
-    a.max_logits.number(token, head) = totals.sum > 0 ? totals.largest : totals.lse();
+  if (a.lse.present) a.lse.number(token, head) = totals.lse();
+  if (!a.max_logits.present) return;
+  const float largest = totals.sum > 0 ? totals.largest : totals.lse();
+  float& stored = a.max_logits.number(token, head);
+  const bool is_nan = !(largest >= -kInfinity);
+  if (!a.raises_max_logits || largest > stored || is_nan) stored = largest;
 }
 
 /// What a head's sink adds to the sum of a whole row.
@@ -145,18 +132,13 @@ LATENTA_DEVICE float sink_weight(const Attention& a, int head, RowTotals totals)
   return a.sink.present ? fast_exp2((a.sink.number(head) - totals.largest) * kLog2E) : 0;
 }
 
-/// Launches kAttentionTiles[tile]. Each operator builds the tiles that it can use.
-using RunTile = void (*)(const Gpu& gpu, int tile, const Attention& attention, Index blocks);
-
-std::size_t attention_workspace_size(const AttentionCall& call, const Launch& launch);
-void attend(const AttentionCall& call, const Launch& launch, RunTile run_tile);
-
-// The other kernels that `attend` launches.
-
 void run_plan(const Gpu& gpu, const Attention& attention);
-void run_general(const Gpu& gpu, const Attention& attention, Index blocks);
-void run_general(const Gpu& gpu, const Attention& attention, Index blocks,
-                 const LatentCache& of_parts);
+/// These two launch kAttentionTiles[tile]. They are in two files, which compile side by side.
+void run_latent_tile(const Gpu& gpu, int tile, const Attention& attention, Index blocks);
+void run_head_tile(const Gpu& gpu, int tile, const Attention& attention, Index blocks);
+/// `keys` and `values` are the caches that are read part by part; null for rows that are not.
+void run_general(const Gpu& gpu, const Attention& attention, Index blocks, const Cache* keys,
+                 const Cache* values);
 void run_merge(const Gpu& gpu, const Attention& attention);
 
 }  // namespace latenta::cuda

@@ -1,4 +1,4 @@
-// Attention without tensor cores: for float32, and for any width, alignment and row of parts. A
+// Attention without tensor cores: for float32 queries, and for any width, alignment and format. A
 // thread scores one key against all rows, and then sums a few value columns for all rows.
 #include "cuda/attention/attention_tasks.cuh"
 #include "cuda/load/part_rows.cuh"
@@ -21,13 +21,21 @@ struct PaddedColumn {
   float padding[4];
 };
 
-struct Shared {
-  const std::byte* keys[2][kKeys];  ///< Null for a page that does not exist
-  const std::byte* values[kKeys];
+/// A negative index leaves its key absent. A key whose page does not exist is missing.
+enum class Presence : std::uint8_t { kPresent, kAbsent, kMissing };
+
+/// Where the keys, or the values, of a tile are stored.
+struct TileRows {
+  const std::byte* spans[2][kKeys];
   const std::byte* scales[kKeys];
   int pages[kKeys];
-  int rows[kKeys];     ///< Within their pages
-  bool absent[kKeys];  ///< Its index is negative
+  int rows[kKeys];
+};
+
+struct Shared {
+  TileRows keys;
+  TileRows values;
+  Presence presence[kKeys];
   float key_tile[kKeys][kDepth + 1];
   PaddedColumn query_tile[kDepth];
   PaddedColumn weights[kKeys];
@@ -36,80 +44,98 @@ struct Shared {
 };
 
 LATENTA_DEVICE void locate_key(const Attention& a, const Task& task, int key, Shared& shared) {
-  Index outer = task.sequence;
-  int row = task.key_origin + key;
-  bool exists = true;
-  bool absent = false;
-  if (a.places.block_table.present) {
-    const Page page(a.places, task.sequence, key);
-    exists = page.exists(a.places);
-    absent = page.is_none(a.places);
-    if (!exists && !absent) Page::report_missing(a);
-    const std::array<unsigned, 2> place = page.place(a.places, key);
-    outer = place[0];
-    row = static_cast<int>(place[1]);
+  const KeyPlaces& places = a.places;
+  const int own = thread_id();
+  std::array<unsigned, 2> place{static_cast<unsigned>(task.sequence),
+                                static_cast<unsigned>(task.key_origin + key)};
+  Presence presence = Presence::kPresent;
+  if (places.block_table.present) {
+    const Page page(places, task.sequence, key);
+    place = page.place(places, key);
+    if (!page.exists(places)) {
+      presence = page.is_none(places) ? Presence::kAbsent : Presence::kMissing;
+      if (presence == Presence::kMissing) Page::report_missing(a);
+    }
   }
-  shared.absent[thread_id()] = absent;
-  shared.pages[thread_id()] = static_cast<int>(outer);
-  shared.rows[thread_id()] = row;
-  const auto address = [&](const Strided& tensor) {
-    return exists ? tensor.at(outer, row, task.kv_head) : nullptr;
+  shared.presence[own] = presence;
+  if (presence != Presence::kPresent) return;
+  const auto enter = [&](TileRows& tile, int page_size, const Strided& rows,
+                         const Strided& scales) {
+    const unsigned slot = (places.k_lens.present ? place[0] * places.room : 0) + place[1];
+    const unsigned page = places.by_slot ? slot / page_size : place[0];
+    const unsigned row = places.by_slot ? slot % page_size : place[1];
+    tile.pages[own] = static_cast<int>(page);
+    tile.rows[own] = static_cast<int>(row);
+    tile.spans[0][own] = rows.at(page, row, task.kv_head);
+    tile.scales[own] = scales.at(page, row, task.kv_head);
   };
-  shared.keys[0][thread_id()] = address(a.k[0]);
-  shared.keys[1][thread_id()] = address(a.k[1]);
-  shared.values[thread_id()] = address(a.v);
-  shared.scales[thread_id()] = address(a.k_scale);
+  enter(shared.keys, places.page_size, a.k[0], a.k_scale.rows);
+  enter(shared.values, places.value_page_size, a.v, a.v_scale.rows);
+  shared.keys.spans[1][own] =
+      a.k[1].at(shared.keys.pages[own], shared.keys.rows[own], task.kv_head);
 }
+
+/// One channel of a head's keys or values.
+struct Channel {
+  const TileRows& tile;
+  int span;
+  int index;  ///< Within the head
+  int first;  ///< Where the head starts, in a row of a cache
+  DType dtype;
+  const GroupScales& scales;
+  Index gap;
+};
+
+// Each of the two readers returns a function that reads a channel of any key in the tile.
+
+struct ByAddress {
+  [[nodiscard]] LATENTA_DEVICE auto of(const Channel& c) const {
+    const Index scale = is_quantised(c.dtype) ? c.index / c.scales.width * c.scales.step : 0;
+    const Index offset = across_strips(c.index * size_of(c.dtype), c.gap);
+    return [=, dtype = c.dtype, rows = c.tile.spans[c.span], scales = c.tile.scales](int key) {
+      if (!is_quantised(dtype)) return load_value(dtype, rows[key] + offset, 0);
+      return load_byte(dtype, rows[key] + offset) *
+             *reinterpret_cast<const float*>(scales[key] + scale);
+    };
+  }
+};
+
+struct ByPart {
+  [[nodiscard]] LATENTA_DEVICE auto of(const Channel& c) const {
+    return [channel = parts.channel(c.span == 1 ? Role::kRope : Role::kLatent, c.first + c.index),
+            &tile = c.tile](int key) { return channel.of(tile.pages[key], tile.rows[key]); };
+  }
+
+  RowParts parts;
+};
 
 /// Gives `read(key)` for a key that has a row.
 template <typename Read>
-LATENTA_DEVICE auto or_missing(const std::byte* const* rows, const Shared& shared, Read read) {
+LATENTA_DEVICE auto or_missing(const Shared& shared, Read read) {
   return [=, &shared](int key) {
-    if (rows[key] == nullptr) return shared.absent[key] ? 0 : kNaN;
-    return read(key);
+    if (shared.presence[key] == Presence::kPresent) return read(key);
+    return shared.presence[key] == Presence::kAbsent ? 0 : kNaN;
   };
 }
 
-/// The kernel's parameter, for each kind of row. Its functions give what reads one channel of any
-/// key in a tile.
-struct PlainRows {
-  [[nodiscard]] LATENTA_DEVICE auto channel(const std::byte* const* rows, DType dtype, int i,
-                                            const Shared& shared) const {
-    const Index scale = is_quantised(dtype) ? i / a.scale_width * a.k_scale.strides[2] : 0;
-    const Index offset = across_strips(i * size_of(dtype), a.gap);
-    return or_missing(rows, shared, [=, &shared](int key) {
-      if (!is_quantised(dtype)) return load_value(dtype, rows[key] + offset, 0);
-      return load_byte(dtype, rows[key] + offset) *
-             *reinterpret_cast<const float*>(shared.scales[key] + scale);
-    });
+/// The kernel's parameter, with a reader for the keys and one for the values.
+template <typename KeyReader, typename ValueReader>
+struct Readers {
+  [[nodiscard]] LATENTA_DEVICE auto key(int head, int span, int i, const Shared& shared) const {
+    const int first = head * (span == 0 ? a.key_widths[0] : a.rope_step);
+    return or_missing(
+        shared, keys.of({shared.keys, span, i, first, a.k[span].dtype, a.k_scale, a.key_gap}));
   }
 
-  [[nodiscard]] LATENTA_DEVICE auto key(int span, int i, const Shared& shared) const {
-    return channel(shared.keys[span], a.k[span].dtype, i, shared);
-  }
-
-  [[nodiscard]] LATENTA_DEVICE auto value(int i, const Shared& shared) const {
-    return channel(shared.values, a.v.dtype, i, shared);
+  [[nodiscard]] LATENTA_DEVICE auto value(int head, int i, const Shared& shared) const {
+    const int first = head * a.value_width;
+    return or_missing(shared,
+                      values.of({shared.values, 0, i, first, a.v.dtype, a.v_scale, a.value_gap}));
   }
 
   Attention a;
-};
-
-struct RowsOfParts {
-  [[nodiscard]] LATENTA_DEVICE auto key(int span, int i, const Shared& shared) const {
-    const PartChannel channel = parts.channel(span == 1 ? Role::kRope : Role::kLatent, i);
-    const auto read = [=, &shared](int key) {
-      return channel.of(shared.pages[key], shared.rows[key]);
-    };
-    return or_missing(shared.keys[span], shared, read);
-  }
-
-  [[nodiscard]] LATENTA_DEVICE auto value(int i, const Shared& shared) const {
-    return key(0, i, shared);
-  }
-
-  Attention a;
-  RowParts parts;
+  KeyReader keys;
+  ValueReader values;
 };
 
 /// A short sum of its own for each stretch keeps rounding errors from growing with the length.
@@ -137,7 +163,7 @@ LATENTA_DEVICE Column score(const Rows& rows, const Task& task, int keys, Shared
       const int depth = lesser(kDepth, a.key_widths[span] - first);
       if (lane_id() < depth) {
         const int channel = first + lane_id();
-        const auto stored = rows.key(span, channel, shared);
+        const auto stored = rows.key(task.kv_head, span, channel, shared);
 #pragma unroll 8
         for (int key = warp_id(); key < keys; key += kWarps) {
           shared.key_tile[key][lane_id()] = stored(key);
@@ -160,7 +186,7 @@ LATENTA_DEVICE Column score(const Rows& rows, const Task& task, int keys, Shared
   return products;
 }
 
-/// Turns the products of this thread's row into weights. It sees those from `old` to `seen`.
+/// Makes probabilities of the products of this thread's row, which sees keys `old` to `seen`.
 LATENTA_DEVICE void weigh(const Attention& a, int keys, int old, int seen, OnlineSoftmax& softmax,
                           Shared& shared) {
   const int row = thread_id() / kRowThreads;
@@ -200,7 +226,7 @@ LATENTA_DEVICE void attend_columns(const Rows& rows, const Task& task, int first
     if (thread_id() < keys) locate_key(a, task, first + thread_id(), shared);
     sync_block();
     Column products = score(rows, task, keys, shared);
-    if (thread_id() < keys && shared.absent[thread_id()]) {
+    if (thread_id() < keys && shared.presence[thread_id()] == Presence::kAbsent) {
       for (float& product : products.at) product = -kInfinity;
     }
     if (thread_id() < keys && a.hide.present) hide_key(a, task, first + thread_id(), products);
@@ -212,7 +238,8 @@ LATENTA_DEVICE void attend_columns(const Rows& rows, const Task& task, int first
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) {
       if (column_at(i) >= a.value_width) continue;
-      const Column more = weighted_sum(shared.weights, keys, rows.value(column_at(i), shared));
+      const Column more =
+          weighted_sum(shared.weights, keys, rows.value(task.kv_head, column_at(i), shared));
 #pragma unroll
       for (int row = 0; row < kRows; ++row)
         outs[i].at[row] = fmaf(outs[i].at[row], shared.keep.at[row], more.at[row]);
@@ -252,22 +279,25 @@ __global__ void __launch_bounds__(kThreads, kGeneralResident)
   });
 }
 
-template <typename Rows>
-void run_on(const Gpu& gpu, const Rows& rows, Index blocks) {
-  constexpr int kBytes = kTaskBytes + sizeof(Shared);
-  static_assert(kBytes <= kSharedWithoutAsking);
-  gpu.run(general_attention_kernel<Rows>, {blocks, kThreads, kBytes}, rows);
+template <typename Body>
+void with_reader(const Cache* of_parts, const Body& body) {
+  if (of_parts == nullptr) return body(ByAddress{});
+  body(ByPart{RowParts(*of_parts)});
 }
 
 }  // namespace
 
-void run_general(const Gpu& gpu, const Attention& attention, Index blocks) {
-  run_on(gpu, PlainRows{attention}, blocks);
-}
-
-void run_general(const Gpu& gpu, const Attention& attention, Index blocks,
-                 const LatentCache& of_parts) {
-  run_on(gpu, RowsOfParts{attention, RowParts(Cache(of_parts))}, blocks);
+void run_general(const Gpu& gpu, const Attention& attention, Index blocks, const Cache* keys,
+                 const Cache* values) {
+  constexpr int kBytes = kTaskBytes + sizeof(Shared);
+  static_assert(kBytes <= kSharedWithoutAsking);
+  with_reader(keys, [&]<typename KeyReader>(const KeyReader& of_keys) {
+    with_reader(values, [&]<typename ValueReader>(const ValueReader& of_values) {
+      using Rows = Readers<KeyReader, ValueReader>;
+      gpu.run(general_attention_kernel<Rows>, {blocks, kThreads, kBytes},
+              Rows{attention, of_keys, of_values});
+    });
+  });
 }
 
 }  // namespace latenta::cuda

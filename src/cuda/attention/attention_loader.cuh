@@ -170,7 +170,7 @@ class KeyLoader {
                                                        [&](int /*chunk*/) { return second; });
       if (has_scale())
         copy_word_async(own_scale(stage, row),
-                        address(a_.k_scale) + channel / a_.scale_width * a_.k_scale.strides[2],
+                        address(a_.k_scale.rows) + channel / a_.k_scale.width * a_.k_scale.step,
                         channel < width);
     } else {
       const Run first = run(a_.k[0], 0, a_.key_widths[0]);

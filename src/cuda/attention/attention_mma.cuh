@@ -349,7 +349,7 @@ __global__ void __launch_bounds__(AttentionShape<kTile>::kThreads, AttentionShap
   });
 }
 
-/// A RunTile, for the tiles that are kLatent.
+/// Launches kAttentionTiles[tile], and builds only the tiles that are kLatent.
 template <bool kLatent, int kTile = 0>
 void run_tile(const Gpu& gpu, int tile, const Attention& attention, Index blocks) {
   if constexpr (kTile < std::ssize(kAttentionTiles)) {

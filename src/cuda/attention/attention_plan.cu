@@ -50,15 +50,16 @@ LATENTA_DEVICE void fill_with_nan(const Attention& a, int token) {
   }
 }
 
-/// Whether sequence b keeps the rule that offsets rise from 0 to `total`.
+/// Whether sequence b keeps the rule that offsets rise from 0 to `total`, or to no more than that
+/// if they `may_end_early`.
 LATENTA_DEVICE bool read_offsets(const Attention& a, const Strided& offsets, int b, int total,
-                                 int& first, int& count) {
+                                 int& first, int& count, bool may_end_early = false) {
   const Index begin = offsets.index(b);
   const Index end = offsets.index(b + 1);
   if (begin < 0 || end < begin || end > total) return false;
   first = static_cast<int>(begin);
   count = static_cast<int>(end - begin);
-  return (b > 0 || begin == 0) && (b + 1 < a.sequences || end == total);
+  return (b > 0 || begin == 0) && (b + 1 < a.sequences || end == total || may_end_early);
 }
 
 /// False if offsets are bad, which leaves no row's sequence certain. A bad length spoils only its
@@ -91,7 +92,8 @@ LATENTA_DEVICE bool read_sequence(const Attention& a, int b, SequencePlan& plan)
     } else {
       spoil(places.bad_length);
     }
-  } else if (!read_offsets(a, places.cu_seqlens_k, b, places.room, plan.first_key, plan.keys)) {
+  } else if (!read_offsets(a, places.cu_seqlens_k, b, places.room, plan.first_key, plan.keys,
+                           places.by_slot)) {
     report(a.error_word, BadIndex::kVarlenKeyOffsets);
     return false;
   }

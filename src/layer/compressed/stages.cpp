@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "latenta/sparse_mla.hpp"
+#include "latenta/attention.hpp"
 #include "layer/common/rows.hpp"
 #include "layer/common/selection.hpp"
 
@@ -159,7 +159,6 @@ void CompressedStages::attend(Range rows, const CompressedQueries& queries,
                               .round_probabilities = layer_.round_probabilities,
                               .batch_invariant = layer_.batch_invariant,
                               .out = values,
-                              .lse = pipeline_.take(DType::kFloat32, {rows.size(), weights_.heads}),
                               .segments = std::span(entries).first(has_entries ? 1 : 0)});
 }
 

@@ -1,7 +1,6 @@
 #include <array>
 #include <type_traits>
 
-#include "core/attention_options.hpp"
 #include "layer/common/selection.hpp"
 #include "layer/mla/stages.hpp"
 
@@ -44,8 +43,7 @@ class RouteStage {
       case Path::kAbsorbed:
         return absorbed();
       case Path::kFresh:
-        return expanded(own_tokens(step_.slots), own_.offsets, true, values_,
-                        new_lse(route_.tokens));
+        return expanded(own_tokens(step_.slots), own_.offsets, true, values_);
       case Path::kContinued:
         return continued();
       case Path::kSparse:
@@ -77,14 +75,18 @@ class RouteStage {
   template <typename Args>
   void attention(void (*op)(const Args&, const Context&), std::type_identity_t<Args> args,
                  bool is_whole = true) const {
-    copy_options(layer_.options, args);
+    args.round_probabilities = layer_.options.round_probabilities;
+    args.batch_invariant = layer_.options.batch_invariant;
+    // Expanded keys are never int8.
+    args.integer_products =
+        layer_.options.integer_products && !std::is_same_v<Args, VarlenAttentionArgs>;
     args.scale = layer_.weights.scale;
     if (is_whole) args.sink = layer_.weights.sink;
-    if constexpr (requires { args.window; }) args.window = layer_.weights.window;
+    args.window = layer_.weights.window;
     pipeline_.call(op, args);
   }
 
-  /// Takes some of the route's tokens into the latent space, has `attend(q, q_rope, out, lse)`
+  /// Takes some of the route's tokens into the latent space, has `attend(q, q_rope, out)`
   /// attend there, and takes the result out again.
   template <typename Attend>
   void in_latent_space(Range rows, const Attend& attend) const {
@@ -103,7 +105,7 @@ class RouteStage {
       pipeline_.call(project, {given, kv_up, HeadRows{0, true}, q});
     }
     const TensorView out = new_latents();
-    attend(q, rows_of(q_rope_, rows), out, new_lse(rows.size()));
+    attend(q, rows_of(q_rope_, rows), out);
     const TensorView values = rows_of(values_, rows);
     if (fp8) {
       pipeline_.call(bmm_transpose_fp8,
@@ -114,23 +116,22 @@ class RouteStage {
   }
 
   void absorbed() const {
-    in_latent_space({0, route_.tokens}, [&](const TensorView& q, const TensorView& q_rope,
-                                            const TensorView& out, const TensorView& lse) {
-      attention(mla_decode, {.q_latent = q,
-                             .q_rope = q_rope,
-                             .cache = layer_.cache,
-                             .block_table = table_,
-                             .seq_lens = own_.seq_lens,
-                             .cu_seqlens_q = own_.offsets,
-                             .causal = step_.causal,
-                             .out = out,
-                             .lse = lse});
-    });
+    in_latent_space({0, route_.tokens},
+                    [&](const TensorView& q, const TensorView& q_rope, const TensorView& out) {
+                      attention(mla_decode, {.q_latent = q,
+                                             .q_rope = q_rope,
+                                             .cache = layer_.cache,
+                                             .block_table = table_,
+                                             .seq_lens = own_.seq_lens,
+                                             .cu_seqlens_q = own_.offsets,
+                                             .causal = step_.causal,
+                                             .out = out});
+                    });
   }
 
   /// Attends to the keys at `slots`, expanded for each head.
   void expanded(const TensorView& slots, const TensorView& key_offsets, bool causal,
-                const TensorView& out, const TensorView& lse, bool is_whole = true) const {
+                const TensorView& out, const TensorView& lse = {}, bool is_whole = true) const {
     const Pipeline::Scope scope(pipeline_);
     const Index keys = slots.shape[0];
     const TensorView latent = pipeline_.take(dtype_, {keys, latent_dim_});
@@ -177,7 +178,7 @@ class RouteStage {
       const std::size_t own = first == start ? 0 : 1;
       const bool alone = first == start && end == length;
       expanded(slots, offsets, step_.causal && end == length, alone ? values_ : outs.at(own),
-               lses.at(own), alone);
+               alone ? TensorView{} : lses.at(own), alone);
       if (own > 0)
         pipeline_.call(merge_states, {outs, lses, end == length ? values_ : outs[0], lses[0],
                                       end == length ? layer_.weights.sink : std::nullopt});
@@ -200,16 +201,15 @@ class RouteStage {
     if (queries_.index_q) select(keys, selection);
     for (Index first = 0; first < route_.tokens; first += kSparseChunk) {
       const Range rows{first, std::min(first + kSparseChunk, route_.tokens)};
-      in_latent_space(rows, [&](const TensorView& q, const TensorView& q_rope,
-                                const TensorView& out, const TensorView& lse) {
-        attention(sparse_mla, {.q_latent = q,
-                               .q_rope = q_rope,
-                               .cache = layer_.cache,
-                               .indices = rows_of(selection, rows),
-                               .counts = rows_of(keys.counts, rows),
-                               .out = out,
-                               .lse = lse});
-      });
+      in_latent_space(rows,
+                      [&](const TensorView& q, const TensorView& q_rope, const TensorView& out) {
+                        attention(sparse_mla, {.q_latent = q,
+                                               .q_rope = q_rope,
+                                               .cache = layer_.cache,
+                                               .indices = rows_of(selection, rows),
+                                               .counts = rows_of(keys.counts, rows),
+                                               .out = out});
+                      });
     }
   }
 

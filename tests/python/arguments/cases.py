@@ -68,6 +68,20 @@ def segments():
     return {"segments": [Segment(cache, ints(0, 1, 2)[:, None], ints(1, 1, 0)), paged]}
 
 
+def in_8_bits(op):
+    """The call has int8 queries, keys and values, and a segment of packed ones."""
+    call = valid_call(op)
+    codes = {
+        x: call[x].mul(9).to(torch.int8) for x in ("q", "k", "v", "k_cache", "v_cache") if x in call
+    }
+    (_, heads, width), (*_, rope), (*_, values) = (call[x].shape for x in ("q", "q_rope", "out"))
+    k, k_rope, v = (floats().normal(5, 1, x) for x in (width, rope, values))
+    packed = {"cu_seqlens_q": offsets([2, 1]), "cu_seqlens_k": offsets([3, 2])}
+    more = {"q_scale": torch.full((3, heads), 0.1), "k_scale": 0.1, "v_scale": torch.ones(1, 2)}
+    more["segments"] = [Segment(k=k, v=v, k_rope=k_rope, **packed)]
+    return Case(getattr(latenta, op), call | codes | more, only=(*more,))
+
+
 def norms_and_caches():
     normal, norm = floats().normal, floats().head_norm
     more = {
@@ -90,6 +104,11 @@ def quantised_heads():
 for op in ("mla_decode", "varlen_attention", "paged_attention"):
     with_more(op, masks)
 with_more("mla_decode", segments)
+with_more("sparse_mla", lambda: masks() | {"hide": torch.zeros(3, 1, 8, dtype=torch.bool)})
+for op in ("mla_decode", "varlen_attention", "paged_attention"):
+    with_more(op, lambda: {"max_logits": torch.zeros(3, 2)})
+for op in ("varlen_attention", "paged_attention"):
+    add(op, partial(in_8_bits, op))
 with_more("mrope", norms_and_caches)
 with_more("mrope", quantised_heads)
 with_more("read_cache", lambda: {"out_dtype": torch.float32})

@@ -43,6 +43,7 @@ PARTS = [
 # As the kernels are shaped for Ascend, where each tile of keys lies in one page.
 FOR_ASCEND = [
     *(f"ops/test_{x}.py" for x in ("paged_attention", "masks", "varlen_attention", "merge_states")),
+    "ops/test_one_attention.py::test_keys_and_values_in_different_formats",
     *(f"ops/test_{x}.py::test_any_shape_and_strides" for x in ("mla_decode", "bmm_transpose")),
     "ops/test_sinks_and_windows.py::test_any_window_and_sink",
     "ops/quantised/test_other_codes.py",

@@ -259,7 +259,11 @@ BAD_TYPES = [
     ("mla_decode", "causal must be a bool, got str", {"causal": "no"}),
     ("mla_decode", "out_dtype must be float32, bfloat16 or float16", {"out_dtype": torch.int8}),
     ("mla_decode", "out must have out_dtype", {"out_dtype": torch.float16}),
-    ("varlen_attention", "v must be float32 like q", {"v": torch.zeros(12, 2, 16).half()}),
+    (
+        "varlen_attention",
+        "k must be float16 like q",
+        {"q": lambda x: x["q"].half(), "q_rope": lambda x: x["q_rope"].half()},
+    ),
     ("merge_states", r"lses\[0\] must be float32", {"lses": [torch.zeros(3, 2).half()] * 2}),
     ("mrope", "k must be float32 like q", {"k": torch.zeros(3, 1, 12).half()}),
     ("mrope", "sections.0. must be an int", {"sections": (2.0, 3, 1)}),

@@ -42,6 +42,7 @@ PARTS = [
             "mla_preprocess",
             "mrope",
             "norm_rope",
+            "one_attention",
             "paged_attention",
             "varlen_attention",
         )

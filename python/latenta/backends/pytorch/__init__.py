@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from latenta.backends import segments
 from latenta.backends.pytorch import attention, cache, compress, dense, sparse
 
 OPERATORS: dict[str, Callable[..., None]] = {
@@ -14,11 +15,10 @@ OPERATORS: dict[str, Callable[..., None]] = {
     "bmm_transpose_fp8": dense.bmm_transpose_fp8,
     "mrope": dense.mrope,
     "compress": compress.compress,
-    "mla_decode": attention.mla_decode,
-    "varlen_attention": attention.varlen_attention,
-    "paged_attention": attention.paged_attention,
+    **dict.fromkeys(
+        segments.OPERATORS, segments.attention_operator(attention.attention, attention.merge_states)
+    ),
     "merge_states": attention.merge_states,
     "index_scores": sparse.index_scores,
     "topk_indices": sparse.topk_indices,
-    "sparse_mla": sparse.sparse_mla,
 }

@@ -1,17 +1,25 @@
-"""Dense attention in float32, block by block. It reads lengths on the host."""
+"""Attention in float32.
+
+Over pages and ranges it works block by block, and reads lengths on the host. Over lists of slots it
+takes many tokens at once, and does not wait for the device.
+"""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from latenta.backends.flags import fault, report
 from latenta.backends.pytorch.cache import picked, rows_at
+from latenta.backends.pytorch.sparse import CHUNK_VALUES, chunks
+from latenta.backends.segments import operator_of
 from latenta.cache.nz import by_strip
+from latenta.cache.paged import LatentCache
+from latenta.cache.segment import Segment, as_pages, key_heads, page_shape, scales_as_pages
 
 QUERIES, KEYS = 128, 1024  # In a block
 
@@ -19,161 +27,213 @@ _PAGE = {
     op: fault(op, "block_table had a page outside the cache, so its rows are NaN")
     for op in ("mla_decode", "paged_attention")
 }
+_COUNT = fault("sparse_mla", "counts had a count outside indices, so its rows are NaN")
+_SLOT = fault("sparse_mla", "indices had a slot past the cache's end, so its rows are NaN")
+_HIDE = fault("sparse_mla", "hide did not cover a token's list, so its rows are NaN")
 
-# Of a sequence's places from `begin` to `end`: keys and values [Hkv, places, width].
-Load = Callable[[int, int], tuple[Tensor, Tensor]]
+Call = dict[str, Any]
 
 
-def _require(op: str, holds: bool, text: str) -> None:
+class _Rows(NamedTuple):
+    """Each is float32 [..., Hkv, keys, width]. The rope may have one head."""
+
+    k: Tensor
+    rope: Tensor | None
+    v: Tensor
+
+    def scores(self, q: Tensor, q_rope: Tensor | None) -> Tensor:
+        """The queries are [..., Hkv, rows, width]."""
+        scores = q @ self.k.mT
+        return scores if q_rope is None or self.rope is None else scores + q_rope @ self.rope.mT
+
+
+def _rows(call: Call, segment: Segment, valid: Tensor, slots: Tensor) -> _Rows:
+    """Reads the keys and values at `slots` where they are `valid`, and zeros elsewhere."""
+    heads = key_heads(segment, call["q"].shape[2])
+    rope_dim = 0 if call["q_rope"] is None else call["q_rope"].shape[2]
+
+    def of_tensor(tensor: Tensor, scale: Any = None) -> Tensor:
+        pages = as_pages(segment, tensor)
+        places = slots // max(pages.shape[1], 1), slots % max(pages.shape[1], 1)
+        rows = picked(by_strip(pages) if segment.nz else pages, valid, *places)
+        rows = rows.flatten(valid.dim() + 1).float()
+        if (scales := scales_as_pages(segment, tensor, scale)) is not None:
+            group = rows.shape[-1] // scales.shape[-1]
+            rows *= picked(scales, valid, *places).repeat_interleave(group, -1)
+        return rows.transpose(-2, -3)
+
+    def of_cache(cache: LatentCache | None) -> tuple[Tensor, Tensor]:
+        assert cache is not None
+        latent, rope = rows_at(cache, valid, slots // cache.page_size, slots % cache.page_size)
+        latent = latent.unflatten(-1, (heads, cache.latent_dim // heads))
+        return latent.transpose(-2, -3), rope
+
+    rope = None
+    if segment.k is None:
+        k, ropes = of_cache(segment.cache)
+        rope = ropes.float().unflatten(-1, (-1, rope_dim)).transpose(-2, -3) if rope_dim else None
+    else:
+        k = of_tensor(segment.k, segment.k_scale)
+        rope = None if segment.k_rope is None else of_tensor(segment.k_rope)
+    if segment.v is not None:
+        return _Rows(k, rope, of_tensor(segment.v, segment.v_scale))
+    return _Rows(k, rope, k if segment.value_cache is None else of_cache(segment.value_cache)[0])
+
+
+def _queries(call: Call, rows: slice, kv_heads: int) -> list[Any]:
+    """Returns the scaled `q` and `q_rope` of some tokens, as [tokens, Hkv, group, width]."""
+    q, q_rope = (x if x is None else x[rows].float() for x in (call["q"], call["q_rope"]))
+    if call["q_scale"] is not None:
+        q = q * call["q_scale"][rows, :, None]
+    return [
+        x if x is None else (x * call["scale"]).unflatten(1, (kv_heads, -1)) for x in (q, q_rope)
+    ]
+
+
+def _seen(segment: Segment, rows: slice, ends: Tensor) -> tuple[Tensor, Tensor]:
+    """Narrows the first `ends` keys of each token by the mask's bounds, to [begins, ends)."""
+    if segment.visible is not None:
+        ends = ends.minimum(segment.visible[rows])
+    ends = ends.clamp(min=0)
+    begins = (ends - segment.window).clamp(min=0) if segment.window else torch.zeros_like(ends)
+    if segment.first_visible is not None:
+        begins = begins.maximum(segment.first_visible[rows]).minimum(ends)
+    return begins, ends
+
+
+def _store(call: Call, rows: slice, out: Tensor, lse: Tensor, top: Tensor | None = None) -> None:
+    if (sink := call["sink"]) is not None:
+        out = out * (lse - sink).sigmoid().masked_fill(lse == -math.inf, 0)[..., None]
+    for name, result in (("out", out), ("lse", lse), ("max_logits", top)):
+        if call.get(name) is not None:
+            call[name][rows] = result
+
+
+def _attend_lists(call: Call, segment: Segment, indices: Tensor) -> None:
+    (tokens, k), (_, heads, width) = indices.shape, call["q"].shape
+    slots = pad(indices.long(), (0, int(k == 0)), value=-1)
+    j = torch.arange(slots.shape[1], device=slots.device)
+    counts = slots.new_full((tokens,), k) if segment.counts is None else segment.counts.long()
+    bad = report(_COUNT, (counts < 0) | (counts > k))
+    begins, ends = _seen(segment, slice(None), counts)
+    seen = (slots >= 0) & (j >= begins[:, None]) & (j < ends[:, None])
+    if (hide := segment.hide) is not None:
+        bad |= report(_HIDE, counts > (hide.shape[2] if hide.shape[1] else -1))
+        hidden = (hide[:, :1, : len(j)] != 0).any(1)
+        seen &= ~pad(hidden, (0, len(j) - hidden.shape[1]))
+    bad |= report(_SLOT, (seen & (slots >= math.prod(page_shape(segment)))).any(1))
+    seen &= ~bad[:, None]
+    kv_heads = key_heads(segment, width)
+    # A product's bits may depend on how many are batched.
+    values_each = CHUNK_VALUES if call["batch_invariant"] else k * (kv_heads * width + heads)
+    for own in chunks(tokens, values_each):
+        rows = _rows(call, segment, seen[own], slots[own])
+        scores = rows.scores(*_queries(call, own, kv_heads))
+        scores = scores.where(seen[own, None, None], -math.inf)
+        scores.masked_fill_(bad[own, None, None, None], math.nan)
+        lse, out = scores.logsumexp(3).flatten(1), (scores.softmax(3) @ rows.v).flatten(1, 2)
+        out.masked_fill_(lse[..., None] == -math.inf, 0)
+        _store(call, own, out, lse, scores.amax(3).flatten(1))
+
+
+def _require(segment: Segment, holds: bool, text: str) -> None:
     """The native library has checked this already, but only on the CPU."""
     if not holds:
-        raise ValueError(f"{op}: {text}")
+        raise ValueError(f"{operator_of(segment)}: {text}")
 
 
-def _ranges(op: str, name: str, offsets: Tensor | None, total: int) -> list[tuple[int, int]]:
+def _ranges(segment: Segment, name: str, total: int, may_end_early: bool = False) -> list[range]:
+    offsets = getattr(segment, name)
     ends = list(range(total + 1)) if offsets is None else offsets.tolist()
-    rises = ends[0] == 0 and ends[-1] == total and ends == sorted(ends)
-    _require(op, rises, f"{name} must rise from 0 to {total}")
-    return list(pairwise(ends))
+    reaches = ends[-1] == total or (may_end_early and ends[-1] < total)
+    _require(
+        segment,
+        ends[0] == 0 and reaches and ends == sorted(ends),
+        f"{name} must rise from 0 to {total}",
+    )
+    return [range(*pair) for pair in pairwise(ends)]
 
 
-def _store(given: dict[str, Any], rows: slice, out: Tensor, lse: Tensor) -> None:
-    if (sink := given.get("sink")) is not None:
-        out = out * (lse - sink).sigmoid().masked_fill(lse == -math.inf, 0)[..., None]
-    given["out"][rows], given["lse"][rows] = out, lse
+def _keys_of_sequences(segment: Segment) -> list[range]:
+    """Returns each sequence's places in its pages, or the slots of packed or padded keys."""
+    pages, size = page_shape(segment)
+    if segment.block_table is not None and segment.seq_lens is not None:
+        lengths, most = segment.seq_lens.tolist(), segment.block_table.shape[1] * size
+        _require(
+            segment, all(0 <= x <= most for x in lengths), f"seq_lens must be from 0 to {most}"
+        )
+        return [range(length) for length in lengths]
+    if segment.k_lens is None:
+        has_cache = segment.k is None or segment.value_cache is not None
+        return _ranges(segment, "cu_seqlens_k", pages * size, has_cache)
+    lengths, most = segment.k_lens.tolist(), pages * size // max(len(segment.k_lens), 1)
+    starts = [0] * len(lengths) if segment.k_starts is None else segment.k_starts.tolist()
+    spans = list(zip(starts, lengths, strict=True))
+    inside = all(0 <= start <= start + length <= most for start, length in spans)
+    _require(segment, inside, "k_starts and k_lens must stay within the keys")
+    return [range(b * most + start, b * most + start + n) for b, (start, n) in enumerate(spans)]
 
 
-def _attend(
-    given: dict[str, Any], q: Tensor, tokens: range, length: int, load: Load, hide: Tensor | None
-) -> None:
-    """One sequence, with a softmax that runs over the blocks of its keys."""
+def _rows_of_sequence(call: Call, segment: Segment, b: int, places: Tensor) -> _Rows:
+    if segment.block_table is None:
+        return _rows(call, segment, places >= 0, places)
+    pages, size = page_shape(segment)
+    page = segment.block_table[b, places // size].long()
+    missing = report(_PAGE[operator_of(segment)], (page < 0) | (page >= pages))
+    rows = _rows(call, segment, ~missing, page * size + places % size)
+    return rows._replace(k=rows.k.masked_fill(missing[:, None], math.nan))
+
+
+def _attend_sequence(call: Call, segment: Segment, b: int, tokens: range, keys: range) -> None:
+    """The softmax runs over the blocks of the sequence's keys."""
+    device, kv_heads = call["q"].device, key_heads(segment, call["q"].shape[2])
     for first in tokens[::QUERIES]:
-        rows = slice(first, min(first + QUERIES, tokens.stop))
-        later = tokens.stop - 1 - torch.arange(rows.start, rows.stop, device=q.device)
-        ends = length - later * given["causal"]
-        if given.get("visible") is not None:
-            ends = ends.minimum(given["visible"][rows])
-        ends = ends.clamp(min=0)
-        begins = (ends - (given.get("window") or length)).clamp(min=0)
-        if given.get("first_visible") is not None:
-            begins = begins.maximum(given["first_visible"][rows]).minimum(ends)
-        queries = q[rows].float().transpose(0, 1) * given["scale"]
-        top = queries.new_full((*queries.shape[:2], 1), -math.inf)
-        weight, total = torch.zeros_like(top), top.new_zeros(*top.shape[:2], given["out"].shape[2])
+        own = slice(first, min(first + QUERIES, tokens.stop))
+        later = tokens.stop - 1 - torch.arange(own.start, own.stop, device=device)
+        begins, ends = _seen(segment, own, len(keys) - later * segment.causal)
+        # The rows of a key head run through the heads of its group, and then through the tokens.
+        queries = [
+            x if x is None else x.transpose(0, 1).flatten(1, 2)
+            for x in _queries(call, own, kv_heads)
+        ]
+        top = queries[0].new_full((*queries[0].shape[:2], 1), -math.inf)
+        weight, total = torch.zeros_like(top), top.new_zeros(*top.shape[:2], call["out"].shape[2])
         for begin in range(int(begins.min()), last := int(ends.max()), KEYS):
-            k, v = (x.float()[:, None] for x in load(begin, min(begin + KEYS, last)))
-            j = torch.arange(begin, begin + k.shape[2], device=q.device)
-            scores = (queries.unflatten(0, (len(k), -1)) @ k.mT).flatten(0, 1)
-            scores.masked_fill_((j < begins[:, None]) | (j >= ends[:, None]), -math.inf)
-            if hide is not None:
-                own = hide[rows.start - tokens.start : rows.stop - tokens.start]
-                scores.masked_fill_(own[:, begin : begin + len(j)] != 0, -math.inf)
+            j = torch.arange(begin, min(begin + KEYS, last), device=device)
+            rows = _rows_of_sequence(call, segment, b, keys.start + j)
+            unseen = (j < begins[:, None]) | (j >= ends[:, None])
+            if segment.hide is not None:
+                mask = segment.hide[b % len(segment.hide), first - tokens.start :]
+                unseen |= mask[: len(later), begin : begin + len(j)] != 0
+            scores = rows.scores(*queries)
+            scores.unflatten(1, (len(later), -1)).masked_fill_(unseen[:, None], -math.inf)
             new_top = top.maximum(scores.amax(2, keepdim=True))
             base = new_top.masked_fill(new_top == -math.inf, 0)
             p, fade, top = (scores - base).exp(), (top - base).exp(), new_top
             weight = weight * fade + p.sum(2, keepdim=True)
-            total = total * fade + (p.unflatten(0, (len(k), -1)) @ v).flatten(0, 1)
-        out = (total / weight).masked_fill_(weight == 0, 0)
-        _store(given, rows, out.transpose(0, 1), (top + weight.log())[..., 0].T)
-
-
-def _attend_each(
-    op: str,
-    given: dict[str, Any],
-    q: Tensor,
-    tokens: Sequence[tuple[int, int]],
-    lengths: Sequence[int],
-    load: Callable[[int, int, int], tuple[Tensor, Tensor]],
-) -> None:
-    masks, sequences = (
-        given.get("hide"),
-        [(range(*x), n) for x, n in zip(tokens, lengths, strict=True)],
-    )
-    if masks is not None:
-        fits = all(len(x) <= masks.shape[1] and n <= masks.shape[2] for x, n in sequences if x)
-        _require(op, fits, "hide must cover each sequence's queries and keys")
-    for b, (own, length) in enumerate(sequences if q.shape[1] else ()):
-        _attend(
-            given,
-            q,
-            own,
-            length,
-            partial(load, b),
-            None if masks is None else masks[b % len(masks)],
+            total = total * fade + p @ rows.v
+        state = (total / weight).masked_fill_(weight == 0, 0), top + weight.log(), top
+        out, lse, top = (
+            x.unflatten(1, (len(later), -1)).transpose(0, 1).flatten(1, 2) for x in state
         )
+        _store(call, own, out, lse[..., 0], top[..., 0])
 
 
-def _attend_pages(
-    op: str, given: dict[str, Any], q: Tensor, pages: Tensor, rows_of: Callable[..., Any]
-) -> None:
-    """`rows_of(found, page, row)` gives keys and values [places, Hkv, width]."""
-    table, lengths, (count, size) = (
-        given["block_table"],
-        given["seq_lens"].tolist(),
-        pages.shape[:2],
+def attention(segments: Sequence[Segment], **call: Any) -> None:
+    (segment,), (tokens, heads, _) = segments, call["q"].shape
+    if heads == 0:
+        return
+    if segment.indices is not None:
+        _attend_lists(call, segment, segment.indices)
+        return
+    sequences = list(
+        zip(_ranges(segment, "cu_seqlens_q", tokens), _keys_of_sequences(segment), strict=True)
     )
-    tokens, room = _ranges(op, "cu_seqlens_q", given["cu_seqlens_q"], len(q)), table.shape[1] * size
-    _require(op, all(0 <= x <= room for x in lengths), f"seq_lens must be from 0 to {room}")
-
-    def load(b: int, begin: int, end: int) -> tuple[Tensor, Tensor]:
-        j = torch.arange(begin, end, device=q.device)
-        page = table[b, j // size]
-        found = (page >= 0) & (page < count)
-        k, v = (x.transpose(0, 1) for x in rows_of(found, page, j % size))
-        return k.masked_fill(report(_PAGE[op], ~found)[:, None], math.nan), v
-
-    _attend_each(op, given, q, tokens, lengths, load)
-
-
-def mla_decode(**given: Any) -> None:
-    cache, q = given["cache"], given["q_latent"]
-    if given.get("q_scale") is not None:
-        q = q * given["q_scale"][..., None]
-
-    def rows_of(*places: Tensor) -> tuple[Tensor, Tensor]:
-        latent, rope = rows_at(cache, *places)
-        return torch.cat([latent, rope], 1)[:, None], latent[:, None]
-
-    _attend_pages("mla_decode", given, torch.cat([q, given["q_rope"]], 2), cache.latent, rows_of)
-
-
-def paged_attention(**given: Any) -> None:
-    q = torch.cat([x for x in (given["q"], given.get("q_rope")) if x is not None], 2)
-    caches = [given[x] for x in ("k_cache", "v_cache", "rope_cache") if given.get(x) is not None]
-
-    def rows_of(*places: Tensor) -> tuple[Tensor, Tensor]:
-        k, v, *rope = (
-            picked(by_strip(x) if given["nz"] else x, *places).flatten(2) for x in caches
-        )
-        return torch.cat([k, *(x.expand(-1, k.shape[1], -1) for x in rope)], 2), v
-
-    _attend_pages("paged_attention", given, q, caches[0], rows_of)
-
-
-def varlen_attention(**given: Any) -> None:
-    op = "varlen_attention"
-    q, keys = (
-        given["q"],
-        [given[name] for name in ("k", "v", "k_rope") if given.get(name) is not None],
-    )
-    if given.get("q_rope") is not None:
-        q = torch.cat([q, given["q_rope"]], 2)
-    tokens = _ranges(op, "cu_seqlens_q", given["cu_seqlens_q"], len(q))
-    if (offsets := given.get("cu_seqlens_k")) is not None:
-        spans = _ranges(op, "cu_seqlens_k", offsets, len(keys[0]))
-        keys = [x.transpose(0, 1).expand(len(spans), -1, -1, -1) for x in keys]
-    else:
-        lengths, starts = given["k_lens"].tolist(), given.get("k_starts")
-        starts = [0] * len(lengths) if starts is None else starts.tolist()
-        spans = [(start, start + length) for start, length in zip(starts, lengths, strict=True)]
-        inside = all(0 <= begin <= end <= keys[0].shape[2] for begin, end in spans)
-        _require(op, inside, "k_starts and k_lens must lie within the keys")
-
-    def load(b: int, begin: int, end: int) -> tuple[Tensor, Tensor]:
-        k, v, *rope = (x[b, :, spans[b][0] + begin : spans[b][0] + end] for x in keys)
-        return torch.cat([k, *(x.expand(len(k), -1, -1) for x in rope)], 2), v
-
-    _attend_each(op, given, q, tokens, [end - begin for begin, end in spans], load)
+    if (hide := segment.hide) is not None:
+        fits = all(len(x) <= hide.shape[1] and len(y) <= hide.shape[2] for x, y in sequences if x)
+        _require(segment, fits, "hide must cover each sequence's queries and keys")
+    for b, (own, keys) in enumerate(sequences):
+        _attend_sequence(call, segment, b, own, keys)
 
 
 def merge_states(

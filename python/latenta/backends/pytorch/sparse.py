@@ -1,8 +1,7 @@
-"""The operators of sparse attention. None waits for the device."""
+"""The operators that choose keys for sparse attention. None waits for the device."""
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,11 +17,9 @@ _OFFSETS = fault("index_scores", "cu_seqlens_q did not rise from 0 to the number
 _LENGTH = fault("index_scores", "seq_lens had a length that block_table or out cannot hold")
 _PAGE = fault("index_scores", "block_table had a page outside key_cache, so its scores are NaN")
 _TOPK_LENGTH = fault("topk_indices", "lengths had a length outside scores, so its row is -1")
-_COUNT = fault("sparse_mla", "counts had a count outside indices, so its rows are NaN")
-_SLOT = fault("sparse_mla", "indices had a slot past the cache's end, so its rows are NaN")
 
 
-def _chunks(tokens: int, values_each: int) -> Iterator[slice]:
+def chunks(tokens: int, values_each: int) -> Iterator[slice]:
     size = max(CHUNK_VALUES // max(values_each, 1), 1)
     return (slice(first, first + size) for first in range(0, tokens, size))
 
@@ -51,7 +48,7 @@ def index_scores(
             sees -= picked(offsets, known, b + 1) - 1 - torch.arange(tokens, device=q.device)
     sees = sees if visible is None else sees.minimum(visible)
     j = torch.arange(out.shape[1], device=q.device)
-    for own in _chunks(tokens, len(j) * (heads + width)):
+    for own in chunks(tokens, len(j) * (heads + width)):
         seen = (j < sees[own, None]) & ~bad[own, None]
         if first_visible is not None:
             seen &= j >= first_visible[own, None]
@@ -71,45 +68,3 @@ def topk_indices(scores: Tensor, lengths: Tensor, out: Tensor) -> None:
     ranked = (scores.float() + 0).masked_fill_(scores.isnan(), math.nan).where(inside, -math.inf)
     best = ranked.argsort(dim=1, descending=True, stable=True)[:, :k].sort(1).values
     out.copy_(pad(best.where(best < lengths[:, None], -1), (0, k - best.shape[1]), value=-1))
-
-
-def sparse_mla(
-    q_latent: Tensor,
-    q_rope: Tensor,
-    cache: LatentCache,
-    indices: Tensor,
-    counts: Tensor | None,
-    sink: Tensor | None,
-    scale: float,
-    round_probabilities: bool,
-    batch_invariant: bool,
-    max_logits: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    **_: Any,
-) -> None:
-    tokens, k = indices.shape
-    slots = pad(indices.long(), (0, int(k == 0)), value=-1)
-    seen = slots >= 0
-    bad = seen.new_zeros(tokens)
-    if counts is not None:
-        bad = report(_COUNT, (counts < 0) | (counts > k))
-        seen &= torch.arange(slots.shape[1], device=out.device) < counts[:, None]
-    bad = bad | report(_SLOT, (seen & (slots >= cache.pages * cache.page_size)).any(1))
-    seen &= ~bad[:, None]
-    # A product's bits may depend on how many are batched.
-    values_each = CHUNK_VALUES if batch_invariant else k * (cache.latent_dim + out.shape[1])
-    for own in _chunks(tokens, values_each):
-        places = slots[own] // cache.page_size, slots[own] % cache.page_size
-        latent, rope = rows_at(cache, seen[own], *places)
-        scores = (q_latent[own].float() * scale) @ latent.mT
-        scores += (q_rope[own].float() * scale) @ rope.float().mT
-        scores = scores.where(seen[own, None], -math.inf)
-        scores.masked_fill_(bad[own, None, None], math.nan)
-        lse[own] = scores.logsumexp(2)
-        values = scores.softmax(2) @ latent
-        if sink is not None:
-            values *= (lse[own] - sink).sigmoid()[..., None]
-        out[own] = values.masked_fill_(lse[own, :, None] == -math.inf, 0)
-        if max_logits is not None:
-            max_logits[own] = scores.amax(2)

@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from latenta.backends import native, pytorch
+from latenta.backends import native, pytorch, segments
 from latenta.backends.flattening import with_tensors
 from latenta.backends.triton import (
     attention,
@@ -29,20 +29,26 @@ if launch.INTERPRETED:
     import_module("latenta.backends.triton.interpreter").correct()
 
 
-def _guarded(op: str, kernel: Callable[..., None]) -> Callable[..., None]:
-    """For an operator that writes only `out` and `lse`."""
-    plain = pytorch.OPERATORS[op]
+def _guarded(
+    op: str, kernel: Callable[..., None], plain: Callable[..., None]
+) -> Callable[..., None]:
+    """For a kernel that writes only `samples.RESULTS`."""
 
     def both(real: samples.Named, waiting: samples.Named) -> tuple[trial.Pairs, Any]:
         expected = samples.SAMPLES[op](real, waiting, samples.Sample())
         got = with_tensors(expected, lambda x: x.to(real["out"].device, copy=True))
         native.run_portable(op, expected)
         kernel(**got)
-        pairs = [(got[name].cpu(), expected[name]) for name in ("out", "lse") if name in real]
+        pairs = [
+            (got[name].cpu(), expected[name])
+            for name in samples.RESULTS
+            if real.get(name) is not None
+        ]
         return pairs, samples.rounding_of(real)
 
     def run(**call: Any) -> None:
-        trial.guarded(op, partial(kernel, **call), partial(plain, **call), partial(both, call))
+        name = segments.operator_of(*call["segments"]) if op == "attention" else op
+        trial.guarded(name, partial(kernel, **call), partial(plain, **call), partial(both, call))
 
     return run
 
@@ -69,16 +75,26 @@ def _write_cache(latent: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor
     _write_rows(latent, rope, cache, slots, pytorch.cache.BAD_SLOT)
 
 
+_checked_attention = _guarded("attention", attention.attention, pytorch.attention.attention)
+
+
+def _attention(**call: Any) -> None:
+    is_readable = attention.heads_of(call["segments"][0], call["q"], call["q_rope"]) is not None
+    (_checked_attention if is_readable else pytorch.attention.attention)(**call)
+
+
 _KERNELS: dict[str, Callable[..., None]] = {
-    "varlen_attention": attention.varlen_attention,
-    "paged_attention": attention.paged_attention,
-    "mla_decode": attention.mla_decode,
     "merge_states": merge.merge_states,
     "bmm_transpose": products.bmm_transpose,
     "bmm_transpose_fp8": products.bmm_transpose_fp8,
 }
+_CHECKED = {op: _guarded(op, kernel, pytorch.OPERATORS[op]) for op, kernel in _KERNELS.items()}
 OPERATORS: dict[str, Callable[..., None]] = {
-    **{op: _guarded(op, kernel) for op, kernel in _KERNELS.items()},
+    **_CHECKED,
+    **dict.fromkeys(
+        ("mla_decode", "paged_attention", "varlen_attention"),
+        segments.attention_operator(_attention, _CHECKED["merge_states"]),
+    ),
     "write_cache": _write_cache,
     # PyTorch multiplies.
     "mla_preprocess": partial(pytorch.dense.mla_preprocess, write=_write_rows),

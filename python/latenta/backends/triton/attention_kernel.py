@@ -125,12 +125,17 @@ def _keys(
 
 @triton.jit
 def _add_scores(q: tl.tensor, k: tl.tensor, scores: tl.tensor) -> tl.tensor:
+    """Float32 queries are never rounded: the keys are widened instead."""
+    if q.dtype == tl.float32:
+        k = k.to(tl.float32)
     return tl.dot(q.to(k.dtype), tl.trans(k), scores, input_precision="ieee")
 
 
 @triton.jit
 def _add_values(p: tl.tensor, v: tl.tensor, total: tl.tensor, terms: tl.constexpr) -> tl.tensor:
-    """Each probability is a sum of one or two numbers of the values' dtype."""
+    """A probability is a sum of `terms` numbers of the values' dtype; with 0, it stays float32."""
+    if terms == 0:
+        v = v.to(tl.float32)
     high = p.to(v.dtype)
     total = tl.dot(high, v, total, input_precision="ieee")
     if terms == 2:
@@ -166,10 +171,16 @@ def attention_kernel(
     v_0: tl.tensor,
     v_1: tl.tensor,
     v_2: tl.tensor,
-    scales: tl.tensor,
-    scales_0: tl.tensor,
-    scales_1: tl.tensor,
-    scales_2: tl.tensor,
+    k_scales: tl.tensor,
+    k_scales_0: tl.tensor,
+    k_scales_1: tl.tensor,
+    k_scales_2: tl.tensor,
+    k_scales_3: tl.tensor,
+    v_scales: tl.tensor,
+    v_scales_0: tl.tensor,
+    v_scales_1: tl.tensor,
+    v_scales_2: tl.tensor,
+    v_scales_3: tl.tensor,
     table: tl.tensor,
     table_0: tl.tensor,
     table_1: tl.tensor,
@@ -214,7 +225,8 @@ def attention_kernel(
     width: tl.constexpr,
     rope_width: tl.constexpr,
     value_width: tl.constexpr,
-    per_scale: tl.constexpr,
+    per_key_scale: tl.constexpr,
+    per_value_scale: tl.constexpr,
     causal: tl.constexpr,
     starts_late: tl.constexpr,
     terms: tl.constexpr,
@@ -230,7 +242,7 @@ def attention_kernel(
     wide: tl.constexpr,
 ) -> None:
     """A tile's rows run through the heads of "one token", the tokens of "one head", or "both"; a
-    token counts as `per_token` rows. Unless the chip `gathers`, a tile's keys lie in one page."""
+    token counts as `per_token` rows. Unless the chip `gathers`, a tile's keys are in one page."""
     lane, key = lanes(height, wide), lanes(across, wide)
     of_one_token: tl.constexpr = order == "one token"
     for turn in range(turns(programs, looped)):
@@ -361,10 +373,11 @@ def attention_kernel(
 
             k_at = _at(k + key_head * k_2, k_0, k_1, page, row, more_pages, more_rows)
             scale_at = k_at
-            if scales is not None:
-                scale_at = _at(scales, scales_0, scales_1, page, row, more_pages, more_rows)
+            if k_scales is not None:
+                own_scales = k_scales + key_head * k_scales_2
+                scale_at = _at(own_scales, k_scales_0, k_scales_1, page, row, more_pages, more_rows)
             keys = _keys(
-                k_at, there, scale_at, scales_2, 0, width, per_scale, step, nz_rows, gathers
+                k_at, there, scale_at, k_scales_3, 0, width, per_key_scale, step, nz_rows, gathers
             )
             scores = _add_scores(held, keys, tl.zeros([height, across], tl.float32))
             if width > step:
@@ -373,10 +386,10 @@ def attention_kernel(
                         k_at,
                         there,
                         scale_at,
-                        scales_2,
+                        k_scales_3,
                         more,
                         width,
-                        per_scale,
+                        per_key_scale,
                         step,
                         nz_rows,
                         gathers,
@@ -399,11 +412,11 @@ def attention_kernel(
                 )
                 if rope_width > rope_step:
                     for more in range(rope_step, rope_width, rope_step):
-                        turned = _queries(
+                        more_rope = _queries(
                             rope_at, inside, query_factor, more, rope_width, rope_step
                         )
                         scores = _add_scores(
-                            turned,
+                            more_rope,
                             load_rows(ropes, there, more, rope_width, rope_step, nz_rows),
                             scores,
                         )
@@ -431,14 +444,20 @@ def attention_kernel(
                 values = keys
             else:
                 v_at = _at(v + key_head * v_2, v_0, v_1, page, row, more_pages, more_rows)
+                v_scale_at = v_at
+                if v_scales is not None:
+                    of_head = v_scales + key_head * v_scales_2
+                    v_scale_at = _at(
+                        of_head, v_scales_0, v_scales_1, page, row, more_pages, more_rows
+                    )
                 values = _keys(
                     v_at,
                     there,
-                    scale_at,
-                    scales_2,
+                    v_scale_at,
+                    v_scales_3,
                     part * value_step,
                     value_width,
-                    per_scale,
+                    per_value_scale,
                     value_step,
                     nz_rows,
                     gathers,

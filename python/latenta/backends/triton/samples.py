@@ -12,8 +12,11 @@ import torch
 from torch import Tensor
 
 from latenta.cache.paged import LatentCache, scales_by_row
+from latenta.cache.segment import Segment, has_ranges, page_shape
 
 Named = dict[str, Any]
+
+RESULTS = "out", "lse", "max_logits"
 
 
 class Sample:
@@ -65,81 +68,85 @@ def _result(like: Tensor, *sizes: int) -> Tensor:
     return blank(like, *sizes).fill_(math.nan)
 
 
-class _Batch:
-    """Two sequences, whose queries give the kernel's tile the height that it has in `launch`."""
-
-    def __init__(self, real: Named, launch: Named) -> None:
-        order, height, group = (launch.get(name) for name in ("order", "height", "group"))
-        queries = 1
-        if real["cu_seqlens_q"] is not None and height and group:
-            queries = {"both": max(height // group, 1), "one head": height}.get(str(order), 1)
-            queries = max(queries, group + 1) if order == "one head" else queries
-        self.real, self.tokens = real, 2 * queries
-        self.offsets = [0, self.tokens - max(queries // 2, 1), self.tokens]
-        # The first has two tiles of keys in each of two splits.
-        self.lengths = [3 * launch.get("across", 64) + 9 + self.tokens, 37 + queries]
-
-    def pages(self, page_size: int) -> tuple[int, Named]:
-        """How many pages the cache needs, and the arguments that point to them."""
-        count = -(-self.lengths[0] // page_size)
-        table = [list(reversed(range(count))), list(range(count))]
-        return count, {
-            "block_table": _indices(self.real["block_table"], table),
-            "seq_lens": _indices(self.real["seq_lens"], self.lengths),
-        }
-
-    def arguments(self, sample: Sample, query: str) -> Named:
-        """Those that all attention operators have."""
-        real, tokens, longest = self.real, self.tokens, self.lengths[0]
-        places, hide = range(tokens), real.get("hide")
-        if hide is not None:
-            hide = sample.fill(torch.empty(2, tokens, longest, device="cpu")).gt(0.7).to(hide.dtype)
-        return real | {
-            **{name: sample.values(real.get(name), tokens) for name in (query, "q_rope")},
-            **{name: _result(real[name], tokens) for name in ("out", "lse")},
-            "cu_seqlens_q": _indices(real["cu_seqlens_q"], self.offsets),
-            "scale": 4 / math.sqrt(max(real[query].shape[2], 16)),
-            "visible": _indices(real.get("visible"), [19 if t % 2 else longest for t in places]),
-            "first_visible": _indices(real.get("first_visible"), [2 + t % 5 for t in places]),
-            "sink": sample.values(real.get("sink")),
-            "window": real.get("window") and longest - tokens - 3,
-            "hide": hide,
-        }
+def _queries_for(segment: Segment, launch: Named) -> int:
+    """Returns how many queries give the kernel's tile the height that it has in `launch`."""
+    order, height, group = (launch.get(name) for name in ("order", "height", "group"))
+    if segment.cu_seqlens_q is None or not height or not group:
+        return 1
+    return int(
+        {"both": max(height // group, 1), "one head": max(height, group + 1)}.get(str(order), 1)
+    )
 
 
-def _mla_decode(real: Named, launch: Named, sample: Sample) -> Named:
-    batch = _Batch(real, launch)
-    pages, named = batch.pages(real["cache"].page_size)
-    named["cache"] = cache = _blank_cache(real["cache"], pages, sample, torch.device("cpu"))
+def _filled_cache(real: LatentCache | None, pages: int, sample: Sample) -> LatentCache | None:
+    if real is None:
+        return None
+    cache = _blank_cache(real, pages, sample, torch.device("cpu"))
     sample.fill(cache.latent)
     sample.fill(cache.rope)
     if cache.scale is not None:
         sample.fill_scales(cache.scale)
-    named |= {
-        "q_scale": sample.scales(real.get("q_scale"), batch.tokens),
+    return cache
+
+
+def _keys(real: Segment, lengths: list[int], sample: Sample) -> Segment:
+    """Returns the keys and values of two sequences, with the members that name their rows."""
+    pages, total = -(-lengths[0] // max(page_shape(real)[1], 1)), sum(lengths)
+    sizes: tuple[int | None, ...] = (pages,)
+    if has_ranges(real):
+        sizes = (total,) if real.k_lens is None else (2, None, lengths[0] + 3)
+    k, v, k_rope = (sample.values(x, *sizes) for x in (real.k, real.v, real.k_rope))
+
+    def scales(codes: Tensor, like: Any) -> Tensor | None:
+        if like is None:
+            return None
+        return sample.fill_scales(
+            torch.empty(*codes.shape[:-1], (1, *like.shape)[-1], device="cpu")
+        )
+
+    k_scale, v_scale = scales(k, real.k_scale), scales(v, real.v_scale)
+    if real.v is real.k and real.v_scale is real.k_scale:
+        v, v_scale = k, k_scale
+    table = [] if has_ranges(real) else [list(reversed(range(pages))), list(range(pages))]
+    return real._replace(
+        cache=_filled_cache(real.cache, pages, sample),
+        value_cache=_filled_cache(real.value_cache, pages, sample),
+        k=k,
+        v=v,
+        k_rope=k_rope,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        block_table=_indices(real.block_table, table),
+        seq_lens=_indices(real.seq_lens, lengths),
+        cu_seqlens_k=_indices(real.cu_seqlens_k, [0, lengths[0], total]),
+        k_lens=_indices(real.k_lens, lengths),
+        k_starts=_indices(real.k_starts, [3, 1]),
+    )
+
+
+def _attention(real: Named, launch: Named, sample: Sample) -> Named:
+    (given,) = real["segments"]
+    queries = _queries_for(given, launch)
+    tokens, hide = 2 * queries, given.hide
+    # The first of two sequences has two tiles of keys in each of two splits.
+    longest = 3 * launch.get("across", 64) + 9 + tokens
+    if hide is not None:
+        hide = sample.fill(torch.empty(2, tokens, longest, device="cpu")).gt(0.7).to(hide.dtype)
+    segment = _keys(given, [longest, 37 + queries], sample)._replace(
+        cu_seqlens_q=_indices(given.cu_seqlens_q, [0, tokens - max(queries // 2, 1), tokens]),
+        visible=_indices(given.visible, [19 if t % 2 else longest for t in range(tokens)]),
+        first_visible=_indices(given.first_visible, [2 + t % 5 for t in range(tokens)]),
+        window=given.window and longest - tokens - 3,
+        hide=hide,
+    )
+    return real | {
+        **{name: sample.values(real[name], tokens) for name in ("q", "q_rope")},
+        **{name: _result(real[name], tokens) for name in RESULTS if real[name] is not None},
+        "q_scale": sample.scales(real["q_scale"], tokens),
+        "segments": [segment],
+        "scale": 4 / math.sqrt(max(real["q"].shape[2], 16)),
+        "sink": sample.values(real["sink"]),
         "integer_products": False,
-    }
-    return batch.arguments(sample, "q_latent") | named
-
-
-def _paged_attention(real: Named, launch: Named, sample: Sample) -> Named:
-    batch = _Batch(real, launch)
-    pages, named = batch.pages(real["k_cache"].shape[1])
-    named |= {x: sample.values(real.get(x), pages) for x in ("k_cache", "v_cache", "rope_cache")}
-    if real["v_cache"] is real["k_cache"]:
-        named["v_cache"] = named["k_cache"]
-    return batch.arguments(sample, "q") | named
-
-
-def _varlen_attention(real: Named, launch: Named, sample: Sample) -> Named:
-    batch = _Batch(real, launch)
-    longest, total = batch.lengths[0], sum(batch.lengths)
-    sizes = (total,) if real.get("k_lens") is None else (2, None, longest + 3)
-    return batch.arguments(sample, "q") | {
-        **{name: sample.values(real.get(name), *sizes) for name in ("k", "v", "k_rope")},
-        "cu_seqlens_k": _indices(real.get("cu_seqlens_k"), [0, longest, total]),
-        "k_lens": _indices(real.get("k_lens"), batch.lengths),
-        "k_starts": _indices(real.get("k_starts"), [3, 1]),
     }
 
 
@@ -170,9 +177,7 @@ def _product(real: Named, launch: Named, sample: Sample) -> Named:
 
 # Each takes the real call's arguments, and those of its launch. It gives the sample's arguments.
 SAMPLES: dict[str, Callable[[Named, Named, Sample], Named]] = {
-    "mla_decode": _mla_decode,
-    "paged_attention": _paged_attention,
-    "varlen_attention": _varlen_attention,
+    "attention": _attention,
     "merge_states": _merge_states,
     "bmm_transpose": _product,
     "bmm_transpose_fp8": _product,
@@ -182,8 +187,8 @@ SAMPLES: dict[str, Callable[[Named, Named, Sample], Named]] = {
 def rounding_of(real: Named) -> torch.dtype | None:
     """The dtype to which a kernel may round on the way to its result."""
     dtype: torch.dtype | None = None
-    if real.get("round_probabilities"):
-        dtype = real["q" if "q" in real else "q_rope"].dtype
+    if real.get("round_probabilities") and real["q"].itemsize > 1:
+        dtype = real["q"].dtype
     if real.get("round_to_bias") and real["bias"] is not None:
         dtype = real["bias"].dtype
     return dtype

@@ -164,7 +164,6 @@ def test_refusals(backend):
     int8 = quantised_like(plain, "int8", 1, "static", Random())
     for q, cache, q_scale, message in (
         (codes, int8, None, "q_scale must be given with a q_latent of int8"),
-        (codes, plain, ones, "q_scale needs an int8 cache, got float32"),
         (codes.float(), int8, ones, "q_latent must be int8, got float32"),
         (codes, int8, ones[0], "q_scale must have shape"),
     ):
