@@ -116,6 +116,15 @@ def test_attention_with_a_window_and_segments_on_any_threads(context):
     check_operator("mla_decode", arguments, ["out", "lse"], context)
 
 
+def test_the_attention_call_under_the_wrappers(context):
+    arguments = long_decode()
+    expected = latenta.mla_decode(**deepcopy(arguments)).out
+    segment = {name: arguments.pop(name) for name in ("cache", "block_table", "seq_lens")}
+    arguments |= {"q": arguments.pop("q_latent"), "lse": None}
+    run("attention", context, segments=[segment], **arguments)
+    assert_same_bits(arguments["out"], expected)
+
+
 def test_an_allocator_replaces_the_workspace():
     blocks = []
 
