@@ -148,9 +148,11 @@ class CApi:
 
     def _member(self, member: Member) -> str:
         declaration, note = self._declaration(member.type, member.name)
-        if member.default not in (None, "0", "false") and "NaN" not in str(member.default):
-            note = f"Default: {re.sub(r'(?<=[0-9])F$', '', str(member.default))}."
-        comment = member.comment
+        default, comment = member.default or "0", member.comment
+        if "NaN" in default:
+            note = "" if "required" in comment.lower() else "Required."
+        elif default not in ("0", "false"):
+            note = f"Default: {re.sub(r'(?<=[0-9])F$', '', default)}."
         if note and comment:
             comment += " " if comment.endswith(".") else ". "
         return f"{self._comment(comment + note, width=98)}{declaration};\n"

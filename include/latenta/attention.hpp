@@ -92,7 +92,7 @@ struct AttentionArgs {
 void attention(const AttentionArgs& args, const Context& context);
 
 // Each wrapper's members make the first Segment and the AttentionArgs, and mean what they do there.
-// `segments` are further ones. An `lse` that is left as {} is not computed.
+// `segments` are further ones. An `lse` that is left unset is not computed.
 
 /// Attention in the latent space, over a paged cache.
 struct MlaDecodeArgs {

@@ -626,7 +626,7 @@ latenta_status latenta_attention_workspace_size(const latenta_attention_args* ar
                                                 const latenta_context* context, size_t* bytes);
 
 // Each wrapper's members make the first latenta_segment and the latenta_attention_args, and mean
-// what they do there. `segments` are further ones. An `lse` that is left as {} is not computed.
+// what they do there. `segments` are further ones. An `lse` that is left unset is not computed.
 
 /// Attention in the latent space, over a paged cache.
 typedef struct latenta_mla_decode_args {
@@ -640,6 +640,7 @@ typedef struct latenta_mla_decode_args {
   latenta_tensor seq_lens;
   /// Optional.
   latenta_tensor cu_seqlens_q;
+  /// Required.
   float scale;
   /// Default: true.
   bool causal;
@@ -688,6 +689,7 @@ typedef struct latenta_sparse_mla_args {
   latenta_tensor counts;
   /// Optional.
   latenta_tensor sink;
+  /// Required.
   float scale;
   bool round_probabilities;
   bool batch_invariant;
@@ -737,6 +739,7 @@ typedef struct latenta_paged_attention_args {
   /// [pages, page_size, Hkv or 1, R]. Optional.
   latenta_tensor rope_cache;
   bool nz;
+  /// Required.
   float scale;
   /// Default: true.
   bool causal;
@@ -802,6 +805,7 @@ typedef struct latenta_varlen_attention_args {
   latenta_tensor q_rope;
   /// Optional.
   latenta_tensor k_rope;
+  /// Required.
   float scale;
   /// Default: true.
   bool causal;
