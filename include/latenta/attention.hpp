@@ -80,6 +80,8 @@ struct AttentionArgs {
   TensorView out{};                        ///< Result [T, H, Dv], any value dtype
   std::optional<TensorView> lse{};         ///< Result [T, H], float32, natural log
   std::optional<TensorView> max_logits{};  ///< Result [T, H], float32; without the sink
+  /// Positive. Each scaled score s becomes softcap * tanh(s / softcap). The sink is not capped.
+  std::optional<float> softcap{};
 };
 
 /// Computes one softmax over the keys of all segments:
@@ -117,6 +119,7 @@ struct MlaDecodeArgs {
   std::optional<TensorView> hide{};
   std::optional<TensorView> q_scale{};
   std::optional<TensorView> max_logits{};
+  std::optional<float> softcap{};
 };
 
 /// Attention in the latent space, over each token's own slots.
@@ -140,6 +143,7 @@ struct SparseMlaArgs {
   std::optional<TensorView> hide{};  ///< [T or 1, 1, k]
   std::optional<std::int64_t> window{};
   std::optional<TensorView> q_scale{};
+  std::optional<float> softcap{};
 };
 
 /// Attention over paged keys and values that groups of heads share.
@@ -172,6 +176,7 @@ struct PagedAttentionArgs {
   std::optional<TensorView> q_scale{};
   bool integer_products = false;
   std::optional<TensorView> max_logits{};
+  std::optional<float> softcap{};
 };
 
 /// Attention within each sequence of a batch, over packed or padded keys and values.
@@ -204,6 +209,7 @@ struct VarlenAttentionArgs {
   std::optional<TensorView> q_scale{};
   bool integer_products = false;
   std::optional<TensorView> max_logits{};
+  std::optional<float> softcap{};
 };
 
 void mla_decode(const MlaDecodeArgs& args, const Context& context);

@@ -30,7 +30,7 @@ extern "C" {
 // NOLINTBEGIN(modernize-use-using, performance-enum-size, readability-identifier-naming)
 
 /// A checksum of this header's declarations. Pass it to each `_init` function.
-#define LATENTA_ABI 0x9D9E9206U
+#define LATENTA_ABI 0x081BE99FU
 
 /// The value of an optional int64_t or float that is absent.
 #define LATENTA_NONE (-0x7FFFFFFFFFFFFFFFLL - 1)
@@ -610,6 +610,9 @@ typedef struct latenta_attention_args {
   latenta_tensor lse;
   /// Result [T, H], float32; without the sink. Optional.
   latenta_tensor max_logits;
+  /// Positive. Each scaled score s becomes softcap * tanh(s / softcap). The sink is not capped.
+  /// Default: LATENTA_NONE.
+  float softcap;
 } latenta_attention_args;
 latenta_status latenta_attention_args_init(latenta_attention_args* target, uint32_t abi);
 
@@ -668,6 +671,8 @@ typedef struct latenta_mla_decode_args {
   latenta_tensor q_scale;
   /// Optional.
   latenta_tensor max_logits;
+  /// Default: LATENTA_NONE.
+  float softcap;
 } latenta_mla_decode_args;
 latenta_status latenta_mla_decode_args_init(latenta_mla_decode_args* target, uint32_t abi);
 
@@ -713,6 +718,8 @@ typedef struct latenta_sparse_mla_args {
   int64_t window;
   /// Optional.
   latenta_tensor q_scale;
+  /// Default: LATENTA_NONE.
+  float softcap;
 } latenta_sparse_mla_args;
 latenta_status latenta_sparse_mla_args_init(latenta_sparse_mla_args* target, uint32_t abi);
 
@@ -775,6 +782,8 @@ typedef struct latenta_paged_attention_args {
   bool integer_products;
   /// Optional.
   latenta_tensor max_logits;
+  /// Default: LATENTA_NONE.
+  float softcap;
 } latenta_paged_attention_args;
 latenta_status latenta_paged_attention_args_init(latenta_paged_attention_args* target,
                                                  uint32_t abi);
@@ -841,6 +850,8 @@ typedef struct latenta_varlen_attention_args {
   bool integer_products;
   /// Optional.
   latenta_tensor max_logits;
+  /// Default: LATENTA_NONE.
+  float softcap;
 } latenta_varlen_attention_args;
 latenta_status latenta_varlen_attention_args_init(latenta_varlen_attention_args* target,
                                                   uint32_t abi);

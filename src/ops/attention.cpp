@@ -128,7 +128,8 @@ class Wrapped {
              .batch_invariant = args.batch_invariant,
              .out = args.out,
              .lse = if_set(args.lse),
-             .max_logits = args.max_logits};
+             .max_logits = args.max_logits,
+             .softcap = args.softcap};
     if (args.segments.empty()) return;
     all_.reserve(1 + args.segments.size());
     all_.push_back(own_);

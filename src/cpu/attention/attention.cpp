@@ -94,7 +94,8 @@ BlockShape block_shape_of(const Attention& attention, const AttentionShape& shap
           .integer_scores = multiplies_integers(attention, attention.keys, attention.q[0].shape[2]),
           .integer_values = has_integer_values(attention),
           .coded_queries = attention.args.q_scale.has_value(),
-          .hides = attention.mask.hide.has_value()};
+          .hides = attention.mask.hide.has_value(),
+          .softcap = attention.args.softcap.value_or(0)};
 }
 
 struct ThreadShape {

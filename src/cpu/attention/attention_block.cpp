@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "cpu/matmul/dots.hpp"
 
@@ -41,6 +42,34 @@ const Mask* mask_of(const Band& band, const QueryRows& rows, Index first_key, Ma
   return &mask;
 }
 
+/// Returns cap * tanh(score / cap), to about 2 ulp. NaN stays NaN.
+Vec capped(Vec score, float cap, float inverse) {
+  const Bits sign = bits_of(score) & 0x80000000;
+  const Vec size = from_bits(bits_of(score) ^ sign);
+  const Vec x = size * inverse;
+  const Vec square = x * x;
+  const Vec e = exp_nonpositive(-2 * x);
+  // Below 0.75, a continued fraction gives 1 - tanh(x) / x, so a tiny score keeps all its digits.
+  // From there on, 1 - tanh(x) = 2e / (1 + e).
+  const auto small = x < 0.75F;
+  const Vec above = small ? square * fma(square, splat(14), splat(315)) : e + e;
+  const Vec below = small ? fma(fma(square, splat(15), splat(420)), square, splat(945)) : 1 + e;
+  const Vec bound = small ? size : splat(cap);
+  return from_bits(bits_of(fma(-bound, above / below, bound)) | sign);
+}
+
+void cap(const Block& block, const Band& /*band*/, Index /*first_key*/, Scores& scores) {
+  const float softcap = block.shape.softcap;
+  const float inverse = 1 / softcap;
+  const float scale = std::exchange(scores.scale, 1);
+  for (float *at = scores.values, *end = at + scores.keys * scores.pitch; at < end; at += kLanes)
+    store(at, capped(load(at) * scale, softcap, inverse));
+}
+
+void hide(const Block& block, const Band& band, Index first_key, Scores& scores) {
+  hide_scores(scores, &block.rows->hide[band.first_row], first_key);
+}
+
 }  // namespace
 
 Block::Block(Arena& arena, const BlockShape& of)
@@ -59,10 +88,10 @@ Block::Block(Arena& arena, const BlockShape& of)
       buffer(buffer_for(arena, shape)) {}
 
 AttentionBlock::AttentionBlock(Arena& arena, const BlockShape& shape)
-    : block_(arena, shape),
-      accumulator_(accumulator_for(shape)),
-      update_softmax_(shape.hides ? &AttentionBlock::update_softmax<true>
-                                  : &AttentionBlock::update_softmax<false>) {}
+    : block_(arena, shape), accumulator_(accumulator_for(shape)) {
+  if (shape.softcap > 0) adjustments_[adjustment_count_++] = cap;
+  if (shape.hides) adjustments_[adjustment_count_++] = hide;
+}
 
 void AttentionBlock::attend(const Tile& tile, const State& state, bool first,
                             const PrefetchList& next) {
@@ -72,11 +101,10 @@ void AttentionBlock::attend(const Tile& tile, const State& state, bool first,
 
   for (const Pass& pass : std::span(passes_).first(pass_count_))
     pass.scorer->score(block_, pass.span, tile.keys, ahead);
-  (this->*update_softmax_)(tile.place.begin, state);
+  update_softmax(tile.place.begin, state);
   accumulator_.accumulate(block_, tile.values, state, first, ahead);
 }
 
-template <bool kHides>
 void AttentionBlock::update_softmax(Index first_key, const State& state) const {
   for (const Band& band : block_.bands) {
     if (band.keys == 0) continue;
@@ -87,7 +115,8 @@ void AttentionBlock::update_softmax(Index first_key, const State& state) const {
                   .rows = band.rows,
                   .scale = scale_,
                   .mask = mask_of(band, *block_.rows, first_key, mask)};
-    if constexpr (kHides) hide_scores(scores, &block_.rows->hide[band.first_row], first_key);
+    for (const Adjustment adjust : std::span(adjustments_).first(adjustment_count_))
+      adjust(block_, band, first_key, scores);
     accumulator_.take_scores(block_, band, scores, state);
   }
 }

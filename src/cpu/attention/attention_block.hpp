@@ -25,16 +25,20 @@ class AttentionBlock {
     QuerySpan span;
   };
 
+  /// Changes a band's scores before the softmax.
+  using Adjustment = void (*)(const Block& block, const Band& band, Index first_key,
+                              Scores& scores);
+
   void cut_into_bands(Index rows, bool dense_scores);
   void estimate_work(bool few_rows);
   [[nodiscard]] Index work_for(Index keys) const;
 
-  template <bool kHides>
   void update_softmax(Index first_key, const State& state) const;
 
   Block block_;
   const Accumulator& accumulator_;
-  void (AttentionBlock::*update_softmax_)(Index first_key, const State& state) const;
+  std::array<Adjustment, 2> adjustments_{};
+  int adjustment_count_ = 0;
   std::array<Pass, kSpans> passes_{};
   int pass_count_ = 0;
   float scale_ = 1;

@@ -31,6 +31,7 @@ struct BlockShape {
   bool integer_values;  ///< The values are multiplied in int8.
   bool coded_queries;   ///< The first span of the queries is int8, with a scale for each row.
   bool hides;           ///< Each row has a byte for each key, which may hide it.
+  float softcap;        ///< 0 for none
 };
 
 /// The inputs of each row of a block.

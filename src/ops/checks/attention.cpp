@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "cuda/backend.hpp"
 #include "format/key_set.hpp"
@@ -445,6 +446,9 @@ Check check_attention(const AttentionNames& names, const AttentionArgs& args) {
   check.that(has_int8 || !args.integer_products, "integer_products needs an int8 cache, got ",
              stored == DType::kUInt8 ? "one of parts" : name_of(stored));
   check.finite("scale", args.scale);
+  const float softcap = args.softcap.value_or(1);
+  check.that(std::isnormal(softcap) && softcap > 0,
+             "softcap must be positive and finite, or absent, got ", softcap);
   check.exactly(DType::kFloat32, {"sink", args.sink}, {heads});
   check.exactly(DType::kFloat32, {"lse", args.lse}, {tokens, heads});
   check.exactly(DType::kFloat32, {"max_logits", args.max_logits}, {tokens, heads});
