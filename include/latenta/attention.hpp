@@ -58,6 +58,11 @@ struct Segment {
   std::optional<TensorView> v_scale{};  ///< The same for `v`
   /// In `k`, `v` and `k_rope`, each head's part of a page is dense and has a cache's NZ layout.
   bool nz = false;
+  /// [B or 1, H or 1, Lq, Lk] or larger; any value dtype. It is added to the scaled, capped score
+  /// of query i of a sequence and its key j. An entry of -inf hides that key.
+  std::optional<TensorView> bias{};
+  /// [H], float32. It multiplies each head's finite `bias`, as in ALiBi.
+  std::optional<TensorView> bias_slopes{};
 };
 
 struct AttentionArgs {
@@ -87,6 +92,7 @@ struct AttentionArgs {
 /// Computes one softmax over the keys of all segments:
 ///
 ///   score[t,h,j] = scale * (q[t,h] . k[j] + q_rope[t,h] . rope[j])
+///   score = softcap * tanh(score / softcap) + bias_slopes[h] * bias[b,h,i,j], where given
 ///   out = softmax(score) . v
 ///
 /// A row that sees no key is (0, -inf). Throws Error for a length, a page or a slot that the
@@ -120,6 +126,8 @@ struct MlaDecodeArgs {
   std::optional<TensorView> q_scale{};
   std::optional<TensorView> max_logits{};
   std::optional<float> softcap{};
+  std::optional<TensorView> bias{};
+  std::optional<TensorView> bias_slopes{};
 };
 
 /// Attention in the latent space, over each token's own slots.
@@ -144,6 +152,8 @@ struct SparseMlaArgs {
   std::optional<std::int64_t> window{};
   std::optional<TensorView> q_scale{};
   std::optional<float> softcap{};
+  std::optional<TensorView> bias{};  ///< [T or 1, H or 1, 1, k]
+  std::optional<TensorView> bias_slopes{};
 };
 
 /// Attention over paged keys and values that groups of heads share.
@@ -177,6 +187,8 @@ struct PagedAttentionArgs {
   bool integer_products = false;
   std::optional<TensorView> max_logits{};
   std::optional<float> softcap{};
+  std::optional<TensorView> bias{};
+  std::optional<TensorView> bias_slopes{};
 };
 
 /// Attention within each sequence of a batch, over packed or padded keys and values.
@@ -210,6 +222,8 @@ struct VarlenAttentionArgs {
   bool integer_products = false;
   std::optional<TensorView> max_logits{};
   std::optional<float> softcap{};
+  std::optional<TensorView> bias{};
+  std::optional<TensorView> bias_slopes{};
 };
 
 void mla_decode(const MlaDecodeArgs& args, const Context& context);

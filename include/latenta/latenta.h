@@ -30,7 +30,7 @@ extern "C" {
 // NOLINTBEGIN(modernize-use-using, performance-enum-size, readability-identifier-naming)
 
 /// A checksum of this header's declarations. Pass it to each `_init` function.
-#define LATENTA_ABI 0x081BE99FU
+#define LATENTA_ABI 0x22997A00U
 
 /// The value of an optional int64_t or float that is absent.
 #define LATENTA_NONE (-0x7FFFFFFFFFFFFFFFLL - 1)
@@ -575,6 +575,11 @@ typedef struct latenta_segment {
   latenta_tensor v_scale;
   /// In `k`, `v` and `k_rope`, each head's part of a page is dense and has a cache's NZ layout.
   bool nz;
+  /// [B or 1, H or 1, Lq, Lk] or larger; any value dtype. It is added to the scaled, capped score
+  /// of query i of a sequence and its key j. An entry of -inf hides that key. Optional.
+  latenta_tensor bias;
+  /// [H], float32. It multiplies each head's finite `bias`, as in ALiBi. Optional.
+  latenta_tensor bias_slopes;
 } latenta_segment;
 latenta_status latenta_segment_init(latenta_segment* target, uint32_t abi);
 
@@ -619,6 +624,7 @@ latenta_status latenta_attention_args_init(latenta_attention_args* target, uint3
 /// Computes one softmax over the keys of all segments:
 ///
 ///   score[t,h,j] = scale * (q[t,h] . k[j] + q_rope[t,h] . rope[j])
+///   score = softcap * tanh(score / softcap) + bias_slopes[h] * bias[b,h,i,j], where given
 ///   out = softmax(score) . v
 ///
 /// A row that sees no key is (0, -inf). Fails for a length, a page or a slot that the tensors do
@@ -673,6 +679,10 @@ typedef struct latenta_mla_decode_args {
   latenta_tensor max_logits;
   /// Default: LATENTA_NONE.
   float softcap;
+  /// Optional.
+  latenta_tensor bias;
+  /// Optional.
+  latenta_tensor bias_slopes;
 } latenta_mla_decode_args;
 latenta_status latenta_mla_decode_args_init(latenta_mla_decode_args* target, uint32_t abi);
 
@@ -720,6 +730,10 @@ typedef struct latenta_sparse_mla_args {
   latenta_tensor q_scale;
   /// Default: LATENTA_NONE.
   float softcap;
+  /// [T or 1, H or 1, 1, k]. Optional.
+  latenta_tensor bias;
+  /// Optional.
+  latenta_tensor bias_slopes;
 } latenta_sparse_mla_args;
 latenta_status latenta_sparse_mla_args_init(latenta_sparse_mla_args* target, uint32_t abi);
 
@@ -784,6 +798,10 @@ typedef struct latenta_paged_attention_args {
   latenta_tensor max_logits;
   /// Default: LATENTA_NONE.
   float softcap;
+  /// Optional.
+  latenta_tensor bias;
+  /// Optional.
+  latenta_tensor bias_slopes;
 } latenta_paged_attention_args;
 latenta_status latenta_paged_attention_args_init(latenta_paged_attention_args* target,
                                                  uint32_t abi);
@@ -852,6 +870,10 @@ typedef struct latenta_varlen_attention_args {
   latenta_tensor max_logits;
   /// Default: LATENTA_NONE.
   float softcap;
+  /// Optional.
+  latenta_tensor bias;
+  /// Optional.
+  latenta_tensor bias_slopes;
 } latenta_varlen_attention_args;
 latenta_status latenta_varlen_attention_args_init(latenta_varlen_attention_args* target,
                                                   uint32_t abi);

@@ -137,7 +137,7 @@ KeySet::KeySet(const AttentionArgs& args, const Segment& segment)
 
 bool is_one_list(const AttentionArgs& args) {
   if (args.segments.size() == 1) return true;
-  const auto is_list = [](const Segment& segment) { return segment.indices.has_value(); };
+  const auto is_list = [](const Segment& segment) { return segment.indices && !segment.bias; };
   if (args.q.device != Device::kCpu || !std::ranges::all_of(args.segments, is_list)) return false;
   const KeySet first(args, args.segments[0]);
   return std::ranges::all_of(args.segments.subspan(1), [&](const Segment& segment) {

@@ -117,6 +117,8 @@ class Wrapped {
     own_.visible = args.visible;
     own_.first_visible = args.first_visible;
     own_.hide = args.hide;
+    own_.bias = args.bias;
+    own_.bias_slopes = args.bias_slopes;
     args_ = {.q = q,
              .q_rope = args.q_rope,
              .q_scale = args.q_scale,

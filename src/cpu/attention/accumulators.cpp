@@ -43,13 +43,15 @@ void accumulate_panel(const Block& block, const Source& panel, const State& stat
                    .shares_b = block.bands.size() > 1,
                    .terms = block.shape.probability_terms};
   };
-  // The last band sees the most keys, so it lays out the values for the others.
-  if (block.bands.back().keys == 0) return;
-  const Product last = product_of(block.bands.back());
-  load_and_multiply(loads_panel_of_strips(panel, last) ? panel : block.buffer.plain(panel, ahead),
-                    last, ahead);
-  for (Index i = std::ssize(block.bands) - 2; i >= 0 && block.bands[i].keys > 0; --i)
-    multiply(product_of(block.bands[i]), ahead);
+  // The band that sees the most keys lays out the values for the others.
+  if (block.widest->keys == 0) return;
+  const Product widest = product_of(*block.widest);
+  load_and_multiply(loads_panel_of_strips(panel, widest) ? panel : block.buffer.plain(panel, ahead),
+                    widest, ahead);
+  for (Index i = std::ssize(block.bands) - 1; i >= 0; --i) {
+    const Band& band = block.bands[i];
+    if (band.keys > 0 && &band != block.widest) multiply(product_of(band), ahead);
+  }
 }
 
 /// Multiplies the probabilities as the softmax leaves them: as floats, or as pairs of bfloat16. It

@@ -80,6 +80,7 @@ AttentionShape shape_of(const Attention& attention) {
 }
 
 BlockShape block_shape_of(const Attention& attention, const AttentionShape& shape) {
+  const std::optional<TensorView>& bias = attention.args.segments[0].bias;
   const Index tokens = attention.mask.cu_seqlens_q ? attention.args.out.shape[0] : 1;
   return {.rows = round_up(std::min(shape.block_rows, tokens * shape.group), kLanes),
           .keys = shape.tile,
@@ -95,7 +96,8 @@ BlockShape block_shape_of(const Attention& attention, const AttentionShape& shap
           .integer_values = has_integer_values(attention),
           .coded_queries = attention.args.q_scale.has_value(),
           .hides = attention.mask.hide.has_value(),
-          .softcap = attention.args.softcap.value_or(0)};
+          .softcap = attention.args.softcap.value_or(0),
+          .bias_dtype = bias ? std::optional(bias->dtype) : std::nullopt};
 }
 
 struct ThreadShape {
@@ -235,6 +237,16 @@ class Worker {
         queries_.hide[row] = hide->at(batch, token - sequence.tokens.begin, sequence.dropped);
       });
     }
+    if (const Segment& given = args.segments[0]; given.bias) {
+      const TensorView& bias = *given.bias;
+      const Index batch = bias.shape[0] > 1 ? task.sequence : 0;
+      for_each_row([&](Index row, Index token, Index head) {
+        queries_.bias[row] =
+            bias.at(batch, bias.shape[1] > 1 ? head : 0, token - sequence.tokens.begin) +
+            sequence.dropped * size_of(bias.dtype);
+        queries_.slope[row] = given.bias_slopes ? read<float>(given.bias_slopes->at(head)) : 1;
+      });
+    }
     // The whole block's size chooses the scorers, so that the thread count changes no bit.
     const Index rows = sequence.tokens.size() * call_.scratch.shape.group;
     const Index whole =
@@ -268,8 +280,9 @@ class Worker {
   void attend_split(const AttentionTask& task, Range keys, const State& state) {
     state.clear(task.rows.size());
     const Index step = call_.scratch.shape.tile;
+    bool first = true;
     for (Index key = keys.begin; key < keys.end; key += step) {
-      const Range tile{key, std::min(key + step, keys.end)};
+      Range tile{key, std::min(key + step, keys.end)};
       std::swap(rows_, next_rows_);
       if (tile.end < task.keys.end) {
         locate_next_tile(task, tile.end);
@@ -277,12 +290,19 @@ class Worker {
         claim_next_task();
         prefetch_queries(next_task_);
       }
+      scratch_.block.select_keys(tile);
+      if (call_.scratch.block.bias_dtype) {
+        call_.source.find_columns(task.sequence, tile, columns_);
+        tile.end = key + scratch_.block.select_by_bias(columns_);
+        if (tile.size() == 0) continue;
+        if (first) scratch_.block.clear_idle_bands(state);
+      }
       prefetch_.walk_pages();
       // The last tile prefetches the next task, and has little work under a causal mask. So the
       // tile before it prefetches the results.
       const Index tiles_left = ceil_div(task.keys.end - key, step);
       if (tiles_left == 2 || (tiles_left == 1 && key == task.first_tile)) prefetch_results(task);
-      scratch_.block.attend(scratch_.reader.load(*rows_, tile), state, key == keys.begin,
+      scratch_.block.attend(scratch_.reader.load(*rows_, tile), state, std::exchange(first, false),
                             prefetch_);
     }
   }
@@ -309,6 +329,7 @@ class Worker {
   AttentionTask loaded_;
   AttentionTask next_task_;
   QueryRows queries_;
+  BiasColumns columns_;
   std::array<KeyRows, 2> both_rows_;
   KeyRows* rows_ = both_rows_.data();
   KeyRows* next_rows_ = rows_ + 1;

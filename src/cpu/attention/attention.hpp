@@ -44,6 +44,13 @@ struct KeyRows {
   StoredRows values;  ///< A source fills these only if `Attention::values` is set.
 };
 
+/// The column of the bias that belongs to each key of a tile.
+struct BiasColumns {
+  Index first = 0;  ///< If they are consecutive
+  bool is_listed = false;
+  std::array<Index, kKeyTile> listed;
+};
+
 class KeySource {
  public:
   /// The places of a sequence's keys, as `locate` counts them.
@@ -51,6 +58,11 @@ class KeySource {
 
   /// Finds at most kKeyTile keys.
   virtual void locate(Index sequence, Index kv_head, Range keys, KeyRows& rows) const = 0;
+
+  /// Finds the columns of at most kKeyTile keys, which count from the sequence's first.
+  virtual void find_columns(Index /*sequence*/, Range keys, BiasColumns& columns) const {
+    columns.first = keys.begin;
+  }
 
  protected:
   ~KeySource() = default;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "cpu/attention/bias.hpp"
 #include "cpu/matmul/dots.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
@@ -90,13 +91,35 @@ Block::Block(Arena& arena, const BlockShape& of)
 AttentionBlock::AttentionBlock(Arena& arena, const BlockShape& shape)
     : block_(arena, shape), accumulator_(accumulator_for(shape)) {
   if (shape.softcap > 0) adjustments_[adjustment_count_++] = cap;
+  if (shape.bias_dtype) adjustments_[adjustment_count_++] = add_bias;
   if (shape.hides) adjustments_[adjustment_count_++] = hide;
+}
+
+void AttentionBlock::select_keys(Range tile) {
+  for (Band& band : block_.bands)
+    band.keys = std::clamp<Index>(band.most_visible - tile.begin, 0, tile.size());
+  block_.widest = &block_.bands.back();
+}
+
+Index AttentionBlock::select_by_bias(const BiasColumns& columns) {
+  block_.columns = &columns;
+  block_.widest = block_.bands.data();
+  for (Band& band : block_.bands) {
+    scan_bias(block_, band);
+    if (band.keys >= block_.widest->keys) block_.widest = &band;
+  }
+  return block_.widest->keys;
+}
+
+void AttentionBlock::clear_idle_bands(const State& state) const {
+  for (const Band& band : block_.bands) {
+    if (band.keys == 0)
+      std::fill_n(state.out + band.first_row * state.pitch, band.rows * state.pitch, 0);
+  }
 }
 
 void AttentionBlock::attend(const Tile& tile, const State& state, bool first,
                             const PrefetchList& next) {
-  for (Band& band : block_.bands)
-    band.keys = std::clamp<Index>(band.most_visible - tile.place.begin, 0, tile.place.size());
   Prefetcher ahead = next.spread_over(work_for(tile.place.size()));
 
   for (const Pass& pass : std::span(passes_).first(pass_count_))
@@ -161,6 +184,7 @@ void AttentionBlock::cut_into_bands(Index rows, bool dense_scores) {
                                      .seen_by_all = seen_by_all,
                                      .most_visible = most_visible,
                                      .keys = 0,
+                                     .has_bias = false,
                                      .queries = block_.queries + row * block_.query_words,
                                      .scores = block_.scores + row * block_.shape.keys};
   }

@@ -14,7 +14,18 @@ class AttentionBlock {
   /// Starts a block, which `queries` must outlive. `whole_rows` chooses the scorers.
   void load_queries(const QueryRows& queries, Index rows, Index whole_rows, float scale);
 
-  /// Adds a tile to the state, and prefetches `next` meanwhile. The `first` tile of a state
+  /// Starts a tile, and finds the keys in it that each band sees.
+  void select_keys(Range tile);
+
+  /// Takes from each band the last keys of the tile that its bias hides from all of its rows.
+  /// Returns the most keys that a band has left. `columns` must outlive the tile.
+  [[nodiscard]] Index select_by_bias(const BiasColumns& columns);
+
+  /// Zeroes the output of each band that has no keys in the first tile of a state, as a bias may
+  /// still show it later ones.
+  void clear_idle_bands(const State& state) const;
+
+  /// Adds that tile to the state, and prefetches `next` meanwhile. The `first` tile of a state
   /// replaces its output instead of adding to it.
   void attend(const Tile& tile, const State& state, bool first, const PrefetchList& next);
 
@@ -37,7 +48,7 @@ class AttentionBlock {
 
   Block block_;
   const Accumulator& accumulator_;
-  std::array<Adjustment, 2> adjustments_{};
+  std::array<Adjustment, 3> adjustments_{};
   int adjustment_count_ = 0;
   std::array<Pass, kSpans> passes_{};
   int pass_count_ = 0;

@@ -32,6 +32,7 @@ struct BlockShape {
   bool coded_queries;   ///< The first span of the queries is int8, with a scale for each row.
   bool hides;           ///< Each row has a byte for each key, which may hide it.
   float softcap;        ///< 0 for none
+  std::optional<DType> bias_dtype;  ///< Absent without a bias
 };
 
 /// The inputs of each row of a block.
@@ -40,6 +41,8 @@ struct QueryRows {
   std::array<Range, kMaxBlockRows> visible;
   std::array<const std::byte*, kMaxBlockRows> scale;  ///< With `coded_queries`
   std::array<const std::byte*, kMaxBlockRows> hide;   ///< With `hides`
+  std::array<const std::byte*, kMaxBlockRows> bias;   ///< With `bias_dtype`
+  std::array<float, kMaxBlockRows> slope;             ///< Multiplies `bias`
 };
 
 using Spans = std::array<Source, kSpans>;
@@ -59,6 +62,7 @@ struct Band {
   Range seen_by_all;
   Index most_visible;  ///< The end of the keys that this band, or one before it, sees
   Index keys;          ///< How many of those the current tile holds
+  bool has_bias;       ///< The bias of those keys is not all zeros.
   float* queries;      ///< [word][pitch], or dot vectors if the block has few rows
   float* scores;       ///< [key][pitch]
 };
@@ -80,6 +84,8 @@ struct Block {
   PlainBuffer buffer;
   std::span<Band> bands;            ///< Those that are in use
   const QueryRows* rows = nullptr;  ///< Those that are loaded
+  const Band* widest = nullptr;     ///< The last band that sees the most keys of the current tile
+  const BiasColumns* columns = nullptr;  ///< Of the current tile
 };
 
 /// Returns each row's scale at the first of the source's codes, followed by zeros.

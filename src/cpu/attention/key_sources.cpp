@@ -153,4 +153,17 @@ void ListedKeys::locate(Index token, Index kv_head, Range keys, KeyRows& rows) c
   }
 }
 
+void ListedKeys::find_columns(Index token, Range keys, BiasColumns& columns) const {
+  const Seen own = seen_[token];
+  columns.first = own.first + keys.begin;
+  columns.is_listed = keys.end > own.unbroken;
+  if (!columns.is_listed) return;
+  const SlotList list(sets_[0].given, token);
+  for (Index key = std::min(keys.begin, own.unbroken), i = own.first + key; key < keys.end; ++i) {
+    if (list[i] < 0) continue;
+    if (key >= keys.begin) columns.listed[key - keys.begin] = i;
+    ++key;
+  }
+}
+
 }  // namespace latenta::cpu::LATENTA_ISA

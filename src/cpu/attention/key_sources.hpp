@@ -51,6 +51,8 @@ class ListedKeys final : public KeySource {
 
   [[nodiscard]] Range keys_of(Index token) const override;
   void locate(Index token, Index kv_head, Range keys, KeyRows& rows) const override;
+  /// A list that has a bias is the only one of its launch.
+  void find_columns(Index token, Range keys, BiasColumns& columns) const override;
 
  private:
   std::span<const KeySet> sets_;

@@ -40,6 +40,7 @@ class SegmentCheck {
   bool shapes() {
     addressing();
     masks();
+    bias();
     keys();
     const Dim width = values();
     check_.values({"out", args_.out}, {tokens_, heads_, width});
@@ -76,7 +77,9 @@ class SegmentCheck {
            {"k_starts", s.k_starts},
            {"visible", s.visible},
            {"first_visible", s.first_visible},
-           {"hide", s.hide}});
+           {"hide", s.hide},
+           {"bias", s.bias},
+           {"bias_slopes", s.bias_slopes}});
     if (!host.readable()) return;
     if (s.block_table && s.seq_lens) return page_values(host, *s.block_table, *s.seq_lens);
     if (s.indices) return slot_values(host(*s.indices), host(s.counts));
@@ -143,6 +146,19 @@ class SegmentCheck {
     check_.that(s.hide->shape[0] == 1 || s.hide->shape[0] == sequences_,
                 "hide must have one mask, or one for each of the ", sequences_, " sequences, got ",
                 s.hide->shape[0]);
+  }
+
+  void bias() const {
+    const Segment& s = segment_;
+    check_.that(s.bias || !s.bias_slopes, "bias_slopes must be absent without a bias");
+    if (!s.bias) return;
+    check_.values({"bias", s.bias}, {{"B or 1"}, {"H or 1"}, {"Lq"}, {"Lk"}});
+    const auto& shape = s.bias->shape;
+    check_.that(shape[0] == 1 || shape[0] == sequences_, "bias must have 1 or ", sequences_,
+                " sequences along axis 0, got ", shape[0]);
+    check_.that(shape[1] == 1 || shape[1] == args_.q.shape[1], "bias must have 1 or ",
+                args_.q.shape[1], " heads along axis 1, got ", shape[1]);
+    check_.exactly(DType::kFloat32, {"bias_slopes", s.bias_slopes}, {heads_});
   }
 
   /// The queries that have a value dtype, if there are any.
@@ -321,12 +337,14 @@ class SegmentCheck {
     return segment_.k ? *segment_.k : segment_.cache.latent;
   }
 
-  void hide_covers(Index b, Index queries, Index keys) const {
-    const std::optional<TensorView>& hide = segment_.hide;
-    if (!hide || queries == 0) return;
-    check_.that(queries <= hide->shape[1] && keys <= hide->shape[2], "hide must cover the ",
-                queries, " queries and ", keys, " keys of sequence ", b, ", got ", hide->shape[1],
-                " and ", hide->shape[2]);
+  void masks_cover(Index b, Index queries, Index keys) const {
+    for (const Named& mask : {Named("hide", segment_.hide), Named("bias", segment_.bias)}) {
+      if (mask.view == nullptr || queries == 0) continue;
+      const Index rows = mask.view->shape[mask.view->rank - 2];
+      const Index columns = mask.view->shape[mask.view->rank - 1];
+      check_.that(queries <= rows && keys <= columns, mask.name, " must cover the ", queries,
+                  " queries and ", keys, " keys of sequence ", b, ", got ", rows, " and ", columns);
+    }
   }
 
   void page_values(HostIndices& host, const TensorView& table, const TensorView& lengths) const {
@@ -338,8 +356,8 @@ class SegmentCheck {
     const PagedSequences read =
         check_pages(check_, host, PagedSequences{table, lengths, segment_.cu_seqlens_q}, q_,
                     pages(), first_key);
-    for (Index b = 0; segment_.hide && b < lengths.shape[0]; ++b)
-      hide_covers(b, tokens_of(read.cu_seqlens_q, b).size(), index_at(read.seq_lens, b));
+    for (Index b = 0; (segment_.hide || segment_.bias) && b < lengths.shape[0]; ++b)
+      masks_cover(b, tokens_of(read.cu_seqlens_q, b).size(), index_at(read.seq_lens, b));
   }
 
   void slot_values(const TensorView& indices, const std::optional<TensorView>& counts) const {
@@ -347,7 +365,7 @@ class SegmentCheck {
     check_.lengths({"counts", counts}, indices.shape[1]);
     for (Index t = 0; t < indices.shape[0]; ++t) {
       const Index count = counts ? index_at(*counts, t) : indices.shape[1];
-      hide_covers(t, 1, count);
+      masks_cover(t, 1, count);
       for (Index i = 0; i < count; ++i) {
         const Index slot = index_at(indices, t, i);
         check_.that(slot < slots, "indices[", t, ", ", i, "] must be below the cache's ", slots,
@@ -380,7 +398,7 @@ class SegmentCheck {
       const Index length = lengths ? index_at(*lengths, b) : tokens_of(offsets, b).size();
       check_.that(length >= 0 && length <= capacity - start, "k_lens[", b, "] must be in [0, ",
                   capacity - start, "], got ", length);
-      hide_covers(b, tokens_of(queries, b).size(), length);
+      masks_cover(b, tokens_of(queries, b).size(), length);
     }
   }
 
