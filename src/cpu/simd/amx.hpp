@@ -6,12 +6,20 @@
 
 namespace latenta::cpu::LATENTA_ISA {
 
-/// Configures the tiles for this thread, since other libraries set their shapes as they like, and
-/// releases them afterwards.
+/// Configures the tiles for this thread, and afterwards restores the configuration that it found,
+/// because ggml sets its own only once for each thread. Restoring none releases the tiles.
 class MatrixUnit {
  public:
-  MatrixUnit() { _tile_loadconfig(&kShapes); }
-  ~MatrixUnit() { _tile_release(); }
+  MatrixUnit() {
+    _tile_storeconfig(found_.data());
+    // GCC believes that these instructions touch only the first eight bytes.
+    asm volatile("" : "+m"(found_));
+    _tile_loadconfig(&kShapes);
+  }
+  ~MatrixUnit() {
+    asm volatile("" : "+m"(found_));
+    _tile_loadconfig(found_.data());
+  }
   MatrixUnit(const MatrixUnit&) = delete;
   MatrixUnit& operator=(const MatrixUnit&) = delete;
 
@@ -22,6 +30,8 @@ class MatrixUnit {
     std::array<std::uint8_t, 16> rows{16, 16, 16, 16, 16, 16, 16, 16};
   };
   static const Shapes kShapes;
+
+  std::array<std::uint8_t, sizeof(Shapes)> found_;
 };
 
 inline constexpr MatrixUnit::Shapes MatrixUnit::kShapes{};

@@ -185,18 +185,24 @@ MODELLED __m512bh _mm512_cvtne2ps_pbh(__m512 a, __m512 b) {
   BY_LANE(__m512bh, std::uint16_t, model::to_bfloat16((i < 16 ? b : a)[i % 16]));
 }
 
-/// Takes the one configuration that is modelled: eight whole tiles.
-inline void _tile_loadconfig(const void* source) {
+/// Two configurations are modelled: eight whole tiles, and none, which is all zeros.
+inline void _tile_storeconfig(void* target) {
   std::array<unsigned char, 64> whole{1};
   for (int i = 0; i < 8; ++i) {
     whole[16 + 2 * i] = 64;
     whole[48 + i] = 16;
   }
-  if (std::memcmp(source, whole.data(), whole.size()) != 0) std::abort();
-  model::unit = {.configured = true, .tiles = {}};
+  if (!model::unit.configured) whole = {};
+  std::memcpy(target, whole.data(), whole.size());
 }
 
-inline void _tile_release() { model::unit.configured = false; }
+inline void _tile_loadconfig(const void* source) {
+  model::unit = {.configured = *static_cast<const unsigned char*>(source) != 0, .tiles = {}};
+  std::array<unsigned char, 64> modelled{};
+  _tile_storeconfig(modelled.data());
+  if (std::memcmp(source, modelled.data(), modelled.size()) != 0) std::abort();
+}
+
 inline void _tile_zero(int to) { std::memset(model::tile(to), 0, sizeof model::tile(to)); }
 
 inline void _tile_loadd(int to, const void* source, std::int64_t stride) {
