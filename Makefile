@@ -18,7 +18,7 @@ $(BUILT_FOR_HERE): SETS := --config-settings=cmake.define.LATENTA_ISAS=native
 $(BUILT): SETS := --config-settings=cmake.args=-ULATENTA_ISAS
 
 LIBRARY := CMakeLists.txt pyproject.toml $(shell find bindings cmake include src -type f)
-CPP := $(shell find bindings cmake examples include src tests -name '*.[ch]pp' -o -name '*.cu*' -o -name '*.[ch]')
+CPP := $(shell find bindings cmake examples include integrations src tests -name '*.[ch]pp' -o -name '*.cu*' -o -name '*.[ch]')
 
 .PHONY: manual demo serve test test-builds wheel sdist bench doctor gpu lint format install vllm-classes oldest-transformers ascend-compiler test-vllm bench-vllm bench-peers
 

@@ -38,6 +38,15 @@ EMULATED = [
     *(f"-I{x}" for x in (EMULATION / "include", EMULATION, ROOT / "bindings")),
 ]
 
+# The plug-in is read with the headers of the pinned llama.cpp, which `make llama-source` unpacks.
+GGML = (
+    Path(os.environ.get("LLAMA_CPP") or ROOT / "build/llama-cpp/0.3.38/vendor/llama.cpp") / "ggml"
+)
+PLUGIN = [
+    *(f"-isystem{GGML / folder}" for folder in ("include", "src")),
+    *('-DLATENTA_GGML_VERSION="1.0.0"', '-DLATENTA_GGML_COMMIT="0000000"'),
+]
+
 GCC_HEADERS = subprocess.check_output(["g++", "-print-file-name=include"], text=True).strip()
 
 FLAGS = [
@@ -59,6 +68,8 @@ def builds_of(file: Path) -> list[list[str]]:
     """The flags of each way in which `file` is compiled."""
     if file.is_relative_to(ROOT / "src/cuda") or file.is_relative_to(EMULATION):
         return [EMULATED]
+    if file.is_relative_to(ROOT / "integrations/ggml"):
+        return [PLUGIN]
     if file == SAMPLE:
         return flags_of(SETS | SAMPLED_SETS)
     if file in KERNELS:
@@ -82,7 +93,7 @@ def is_clean(file: Path, flags: list[str]) -> bool:
 
 
 def main() -> int:
-    folders = ("tests", "bindings", "examples", "src")
+    folders = ("tests", "bindings", "examples", "integrations", "src")
     files = [Path(name).resolve() for name in sys.argv[1:]] or [
         file
         for folder in folders

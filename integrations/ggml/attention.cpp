@@ -121,9 +121,9 @@ bool Attention::takes(const ggml_tensor& node) {
   const bool keys_fit = a.k.heads.size == a.v.heads.size && a.k.tokens.size == a.v.tokens.size &&
                         a.q.heads.size % a.k.heads.size == 0 && a.k.streams.size == streams &&
                         a.v.streams.size == streams;
-  const bool mask_fits = a.mask == nullptr ||
-                         (has_rows_of(*a.mask, GGML_TYPE_F16) && a.mask->ne[0] >= columns &&
-                          a.mask->ne[1] >= a.q.tokens.size);
+  const bool mask_fits =
+      a.mask == nullptr || (has_rows_of(*a.mask, GGML_TYPE_F16) && a.mask->ne[0] >= columns &&
+                            a.mask->ne[1] >= a.q.tokens.size);
   return keys_fit && mask_fits && std::isfinite(a.scale) && a.softcap == 0 &&
          (a.sinks == nullptr || has_rows_of(*a.sinks, GGML_TYPE_F32)) &&
          (a.kv_rows == nullptr || (a.mask != nullptr && has_rows_of(*a.kv_rows, GGML_TYPE_I32)));
@@ -171,7 +171,8 @@ latenta_attention_args Attention::options() const {
 
 latenta_tensor Attention::sink(Index first_head, Index heads) const {
   if (sinks == nullptr) return {};
-  return view(static_cast<const float*>(sinks->data) + first_head, LATENTA_DTYPE_FLOAT32, {}, heads);
+  return view(static_cast<const float*>(sinks->data) + first_head, LATENTA_DTYPE_FLOAT32, {},
+              heads);
 }
 
 void run_attention(const ggml_tensor& node, Masks& masks, Team& team) {

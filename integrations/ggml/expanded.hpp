@@ -1,4 +1,5 @@
-// Computes MLA in the expanded form, which for a long prompt takes half of the absorbed form's flops.
+// Computes MLA in the expanded form, which for a long prompt takes half of the absorbed form's
+// flops.
 //
 // ggml may reuse the memory of a node's inputs as soon as that node has run. So the first product
 // only copies q_nope to the first channels of its result, from where they reach attention. That

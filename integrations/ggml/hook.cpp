@@ -1,17 +1,19 @@
-// The CPU back end asks each of its "extra buffer types" about every node, and lets one compute that
-// node on all of its threads. The plug-in adds such an entry, which holds no buffers.
+// The CPU back end asks each of its "extra buffer types" about every node, and lets one compute
+// that node on all of its threads. The plug-in adds such an entry, which holds no buffers.
 //
-// That entry sees neither the graph nor where a run of it begins and ends. So the plug-in also wraps
-// each CPU back end's graph_compute, which claims nodes for one run. Runs share no state.
+// That entry sees neither the graph nor where a run of it begins and ends. So the plug-in also
+// wraps each CPU back end's graph_compute, which claims nodes for one run. Runs share no state.
 #include "hook.hpp"
 
 #include <dlfcn.h>
 #include <ggml-impl.h>
 
 #include <array>
+#include <atomic>
 #include <deque>
 #include <mutex>
 #include <stdexcept>
+#include <utility>
 
 #include "attention.hpp"
 #include "expanded.hpp"
@@ -182,8 +184,8 @@ void install_hook() {
   auto& entries = function_of<decltype(&ggml_backend_cpu_get_extra_buffer_types)>(
       cpu, "_Z39ggml_backend_cpu_get_extra_buffer_typesv")();
 
-  // llama.cpp places weights by a copy of that list, which ggml makes when it is first asked. Asking
-  // now keeps the new entry out of that copy.
+  // llama.cpp places weights by a copy of that list, which ggml makes when it is first asked.
+  // Asking now keeps the new entry out of that copy.
   const auto copy_entries = reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(
       ggml_backend_reg_get_proc_address(cpu->reg, "ggml_backend_dev_get_extra_bufts"));
   if (copy_entries != nullptr) copy_entries(cpu);

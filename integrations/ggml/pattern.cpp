@@ -40,7 +40,8 @@ bool are_same_rows(const Rows& a, const Rows& b) {
 /// layout and stays in memory throughout the run.
 bool multiplies_heads(const ggml_tensor& node) {
   // The parameters are precisions, which float32 satisfies, and a hint that must be absent.
-  if (node.op != GGML_OP_MUL_MAT || !has_at_most(node, 2, 4) || node.op_params[1] != 0) return false;
+  if (node.op != GGML_OP_MUL_MAT || !has_at_most(node, 2, 4) || node.op_params[1] != 0)
+    return false;
   const ggml_tensor& weight = *node.src[0];
   return weight.ne[2] == node.ne[2] && weight.ne[3] == 1 && weight.op == GGML_OP_NONE &&
          weight.extra == nullptr && weight.buffer != nullptr &&
@@ -76,7 +77,8 @@ ggml_tensor* absorbing_product(const ggml_cgraph& graph, ggml_tensor& attention)
 std::optional<Pattern> pattern_ending_at(const ggml_cgraph& graph, int index) {
   ggml_tensor* project = graph.nodes[index];
   // An evaluation callback ends a run at the node that it wants, and may read that node's inputs.
-  if (index + 1 == graph.n_nodes || !is_computed(*project) || !multiplies_heads(*project)) return {};
+  if (index + 1 == graph.n_nodes || !is_computed(*project) || !multiplies_heads(*project))
+    return {};
   ggml_tensor* node = producer_of(graph, project->src[1]);
   if (node == nullptr || node->op != GGML_OP_FLASH_ATTN_EXT || !Attention::takes(*node)) return {};
   const Attention attention(*node);

@@ -24,14 +24,14 @@ bool is_own_commit(std::string_view commit) {
 
 /// Finds the edits of a checkout that would change what a tensor means.
 bool has_own_numbering() {
-  constexpr std::array<std::pair<ggml_op, std::string_view>, 3> kOperators{{
+  constexpr std::array<std::pair<ggml_op, std::string_view>, 3> kNames{{
       {GGML_OP_TOP_K, "TOP_K"},
       {GGML_OP_FLASH_ATTN_EXT, "FLASH_ATTN_EXT"},
       {GGML_OP_LIGHTNING_INDEXER, "LIGHTNING_INDEXER"},
   }};
   const std::size_t overhead = ggml_tensor_overhead();
   return overhead > sizeof(ggml_tensor) && overhead <= sizeof(ggml_tensor) + 32 &&
-         std::ranges::all_of(kOperators,
+         std::ranges::all_of(kNames,
                              [](const auto& op) { return ggml_op_name(op.first) == op.second; });
 }
 

@@ -86,7 +86,8 @@ latenta_tensor view(std::span<const std::int32_t> indices) {
 
 Rows Rows::tokens_first(const ggml_tensor& tensor) {
   const auto axis = [&](int i) { return Axis{tensor.ne[i], static_cast<Index>(tensor.nb[i])}; };
-  return {static_cast<std::byte*>(tensor.data), tensor.type, tensor.ne[0], axis(1), axis(2), axis(3)};
+  return {
+      static_cast<std::byte*>(tensor.data), tensor.type, tensor.ne[0], axis(1), axis(2), axis(3)};
 }
 
 Rows Rows::heads_first(const ggml_tensor& tensor) {

@@ -103,7 +103,8 @@ void run_top_k(const ggml_tensor& node, Masks& /*masks*/, Team& team) {
   const Index rows = ggml_nrows(&node);
   const std::vector<std::int32_t> lengths(rows, static_cast<std::int32_t>(scores.width));
   auto args = initialised(latenta_topk_indices_args_init);
-  args.scores = view(scores.data, LATENTA_DTYPE_FLOAT32, {{rows, scores.tokens.bytes}}, scores.width);
+  args.scores =
+      view(scores.data, LATENTA_DTYPE_FLOAT32, {{rows, scores.tokens.bytes}}, scores.width);
   args.lengths = view(lengths);
   args.out = view(node.data, LATENTA_DTYPE_INT32, {{rows, 4 * node.ne[0]}}, node.ne[0]);
   check(latenta_topk_indices(&args, team.context()));
