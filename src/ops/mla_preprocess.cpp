@@ -141,6 +141,21 @@ MlaPreprocessArgs without_unused_table(MlaPreprocessArgs args) {
   return args;
 }
 
+/// On a GPU, write_cache's kernel stores rows of parts. This runs only its check at first use.
+void check_writer_of_parts(const Check& check, const MlaPreprocessArgs& args,
+                           const Context& context) {
+  if (check.lead().device != Device::kCuda || context.check_only) return;
+  const Cache cache(args.cache);
+  if (cache.reader != Reader::kParts) return;
+  const auto rows = [&](Index width) {
+    return TensorView::dense(nullptr, DType::kFloat32, {args.slots.shape[0], width});
+  };
+  const ScopedValue checking(cuda::only_checking, true);
+  check.kernels().write_cache->run(
+      {rows(cache.latent_dim), rows(cache.rope_dim), args.cache, args.slots},
+      launch_of(check, context));
+}
+
 }  // namespace
 
 void mla_preprocess(const MlaPreprocessArgs& args, const Context& context) {
@@ -169,6 +184,7 @@ void mla_preprocess(const MlaPreprocessArgs& args, const Context& context) {
   if (HostIndices host(check, context); host.readable()) {
     check_places(check, host.fetch(used, &MlaPreprocessArgs::slots, &MlaPreprocessArgs::positions));
   }
+  check_writer_of_parts(check, used, context);
   launch(check, &KernelTable::mla_preprocess, used, context);
 }
 

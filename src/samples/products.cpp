@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "core/matmul.hpp"
+#include "format/cache.hpp"
 #include "samples/samples.hpp"
 
 namespace latenta {
@@ -64,6 +65,31 @@ RmsNorm norm_like(const RmsNorm& real, Sample& s, Index width) {
   return {s.values(real.weight.dtype, {width}), s.values(real.bias, {width}, -2)};
 }
 
+/// The bytes of a real format would differ wherever a sum's last bit changes a code. So a cache of
+/// parts is sampled in float32 parts, and mla_preprocess has write_cache check the real format.
+SampledCache cache_to_fill(const LatentCache& real, Sample& s, Index pages) {
+  constexpr Index kHalf = 80;
+  constexpr Index kRope = 16;
+  const Cache given(real);
+  if (given.reader != Reader::kParts) return sample_cache(real, s, pages, 2 * kHalf, kRope, true);
+  const Index rope = s.note(given.rope_dim > 0) ? kRope : 0;
+  const TensorView floats = s.result(DType::kFloat32, {pages, kSamplePage, 2 * kHalf + rope});
+  const Index pitch = 4 * floats.shape[2];
+  RowPartList parts{{kHalf, DType::kFloat32, {0, pitch, 0}},
+                    {kHalf, DType::kFloat32, {0, pitch, 4 * kHalf}}};
+  if (rope > 0) {
+    parts.push_back({.width = rope,
+                     .storage = DType::kFloat32,
+                     .codes = {0, pitch, 8 * kHalf},
+                     .is_rope = true});
+  }
+  return {{.latent = TensorView::dense(floats.data, DType::kUInt8, {pages, kSamplePage, pitch}),
+           .rope = s.values(given.format.dtype, {pages, kSamplePage, 0}),
+           .parts = parts},
+          2 * kHalf,
+          rope};
+}
+
 }  // namespace
 
 BmmTransposeArgs sample_of(const BmmTransposeArgs& real, Sample& s) {
@@ -121,7 +147,7 @@ MlaPreprocessArgs sample_of(const MlaPreprocessArgs& real, Sample& s) {
   const Index heads = heads_like(s, given.heads);
   const Index depth = s.extent().depth;
   const Index pages = ceil_div(tokens, kSamplePage);
-  const auto [cache, latent, rope] = sample_cache(real.cache, s, pages, 160, 16, true);
+  const auto [cache, latent, rope] = cache_to_fill(real.cache, s, pages);
 
   MlaWeights weights{.heads = heads, .pairing = s.note(given.pairing), .latent_scale = 0.75F};
   if (s.has(given.q_down) && given.q_down && given.q_norm) {

@@ -32,8 +32,8 @@ from latenta.cache.entries import (
     refuse_labelled,
     stored_dtype,
 )
-from latenta.cache.nz import by_strip, check_strips
 from latenta.cache.parts import RowPart, check_parts, parts_named
+from latenta.cache.strips import by_strip, check_strips
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,9 +9,9 @@ from torch import Tensor
 from latenta._core.arguments import Renamed, output, require, require_number, result
 from latenta._core.types import AttentionState
 from latenta.backends.dispatch import register
-from latenta.cache.nz import pages_of_strips
 from latenta.cache.paged import LatentCache
 from latenta.cache.segment import Segment
+from latenta.cache.strips import pages_of_strips
 
 Members = dict[str, Any]
 

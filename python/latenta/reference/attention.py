@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from latenta._core.types import AttentionState
-from latenta.cache.nz import by_strip
 from latenta.cache.paged import LatentCache
 from latenta.cache.segment import Segment, as_pages, has_values, key_heads, page_shape
+from latenta.cache.strips import by_strip
 from latenta.reference.cache import read_cache
 
 

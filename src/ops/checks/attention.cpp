@@ -316,12 +316,13 @@ class SegmentCheck {
   /// Two float4 codes share a byte, so they must belong to the same head.
   void starts_heads_on_bytes(const LatentCache& cache, std::string_view name) const {
     if (kv_heads_ == 1) return;
-    const CacheShape shape = shape_of(cache);
+    const Cache rows(cache);
     const Index rope_dim = rope_queries(args_).shape[2];
     std::array<Index, 2> first{};  // Channels of the latent and the rope in earlier parts
-    for (const RowPart& part : cache.parts) {
-      const Index head = part.is_rope ? rope_dim : shape.latent_dim / kv_heads_;
-      Index& start = first.at(part.is_rope ? 1 : 0);
+    for (const Part& part : rows.format) {
+      const bool is_rope = part.role == Role::kRope;
+      const Index head = is_rope ? rope_dim : rows.latent_dim / kv_heads_;
+      Index& start = first.at(is_rope ? 1 : 0);
       check_.that(part.storage != DType::kFloat4E2M1 || (head % 2 == 0 && start % 2 == 0), name,
                   " must have float4_e2m1 parts that start at even channels, and heads of an even "
                   "width, got ",

@@ -17,9 +17,9 @@ from latenta.backends.flags import fault, report
 from latenta.backends.pytorch.cache import picked, rows_at
 from latenta.backends.pytorch.sparse import CHUNK_VALUES, chunks
 from latenta.backends.segments import operator_of
-from latenta.cache.nz import by_strip
 from latenta.cache.paged import LatentCache
 from latenta.cache.segment import Segment, as_pages, key_heads, page_shape, scales_as_pages
+from latenta.cache.strips import by_strip
 
 QUERIES, KEYS = 128, 1024  # In a block
 

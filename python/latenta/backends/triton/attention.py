@@ -14,9 +14,9 @@ from latenta.backends.triton.launch import block, count, launch, options_of, pro
 from latenta.backends.triton.merge import merge_stack
 from latenta.backends.triton.options import Options, Tile
 from latenta.backends.triton.trial import waiting_launch
-from latenta.cache.nz import STRIP, by_strip
 from latenta.cache.paged import LatentCache, scales_by_row
 from latenta.cache.segment import Segment, as_pages, has_ranges, key_heads, scales_as_pages
+from latenta.cache.strips import STRIP, by_strip
 
 SHORTEST_SPLIT = 256  # Keys
 MOST_ROPE = 64  # Channels that are held at once
@@ -243,7 +243,7 @@ def attention(
         hide_queries=None if hide is None else hide.shape[1],
         hide_keys=None if hide is None else hide.shape[2],
         page_size=page_size,
-        nz_rows=page_size * keys.nz,
+        strip_rows=page_size * keys.nz,
         group=group,
         order=order,
         per_token=per_token,

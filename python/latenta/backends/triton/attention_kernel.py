@@ -99,11 +99,11 @@ def _keys(
     width: tl.constexpr,
     per_scale: tl.constexpr,
     step: tl.constexpr,
-    nz_rows: tl.constexpr,
+    strip_rows: tl.constexpr,
     gathers: tl.constexpr,
 ) -> tl.tensor:
     """Or values. 8-bit ones have so many channels `per_scale`, and come as float32."""
-    values = load_rows(at, inside, first, width, step, nz_rows)
+    values = load_rows(at, inside, first, width, step, strip_rows)
     if per_scale > 0:
         if values.dtype == tl.uint8:
             values = fp8_as_float16(values)
@@ -218,7 +218,7 @@ def attention_kernel(
     hide_queries: tl.tensor,
     hide_keys: tl.tensor,
     page_size: tl.constexpr,
-    nz_rows: tl.constexpr,
+    strip_rows: tl.constexpr,
     group: tl.constexpr,
     order: tl.constexpr,
     per_token: tl.constexpr,
@@ -377,7 +377,16 @@ def attention_kernel(
                 own_scales = k_scales + key_head * k_scales_2
                 scale_at = _at(own_scales, k_scales_0, k_scales_1, page, row, more_pages, more_rows)
             keys = _keys(
-                k_at, there, scale_at, k_scales_3, 0, width, per_key_scale, step, nz_rows, gathers
+                k_at,
+                there,
+                scale_at,
+                k_scales_3,
+                0,
+                width,
+                per_key_scale,
+                step,
+                strip_rows,
+                gathers,
             )
             scores = _add_scores(held, keys, tl.zeros([height, across], tl.float32))
             if width > step:
@@ -391,7 +400,7 @@ def attention_kernel(
                         width,
                         per_key_scale,
                         step,
-                        nz_rows,
+                        strip_rows,
                         gathers,
                     )
                     scores = _add_scores(
@@ -408,7 +417,7 @@ def attention_kernel(
                     more_rows,
                 )
                 scores = _add_scores(
-                    held_rope, load_rows(ropes, there, 0, rope_width, rope_step, nz_rows), scores
+                    held_rope, load_rows(ropes, there, 0, rope_width, rope_step, strip_rows), scores
                 )
                 if rope_width > rope_step:
                     for more in range(rope_step, rope_width, rope_step):
@@ -417,7 +426,7 @@ def attention_kernel(
                         )
                         scores = _add_scores(
                             more_rope,
-                            load_rows(ropes, there, more, rope_width, rope_step, nz_rows),
+                            load_rows(ropes, there, more, rope_width, rope_step, strip_rows),
                             scores,
                         )
 
@@ -459,7 +468,7 @@ def attention_kernel(
                     value_width,
                     per_value_scale,
                     value_step,
-                    nz_rows,
+                    strip_rows,
                     gathers,
                 )
             total = _add_values(p * lift, values, total * fade[:, None], terms)

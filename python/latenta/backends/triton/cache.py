@@ -12,8 +12,8 @@ from latenta.backends.pytorch import cache as plain
 from latenta.backends.triton.launch import block, launch
 from latenta.backends.triton.tiles import first_of, program_at, turns
 from latenta.backends.triton.values import INF, largest, to_fp8, to_int8
-from latenta.cache.nz import STRIP
 from latenta.cache.paged import LatentCache, scales_by_row
+from latenta.cache.strips import STRIP
 
 
 @triton.jit
@@ -33,11 +33,11 @@ def _copy(
     width: tl.constexpr,
     step: tl.constexpr,
     run: tl.constexpr,
-    nz_rows: tl.constexpr,
+    strip_rows: tl.constexpr,
 ) -> None:
     for first in range(0, width, step):
         own, wanted = _piece(first, width, step, run, 1)
-        stored, _ = _piece(first, width, step, run, nz_rows)
+        stored, _ = _piece(first, width, step, run, strip_rows)
         tl.store(target + stored, tl.load(source + own, wanted, 0), wanted)
 
 
@@ -51,7 +51,7 @@ def _quantise(
     width: tl.constexpr,
     step: tl.constexpr,
     run: tl.constexpr,
-    nz_rows: tl.constexpr,
+    strip_rows: tl.constexpr,
 ) -> None:
     is_int8: tl.constexpr = target.dtype.element_ty == tl.int8
     if is_static:
@@ -66,7 +66,7 @@ def _quantise(
     divisor = tl.broadcast_to(tl.where(scale == 0, INF, scale)[:, None], [step // run, run])
     for first in range(0, width, step):
         own, wanted = _piece(first, width, step, run, 1)
-        stored, _ = _piece(first, width, step, run, nz_rows)
+        stored, _ = _piece(first, width, step, run, strip_rows)
         x = tl.div_rn(tl.load(source + own, wanted, 0).to(tl.float32), divisor)
         if is_int8:
             codes = to_int8(x.to(tl.float16).to(tl.float32) if through_float16 else x)
@@ -106,7 +106,7 @@ def write_cache_kernel(
     step: tl.constexpr,
     latent_run: tl.constexpr,
     rope_run: tl.constexpr,
-    nz_rows: tl.constexpr,
+    strip_rows: tl.constexpr,
     looped: tl.constexpr,
 ) -> None:
     for turn in range(turns(programs, looped)):
@@ -117,22 +117,22 @@ def write_cache_kernel(
         elif slot >= 0:
             page, row = slot // page_size, slot % page_size
             rope_at = ropes + page * ropes_0 + row * ropes_1
-            _copy(rope + token * rope_0, rope_at, rope_width, step, rope_run, nz_rows)
+            _copy(rope + token * rope_0, rope_at, rope_width, step, rope_run, strip_rows)
             source, target = latent + token * latent_0, latents + page * latents_0 + row * latents_1
             if scales is None:
-                _copy(source, target, width, step, latent_run, nz_rows)
+                _copy(source, target, width, step, latent_run, strip_rows)
             else:
                 for group in range(groups):
                     _quantise(
                         source + group * width,
-                        target + group * width * nz_rows,
+                        target + group * width * strip_rows,
                         scales + page * scales_0 + row * scales_1 + group * scales_2,
                         is_static,
                         through_float16,
                         width,
                         step,
                         latent_run,
-                        nz_rows,
+                        strip_rows,
                     )
 
 
@@ -172,5 +172,5 @@ def write_rows(
         step=step,
         latent_run=latents.shape[-1] if cache.nz else step,
         rope_run=ropes.shape[-1] if cache.nz else step,
-        nz_rows=cache.page_size if cache.nz else 1,
+        strip_rows=cache.page_size if cache.nz else 1,
     )

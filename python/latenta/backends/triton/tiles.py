@@ -48,16 +48,16 @@ def load_rows(
     first: tl.tensor,
     width: tl.tensor,
     step: tl.constexpr,
-    nz_rows: tl.constexpr = 0,
+    strip_rows: tl.constexpr = 0,
 ) -> tl.tensor:
-    """Channels from `first` on of the rows at `at`, then zeros. An NZ page has `nz_rows`."""
-    if nz_rows == 0:
+    """Channels from `first` on of the rows at `at`, then zeros. An NZ page has `strip_rows`."""
+    if strip_rows == 0:
         wanted = inside[:, None] & first_of(step, width - first)[None, :]
         rows = tl.load((at + first)[:, None] + tl.arange(0, step)[None, :], wanted, 0)
     else:
         run: tl.constexpr = 256 // at.dtype.element_ty.primitive_bitwidth
-        strip = tl.arange(0, step // run)[None, :, None] * (nz_rows * run)
-        starts = (at + first * nz_rows)[:, None, None] + strip
+        strip = tl.arange(0, step // run)[None, :, None] * (strip_rows * run)
+        starts = (at + first * strip_rows)[:, None, None] + strip
         wanted = (
             inside[:, None, None] & first_of(step // run, (width - first) // run)[None, :, None]
         )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from latenta._core.arguments import shape_of
-from latenta.cache.nz import pages_of_strips
+from latenta.cache.strips import pages_of_strips
 
 OP = "npu_fused_infer_attention_score"
 

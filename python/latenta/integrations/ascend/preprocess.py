@@ -18,8 +18,8 @@ from latenta._core.arguments import (
 from latenta._core.errors import UnsupportedError
 from latenta.backends.dispatch import ENTRIES
 from latenta.backends.flattening import unchecked
-from latenta.cache.nz import STRIP, check_strips
 from latenta.cache.paged import LatentCache
+from latenta.cache.strips import STRIP, check_strips
 from latenta.integrations.ascend.weights import check_nz, matrices_in
 from latenta.weights.mla import MLAWeights
 from latenta.weights.parts import RMSNorm

@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from latenta._core.arguments import shape_of
 from latenta.backends import choice
-from latenta.cache.nz import STRIP
+from latenta.cache.strips import STRIP
 
 ROWS = 16  # A matrix is padded to a multiple of so many
 

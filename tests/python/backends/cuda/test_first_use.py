@@ -296,3 +296,17 @@ def test_doctor_fails_although_the_next_back_end_is_right(monkeypatch, capsys):
     with pytest.warns(UserWarning, match=WRONG):
         assert main(["doctor"]) == 1
     assert "the CUDA kernel merge_states" in capsys.readouterr().err
+
+
+def test_both_kernels_that_preprocess_into_parts_are_checked():
+    def call():
+        random, pages = Random(torch.float32), torch.zeros(1, 4, 352, dtype=torch.uint8)
+        weights, places = random.weights(LayerShape(16, None, 1, nope=8, value=8)), torch.arange(3)
+        cache = latenta.LatentCache.from_parts(pages, "352", dtype=torch.float32)
+        inputs = random.normal(3, 16), weights, latenta.rope_table(3, 64), places, cache, places
+        return [
+            latenta.mla_preprocess(*inputs).q,
+            torch.cat(reference.read_cache(cache, places), 1),
+        ]
+
+    assert_each_idle_kernel_is_caught(call)

@@ -150,25 +150,25 @@ def mrope(new_cache, random, dtype):
 
 def mla_layer(new_cache, random, dtype):
     """The steps take the fresh, continued, absorbed and sparse paths in turn."""
-    cache, keys, steps = new_cache(64, PAGE, True), new_cache(64, PAGE, False), (40, 40, 1, 3)
-    weights = random.sparse(random.weights(mla_shape(cache)), 81, heads=2, width=keys.latent_dim)
-    hidden, cos_sin = Random(dtype).normal(84, 32), latenta.rope_table(84, cache.rope_dim)
-    layer, pages, outs = latenta.MLAAttention(weights), latenta.PageAllocator(64, PAGE), []
+    cache, keys, steps = new_cache(12, PAGE, True), new_cache(12, PAGE, False), (20, 23, 1, 3)
+    weights = random.sparse(random.weights(mla_shape(cache)), 44, heads=2, width=keys.latent_dim)
+    hidden, cos_sin = Random(dtype).normal(47, 32), latenta.rope_table(47, cache.rope_dim)
+    layer, pages, outs = latenta.MLAAttention(weights), latenta.PageAllocator(12, PAGE), []
     for rows in hidden.split(steps):
         batch = pages.extend({0: len(rows)})
         outs.append(layer(rows, cos_sin, cache, batch, keys))
-    places = torch.arange(84)
-    slots = reference.slots_of(places, batch.block_table, PAGE, cu_seqlens=offsets([84]))
+    places = torch.arange(47)
+    slots = reference.slots_of(places, batch.block_table, PAGE, cu_seqlens=offsets([47]))
     plain = LatentCache.allocate(
-        1, 84, latent_dim=cache.latent_dim, rope_dim=cache.rope_dim, dtype=torch.float32
+        1, 47, latent_dim=cache.latent_dim, rope_dim=cache.rope_dim, dtype=torch.float32
     )
     q, q_rope, _ = reference.mla_preprocess(hidden, weights, cos_sin, places, plain, places)
     assert_stored(cache, slots, *reference.read_cache(plain, places))
     assert_stored(keys, slots, weights.indexer.keys(hidden, cos_sin, places).double())
 
     seen = places <= places[:, None]
-    seen[81:] = (batch.selections[81][:, :, None] == slots).any(1)
-    assert seen[81:].sum(1).tolist() == [81] * 3
+    seen[44:] = (batch.selections[44][:, :, None] == slots).any(1)
+    assert seen[44:].sum(1).tolist() == [44] * 3
     latent, rope = reference.read_cache(cache, slots)
     logits = (q @ latent.T + q_rope @ rope.T) * weights.scale
     latents = logits.masked_fill(~seen[:, None], -math.inf).softmax(2) @ latent
@@ -223,6 +223,8 @@ def test_a_call_takes_a_format(backend, kernels, call, name, dtype):
     is_layer = call in (mla_layer, compressed_layer)
     if is_layer and backend not in ("portable", *gpus.BACKENDS):
         pytest.skip("a layer only calls operators, which are tested on each instruction set")
+    if is_layer and (gpus.EMULATED or gpus.TRITON) and name not in ("nz-int8", "352"):
+        pytest.skip("a layer is slow without a GPU, and its operators are tested on each format")
     call(CACHES[name], Random(torch.bfloat16, seed=1), dtype)
     assert [op for op in CALLS[call] if not kernels[op]] == []
 
@@ -263,7 +265,7 @@ def test_mrope_rounds_float32_heads_into_16_bit_tensors(backend):
     assert_same_bits([x.flatten(0, 1)[SLOTS] for x in (k_cache, v_cache)], [k.half(), v.bfloat16()])
 
 
-def test_a_cache_that_does_not_fit_is_refused_before_any_write():
+def test_a_cache_that_does_not_fit_is_refused_before_any_write(checked_at_once):
     q, k = Random().normal(2, 14, 2, 32)
     cache, before = of_views(6, PAGE, False, quant="fp8"), k.clone()
     rotate = partial(latenta.mrope, q, k, torch.arange(14), latenta.rope_table(14, 32), slots=SLOTS)

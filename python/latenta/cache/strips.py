@@ -1,4 +1,7 @@
-"""Ascend's NZ layout: a page holds the first 32 bytes of each of its rows, then the next 32."""
+"""Rows in strips, as in Ascend's NZ layout.
+
+A page stores the first 32 bytes of each of its rows, then the next 32.
+"""
 
 from torch import Tensor
 
