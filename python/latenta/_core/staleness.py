@@ -37,6 +37,8 @@ class _Recipe:
     def apply(self, tensor: Tensor) -> None:
         """A value whose source has not changed stays, so a write to `tensor` itself counts too."""
         made = self.make(*self.sources)
+        if made.is_cpu and not torch.compiler.is_compiling() and made.equal(self.made):
+            return
         tensor.copy_(tensor.where(made == self.made, made))
         self.made.copy_(made)
 

@@ -14,7 +14,7 @@ from latenta.models.checkpoints import assemble, indexer_names_of, names_of, poo
 from latenta.models.families import Traits
 from latenta.models.settings import check_blocks
 from latenta.models.traits import traits_of
-from latenta.weights.following import Source
+from latenta.weights.following import Reading, Source
 from latenta.weights.mla import MLAWeights
 
 _FP8_LINEAR = "transformers.integrations.finegrained_fp8", "FP8Linear"
@@ -83,13 +83,13 @@ def bare_tensors(attention: Any, traits: Traits) -> dict[str, Tensor]:
     return {name: attrgetter(name)(attention) for name in names}
 
 
-class Reading(NamedTuple):
+class Parts(NamedTuple):
     tensors: dict[str, Tensor]  # Of the plain parts, by their names in a checkpoint
     obstacles: dict[str, str]  # The other parts, and what keeps each from being plain
     traits: Traits
 
 
-def read_module(op: str, attention: Any) -> Reading:
+def read_module(op: str, attention: Any) -> Parts:
     traits, home = traits_of(op, attention), type(attention).__module__
     if (indexer := attention._modules.get("indexer")) is not None:
         _check_indexer(op, indexer, home)
@@ -103,7 +103,7 @@ def read_module(op: str, attention: Any) -> Reading:
         for field, tensor in child._parameters.items():
             if tensor is not None:
                 tensors[f"{name}.{field}"] = tensor
-    return Reading(tensors, obstacles, traits)
+    return Parts(tensors, obstacles, traits)
 
 
 def _check_indexer(op: str, indexer: Any, home: str) -> None:
@@ -121,11 +121,11 @@ def is_causal(attention: Any) -> bool:
 
 
 def weights_of_module(attention: Any) -> MLAWeights:
-    weights: MLAWeights = Source(attention, _read_weights).attach(_read_weights(attention))
+    weights: MLAWeights = Source.weights_of(attention, _read_weights)
     return weights
 
 
-def _read_weights(attention: Any) -> MLAWeights:
+def _read_weights(attention: Any) -> Reading:
     op = "MLAWeights.from_module"
     tensors, obstacles, traits = read_module(op, attention)
     if not is_causal(attention):
@@ -135,4 +135,4 @@ def _read_weights(attention: Any) -> MLAWeights:
             f"{op}: {name} {found}, which is not supported: these weights are read in place of "
             "calling the module. latenta.enable calls it"
         )
-    return assemble(op, tensors, traits)
+    return Reading(tensors, traits, partial(assemble, op))

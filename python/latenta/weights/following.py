@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +13,43 @@ from torch import Tensor
 from latenta._core.staleness import fingerprint
 
 
-class Source:
-    """A module, and the function that reads its weights. It does not keep the module alive."""
+class Reading(NamedTuple):
+    """What a module holds at one moment. Its weights follow from `tensors` and `settings` alone."""
 
-    def __init__(self, module: Any, read: Callable[[Any], Any], is_converted: bool = False) -> None:
+    tensors: Mapping[str, Tensor]
+    settings: Any
+    assemble: Callable[[Any, Any], Any]
+
+    def weights(self) -> Any:
+        return self.assemble(self.tensors, self.settings)
+
+    def state(self) -> object:
+        """While this stays equal, views from an earlier reading are views of these tensors.
+
+        It holds no values, as a view follows those. The views keep their addresses from reuse.
+        """
+        tensors = self.tensors.items()
+        return self.settings, [
+            (name, id(x), x.data_ptr(), x.shape, x.stride(), x.dtype) for name, x in tensors
+        ]
+
+
+class Source:
+    """The module that some weights were read from. It does not keep the module alive."""
+
+    def __init__(
+        self, module: Any, read: Callable[[Any], Reading], is_converted: bool = False
+    ) -> None:
         self._module, self._read, self._is_converted = weakref.ref(module), read, is_converted
-        # Each converted matrix, with its original, whose address must not be given to another.
+        self._state: object = None  # It is set if the weights are views of the module's tensors.
+        # Each converted matrix is kept with its original, whose address must not be reused.
         self._copies: dict[Hashable, tuple[Tensor, Tensor]] = {}
+
+    @classmethod
+    def weights_of(cls, module: Any, read: Callable[[Any], Reading]) -> Any:
+        source, reading = cls(module, read), read(module)
+        source._state = reading.state()
+        return source.attach(reading.weights())
 
     def attach(self, weights: Any) -> Any:
         object.__setattr__(weights, "source", self)
@@ -30,41 +60,35 @@ class Source:
         return None if (module := self._module()) is None else Source(module, self._read, True)
 
     def current(self, old: Any, may_copy: bool) -> Any:
-        """What the module holds now, in the dtype and on the device of `old`."""
+        """Returns what the module holds now, in the dtype and on the device of `old`."""
         if (module := self._module()) is None:
             return old
-        new, dtype, device = self._read(module), old.dtype, old.q_up.weight.device
+        reading, is_compiling = self._read(module), torch.compiler.is_compiling()
+        if not is_compiling and (state := reading.state()) == self._state:
+            return old
+        new, dtype, device = reading.weights(), old.dtype, old.q_up.weight.device
         if new.q_up.weight.is_meta:
             return old
 
         def convert(x: Tensor) -> Tensor:
             return x.to(device, dtype if x.is_floating_point() and x.itemsize > 1 else None)
 
-        is_compiling = torch.compiler.is_compiling()
-        if (new.dtype, new.q_up.weight.device) == (dtype, device):
-            if not is_compiling:
-                self._copies = {}
-        elif not (may_copy or self._is_converted):
-            new = new.map(convert)
-        elif is_compiling:  # A graph cannot tell whether a copy is still good.
-            return old
-        else:
-            new = self._with_copies(new, convert)
-        return new if is_compiling else self.attach(new)
-
-    def _with_copies(self, weights: Any, convert: Callable[[Tensor], Tensor]) -> Any:
-        """Converts a matrix only if it has changed. Vectors are small, and converted each time."""
-        copies: dict[Hashable, tuple[Tensor, Tensor]] = {}
+        fits = (new.dtype, new.q_up.weight.device) == (dtype, device)
+        may_copy = may_copy or self._is_converted
+        if is_compiling:  # A graph cannot tell whether a copy is still good.
+            return new if fits else old if may_copy else new.map(convert)
+        source = Source(module, self._read, self._is_converted)
 
         def copied(x: Tensor) -> Tensor:
-            if x.dim() < 2 or not x.numel():
+            """Converts a matrix only if it has changed. Vectors are converted each time."""
+            if not may_copy or x.dim() < 2 or not x.numel():
                 return convert(x)
             key = fingerprint(x)
-            copies[key] = self._copies.get(key) or (convert(x), x)
-            return copies[key][0]
+            source._copies[key] = self._copies.get(key) or (convert(x), x)
+            return source._copies[key][0]
 
-        weights, self._copies = weights.map(copied), copies
-        return weights
+        source._state = state if fits else None
+        return source.attach(new if fits else new.map(copied))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()

@@ -17,7 +17,7 @@ from latenta.backends.interface import kind_of
 from latenta.backends.runtime import cuda_architectures
 from latenta.cache.entries import stored_dtype
 from latenta.integrations.transformers import batching
-from latenta.integrations.transformers.copies import PREPARED
+from latenta.integrations.transformers.copies import forget
 from latenta.integrations.transformers.registration import register_with_transformers
 from latenta.integrations.transformers.swap import (
     Swap,
@@ -131,7 +131,7 @@ def disable(model: Model) -> Model:
     require("disable", nn.Module, model=model)
     for module in model.modules():
         swap_out(module)
-        PREPARED.pop(module, None)
+        forget(module)
         batching.detach(module)
         unwrap(module)
         _unhook(module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs)

@@ -1,20 +1,40 @@
-"""The copies of its matrices that a caller may ask an enabled model to run on."""
+"""What an enabled model keeps of its weights between steps."""
 
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from latenta.layer.options import Options
-from latenta.weights.prepared import PreparedWeights, Weights
+from latenta.weights.following import Reading
+from latenta.weights.prepared import PreparedWeights
 
-# By attention module. They are not kept on the module, as its copies would take them along.
+# Both are by attention module, and not on it, as its copies would take them along.
 PREPARED: WeakKeyDictionary[Any, PreparedWeights[Any]] = WeakKeyDictionary()
+_VIEWS: WeakKeyDictionary[Any, tuple[object, WeakKeyDictionary[Any, Any]]] = WeakKeyDictionary()
 
 
-def as_asked(attention: Any, options: Options, weights: Weights) -> Weights:
-    """`weights` have just been read from `attention`. By default a step runs on those."""
+def step_weights(attention: Any, reading: Reading, past: Any, options: Options) -> Any:
+    """Returns views of what `attention` holds now, or the copy that `options` ask for."""
+    weights = _views(attention, reading, past)
     if not options.prepare and options.weight_quant is None:
         return weights
     if attention not in PREPARED:
         PREPARED[attention] = PreparedWeights(weights, options.weight_quant)
-    prepared: Weights = PREPARED[attention].follow(weights)
-    return prepared
+    return PREPARED[attention].follow(weights)
+
+
+def forget(attention: Any) -> None:
+    PREPARED.pop(attention, None)
+    _VIEWS.pop(attention, None)
+
+
+def _views(attention: Any, reading: Reading, past: Any) -> Any:
+    """The steps on one cache share their views for as long as the module is unchanged.
+
+    The views go when the cache does, so they do not hold the memory of a model that has moved.
+    """
+    if not hasattr(past, "__weakref__") or type(past).__hash__ is None:
+        return reading.weights()
+    state, known = reading.state(), _VIEWS.get(attention)
+    if known is None or known[0] != state:
+        known = _VIEWS[attention] = state, WeakKeyDictionary()
+    return known[1].get(past) or known[1].setdefault(past, reading.weights())

@@ -18,13 +18,13 @@ from latenta.cache.paged import LatentCache
 from latenta.integrations.transformers import decoder as hooks
 from latenta.integrations.transformers.arguments import by_name, cache_in, rounds_by_default
 from latenta.integrations.transformers.compressed_caches import Columns, OpenLayer
-from latenta.integrations.transformers.copies import as_asked
+from latenta.integrations.transformers.copies import step_weights
 from latenta.integrations.transformers.decoder import STEP
 from latenta.integrations.transformers.swap import swap_of
 from latenta.layer.compressed import stages
 from latenta.layer.compressed.step import CompressedBatch, CompressedCaches
 from latenta.layer.options import Options
-from latenta.models.deepseek_v4 import compressed_weights_of
+from latenta.models.deepseek_v4 import read_v4_module
 from latenta.models.modules import is_causal
 from latenta.models.rope_tables import angle_table
 from latenta.weights.compressed import CompressedWeights
@@ -37,7 +37,7 @@ def _refuse(problem: str) -> UnsupportedError:
 def check_supported(attention: Any, options: Options) -> None:
     if options.stored is not None:
         raise UnsupportedError("enable: cache_quant is not supported in DeepSeek-V4")
-    compressed_weights_of("enable", attention)
+    read_v4_module("enable", attention).weights()
     _check_request(attention, {})
 
 
@@ -121,11 +121,11 @@ def _forward(attention: Any, options: Options, arguments: dict[str, Any]) -> Ten
     if columns is None:
         raise _refuse("calling an attention module without its enabled model")
     _check_mask(arguments.get("attention_mask"), columns)
-    weights = as_asked(attention, options, compressed_weights_of("latenta", attention))
+    past = cache_in(arguments)
+    weights = step_weights(attention, read_v4_module("latenta", attention), past, options)
     hidden = arguments["hidden_states"]
     if under_autocast(hidden) and attention.kv_proj.weight.itemsize > 1:
         hidden = hidden.to(attention.kv_proj.weight.dtype)
-    past = cache_in(arguments)
     if past is None:
         layer = cache_utils.DynamicSlidingWindowCompressedLayer(sliding_window=weights.window)
     else:

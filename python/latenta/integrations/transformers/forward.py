@@ -20,15 +20,15 @@ from latenta.integrations.transformers.caches import (
     shared_rows,
     with_pooled_keys,
 )
-from latenta.integrations.transformers.copies import as_asked
+from latenta.integrations.transformers.copies import step_weights
 from latenta.integrations.transformers.decoder import STEP, is_placeholder
 from latenta.integrations.transformers.masks import read_mask
 from latenta.integrations.transformers.parts import (
     KV_UP,
     OUT,
-    Parts,
     call,
     inner_scale,
+    is_fused,
     parts_of,
     projected,
 )
@@ -39,7 +39,9 @@ from latenta.integrations.transformers.step import Plan, Step, Tokens, plan_padd
 from latenta.layer.options import Options
 from latenta.models.checkpoints import assemble, pooling_names_of
 from latenta.models.families import Features, family_of_module
+from latenta.models.modules import Parts
 from latenta.models.rope_tables import angle_table
+from latenta.weights.following import Reading
 
 
 def check_supported(attention: Any, options: Options) -> None:
@@ -120,13 +122,15 @@ class _Call:
             self.options.stored,
             traits.window,
         )
+        self.cos_sin = self._cos_sin()
 
     def run(self) -> tuple[Tensor, Tensor | None]:
         """The output, and in a graph the slots that later layers share."""
         attention, parts, chosen = self.attention, self.parts, None
-        tensors, traits = dict(parts.tensors), self.traits
-        if not parts.is_fused:
-            tensors |= projected(attention, parts, self.given, self._tokens(), self.hidden.dtype)
+        tensors, traits = parts.tensors, self.traits
+        if not is_fused(parts):
+            angles = self.cos_sin, self.arguments.get("position_ids")
+            tensors = tensors | projected(attention, parts, self.given, *angles, self.hidden.dtype)
             traits = traits._replace(scale=traits.scale / inner_scale(attention))
         layer = Layer(tensors, traits, attention.v_head_dim, self.options)
         if not torch.compiler.is_compiling():
@@ -160,15 +164,18 @@ class _Call:
         return (self.step.mask, True) if is_placeholder(mask) else (mask, False)
 
     def _cos_sin(self) -> Tensor:
+        """Returns the angles [B * S, R], with a row for each token."""
+        batch, new = self.given.shape[:2]
         if self.traits.pairing == "none":
-            return self.given.new_empty(1, self.given.shape[1], 0)
-        return angle_table(self.arguments["position_embeddings"])
+            return self.given.new_empty(batch * new, 0)
+        table = angle_table(self.arguments["position_embeddings"])
+        return table.expand(batch, new, -1).flatten(0, 1)
 
     def _tokens(self) -> Tokens:
         mask, is_decoders = self._mask()
         if self.shape.is_sparse and not is_decoders:
             mask = indexer_keys.padding_of(mask)
-        return Tokens(self._cos_sin(), self.arguments.get("position_ids"), mask, is_decoders)
+        return Tokens(self.arguments.get("position_ids"), mask, is_decoders)
 
     def _trace(self, layer: Layer) -> tuple[Tensor, Tensor | None]:
         attention, hidden, traits = self.attention, self.hidden, self.traits
@@ -179,8 +186,8 @@ class _Call:
             chosen = hidden.new_full(size, -1, dtype=torch.int64) if shares else None
         is_called = OUT in self.parts.obstacles
         width = traits.heads * layer.value_dim if is_called else hidden.shape[2]
-        cache = self.past, attention.layer_idx
-        out = traced.trace_step(layer, hidden, self._tokens(), self.shape, *cache, chosen, width)
+        step = hidden, self.cos_sin, self._tokens(), self.shape, self.past, attention.layer_idx
+        out = traced.trace_step(layer, *step, chosen, width)
         return out, chosen
 
     def _run_eagerly(self, layer: Layer) -> Tensor:
@@ -191,14 +198,16 @@ class _Call:
                 stacklevel=1,
             )
             layer = layer._replace(expand=partial(call, self.attention, self.parts, KV_UP))
-        if self.parts.is_fused:
-            layer = layer._replace(weights=as_asked(self.attention, self.options, assembled(layer)))
+        if is_fused(self.parts):
+            reading = Reading(layer.tensors, (layer.traits, layer.value_dim), assembled)
+            weights = step_weights(self.attention, reading, self.past, self.options)
+            layer = layer._replace(weights=weights)
         self.step.ran_eagerly = True
         with without_autocast(self.hidden):
             rows = self._open()
             tokens = self.hidden.flatten(0, 1)
             tokens = tokens if tokens.stride(1) == 1 else tokens.contiguous()
-            out = run_passes(layer, tokens, rows, self._plan(rows))
+            out = run_passes(layer, tokens, self.cos_sin, rows, self._plan(rows))
             rows.commit()
         return out
 
@@ -235,12 +244,11 @@ class _Call:
         return pad(real.to(device).cumsum(1), (1, 0))
 
     def _plan(self, rows: Rows) -> Plan:
-        (batch, new), traits, cos_sin = self.hidden.shape[:2], self.traits, self._cos_sin()
+        (batch, new), traits = self.hidden.shape[:2], self.traits
 
         def make() -> Plan:
             if paged.is_paged(self.past):
-                step = self.attention.layer_idx, self.arguments, cos_sin, traits
-                return paged.plan_pages(self.past, *step)
+                return paged.plan_pages(self.past, self.attention.layer_idx, self.arguments, traits)
             return plan_padded(rows, batch, new, self._tokens(), traits)
 
         # A hook may give each layer other arguments, or change them in place.
@@ -249,8 +257,7 @@ class _Call:
         positions = self.arguments.get("position_ids") if reads_positions else None
         key = rows.capacity, rows.past, batch, new, self.hidden.device, is_decoders
         settings = traits.window, traits.position_scaling, self.shape.is_sparse
-        plan = self.step.plan((key, settings), [None if is_decoders else mask, positions], make)
-        return plan._replace(cos_sin=cos_sin.expand(batch, new, -1).flatten(0, 1))
+        return self.step.plan((key, settings), [None if is_decoders else mask, positions], make)
 
 
 _outside_graph = torch.compiler.disable(

@@ -79,9 +79,7 @@ def open_pages(past: Any, attention: Any, shape: RowShape) -> Rows:
     return Rows(cache, 0, 0, True, key_cache=keys)
 
 
-def plan_pages(
-    past: Any, index: int, arguments: dict[str, Any], cos_sin: Tensor, traits: Traits
-) -> Plan:
+def plan_pages(past: Any, index: int, arguments: dict[str, Any], traits: Traits) -> Plan:
     allocator = _allocator(past, index)
     size = allocator.tokens_per_page
     queries = arguments["cu_seq_lens_q"].tolist()
@@ -99,4 +97,4 @@ def plan_pages(
         positions=torch.arange(queries[-1], device=slots.device),
         query_scale=None if scale is None else scale[0, : queries[-1]],
     )
-    return Plan(cos_sin[0], [batch], [(batch.block_table, batch.slots)], slots[None])
+    return Plan([batch], [(batch.block_table, batch.slots)], slots[None])

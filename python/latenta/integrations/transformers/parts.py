@@ -4,44 +4,44 @@ A module with an adapter, a hook or offloaded weights must be called, on the ver
 stock model would give it. Its result then takes the place of its weights.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 from torch.nn.modules import module as all_modules
 
-from latenta.integrations.transformers.step import Tokens
 from latenta.models.checkpoint_forms import Stored, projection_of
 from latenta.models.checkpoints import pooling_names_of
-from latenta.models.families import Traits, family_of_module
-from latenta.models.modules import bare_tensors, children_of, interference, obstacle, read_module
+from latenta.models.families import family_of_module
+from latenta.models.modules import (
+    Parts,
+    bare_tensors,
+    children_of,
+    interference,
+    obstacle,
+    read_module,
+)
 from latenta.ops.indexer import rotated
 from latenta.ops.project import project
 
 KV_UP, OUT = "kv_b_proj", "o_proj"
 
 
-class Parts(NamedTuple):
-    tensors: dict[str, Tensor]  # Of the modules that are read, by their names in a checkpoint
-    obstacles: dict[str, str]  # The others, and why each must be called
-    traits: Traits
-
-    @property
-    def is_fused(self) -> bool:
-        """Whether `mla_preprocess` can do all that comes before attention."""
-        return all(name == OUT for name in self.obstacles)
+def is_fused(parts: Parts) -> bool:
+    """Whether latenta can read all weights that come before attention."""
+    return all(name == OUT for name in parts.obstacles)
 
 
 def parts_of(op: str, attention: Any) -> Parts:
-    tensors, obstacles, traits = read_module(op, attention)
+    tensors, obstacles, traits = parts = read_module(op, attention)
     if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
         obstacles = dict.fromkeys(children_of(attention, traits), "is under a global hook")
         return Parts(bare_tensors(attention, traits), obstacles, traits)
     if KV_UP in obstacles and (weight := _with_lora(attention.kv_b_proj)) is not None:
         tensors[f"{KV_UP}.weight"] = weight
         del obstacles[KV_UP]
-    return Parts(tensors, obstacles, traits)
+    return parts
 
 
 def _with_lora(module: Any) -> Tensor | None:
@@ -75,13 +75,18 @@ def call(attention: Any, parts: Parts, name: str, x: Tensor) -> Tensor:
 
 
 def projected(
-    attention: Any, parts: Parts, hidden: Tensor, tokens: Tokens, dtype: torch.dtype
+    attention: Any,
+    parts: Parts,
+    hidden: Tensor,
+    cos_sin: Tensor,
+    positions: Tensor | None,
+    dtype: torch.dtype,
 ) -> dict[str, Tensor]:
     """All that the layer and its indexer would compute before they rotate, as [T, width].
 
     Under a head scaling, which follows the rotation, the queries are finished.
     """
-    traits, features, positions = parts.traits, parts.traits.features, tokens.positions
+    traits, features = parts.traits, parts.traits.features
 
     def run(x: Tensor, *names: str | None) -> Tensor:
         for name in filter(None, names):
@@ -103,9 +108,8 @@ def projected(
     if features.head_scaling is not None:
         scaling, q = attention.get_submodule(features.head_scaling), q.view(by_head).clone()
         if attention.qk_rope_head_dim:
-            table = tokens.cos_sin.expand(len(q), -1, -1).flatten(0, 1)
-            rows = torch.arange(len(table), device=q.device)
-            rotated(q.flatten(0, 1), table, rows, traits.pairing, last=True)
+            rows = torch.arange(len(cos_sin), device=q.device)
+            rotated(q.flatten(0, 1), cos_sin, rows, traits.pairing, last=True)
         q = scaling(q.transpose(1, 2), positions, head_dim_first=True).transpose(1, 2)
     results["q"] = q
     if traits.shared_widths is None:

@@ -43,14 +43,15 @@ class Layer(NamedTuple):
     weights: MLAWeights | None = None  # What `assembled` gives, if it is known already
 
 
-def run_passes(layer: Layer, hidden: Tensor, rows: Rows, plan: Plan) -> Tensor:
+def run_passes(layer: Layer, hidden: Tensor, cos_sin: Tensor, rows: Rows, plan: Plan) -> Tensor:
     """From `hidden` [T, D] to the output; without the weight of `o_proj`, to the values."""
     keys = [_keys(rows, *places) for places in plan.key_places]
-    angles = plan.cos_sin if rows.cache.rope_dim and layer.traits.pairing != "none" else None
+    angles = cos_sin if rows.cache.rope_dim and layer.traits.pairing != "none" else None
     if "q" in layer.tensors:
         values = _from_results(layer, rows.cache, plan, angles, keys)
     else:
-        weights, passes = layer.weights or assembled(layer), zip(plan.passes, keys, strict=True)
+        weights = layer.weights or assembled(layer.tensors, (layer.traits, layer.value_dim))
+        passes = zip(plan.passes, keys, strict=True)
         is_whole = len(keys) == 1 and len(plan.passes[0].positions) == len(hidden)
         at_once = is_whole and f"{OUT}.weight" in layer.tensors
         step = partial(run_layer, weights, project_out=at_once)
@@ -84,13 +85,15 @@ def _own(tokens: Tensor, batch: Batch) -> Tensor:
     return tokens if len(batch.positions) == len(tokens) else tokens[batch.positions]
 
 
-def assembled(layer: Layer) -> MLAWeights:
+def assembled(tensors: Mapping[str, Tensor], settings: tuple[Traits, int]) -> MLAWeights:
     """An `o_proj` that must be called is left out, as a projection to nothing."""
-    plain = [x for x in layer.tensors.values() if x.dim() == 2 and x.itemsize > 1]
-    norms = [x for name, x in layer.tensors.items() if name.endswith(("norm.weight", "ing.scale"))]
-    like = (plain or norms)[0]
-    no_output = like.new_empty(0, layer.traits.heads * layer.value_dim)
-    return assemble(_OP, {f"{OUT}.weight": no_output, **layer.tensors}, layer.traits)
+    traits, value_dim = settings
+    if f"{OUT}.weight" not in tensors:
+        plain = [x for x in tensors.values() if x.dim() == 2 and x.itemsize > 1]
+        norms = [x for name, x in tensors.items() if name.endswith(("norm.weight", "ing.scale"))]
+        no_output = (plain or norms)[0].new_empty(0, traits.heads * value_dim)
+        tensors = {f"{OUT}.weight": no_output, **tensors}
+    return assemble(_OP, tensors, traits)
 
 
 class _IndexerResults(NamedTuple):

@@ -19,9 +19,8 @@ from latenta.weights.mla import query_scale_of
 
 
 class Plan(NamedTuple):
-    """`cos_sin` has a row for each token, so a pass's `positions` also name its tokens."""
+    """A layer's `cos_sin` has a row for each token, so a pass's `positions` name its tokens."""
 
-    cos_sin: Tensor
     passes: list[Batch]  # The real tokens, then any padding
     key_places: list[tuple[Tensor, Tensor]]  # Each pass's block table and slots, for an indexer
     slots: Tensor  # [B, keys]: those that the stock model would read, in its order
@@ -38,7 +37,7 @@ class Step:
         self._plans: dict[Hashable, tuple[Plan, list[Snapshot]]] = {}
 
     def plan(self, key: Hashable, sources: list[Any], make: Callable[[], Plan]) -> Plan:
-        """`sources` are those of a layer's arguments that `make` reads, but for the angles."""
+        """`sources` are those of a layer's arguments that `make` reads."""
         known = self._plans.get(key)
         if known is None or not all(map(Snapshot.matches, known[1], sources)):
             known = self._plans[key] = make(), [Snapshot(source) for source in sources]
@@ -48,7 +47,6 @@ class Step:
 class Tokens(NamedTuple):
     """Of a padded batch [B, S]."""
 
-    cos_sin: Tensor  # [1 or B, S, R]
     positions: Tensor | None
     mask: Any
     may_pack: bool  # Whether a jump in position starts a sequence, if there is no mask or cache
@@ -77,7 +75,7 @@ def plan_padded(rows: Rows, batch: int, new: int, tokens: Tokens, traits: Traits
     elif compacted and layout.real is not None:
         moved = indexer_keys.key_slots(layout.real, rows.capacity)
         places = [(moved[table], moved[own]) for table, own in places]
-    return Plan(tokens.cos_sin.expand(batch, new, -1).flatten(0, 1), passes, places, slots)
+    return Plan(passes, places, slots)
 
 
 def _passes(

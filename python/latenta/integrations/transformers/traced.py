@@ -38,6 +38,7 @@ def can_trace(past: Any, index: int, shape: RowShape) -> bool:
 def trace_step(
     layer: Layer,
     hidden: Tensor,
+    cos_sin: Tensor,
     tokens: Tokens,
     shape: RowShape,
     past: Any,
@@ -56,6 +57,7 @@ def trace_step(
     beta, length = traits.position_scaling or (0.0, 0)
     _step(
         hidden,
+        cos_sin,
         *tokens,
         " ".join(layer.tensors),
         list(layer.tensors.values()),
@@ -119,11 +121,11 @@ def _run(
             rows = passing_rows(hidden, shape)
         else:
             rows = rows_of(keys, values, (keys.shape[2] if total is None else int(total)) - new)
-        plan = plan_padded(rows, batch, new, Tokens(cos_sin, positions, mask, may_pack), traits)
+        plan = plan_padded(rows, batch, new, Tokens(positions, mask, may_pack), traits)
         if chosen is not None and indexer_pairing is None:
             for each in plan.passes:
                 each.selections[top_k] = chosen[each.positions]
-        out.copy_(run_passes(layer, hidden.flatten(0, 1).contiguous(), rows, plan))
+        out.copy_(run_passes(layer, hidden.flatten(0, 1).contiguous(), cos_sin, rows, plan))
         if chosen is not None and indexer_pairing is not None:
             for each in plan.passes:
                 if top_k in each.selections:
