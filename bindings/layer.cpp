@@ -40,6 +40,7 @@ struct MlaCall {
   std::optional<std::span<const Index>> lengths;
   std::span<const Index> new_tokens;
   TensorView hidden;
+  Projected projected;
   Queries queries;
   TensorView out;
   std::vector<Route> routes;
@@ -79,7 +80,7 @@ struct CompressedOutCall {
 
 }  // namespace
 
-LATENTA_FIELDS(MlaCall, layer, fp8_heads, step, lengths, new_tokens, hidden, queries, out)
+LATENTA_FIELDS(MlaCall, layer, fp8_heads, step, lengths, new_tokens, hidden, projected, queries, out)
 LATENTA_FIELDS(CompressedCall, layer, step, hidden, queries, out)
 LATENTA_FIELDS(CompressedOutCall, weights, values, cos_sin, positions, out)
 
@@ -89,6 +90,13 @@ void define_mla(nb::module_& module) {
   define<MlaCall>(module, "mla_layer", [](MlaCall& call, const Context& context) {
     call.prepare_for(shape_of(call.layer));
     run({call.layer, call.step, call.hidden, call.out}, context);
+  });
+  define<MlaCall>(module, "mla_prepare", [](MlaCall& call, const Context& context) {
+    call.prepare_for(shape_of(call.layer));
+    prepare(PrepareArgs{call.layer, call.step, call.hidden, call.queries}, context);
+  });
+  define<MlaCall>(module, "mla_rotate_and_cache", [](const MlaCall& call, const Context& context) {
+    rotate_and_cache({call.layer, call.step, call.projected, call.queries}, context);
   });
   define<MlaCall>(module, "mla_attend", [](MlaCall& call, const Context& context) {
     const LayerWeights& weights = call.layer.weights;

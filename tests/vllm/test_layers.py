@@ -125,10 +125,12 @@ def test_projections_that_cannot_be_fused_stay_with_vllm(
     if not plain_rotations:
         monkeypatch.setattr(modules, "_PLAIN_ROTATIONS", ())
     monkeypatch.setattr(modules, "UnquantizedLinearMethod", None)  # All then count as quantised.
+    stage, tables = modules.rotate_and_cache, []
+    monkeypatch.setattr(modules, "rotate_and_cache", lambda *x: tables.append(x[2]) or stage(*x))
     model = model_of("deepseek_v3", torch.float32)
     with loaded(model, tmp_path) as runner:
         assert errors(model, runner).max() < 1e-4
-    assert ("mrope" in kernels) == plain_rotations
+    assert [x is not None for x in tables] == [plain_rotations] * len(STEPS)
     assert kernels["write_cache"] == len(STEPS)
     assert "mla_preprocess" not in kernels
 

@@ -20,6 +20,29 @@ class Queries(NamedTuple):
     q_inner: Tensor | None  # [T, query rank]; None in a model without one
 
 
+class LayerQueries(NamedTuple):
+    """What a layer's prepare stage leaves for its attend stage; `Queries` of layer.hpp."""
+
+    q: Tensor  # [T, H, C] if absorbed, else [T, H, N]
+    q_rope: Tensor  # [T, H, R]
+    absorbed: bool = False
+    index_q: Tensor | None = None  # [T, I, W]
+    index_weights: Tensor | None = None  # [T, I]
+    gates: Tensor | None = None  # [T, H, 1 or V]
+
+
+class Projected(NamedTuple):
+    """What an engine's own modules have projected and normalised; `Projected` of layer.hpp."""
+
+    q: Tensor | None = None  # [T, H, N]
+    q_rope: Tensor | None = None  # [T, H, R]
+    latent: Tensor | None = None  # [T, C]
+    rope: Tensor | None = None  # [T, R]
+    index_q: Tensor | None = None  # [T, I, W]
+    index_k: Tensor | None = None  # [T, W]
+    index_gates: Tensor | None = None  # [T, W]
+
+
 class CacheRows(NamedTuple):
     latent: Tensor  # [T, C]
     rope: Tensor  # [T, R]

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from latenta._core.staleness import refresh
-from latenta._core.types import CompressedQueries, HeadNorm
+from latenta._core.types import CompressedQueries, HeadNorm, LayerQueries, Projected
 from latenta.cache.entries import EntryLayout
 from latenta.cache.paged import LatentCache
 from latenta.cache.parts import BytePlace, RowPart
 from latenta.cache.segment import Segment
 from latenta.weights import compressed, indexer
+from latenta.weights.heads import HeadWeights, IndexerSettings
 from latenta.weights.mla import MLAWeights
 from latenta.weights.parts import RMSNorm
 from latenta.weights.projections import AnyProjection
@@ -34,6 +35,7 @@ KINDS: dict[str, Any] = {
     for kind in (
         *(LatentCache, EntryLayout, RowPart, BytePlace, Segment, HeadNorm, CompressedQueries),
         *(*get_args(AnyProjection), MLAWeights, RMSNorm),
+        *(HeadWeights, IndexerSettings, LayerQueries, Projected),
         *(indexer.IndexerWeights, indexer.LayerNorm, indexer.HeadScaling, indexer.KeyPooling),
         *(compressed.CompressedWeights, compressed.CompressorWeights, compressed.Candidates),
         compressed.EntryIndexerWeights,

@@ -8,11 +8,10 @@ import torch
 
 import latenta
 from latenta import reference
-from latenta._core.types import AttentionState, Queries
+from latenta._core.types import AttentionState, Projected
 from latenta.cache.entries import QUANTS
-from latenta.layer.heads import HeadWeights
+from latenta.layer import stages
 from latenta.layer.options import Options
-from latenta.layer.stages import attend
 from latenta.models.synthetic import CompressedShape, LayerShape, Random
 from latenta.reference.accuracy import lse_errors, row_errors
 from latenta.weights.quantization import to_fp8, to_int8, to_static_int8
@@ -202,10 +201,11 @@ def _layer(random: Random) -> float:
     offsets, scale = batch.cu_seqlens_q, weights.scale
     state = reference.mla_decode(q, q_rope, *pages, scale=scale, cu_seqlens_q=offsets)
     values = reference.bmm_transpose(state.out, weights.w_uv)
-    heads = HeadWeights(weights.kv_up, weights.heads, 512, 128, 128, scale, None)
-    q_nope = reference.mla_preprocess(*inputs, absorb=False).q
-    queries = Queries(q_nope.to(random.dtype), q_rope.to(random.dtype), None)
-    attended = attend(heads, queries, cache, batch, Options())
+    prepared = stages.prepare(weights, hidden, table, cache, batch, None)
+    # Angles of zero rotate nothing, so the stage must give these queries back.
+    still = torch.cat([torch.ones_like(table[:, :32]), torch.zeros_like(table[:, 32:])], 1)
+    queries = stages.rotate_and_cache(weights, Projected(*prepared[:2]), still, cache, batch)
+    attended = stages.attend(weights, queries, cache, batch, None, Options())
     pairs = (out, reference.project(values.flatten(1), weights.out)), (attended, values)
     return max(float(row_errors(*pair).max()) for pair in pairs) / 5
 
@@ -286,7 +286,7 @@ CHECKS: dict[str, Callable[[Random], float]] = {
     "index_scores": _index_scores,
     "topk_indices": _topk,
     "sparse_mla": _sparse,
-    "mla_layer, mla_attend": _layer,
+    "mla_layer, mla_prepare, mla_rotate_and_cache, mla_attend": _layer,
     "compress": _compress,
     ", ".join(f"compressed_{x}" for x in _COMPRESSED): _compressed_layer,
 }

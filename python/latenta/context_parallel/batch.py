@@ -17,10 +17,10 @@ from latenta.context_parallel.grid import Grid
 from latenta.context_parallel.ownership import Shard, head_and_tail
 from latenta.layer.batch import (
     SpreadBatch,
-    causal_lengths,
     checked_counts,
     pages_needed,
     require_per_token,
+    visible_lengths,
 )
 from latenta.layer.pages import Pages, check_new_tokens
 from latenta.ops.cache import slots_of
@@ -37,13 +37,14 @@ class Decoded(NamedTuple):
     lengths: Tensor
     visible: Tensor  # For each token
     slots: Tensor  # Negative for another rank's token
+    ends: Tensor  # The keys of all ranks up to each token
 
 
 class Prefilled(NamedTuple):
     """The sequences whose new tokens the prefill ranks split."""
 
     new: list[range]  # The positions of each one's new tokens
-    reach: list[int]  # Keys that this rank's last token of each sees
+    reach: list[range]  # From the position of this rank's first token of each to past its last
     offsets: list[int]  # Of this rank's tokens of each
     places: Tensor  # Of this rank's tokens in their sequences
     block_table: Tensor
@@ -224,14 +225,14 @@ class _Step:
         self.grid, self.table, self.lengths, self.new = grid, table, lengths, new
         self.starts = [0, *accumulate(new)]
         offsets = self.tensor(self.starts)
-        self.places = causal_lengths(self.tensor(lengths), offsets, self.starts[-1]) - 1
+        self.places = visible_lengths(self.tensor(lengths), offsets, self.starts[-1]) - 1
         self.slots = own_slots(grid.shard, self.places, table, page_size, offsets)
 
     def tensor(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self.table.device)
 
     def _joined(self, runs: list[tuple[int, range]]) -> Tensor:
-        """Of runs within sequences' new tokens."""
+        """Returns the tokens of these runs, each within one sequence's new tokens."""
         each = [torch.arange(x.start, x.stop, device="cpu") + self.starts[b] for b, x in runs]
         return torch.cat(each).to(self.table.device) if each else self.tensor([])
 
@@ -252,6 +253,7 @@ class _Step:
             self.tensor([shard.count(self.lengths[b]) for b in sequences]),
             shard.count(self.places[tokens] + 1),
             self.slots[tokens],
+            self.places[tokens] + 1,
         )
 
     def prefilled(self, sequences: list[int], held: list[Tensor]) -> Prefilled:
@@ -261,7 +263,7 @@ class _Step:
         rows = torch.cat([torch.arange(len(x)) + rank * most for rank, x in enumerate(held)])
         return Prefilled(
             new=new,
-            reach=[x.start + tail.stop for x, (_, tail) in zip(new, own, strict=True)],
+            reach=[x[head.start : tail.stop] for x, (head, tail) in zip(new, own, strict=True)],
             offsets=[0, *accumulate(len(head) + len(tail) for head, tail in own)],
             places=self.places[held[self.grid.prefill_rank]],
             block_table=self.table[sequences],

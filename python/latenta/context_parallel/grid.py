@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from latenta._core.arguments import require, require_size
+from latenta._core.errors import UnsupportedError
 from latenta._core.internals import timeout_of
 from latenta._core.staleness import part_of
 from latenta.context_parallel.agreement import OwnWork, agree, member_of
 from latenta.context_parallel.ownership import Shard
-from latenta.weights.mla import VARIATIONS, MLAWeights
+from latenta.weights.indexer import HeadScaling
+from latenta.weights.mla import MLAWeights
 from latenta.weights.projections import WEIGHT_BLOCK, AnyProjection, has_block_scales, matrix_of
 
 
@@ -54,10 +56,10 @@ class Grid:
         self.prefill_group, self.decode_group = _own_of(group, columns), _own_of(group, rows)
 
     def share(self, weights: MLAWeights) -> MLAWeights:
-        """Views of this rank's heads. `.map(Tensor.clone)` lets go of the others'."""
+        """Returns views of this rank's heads. `.map(Tensor.clone)` lets go of the others'."""
         op, rank, ranks = "Grid.share", self.decode_rank, self.decode_ranks
         require(op, MLAWeights, weights=weights)
-        weights.refuse(op, indexer=True, settings=VARIATIONS)
+        refuse_pooling(op, weights)
         if weights.head_share != (0, 1) or weights.heads % ranks:
             raise ValueError(
                 f"{op}: weights must be a whole layer whose heads {ranks} decode ranks divide, "
@@ -65,9 +67,17 @@ class Grid:
             )
         if ranks == 1:
             return weights
+        heads, gate, scaling = weights.heads // ranks, weights.gate, weights.head_scaling
+
+        def own(vector: Tensor) -> Tensor:
+            return part_of(vector, 0, rank * heads, heads)
+
         return replace(
             weights,
-            heads=weights.heads // ranks,
+            heads=heads,
+            gate=None if gate is None else _part("gate", gate, 0, rank, ranks),
+            sink=None if weights.sink is None else own(weights.sink),
+            head_scaling=None if scaling is None else HeadScaling(*map(own, scaling)),
             head_share=(rank, ranks),
             q_up=_part("q_up", weights.q_up, 0, rank, ranks),
             kv_up=_part("kv_up", weights.kv_up, 0, rank, ranks),
@@ -77,6 +87,14 @@ class Grid:
     def __repr__(self) -> str:
         return (
             f"Grid({self.prefill_ranks}, {self.decode_ranks}, interleave={self.shard.interleave})"
+        )
+
+
+def refuse_pooling(op: str, weights: MLAWeights) -> None:
+    if weights.indexer is not None and weights.indexer.pooling is not None:
+        raise UnsupportedError(
+            f"{op}: weights.indexer.pooling is not supported on a grid, where the tokens of one "
+            "index key are on several ranks"
         )
 
 

@@ -1,31 +1,134 @@
-"""One MLA layer on a grid."""
+"""One MLA layer on a grid. Its stages are those of one rank, with exchanges between them."""
 
 from collections.abc import Callable
-from typing import get_args
+from functools import partial
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from latenta._core.types import AttentionState, CacheRows, Pairing
+from latenta._core.types import CacheRows, LayerQueries, Pairing
 from latenta.cache.paged import LatentCache
 from latenta.context_parallel.agreement import OwnWork
-from latenta.context_parallel.attention import all_heads, merged
+from latenta.context_parallel.attention import all_heads, merged, own_keys
 from latenta.context_parallel.batch import Decoded, GridBatch, own_slots
 from latenta.context_parallel.exchange import Link
+from latenta.context_parallel.grid import refuse_pooling
 from latenta.context_parallel.prefill import Prefill
 from latenta.context_parallel.selection import best_positions
+from latenta.layer import stages
+from latenta.layer.batch import Batch
 from latenta.layer.heads import Heads
-from latenta.layer.indexer import require_selection
+from latenta.layer.indexer import Keys, require_selection
 from latenta.layer.options import Options
 from latenta.ops.attention import mla_decode
 from latenta.ops.cache import write_cache
-from latenta.ops.preprocess import mla_preprocess
-from latenta.ops.project import project
 from latenta.ops.sparse import index_scores, sparse_mla, topk_indices
-from latenta.weights.mla import VARIATIONS, MLAWeights
+from latenta.weights.mla import UNFUSED, MLAWeights
 from latenta.weights.projections import shape_of
 
 _OP = "MLAAttention"
+
+
+def run_on_grid(
+    weights: MLAWeights,
+    hidden: Tensor,
+    cos_sin: Tensor | None,
+    cache: LatentCache,
+    batch: GridBatch,
+    options: Options,
+    check: Callable[[tuple[int, int]], Keys | None],
+) -> Tensor:
+    """`check` takes this rank's share of the heads. No cache is written until all ranks agree."""
+    grid, top_k, count = batch.grid, weights.top_k, len(batch.tokens)
+    with OwnWork(_OP, grid.group):
+        refuse_pooling(_OP, weights)
+        keys = check((grid.decode_rank, grid.decode_ranks))
+        if hidden.shape[:1] != (count,):
+            raise ValueError(
+                f"{_OP}: hidden must have this rank's {count} rows, which batch.local picks, "
+                f"got shape {list(hidden.shape)}"
+            )
+        if top_k is not None and weights.indexer is None:
+            require_selection(batch.selections, top_k)
+        absorb = batch.prefilled is None and options.fp8_heads is None
+        queries, new = _prepare(weights, hidden, cos_sin, cache.dtype, batch, absorb)
+    key_cache = None if keys is None else keys.cache
+    world = _begin(weights, options, hidden, cos_sin, cache, key_cache, batch, queries.q_rope)
+
+    def store(rows: dict[str, Tensor], slots: Tensor) -> None:
+        if "latent" in rows:
+            write_cache(rows["latent"], rows["rope"], cache, slots)
+        if key_cache is not None:
+            write_cache(rows["index"], rows["index"][:, :0], key_cache, slots)
+
+    heads = Heads(weights, options, queries)
+    first, rest = slice(batch.decoded_tokens), slice(batch.decoded_tokens, None)
+    slots, positions = batch.selections.get(top_k or 0, (None, {}))
+    if (decoded := batch.decoded) is not None:
+        store({name: x[first] for name, x in new.items()}, decoded.slots)
+        if key_cache is not None:
+            slots = _select(world, batch, decoded, heads, key_cache)
+        heads.in_latent_space(first, partial(_decode, world, batch, decoded, heads, cache, slots))
+    if batch.prefilled is not None:
+        own = [x[rest] for x in new.values()]
+        fresh = dict(zip(new, batch.all_prefilled(world, *own) if own else (), strict=True))
+        store(fresh, batch.prefilled.slots)
+        prefill = Prefill(world, batch, heads)
+        if key_cache is not None:
+            positions = prefill.select(key_cache)
+        rows = CacheRows(fresh["latent"], fresh["rope"]) if "latent" in fresh else None
+        prefill.attend(cache, rows, positions)
+    if key_cache is not None and top_k is not None:
+        batch.selections[top_k] = slots, positions
+
+    if grid.decode_group is None or not len(batch.order):
+        return stages.project_out(weights.out, heads.gated_values())
+    share = stages.project_out(weights.out, heads.gated_values(), torch.float32)
+    return world._replace(group=grid.decode_group).sum(share).to(hidden.dtype)
+
+
+def _prepare(
+    weights: MLAWeights,
+    hidden: Tensor,
+    cos_sin: Tensor | None,
+    dtype: torch.dtype,
+    batch: GridBatch,
+    absorb: bool,
+) -> tuple[LayerQueries, dict[str, Tensor]]:
+    """Returns the queries and the new keys, which another rank may have to store.
+
+    So the stage caches the keys on pages of their own, as tokens that join no sequence.
+    """
+    count, size = len(hidden), max(len(hidden), 1)
+    arange = partial(torch.arange, device=batch.tokens.device)
+    slots, offsets = arange(count), arange(2) * count
+    alone = Batch(
+        positions=batch.positions,
+        slots=slots,
+        seq_lens=offsets[:1],
+        cu_seqlens_q=offsets,
+        block_table=offsets.new_empty(1, 0),
+        page_size=size,
+        query_scale=batch.query_scale,
+        causal=False,
+        new_tokens=(count,),
+        lengths=(0,),
+        decode_only=True,
+        pages_needed=0,
+    )
+
+    def page(*widths: int) -> LatentCache:
+        own = torch.float32 if hidden.dtype == torch.float32 else dtype
+        return LatentCache(*[slots.new_empty(1, size, width, dtype=own) for width in widths])
+
+    cache, keys = page(weights.latent_dim, weights.rope_dim), None
+    new = {} if weights.shares_latents else {"latent": cache.latent, "rope": cache.rope}
+    if weights.indexer is not None:
+        keys = Keys(page(weights.indexer.width, 0), alone.block_table, slots)
+        new["index"] = keys.cache.latent
+    queries = stages.prepare(weights, hidden, cos_sin, cache, alone, keys, absorb=absorb)
+    return queries, {name: x[0, :count] for name, x in new.items()}
 
 
 def _begin(
@@ -33,10 +136,12 @@ def _begin(
     options: Options,
     hidden: Tensor,
     cos_sin: Tensor | None,
-    caches: dict[str, LatentCache | None],
+    cache: LatentCache,
+    key_cache: LatentCache | None,
     batch: GridBatch,
     after: Tensor,
 ) -> Link:
+    """Makes sure that all ranks run the same layer on the same step."""
     parts = {name: getattr(weights, name) for name in ("q_up", "kv_down", "kv_up", "out")}
     shaped = {name: x.weight.new_empty(()).expand(shape_of(x)) for name, x in parts.items()}
     settings = {
@@ -44,11 +149,14 @@ def _begin(
         "latent_scale": weights.latent_scale,
         "pairing": get_args(Pairing).index(weights.pairing),
         "top_k": weights.top_k,
+        "window": weights.window,
+        "sink": None if weights.sink is None else True,
+        **{name: True for name in (*UNFUSED, "gate") if getattr(weights, name)},
         "context_chunk": options.context_chunk,
         "fp8_bmm": options.fp8_heads is not None,
         **options.switches,
     }
-    for name, each in caches.items():
+    for name, each in (("cache", cache), ("key_cache", key_cache)):
         if each is not None:
             shaped[name], settings[f"{name}.groups"] = each.latent[:0, :0], each.groups
             shaped[f"{name}.rope"] = each.rope[:0, :0]
@@ -59,103 +167,17 @@ def _begin(
     return batch.begin(_OP, shaped, settings, similar, after)
 
 
-def run_on_grid(
-    weights: MLAWeights,
-    options: Options,
-    hidden: Tensor,
-    cos_sin: Tensor | None,
-    cache: LatentCache,
-    batch: GridBatch,
-    given_keys: object,
-    check: Callable[[tuple[int, int]], LatentCache | None],
-) -> Tensor:
-    """`check` takes this rank's share of the heads. No cache is written until all ranks agree."""
-    with OwnWork(_OP, batch.grid.group):
-        weights.refuse(_OP, indexer=True, settings=VARIATIONS)
-        key_cache = check((batch.grid.decode_rank, batch.grid.decode_ranks))
-        heads, top_k, count = Heads(weights, options), weights.top_k, len(batch.tokens)
-        if hidden.shape[:1] != (count,):
-            raise ValueError(
-                f"{_OP}: hidden must have this rank's {count} rows, which batch.local picks, "
-                f"got shape {list(hidden.shape)}"
-            )
-        if top_k is not None and weights.indexer is None:
-            require_selection(batch.selections, top_k)
-
-        # A token's key may be another rank's to store, so all keys first go to a page of their own.
-        dtype = torch.float32 if hidden.dtype == torch.float32 else cache.dtype
-        page = cache.rope.new_empty(
-            1, max(count, 1), cache.latent_dim + cache.rope_dim, dtype=dtype
-        )
-        new = LatentCache.from_packed(page, latent_dim=cache.latent_dim)
-        absorb = batch.prefilled is None and options.fp8_heads is None
-        q, q_rope, q_inner = mla_preprocess(
-            hidden,
-            weights,
-            cos_sin,
-            batch.positions,
-            new,
-            torch.arange(count, device=page.device),
-            absorb=absorb,
-            query_scale=batch.query_scale,
-        )
-        keys, index = [new.latent[0, :count], new.rope[0, :count]], None
-        if weights.indexer is not None:
-            angles = cos_sin if weights.rope_dim else None, batch.positions
-            keys.append(weights.indexer.keys(hidden, *angles))
-            index = weights.indexer.queries(hidden, hidden if q_inner is None else q_inner, *angles)
-    caches = {"cache": cache, "key_cache": key_cache}
-    world = _begin(weights, options, hidden, cos_sin, caches, batch, q_rope)
-
-    def store(keys: list[Tensor], slots: Tensor) -> None:
-        write_cache(keys[0], keys[1], cache, slots)
-        if key_cache is not None:
-            write_cache(keys[2], keys[2][:, :0], key_cache, slots)
-
-    first, rest = slice(batch.decoded_tokens), slice(batch.decoded_tokens, None)
-    slots, positions = batch.selections.get(top_k or 0, (None, {}))
-    values = []
-    if batch.decoded is not None:
-        store([x[first] for x in keys], batch.decoded.slots)
-        if index is not None and key_cache is not None and top_k is not None:
-            slots = _select(world, batch, index[0][first], index[1][first], key_cache, top_k)
-        q_latent = q if absorb else heads.into_latent(q[first])
-        latent = _decode(world, batch, heads, q_latent, q_rope[first], cache, slots)
-        values.append(heads.out_of_latent(latent))
-    if batch.prefilled is not None:
-        fresh = batch.all_prefilled(world, *[x[rest] for x in keys])
-        store(fresh, batch.prefilled.slots)
-        prefill = Prefill(world, batch, heads)
-        if index is not None and key_cache is not None:
-            positions = prefill.select(index[0][rest], index[1][rest], key_cache)
-        values.append(
-            prefill.attend(q[rest], q_rope[rest], cache, CacheRows(*fresh[:2]), positions)
-        )
-    if index is not None and top_k is not None:
-        batch.selections[top_k] = slots, positions
-
-    if not values:
-        return hidden.new_empty(0, shape_of(weights.out)[0])
-    joined = (values[0] if len(values) == 1 else torch.cat(values)).flatten(1)
-    if batch.grid.decode_group is None:
-        return project(joined, weights.out)
-    share = project(joined, weights.out, out_dtype=torch.float32)
-    return world._replace(group=batch.grid.decode_group).sum(share).to(hidden.dtype)
-
-
-def _decoded(batch: GridBatch) -> Decoded:
-    assert batch.decoded is not None
-    return batch.decoded
-
-
 def _select(
-    world: Link, batch: GridBatch, q: Tensor, head_weights: Tensor, keys: LatentCache, top_k: int
+    world: Link, batch: GridBatch, decoded: Decoded, heads: Heads, keys: LatentCache
 ) -> Tensor:
-    """The slots of those chosen keys that this rank holds."""
-    (offsets, table, lengths, visible, _), shard = _decoded(batch), batch.grid.shard
+    """Returns the slots of those chosen keys that this rank holds."""
+    (offsets, table, lengths, visible, *_), shard = decoded, batch.grid.shard
+    queries: Any = heads.queries
+    index = queries.index_q[: len(visible)], queries.index_weights[: len(visible)]
+    top_k = heads.weights.top_k or 0
     if lengths.is_cpu and not torch.compiler.is_compiling():  # The scores are as wide as the table.
         table = table[:, : int(lengths.max()) // batch.page_size + 1]
-    scores = index_scores(q, head_weights, keys, table, lengths, cu_seqlens_q=offsets, causal=False)
+    scores = index_scores(*index, keys, table, lengths, cu_seqlens_q=offsets, causal=False)
     places = best_positions(world, shard, scores, topk_indices(scores, visible, top_k))
     slots = own_slots(shard, places.flatten(), table, batch.page_size, offsets * top_k)
     return slots.view_as(places)
@@ -164,19 +186,21 @@ def _select(
 def _decode(
     world: Link,
     batch: GridBatch,
+    decoded: Decoded,
     heads: Heads,
-    q_latent: Tensor,
-    q_rope: Tensor,
     cache: LatentCache,
     slots: Tensor | None,
+    q_latent: Tensor,
+    q_rope: Tensor,
 ) -> Tensor:
-    offsets, table, lengths, visible, _ = _decoded(batch)
-    q = all_heads(world._replace(group=batch.grid.decode_group), q_latent, q_rope)
+    """Attends with all heads to this rank's keys, and merges all ranks' states of its own heads."""
+    grid, weights = batch.grid, heads.weights
+    q = all_heads(world._replace(group=grid.decode_group), q_latent, q_rope)
     options = {**heads.softmax, "out_dtype": torch.float32}
-    state: AttentionState
     if slots is None:
-        options |= {"cu_seqlens_q": offsets, "causal": False, "visible": visible}
-        state = mla_decode(*q, cache, table, lengths, **options)
+        options |= own_keys(grid.shard, decoded.ends, weights.window, decoded.visible)
+        pages = cache, decoded.block_table, decoded.lengths
+        state = mla_decode(*q, *pages, cu_seqlens_q=decoded.cu_seqlens_q, causal=False, **options)
     else:
         state = sparse_mla(*q, cache, slots, **options)
-    return merged(world, state, batch.grid.decode_ranks, out_dtype=q_latent.dtype).out
+    return merged(world, state, grid.decode_ranks, sink=weights.sink, out_dtype=q_latent.dtype).out

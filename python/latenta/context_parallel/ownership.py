@@ -43,13 +43,13 @@ class Shard(NamedTuple):
         return position // self.interleave % self.ranks
 
     def local(self, position: Count) -> Count:
-        """Where a token lies among those of its owner."""
+        """Where a token is stored among those of its owner."""
         self._check("local", "position", position)
         turn = self.interleave
         return position // (turn * self.ranks) * turn + position % turn
 
     def position(self, local: Count) -> Count:
-        """Where this rank's token lies in its sequence."""
+        """Where this rank's token stands in its sequence."""
         self._check("position", "local", local)
         turn = self.interleave
         return (local // turn * self.ranks + self.rank) * turn + local % turn

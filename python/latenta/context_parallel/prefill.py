@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +12,9 @@ from latenta.cache.paged import LatentCache
 from latenta.cache.places import page_of_bytes, stored_bytes
 from latenta.context_parallel.batch import GridBatch, padded
 from latenta.context_parallel.exchange import Link
-from latenta.layer import indexer
-from latenta.layer.heads import SPARSE_CHUNK, Heads
-from latenta.ops.attention import merge_states
+from latenta.layer.heads import Heads
+from latenta.layer.indexer import best_keys
 from latenta.ops.cache import read_cache, slots_of
-from latenta.ops.sparse import index_scores, sparse_mla, topk_indices
 
 
 class Run(NamedTuple):
@@ -30,7 +28,7 @@ class Run(NamedTuple):
         return [0, *accumulate(map(len, self.keys))]
 
     def places(self, starts: list[int] | None = None) -> Tensor:
-        """On the host: positions in the sequences, each moved by its sequence's `starts`."""
+        """Returns the keys' positions on the host, each moved by its sequence's `starts`."""
         shifts = [0] * len(self.keys) if starts is None else starts[self.first :]
         pairs = zip(self.keys, shifts, strict=False)
         return torch.cat([torch.arange(x.start + n, x.stop + n, device="cpu") for x, n in pairs])
@@ -38,106 +36,77 @@ class Run(NamedTuple):
 
 def runs_of(keys: list[range], size: int) -> Iterator[Run]:
     """Cuts the keys of all sequences into runs of at most `size`."""
-    run, room = Run(0, []), size
+    run, space = Run(0, []), size
     for sequence, left in enumerate(keys):
         if run.keys and not left:
             run.keys.append(left)
         while left:
             if not run.keys:
                 run = Run(sequence, [])
-            run.keys.append(left[:room])
-            left, room = left[room:], room - len(left[:room])
-            if room == 0:
+            run.keys.append(left[:space])
+            left, space = left[space:], space - len(left[:space])
+            if space == 0:
                 yield run
-                run, room = Run(0, []), size
+                run, space = Run(0, []), size
     if run.keys:
         yield run
 
 
 class Prefill:
-    """Its methods take and give the rows of this rank's prefilled tokens."""
+    """Computes the values of this rank's prefilled tokens, which follow the decoded ones."""
 
     def __init__(self, world: Link, batch: GridBatch, heads: Heads) -> None:
         assert batch.prefilled is not None
         self.world, self.shard, self.heads = world, batch.grid.shard, heads
         self.plan, self.device = batch.prefilled, batch.tokens.device
-        top_k = heads.weights.top_k
+        self.first, top_k = batch.decoded_tokens, heads.weights.top_k
         self.sparse = [i for i, new in enumerate(self.plan.new) if top_k and new.stop > top_k]
 
     def attend(
-        self,
-        q_nope: Tensor,
-        q_rope: Tensor,
-        cache: LatentCache,
-        fresh: CacheRows,
-        chosen: dict[int, Tensor],
-    ) -> Tensor:
-        """`fresh` has all ranks' new keys, which the caches hold too. `chosen` is `select`'s."""
-        plan, chunk, skipped = self.plan, self.heads.options.context_chunk, set(self.sparse)
-        shape = q_nope.shape[:2]
-        total = AttentionState(
-            q_nope.new_zeros(*shape, self.heads.weights.value_dim, dtype=torch.float32),
-            q_nope.new_full(shape, -torch.inf, dtype=torch.float32),
-        )
+        self, cache: LatentCache, fresh: CacheRows | None, chosen: dict[int, Tensor]
+    ) -> None:
+        """The caches hold all ranks' new keys, and so may `fresh`. `chosen` is `select`'s."""
+        plan, heads, skipped = self.plan, self.heads, set(self.sparse)
+        rows, window, dtype = slice(self.first, None), heads.weights.window, heads.values.dtype
+        total = heads.no_keys(rows)
 
-        def dense(keys: Callable[[int], range]) -> Iterator[Run]:
-            each = [range(0) if i in skipped else keys(i) for i in range(len(plan.new))]
-            return runs_of(each, chunk)
+        def dense(keys: Callable[[range, range], range]) -> Iterator[Run]:
+            pairs = enumerate(zip(plan.new, plan.reach, strict=True))
+            each = [range(0) if i in skipped else keys(*pair) for i, pair in pairs]
+            return runs_of(each, heads.options.context_chunk)
+
+        def seen_from(tokens: range, first: int = 0) -> int:
+            return first if window is None else max(tokens.start + 1 - window, first)
 
         # All ranks have as much to do for an earlier key, so they may wait for each other.
-        for run in dense(lambda i: range(plan.new[i].start)):
-            self._add(
-                total, q_nope, q_rope, run, _all_rows(self._collected(cache, run), q_nope.dtype)
-            )
-        # For a new key they have not, so all of those arrive first.
-        if cache.latent.dtype != q_nope.dtype:  # They count as they were stored, as on one rank.
-            fresh = _all_rows(self._collected(cache, Run(0, plan.new)), q_nope.dtype)
+        for run in dense(lambda new, _: range(seen_from(new), new.start)):
+            self._add(total, run, _all_rows(self._collected(cache, run), dtype))
+        # For a new key they have not, so all of those arrive first. They count as they are stored.
+        if fresh is None or cache.latent.dtype != dtype:
+            fresh = _all_rows(self._collected(cache, Run(0, plan.new)), dtype)
         ends = accumulate(map(len, plan.new))
         starts = [end - new.stop for end, new in zip(ends, plan.new, strict=True)]
-        for run in dense(lambda i: range(plan.new[i].start, plan.reach[i])):
+        for run in dense(lambda new, own: range(seen_from(own, new.start), own.stop)):
             at = run.places(starts).to(self.device)
-            self._add(total, q_nope, q_rope, run, CacheRows(fresh.latent[at], fresh.rope[at]))
-
-        values = total.out.to(q_nope.dtype)
+            self._add(total, run, CacheRows(fresh.latent[at], fresh.rope[at]))
+        heads.finish(rows, total)
         for i in self.sparse:
-            whole = self._whole(cache, i)
-            for rows, places in self._chunks(i, SPARSE_CHUNK):
-                q = self.heads.into_latent(q_nope[rows]), q_rope[rows]
-                state = sparse_mla(*q, whole, chosen[i][places], **self.heads.softmax)
-                values[rows] = self.heads.out_of_latent(state.out)
-        return values
+            heads.sparse(self.first + plan.offsets[i], self._whole(cache, i), chosen[i])
 
-    def select(self, q: Tensor, head_weights: Tensor, keys: LatentCache) -> dict[int, Tensor]:
-        """The positions that the indexer chooses, for each sparse sequence."""
-        top_k, chosen = self.heads.weights.top_k, {}
-        assert top_k is not None
+    def select(self, keys: LatentCache) -> dict[int, Tensor]:
+        """Returns the positions that the indexer chooses, for each sparse sequence."""
+        queries: Any = self.heads.queries
+        q, head_weights = queries.index_q[self.first :], queries.index_weights[self.first :]
+        tensor, top_k, chosen = self.plan.places.new_tensor, self.heads.weights.top_k or 0, {}
         for i in self.sparse:
-            whole, offsets = self._whole(keys, i), self.plan.offsets
-            chosen[i] = q.new_empty(offsets[i + 1] - offsets[i], top_k, dtype=torch.int32)
-            for rows, places in self._chunks(i, max(indexer.CHUNK_SCORES // whole.page_size, 1)):
-                visible = self.plan.places[rows] + 1
-                scores = index_scores(
-                    q[rows],
-                    head_weights[rows],
-                    whole,
-                    visible.new_zeros(1, 1),
-                    visible[-1:],
-                    cu_seqlens_q=visible.new_tensor([0, len(visible)]),
-                    causal=False,
-                )
-                topk_indices(scores, visible, top_k, out=chosen[i][places])
+            whole, rows = self._whole(keys, i), slice(*self.plan.offsets[i : i + 2])
+            visible, length = self.plan.places[rows] + 1, whole.page_size
+            chosen[i] = q.new_empty(len(visible), top_k, dtype=torch.int32)
+            step = (whole, tensor([[0]]), tensor([length])), tensor([0, len(visible)]), visible
+            best_keys(q[rows], head_weights[rows], *step, length, chosen[i])
         return chosen
 
-    def _chunks(self, sequence: int, size: int) -> Iterator[tuple[slice, slice]]:
-        """Of this rank's tokens of a sequence: counted among all its tokens, and among these."""
-        first, end = self.plan.offsets[sequence : sequence + 2]
-        for start in range(first, end, size):
-            stop = min(start + size, end)
-            yield slice(start, stop), slice(start - first, stop - first)
-
-    def _add(
-        self, total: AttentionState, q_nope: Tensor, q_rope: Tensor, run: Run, keys: CacheRows
-    ) -> None:
+    def _add(self, total: AttentionState, run: Run, keys: CacheRows) -> None:
         offsets = self.plan.offsets[run.first : run.first + len(run.keys) + 1]
         rows, tensor = slice(offsets[0], offsets[-1]), self.plan.places.new_tensor
         if rows.start == rows.stop:
@@ -146,25 +115,25 @@ class Prefill:
         skipped = tensor([x.start for x in run.keys]).repeat_interleave(
             cu_seqlens_q.diff(), output_size=rows.stop - rows.start
         )
-        state = self.heads.attend_expanded(
-            q_nope[rows],
-            q_rope[rows],
+        masks = {"visible": self.plan.places[rows] + 1 - skipped}
+        if (window := self.heads.weights.window) is not None:
+            masks["first_visible"] = (masks["visible"] - min(window, 2**62)).clamp(min=0)
+        self.heads.add_expanded(
+            AttentionState(total.out[rows], total.lse[rows]),
+            slice(self.first + rows.start, self.first + rows.stop),
             keys,
             cu_seqlens_q,
             tensor(run.offsets),
             causal=False,
-            visible=self.plan.places[rows] + 1 - skipped,
-            out_dtype=torch.float32,
+            **masks,
         )
-        out, lse = total.out[rows], total.lse[rows]
-        merge_states([out, state.out], [lse, state.lse], out=out, lse=lse)
 
     def _whole(self, cache: LatentCache, sequence: int) -> LatentCache:
         """A sparse query may choose any key, so its rank needs all of them at once."""
         return self._collected(cache, Run(sequence, [range(self.plan.new[sequence].stop)]))
 
     def _collected(self, cache: LatentCache, run: Run) -> LatentCache:
-        """A run's keys from all shards, in order and as they are stored, on one page."""
+        """Returns a run's keys from all shards, in order and as they are stored, on one page."""
         shard, places = self.shard, run.places()
         owners = shard.owner(places)
         counts = owners.bincount(minlength=shard.ranks)

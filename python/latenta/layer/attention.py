@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, require, require_count, shape_of
-from latenta._core.autocast import under_autocast, without_autocast
-from latenta._core.gradients import fail_in_backward
+from latenta._core.arguments import allow, require, require_count
+from latenta._core.autocast import without_autocast
 from latenta._core.staleness import fingerprint
 from latenta.cache.paged import LatentCache, as_key_cache
 from latenta.layer.batch import Batch, SpreadBatch
-from latenta.layer.history import Progress, is_replayed
+from latenta.layer.history import Progress, is_tracked
 from latenta.layer.indexer import Keys, PooledKeys
 from latenta.layer.options import CONTEXT_CHUNK, Options
-from latenta.layer.shell import Shell
+from latenta.layer.shell import Shell, check_hidden
 from latenta.layer.stages import run_layer
 from latenta.weights.fp8_heads import Fp8Heads
 from latenta.weights.mla import MLAWeights
@@ -35,6 +35,7 @@ class MLAAttention(Shell[MLAWeights]):
     Under autocast it computes in the cache's dtype, and answers in that of `hidden`.
     """
 
+    _op = "MLAAttention"
     _fp8_heads_from: object = None  # The state of `kv_up` of which they are copies
 
     def __init__(
@@ -48,19 +49,15 @@ class MLAAttention(Shell[MLAWeights]):
         integer_products: bool = False,
         prepare: bool = False,
     ) -> None:
-        super().__init__()
-        require("MLAAttention", MLAWeights, weights=weights)
-        require_count("MLAAttention", 1, context_chunk=context_chunk)
-        self.weights = weights
-        self.options = Options(
+        require_count(self._op, 1, context_chunk=context_chunk)
+        require(self._op, bool, fp8_bmm=fp8_bmm)
+        options = Options(
             context_chunk,
             round_probabilities,
             batch_invariant=batch_invariant,
             integer_products=integer_products,
         )
-        require("MLAAttention", bool, **self.options.switches, fp8_bmm=fp8_bmm, prepare=prepare)
-        if prepare:
-            self._prepare()
+        super().__init__(MLAWeights, weights, options, prepare)
         if fp8_bmm:
             self._copy_fp8_heads()
 
@@ -73,55 +70,27 @@ class MLAAttention(Shell[MLAWeights]):
         key_cache: LatentCache | PooledKeys | Tensor | None = None,
     ) -> Tensor:
         """`key_cache` holds the keys of a layer's indexer, on pages like those of `cache`."""
-        given = hidden
-        if isinstance(hidden, Tensor) and isinstance(cache, LatentCache) and under_autocast(hidden):
-            hidden = hidden.to(cache.dtype)
-        if not torch.is_grad_enabled():
-            out = self._run(hidden, cos_sin, cache, batch, key_cache)
-            return out if given is hidden else out.to(given.dtype)
-        with torch.no_grad():
-            out = self._run(hidden, cos_sin, cache, batch, key_cache).to(given.dtype)
-        return fail_in_backward(out, [given])
-
-    def _run(
-        self, hidden: Tensor, cos_sin: Tensor | None, cache: LatentCache, batch: Any, key_cache: Any
-    ) -> Tensor:
-        is_usual = isinstance(batch, Batch) and isinstance(cache, LatentCache)
-        if not is_usual or is_replayed(cache) or batch._origin is None:
-            return self._step(hidden, cos_sin, cache, batch, key_cache)
-        with Progress("MLAAttention", cache, batch._origin, any_order=True):
-            return self._step(hidden, cos_sin, cache, batch, key_cache)
+        return self._run(hidden, cache, (cos_sin, cache, batch, key_cache))
 
     def _step(
-        self, hidden: Tensor, cos_sin: Tensor | None, cache: LatentCache, batch: Any, key_cache: Any
+        self,
+        weights: MLAWeights,
+        hidden: Tensor,
+        cos_sin: Tensor | None,
+        cache: LatentCache,
+        batch: Any,
+        key_cache: Any,
     ) -> Tensor:
-        weights = self._current_weights()
-        if not isinstance(batch, SpreadBatch):
-            self._check(hidden, cos_sin, cache, batch, (0, 1))
-            own, keys = self._keys(key_cache, cache), None
-            if own is not None and weights.indexer is not None:
-                state = key_cache.state if weights.indexer.pooling else None
-                keys = Keys(own, batch.block_table, batch.slots, weights.indexer.rate, state)
-            return run_layer(weights, hidden, cos_sin, cache, batch, self.options, keys)
-
-        def check(share: tuple[int, int]) -> LatentCache | None:
-            self._check(hidden, cos_sin, cache, batch, share)
-            return self._keys(key_cache, cache)
-
-        with without_autocast(weights.q_up.weight):
+        step = weights, hidden, cos_sin, cache, batch
+        if isinstance(batch, SpreadBatch):
             from latenta.context_parallel.layer import run_on_grid
 
-            spread: Any = batch
-            return run_on_grid(
-                weights, self.options, hidden, cos_sin, cache, spread, key_cache, check
-            )
-
-    def release_weights(self) -> None:
-        """Keeps only the prepared copy, so that the matrices it was made from can be freed."""
-        if self.prepared is None:
-            raise ValueError("MLAAttention: release_weights needs a layer with prepare=True")
-        self._current_weights()
-        self.weights = self.prepared.release()
+            with without_autocast(weights.q_up.weight):
+                return run_on_grid(*step, self.options, partial(_check, *step, key_cache))
+        if not isinstance(batch, Batch) or batch.origin is None or not is_tracked(cache):
+            return run_layer(*step, _check(*step, key_cache), self.options)
+        with Progress(self._op, cache, batch.origin, any_order=True):
+            return run_layer(*step, _check(*step, key_cache), self.options)
 
     def allocate_caches(
         self, pages: int, page_size: int, *, quant: str | None = None
@@ -158,9 +127,6 @@ class MLAAttention(Shell[MLAWeights]):
             self._copy_fp8_heads()
         return weights
 
-    def _keeps_copies(self) -> bool:
-        return super()._keeps_copies() or self.options.fp8_heads is not None
-
     def _state_of_kv_up(self) -> object:
         return [fingerprint(x) for x in self.weights.kv_up if x is not None]
 
@@ -168,73 +134,61 @@ class MLAAttention(Shell[MLAWeights]):
         self.options = self.options._replace(fp8_heads=Fp8Heads.of(self.weights))
         self._fp8_heads_from = self._state_of_kv_up()
 
-    def _check(
-        self, hidden: Tensor, cos_sin: Any, cache: LatentCache, batch: Any, share: tuple[int, int]
-    ) -> None:
-        op = "MLAAttention"
-        is_usual = type(hidden) is type(cos_sin) is Tensor and type(cache) is LatentCache
-        if not (is_usual and type(batch) is Batch):
-            require(op, Tensor, hidden=hidden)
-            allow(op, Tensor, cos_sin=cos_sin)
-            require(op, LatentCache, cache=cache)
-            require(op, SpreadBatch if isinstance(batch, SpreadBatch) else Batch, batch=batch)
-        tokens = len(batch.slots) if isinstance(batch, Batch) else None
-        shape_of(op, "hidden", hidden, "T, D", tokens, self.weights.hidden_dim)
-        if batch.page_size != cache.page_size or batch.pages_needed > cache.pages:
-            raise ValueError(
-                f"{op}: batch must use the cache's {cache.pages} pages of {cache.page_size}, "
-                f"got {batch.pages_needed} pages of {batch.page_size} as its pages_needed and "
-                "page_size"
-            )
-        if self.weights.head_share != share:
-            raise ValueError(
-                f"{op}: weights must be share {share} of the heads for this batch, as Grid.share "
-                f"gives them, got share {self.weights.head_share}"
-            )
-
-    def _keys(self, given: Any, cache: LatentCache) -> LatentCache | None:
-        op, indexer = "MLAAttention", self.weights.indexer
-        if indexer is None and given is None:
-            return None
-        if indexer is None or given is None:
-            raise ValueError(f"{op}: key_cache must be given exactly when the layer has an indexer")
-        if indexer.pooling is not None:
-            require(op, PooledKeys, key_cache=given)
-            given, state = given
-            require(op, Tensor, **{"key_cache.state": state})
-            if state.shape[:2] != cache.latent.shape[:2]:
-                raise ValueError(
-                    f"{op}: key_cache.state must have the pages of cache, got {list(state.shape)}"
-                )
-        keys = as_key_cache(op, given, cache.dtype)
-        expected = (
-            cache.pages,
-            cache.page_size / indexer.rate,
-            indexer.width,
-            0,
-            cache.dtype,
-            cache.rope.device,
-        )
-        if (
-            keys.pages,
-            keys.page_size,
-            keys.latent_dim,
-            keys.rope_dim,
-            keys.dtype,
-            keys.rope.device,
-        ) != expected:
-            raise ValueError(
-                f"{op}: key_cache must have the pages, dtype and device of cache, latent_dim="
-                f"{indexer.width} and rope_dim=0, got {keys} on {keys.rope.device}"
-            )
-        return keys
-
-    def extra_repr(self) -> str:
-        cost = "" if self.prepared is None else f", prepared={self.prepared.nbytes / 2**20:.1f} MiB"
-        return f"{self.weights!r}{cost}"
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MLAAttention:
         super()._apply(fn, recurse)
         if self.options.fp8_heads is not None:
             self._copy_fp8_heads()
         return self
+
+
+def _check(
+    weights: MLAWeights,
+    hidden: Tensor,
+    cos_sin: Tensor | None,
+    cache: LatentCache,
+    batch: Any,
+    key_cache: Any,
+    share: tuple[int, int] = (0, 1),
+) -> Keys | None:
+    """Checks what the operator cannot, and returns where the index keys are stored."""
+    op = MLAAttention._op
+    if not (type(cos_sin) is Tensor and type(cache) is LatentCache and type(batch) is Batch):
+        allow(op, Tensor, cos_sin=cos_sin)
+        require(op, LatentCache, cache=cache)
+        require(op, SpreadBatch if isinstance(batch, SpreadBatch) else Batch, batch=batch)
+    is_local = isinstance(batch, Batch)
+    check_hidden(op, hidden, batch.slots.shape[0] if is_local else None, weights.hidden_dim)
+    pages, page_size, _ = cache.latent.shape
+    if batch.page_size != page_size or batch.pages_needed > pages:
+        raise ValueError(
+            f"{op}: batch must use the cache's {pages} pages of {page_size}, "
+            f"got {batch.pages_needed} pages of {batch.page_size} as its pages_needed and "
+            "page_size"
+        )
+    if weights.head_share != share:
+        raise ValueError(
+            f"{op}: weights must be share {share} of the heads for this batch, as Grid.share "
+            f"gives them, got share {weights.head_share}"
+        )
+    indexer, state = weights.indexer, None
+    if indexer is None and key_cache is None:
+        return None
+    if indexer is None or key_cache is None:
+        raise ValueError(f"{op}: key_cache must be given exactly when the layer has an indexer")
+    if indexer.pooling is not None:
+        require(op, PooledKeys, key_cache=key_cache)
+        key_cache, state = key_cache
+        require(op, Tensor, **{"key_cache.state": state})
+        if state.shape[:2] != (pages, page_size):
+            raise ValueError(
+                f"{op}: key_cache.state must have the pages of cache, got {list(state.shape)}"
+            )
+    keys, device = as_key_cache(op, key_cache, cache.dtype), cache.rope.device
+    found = keys.pages, keys.page_size * indexer.rate, keys.latent_dim, keys.rope_dim, keys.dtype
+    if found != (pages, page_size, indexer.width, 0, cache.dtype) or keys.rope.device != device:
+        raise ValueError(
+            f"{op}: key_cache must have the pages, dtype and device of cache, latent_dim="
+            f"{indexer.width} and rope_dim=0, got {keys} on {keys.rope.device}"
+        )
+    places: Any = (batch.block_table, batch.slots) if is_local else (None, None)
+    return Keys(keys, *places, state)

@@ -47,7 +47,7 @@ class Batch:
     routes: dict[Any, Any] = field(default_factory=dict, repr=False)  # Not read; the manual has it
     # By top_k, the slots [T, top_k] that the last indexer chose, for later layers that have none
     selections: dict[int, Any] = field(default_factory=dict, repr=False)
-    _origin: Origin | None = field(default=None, init=False, repr=False)  # Set by an allocator
+    origin: Origin | None = field(default=None, init=False, repr=False)  # Set by an allocator
 
     def __post_init__(self) -> None:
         op = "Batch"
@@ -123,10 +123,14 @@ class Batch:
         return self.block_table.shape[1] * self.page_size
 
 
-def causal_lengths(seq_lens: Tensor, cu_seqlens_q: Tensor, tokens: int) -> Tensor:
-    """How many keys each new token sees. It reads nothing on the host, nor out of bounds."""
+def visible_lengths(
+    seq_lens: Tensor, cu_seqlens_q: Tensor, tokens: int, causal: bool = True
+) -> Tensor:
+    """Counts the keys that each new token sees. It reads nothing on the host, nor out of bounds."""
     places = torch.arange(tokens, dtype=cu_seqlens_q.dtype, device=cu_seqlens_q.device)
     sequences = torch.searchsorted(cu_seqlens_q[1:-1].contiguous(), places, right=True)
+    if not causal:
+        return seq_lens[sequences]
     # An engine may pad a step with tokens of a sequence that has no keys.
     return ((seq_lens - cu_seqlens_q[1:])[sequences] + places + 1).clamp(min=0)
 
@@ -197,4 +201,4 @@ def pages_needed(op: str, block_table: Tensor, lengths: Sequence[int], page_size
 
 
 class SpreadBatch:
-    """A step whose context lies on several ranks. `context_parallel` runs its layer."""
+    """A step whose context is stored on several ranks. `context_parallel` runs its layer."""

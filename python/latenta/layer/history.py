@@ -90,8 +90,13 @@ def is_replayed(cache: LatentCache) -> bool:
     return cache.latent.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+def is_tracked(cache: object) -> bool:
+    """Whether a step on `cache` has a `Progress`. One of another type is refused later."""
+    return isinstance(cache, LatentCache) and not is_replayed(cache)
+
+
 class Progress:
-    """Of one cache. As a context, it stands around a layer's step on the batch of `origin`."""
+    """One cache's progress. As a context, it encloses a layer's step on the batch of `origin`."""
 
     def __init__(
         self, op: str, cache: LatentCache, origin: Origin, *, any_order: bool = False
@@ -130,7 +135,8 @@ class Progress:
                     own.append((number, tokens))
             if number > (last := known["last"]):
                 skipped = [x for x in takewhile(last.__lt__, reversed(begun)) if x < number]
-                known["missed"] = [*known["missed"], *skipped, number][-_REMEMBERED:]
+                again = [] if number in known["missed"] else [number]
+                known["missed"] = [*known["missed"], *skipped, *again][-_REMEMBERED:]
                 known["last"] = number
 
     def __enter__(self) -> None:

@@ -58,7 +58,7 @@ class Pages(ABC, Generic[Step]):
         return -(-tokens // self.page_size)
 
     def extend(self, new_tokens: Mapping[Any, int]) -> Step:
-        """Makes room for each sequence's new tokens, and returns their batch, in that order."""
+        """Reserves pages for each sequence's new tokens, and returns their batch, in that order."""
         op = "PageAllocator.extend"
         check_new_tokens(op, new_tokens)
         lengths = {key: self.length(key) + count for key, count in new_tokens.items()}
@@ -120,7 +120,7 @@ class PageAllocator(Pages[Batch]):
     """
 
     def extend(self, new_tokens: Mapping[Any, int]) -> Batch:
-        """Makes room for each sequence's new tokens, and returns their batch, in that order.
+        """Reserves pages for each sequence's new tokens, and returns their batch, in that order.
 
         A layer refuses a batch that follows a step which it began and did not finish, or which
         only other layers ran.
@@ -128,7 +128,7 @@ class PageAllocator(Pages[Batch]):
         batch = super().extend(new_tokens)
         pairs = zip(new_tokens, batch.lengths, batch.new_tokens, strict=True)
         origin = self._history.add({key: range(end - new, end) for key, end, new in pairs})
-        object.__setattr__(batch, "_origin", origin)
+        object.__setattr__(batch, "origin", origin)
         return batch
 
     def _batch(self, table: Tensor, lengths: list[int], new: list[int]) -> Batch:

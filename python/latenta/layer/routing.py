@@ -51,8 +51,9 @@ def longest(batch: Batch) -> int:
 def routes_for(batch: Batch, widths: Widths) -> list[Route]:
     if batch.decode_only:
         whole = (batch.cu_seqlens_q, batch.seq_lens, batch.block_table)
+        tokens = slice(0, len(batch.slots))
         sparse = widths.top_k is not None and longest(batch) > widths.top_k
-        return [Route(Path.SPARSE if sparse else Path.ABSORBED, [], slice(None), *whole)]
+        return [Route(Path.SPARSE if sparse else Path.ABSORBED, [], tokens, *whole)]
     plan = extension.plan(widths[:3], widths.top_k, batch.lengths, batch.new_tokens, batch.causal)
     return [
         Route(

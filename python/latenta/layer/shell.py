@@ -1,4 +1,4 @@
-"""What both layers do with their weights: follow, prepare, convert and store them."""
+"""What both layers do around a step: autocast, gradients, and keeping their weights current."""
 
 from __future__ import annotations
 
@@ -8,17 +8,61 @@ from typing import Any, Generic
 import torch
 from torch import Tensor
 
+from latenta._core.arguments import require, shape_of
+from latenta._core.autocast import under_autocast
+from latenta._core.gradients import fail_in_backward
+from latenta.cache.paged import LatentCache
+from latenta.layer.options import Options
 from latenta.weights.prepared import PreparedWeights, Weights
+
+
+def check_hidden(op: str, hidden: Tensor, tokens: int | None, width: int) -> None:
+    if type(hidden) is not Tensor or tokens is None or hidden.shape != (tokens, width):
+        shape_of(op, "hidden", hidden, "T, width", tokens, width)
 
 
 class Shell(torch.nn.Module, Generic[Weights]):
     """Its weights are views of tensors that another owner saves, and not parameters."""
 
+    _op: str  # The layer's name in errors
+    _step: Callable[..., Tensor]  # It takes the current weights, and the arguments of `forward`.
     weights: Weights
     prepared: PreparedWeights[Weights] | None = None
 
+    def __init__(self, kind: type, weights: Weights, options: Options, prepare: bool) -> None:
+        super().__init__()
+        require(self._op, kind, weights=weights)
+        require(self._op, bool, **options.switches, prepare=prepare)
+        self.weights, self.options = weights, options
+        if prepare:
+            self._prepare()
+
+    def _run(self, hidden: Tensor, cache: Any, step: tuple[Any, ...]) -> Tensor:
+        """Under autocast, the step computes in the dtype of `cache`. It checks the types itself."""
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                out = self._run(hidden, cache, step)
+            return fail_in_backward(out, [hidden])
+        weights = self.weights
+        if weights.source is not None or self._keeps_copies():
+            weights = self._current_weights()
+        if isinstance(hidden, Tensor) and under_autocast(hidden) and isinstance(cache, LatentCache):
+            return self._step(weights, hidden.to(cache.dtype), *step).to(hidden.dtype)
+        return self._step(weights, hidden, *step)
+
+    def release_weights(self) -> None:
+        """Keeps only the prepared copy, so that the matrices it was made from can be freed."""
+        if self.prepared is None:
+            raise ValueError(f"{self._op}: release_weights needs a layer with prepare=True")
+        self._current_weights()
+        self.weights = self.prepared.release()
+
+    def extra_repr(self) -> str:
+        cost = "" if self.prepared is None else f", prepared={self.prepared.nbytes / 2**20:.1f} MiB"
+        return f"{self.weights!r}{cost}"
+
     def _current_weights(self) -> Weights:
-        """Those that a step reads: what the module holds now, or a prepared copy of that."""
+        """Returns what the module holds now, or a prepared copy of that."""
         weights = self.weights
         if weights.source is not None:
             weights = weights.source.current(weights, self._keeps_copies())
@@ -29,7 +73,7 @@ class Shell(torch.nn.Module, Generic[Weights]):
         return weights if self.prepared is None else self.prepared.follow(weights)
 
     def _keeps_copies(self) -> bool:
-        return self.prepared is not None
+        return self.prepared is not None or self.options.fp8_heads is not None
 
     def _prepare(self, is_released: bool = False) -> None:
         self.prepared = PreparedWeights(self.weights)

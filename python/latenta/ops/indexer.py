@@ -15,7 +15,7 @@ from latenta.weights.projections import as_input
 def rotated(
     rows: Tensor, cos_sin: Tensor | None, positions: Tensor, pairing: Pairing, last: bool = False
 ) -> Tensor:
-    """Turns the first or the `last` channels of `rows` [T, heads, width] in place."""
+    """Rotates the first or the `last` channels of `rows` [T, heads, width] in place."""
     if cos_sin is None or pairing == "none":
         return rows
     part = rows.narrow(2, rows.shape[2] - cos_sin.shape[1] if last else 0, cos_sin.shape[1])
@@ -40,13 +40,18 @@ def _check(op: str, weights: IndexerWeights, hidden: Tensor, cos_sin: Tensor | N
         )
 
 
+def unrotated_keys(weights: IndexerWeights, hidden: Tensor) -> Tensor:
+    """Returns the normalised keys [T, W] in float32."""
+    return _normed(project(hidden, weights.k, out_dtype=torch.float32), weights.k_norm)
+
+
 def indexer_keys(
     weights: IndexerWeights, hidden: Tensor, cos_sin: Tensor | None, positions: Tensor
 ) -> Tensor:
     op = "IndexerWeights.keys"
     _check(op, weights, hidden, cos_sin)
     with Renamed(op, {"x": "hidden", "projection": "k"}):
-        k = _normed(project(hidden, weights.k, out_dtype=torch.float32), weights.k_norm)
+        k = unrotated_keys(weights, hidden)
     k = rotated(k[:, None], cos_sin, positions, weights.pairing, weights.turns_last)
     return k[:, 0].to(hidden.dtype)
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from latenta._core.arguments import allow, require, result
+from latenta._core.errors import UnsupportedError
 from latenta._core.types import Queries
 from latenta.backends.dispatch import register
 from latenta.cache.paged import LatentCache, buffers_of
@@ -52,7 +53,9 @@ def mla_preprocess(
     op = "mla_preprocess"
     require(op, Tensor, hidden=hidden, slots=slots)
     require(op, MLAWeights, weights=weights)
-    weights.refuse(op, indexer=False, settings=UNFUSED)
+    for name in UNFUSED:
+        if getattr(weights, name):
+            raise UnsupportedError(f"{op}: weights.{name} is not supported; MLAAttention takes it")
     require(op, LatentCache, cache=cache)
     require(op, bool, absorb=absorb, per_channel=per_channel, ascend_rounding=ascend_rounding)
     allow(op, Tensor, q_factors=q_factors)

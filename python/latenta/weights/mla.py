@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -23,7 +23,6 @@ from latenta._core.arguments import (
     require_one_device,
     require_size,
 )
-from latenta._core.errors import UnsupportedError
 from latenta._core.staleness import refresh
 from latenta._core.types import Pairing
 from latenta.weights import quantization
@@ -42,9 +41,8 @@ from latenta.weights.projections import (
 _PROJECTIONS = ("q_up", "q_down", "kv_down", "kv_up", "out", "gate")
 FORMS = ("fp8", "int8", "int8_static")
 _PARTS = (*_PROJECTIONS, "q_norm", "kv_norm", "rope_norm")
-# The settings that change what `mla_preprocess` computes, and then all that V3.2's layer lacks.
+# These settings change what `mla_preprocess` would have to compute.
 UNFUSED = ("gated_queries", "rope_norm", "shares_latents", "head_scaling")
-VARIATIONS = (*UNFUSED, "gate", "sink", "window")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -72,7 +70,7 @@ class MLAWeights:
     gated_queries: bool = False
     sink: Tensor | None = None  # [H], float32, as in `mla_decode`
     window: int | None = None  # Likewise; not in a sparse layer
-    rope_norm: RMSNorm | None = None  # [R], of the rope key before it turns
+    rope_norm: RMSNorm | None = None  # [R], of the rope key before it is rotated
     head_scaling: HeadScaling | None = None  # [H]
     # An earlier layer writes the cache. `kv_down`, of shape [C + R, 0], and `kv_norm` give widths.
     shares_latents: bool = False
@@ -145,18 +143,6 @@ class MLAWeights:
             check_vectors(
                 op, "head_scaling", self.head_scaling, HeadScaling, heads, self.q_up.weight
             )
-
-    def refuse(self, op: str, *, indexer: bool, settings: Sequence[str]) -> None:
-        """For a step that lacks these settings, and with `indexer` those of an indexer."""
-        found = {name: getattr(self, name) for name in settings}
-        if indexer and self.indexer is not None:
-            found |= {f"indexer.{x}": getattr(self.indexer, x) for x in ("head_scaling", "pooling")}
-        for name, value in found.items():
-            if value is not None and value is not False:
-                raise UnsupportedError(
-                    f"{op}: weights.{name} is not supported here; MLAAttention takes it, "
-                    "in a Batch on one rank"
-                )
 
     def _check_indexer(self, indexer: IndexerWeights) -> None:
         op = "MLAWeights"

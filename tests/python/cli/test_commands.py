@@ -36,7 +36,8 @@ def test_doctor_checks_every_operator(backend, capsys, kernels):
     out = capsys.readouterr().out
     assert f"Chosen: {backend} " in out
     assert ("have not yet run on hardware" in out) == bool(latenta.cuda_architectures())
-    layers = {x for x in NATIVE if x in ("mla_layer", "mla_attend") or x.startswith("compressed_")}
+    layers = {"mla_layer", "mla_prepare", "mla_rotate_and_cache", "mla_attend"}
+    layers |= {x for x in NATIVE if x.startswith("compressed_")}
     assert set(kernels) == set(NATIVE) - layers  # Those launch the others.
 
 
@@ -46,6 +47,9 @@ def test_doctor_catches_a_wrong_kernel(op, capsys, monkeypatch):
 
     def wrong(resources, call):
         native(resources, call)
+        if op in ("mla_prepare", "mla_rotate_and_cache"):
+            call["queries"].q.add_(1)
+            return
         name = {"read_cache": "latent", "mrope": "q", "mla_preprocess": "q"}.get(op, "out")
         (call["cache"].latent.view(torch.uint8) if op == "write_cache" else call[name]).add_(1)
 

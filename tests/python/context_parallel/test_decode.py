@@ -78,6 +78,31 @@ def test_any_interleave_queries_and_split_of_heads(ranks):
     assert on_ranks(ranks, decodes_as_one_rank_does) == [True] * ranks
 
 
+def decodes_with_a_sink_and_a_window():
+    random, shard = Random(torch.float32), own_shard(3)
+    sequences = [random.normal(n, LATENT + ROPE) for n in (0, 2, 70, 9)]
+    steps = [(None, True), ([0, 2, 5, 1], True), ([1, 2, 5, 1], False)]
+    for (counts, causal), window, split_heads in product(steps, [1, 8, 2**40], [False, True]):
+        q = [random.normal(sum(counts or [4]), 4, width) for width in (LATENT, ROPE)]
+        given = {"scale": 0.4, "causal": causal, "cu_seqlens_q": counts and offsets(counts)}
+        sink, given["window"] = random.normal(4, mean=4), window
+        exact = reference.mla_decode(*q, *paged(sequences, 4, LATENT), sink=sink, **given)
+        heads = slice(2 * shard.rank, 2 * shard.rank + 2) if split_heads else slice(None)
+        given |= {"group": None, "interleave": 3, "split_heads": split_heads, "sink": sink[heads]}
+        state = context_parallel.decode(
+            *(x[:, heads] for x in q), *spread(sequences, shard), **given
+        )
+        assert_state_accurate(state, AttentionState(*(x[:, heads] for x in exact)))
+    given["window"] = 5 + shard.rank
+    with pytest.raises(ValueError, match="window must be the same on all ranks"):
+        context_parallel.decode(*(x[:, heads] for x in q), *spread(sequences, shard), **given)
+    return True
+
+
+def test_a_sink_counts_once_and_a_window_follows_global_positions():
+    assert on_ranks(2, decodes_with_a_sink_and_a_window) == [True] * 2
+
+
 def ramp():
     keys = torch.arange(7.0)[:, None].expand(7, LATENT + ROPE)
     q = torch.zeros(3, 2, LATENT), torch.zeros(3, 2, ROPE)

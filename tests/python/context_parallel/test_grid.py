@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 
 import latenta
-from latenta import LatentCache, MLAAttention, PageAllocator
+from latenta import HeadScaling, KeyPooling, LatentCache, MLAAttention, PageAllocator, RMSNorm
 from latenta.bench.parallel_cases import traffic
 from latenta.context_parallel import Grid, GridAllocator
 from latenta.models.synthetic import LayerShape, Random
+from latenta.weights.projections import Projection
 from latenta.weights.quantization import to_static_int8
 from ranks import on_ranks
 
@@ -51,7 +52,10 @@ def largest_difference(grid, stack, dtype=torch.float32, *, quant=None, **option
         (GridAllocator(grid, 80, 4, decode_tokens=4), grid.share),
     ):
         layers = [MLAAttention(share(each), context_chunk=32, **options) for each in stack]
-        sides.append((pages, layers, [caches_for(x, 80, 4, dtype, **quant) for x in stack]))
+        caches = [caches_for(x, 80, 4, dtype, **quant) for x in stack]
+        for i in (i for i, each in enumerate(stack) if each.shares_latents):
+            caches[i] = caches[i - 1][0], caches[i][1]
+        sides.append((pages, layers, caches))
     largest = 0.0
     for counts in STEPS:
         hidden, outs = random.normal(sum(counts), stack[0].hidden_dim), []
@@ -92,6 +96,49 @@ def dense_and_sparse_layers(prefill_ranks, decode_ranks):
 @pytest.mark.parametrize("grid", GRIDS, ids=lambda x: f"{x[0]}x{x[1]}")
 def test_mixed_batches_over_plain_and_quantised_caches(grid):
     assert all(on_ranks(grid[0] * grid[1], dense_and_sparse_layers, *grid))
+
+
+def variations():
+    """By name, stacks of layers that each have a setting which V3.2's layer lacks."""
+    random = Random(torch.float32)
+    plain = random.weights(SHAPE)
+    sparse = random.sparse(plain, TOP_K, heads=16, width=WIDTH)
+    sink, scaled = random.normal(12, mean=2), {"position_scaling": (0.3, 16)}
+    scaling, index_scaling = (HeadScaling(*random.normal(2, n, mean=1, std=0.3)) for n in (12, 16))
+    indexer = replace(sparse.indexer, head_scaling=index_scaling)
+    shared = {"shares_latents": True, "kv_down": Projection(torch.empty(72, 0))}
+    return {
+        "gate": [replace(plain, gate=random.matrix(rows, 48)) for rows in (12, 144)],
+        "gated_queries": [replace(plain, gated_queries=True, q_up=random.matrix(12 * 36, 80))],
+        "sink": [replace(x, sink=sink) for x in (plain, sparse)],
+        "window": [
+            replace(plain, window=1),
+            replace(plain, window=7, sink=sink),
+            replace(plain, window=40),
+        ],
+        "rope_norm": [replace(plain, rope_norm=RMSNorm(random.normal(8)))],
+        "head_scaling": [replace(sparse, head_scaling=scaling, indexer=indexer, **scaled)],
+        "shares_latents": [plain, replace(plain, **shared), replace(sparse, **shared)],
+    }
+
+
+def varied_layers():
+    grid, stacks = Grid(2, 2, interleave=3), variations()
+    sparse = stacks["sink"][1]
+    pooling = KeyPooling(sparse.indexer.k, torch.zeros(5, WIDTH))
+    with pytest.raises(latenta.UnsupportedError, match=r"weights\.indexer\.pooling"):
+        grid.share(replace(sparse, indexer=replace(sparse.indexer, pooling=pooling)))
+    return {name: largest_difference(grid, stack) for name, stack in stacks.items()}
+
+
+@pytest.fixture(scope="module")
+def differences():
+    return on_ranks(4, varied_layers)
+
+
+@pytest.mark.parametrize("name", variations())
+def test_each_setting_gives_what_it_does_on_one_rank(name, differences):
+    assert max(rank[name] for rank in differences) < 2e-5
 
 
 def quantised_weights():

@@ -8,12 +8,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import latenta
-from latenta import MLAAttention, PageAllocator, Queries
+from latenta import MLAAttention, PageAllocator
+from latenta._core.types import Projected
 from latenta.backends.choice import chosen
 from latenta.backends.flattening import Flat, unflatten
-from latenta.layer.heads import HeadWeights
+from latenta.layer import stages
+from latenta.layer.indexer import Keys
 from latenta.layer.options import Options
-from latenta.layer.stages import attend
 from latenta.models.synthetic import LayerShape, Random
 from support import assert_same_bits
 
@@ -102,16 +103,67 @@ def test_one_compiled_layer_takes_caches_of_other_page_sizes():
         assert_same_bits([compiled(*inputs)], [layer(*inputs)])
 
 
-def test_the_attend_stage_alone_passes_opcheck_and_gives_the_layers_values():
-    layer, (hidden, table, cache, batch, _) = started("dense", "mixed")
-    weights, expected = layer.weights, layer(hidden, table, cache, batch)
-    inputs = hidden, weights, table, batch.positions, cache, batch.slots
-    queries = Queries(*latenta.mla_preprocess(*inputs, absorb=False)[:2], None)
-    heads = HeadWeights(weights.kv_up, 3, 128, 16, 12, weights.scale, None)
+@pytest.mark.parametrize("kind", ["dense", "sparse"])
+def test_the_stages_alone_pass_opcheck_and_give_the_layers_bits(kind):
+    layer, (hidden, table, cache, batch, keys) = started(kind, "mixed")
+    weights, own = layer.weights, keys and Keys(apart(keys), batch.block_table, batch.slots)
+    step = apart(cache), batch, own
     with Recorder() as recorder:
-        values = attend(heads, queries, apart(cache), batch, Options())
-    assert set(torch.library.opcheck(*recorder.calls[0]).values()) == {"SUCCESS"}
-    assert_same_bits([latenta.project(values.flatten(1), weights.out)], [expected])
+        queries = stages.prepare(weights, hidden, table, *step)
+        stages.rotate_and_cache(weights, Projected(*queries[:2]), table, *step)
+        values = stages.attend(weights, queries, *step, Options())
+    assert len(recorder.calls) == 3
+    expected = layer(hidden, table, cache, batch, keys)
+    assert_same_bits([stages.project_out(weights.out, values)], [expected])
+    for call in recorder.calls:
+        assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
+
+
+def projections_of(weights, hidden):
+    """Returns what an engine's own modules would give."""
+
+    def normed(x, norm):
+        return torch.rms_norm(x, norm.weight.shape, norm.weight, norm.eps) + norm.bias
+
+    inner = normed(latenta.project(hidden, weights.q_down), weights.q_norm)
+    q = latenta.project(inner, weights.q_up).unflatten(1, (3, -1)).split([16, 8], 2)
+    latent, rope = latenta.project(hidden, weights.kv_down).split([128, 8], 1)
+    places = torch.arange(len(hidden), device=hidden.device)
+    index_q, _ = weights.indexer.queries(hidden, inner, None, places)
+    index_k = weights.indexer.keys(hidden, None, places)
+    return Projected(*q, normed(latent, weights.kv_norm), rope, index_q, index_k)
+
+
+@pytest.mark.parametrize("forced", [None, "pytorch"])
+def test_projections_and_then_rotate_and_cache_are_the_prepare_stage(forced):
+    layer, (hidden, table, cache, batch, keys) = started("sparse", "mixed")
+    weights, batch = layer.weights, replace(batch, query_scale=1 + batch.positions / 50)
+    steps = [(apart(cache), batch, Keys(apart(keys), batch.block_table, batch.slots)) for _ in "ab"]
+    expected, projected = (
+        stages.prepare(weights, hidden, table, *steps[0]),
+        projections_of(weights, hidden),
+    )
+    before = deepcopy(projected)
+    with chosen(forced):
+        got = stages.rotate_and_cache(weights, projected, table, *steps[1])
+    results = [
+        (x.q, x.q_rope, x.index_q, own.latent, own.rope, index.cache.latent)
+        for x, (own, _, index) in zip((expected, got), steps, strict=True)
+    ]
+    torch.testing.assert_close(*results, atol=2e-5, rtol=0)
+    assert_same_bits(projected[:6], before[:6])
+
+
+@pytest.mark.parametrize("name", Projected._fields)
+def test_rotate_and_cache_names_a_bad_projection_before_any_write(name):
+    layer, (hidden, table, cache, batch, keys) = started("sparse", "mixed")
+    projected = projections_of(layer.weights, hidden)
+    bad = hidden if name == "index_gates" else getattr(projected, name)[1:]
+    before = [x.latent.clone() for x in (cache, keys)]
+    step = cache, batch, Keys(keys, batch.block_table, batch.slots)
+    with pytest.raises(ValueError, match=rf"\b{name} must"):
+        stages.rotate_and_cache(layer.weights, projected._replace(**{name: bad}), table, *step)
+    assert_same_bits([cache.latent, keys.latent], before)
 
 
 @pytest.mark.parametrize("option", Options().switches)

@@ -9,7 +9,7 @@ import latenta
 from latenta import Batch, LatentCache, MLAAttention, PageAllocator, Projection, reference
 from latenta.backends.interface import watching
 from latenta.bench.measure import peak_memory
-from latenta.layer import indexer, paths
+from latenta.layer import heads, indexer
 from latenta.models.synthetic import LayerShape, Random
 from support import INF, assert_same_bits
 
@@ -58,7 +58,7 @@ def test_a_mixed_batch_through_a_layer_and_one_that_shares_its_indices(
     backend, pairing, monkeypatch
 ):
     monkeypatch.setattr(indexer, "CHUNK_SCORES", 1500)
-    monkeypatch.setattr(paths, "SPARSE_CHUNK", 32)
+    monkeypatch.setattr(heads, "SPARSE_CHUNK", 32)
     random, steps = Random(torch.float32), [(70, 0, 23, 30, 5), (1, 20, 3, 45, 1), (1, 1, 0, 1, 1)]
     first = sparse_weights(random)
     first = replace(first, indexer=replace(first.indexer, pairing=pairing))

@@ -139,16 +139,8 @@ def _forward(attention: Any, options: Options, arguments: dict[str, Any]) -> Ten
         if weights.rate:
             table = opened.streams["compressor"].state_table()
             batch = replace(batch, state_table=table, entry_positions=entry_positions, chosen={})
-        switches = options.round_probabilities, options.batch_invariant
-        out = _run(
-            hidden.flatten(0, 1).contiguous(),
-            weights,
-            cos_sin,
-            opened.caches(),
-            batch,
-            columns,
-            switches,
-        )
+        tokens = hidden.flatten(0, 1).contiguous()
+        out = _run(tokens, weights, cos_sin, opened.caches(), batch, columns, options)
         if past is not None:
             opened.commit()
     return out.view(*hidden.shape[:2], -1).to(arguments["hidden_states"].dtype)
@@ -217,12 +209,12 @@ def _run(
     caches: CompressedCaches,
     batch: CompressedBatch,
     columns: Columns,
-    switches: tuple[bool, bool],
+    options: Options,
 ) -> Tensor:
     if (real := columns.tokens) is None:
-        return stages.run_layer(hidden, weights, cos_sin, caches, batch, switches)
+        return stages.run_layer(weights, hidden, cos_sin, caches, batch, options=options)
     out = torch.zeros_like(hidden)
-    out[real] = stages.run_layer(hidden[real], weights, cos_sin, caches, batch, switches)
+    out[real] = stages.run_layer(weights, hidden[real], cos_sin, caches, batch, options=options)
     # As in the stock model, padding sees the real tokens in its window, and no entry.
     sizes = columns.sizes.flatten().index_fill(0, real, 0)
     if len(tokens := sizes.nonzero()[:, 0]):

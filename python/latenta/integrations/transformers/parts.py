@@ -45,7 +45,7 @@ def parts_of(op: str, attention: Any) -> Parts:
 
 
 def _with_lora(module: Any) -> Tensor | None:
-    """The weight that peft's plain LoRA stands for. Absorption needs it, and cannot call it."""
+    """Returns the weight that peft's plain LoRA stands for. Absorption cannot call it."""
     if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
         return None
     base = module.base_layer
@@ -65,7 +65,7 @@ def _with_lora(module: Any) -> Tensor | None:
 
 
 def call(attention: Any, parts: Parts, name: str, x: Tensor) -> Tensor:
-    """What one module gives. A plain 8-bit one is left to latenta: its own kernels need a GPU."""
+    """Calls one module. latenta runs a plain 8-bit one itself, as its kernels need a GPU."""
     weight = parts.tensors.get(f"{name}.weight")
     if weight is None or weight.itemsize > 1:
         result: Tensor = attention.get_submodule(name)(x)
@@ -82,7 +82,7 @@ def projected(
     positions: Tensor | None,
     dtype: torch.dtype,
 ) -> dict[str, Tensor]:
-    """All that the layer and its indexer would compute before they rotate, as [T, width].
+    """Returns the members of `Projected`, and any `gates` and `index_weights`.
 
     Under a head scaling, which follows the rotation, the queries are finished.
     """
@@ -104,26 +104,28 @@ def projected(
     if features.gated_queries is not None:
         q, results["gates"] = q.view(by_head).tensor_split([-attention.v_head_dim], -1)
     if features.gate is not None:
-        results["gates"] = run(hidden, features.gate)
+        results["gates"] = run(hidden, features.gate).reshape(by_head)
     if features.head_scaling is not None:
         scaling, q = attention.get_submodule(features.head_scaling), q.view(by_head).clone()
         if attention.qk_rope_head_dim:
             rows = torch.arange(len(cos_sin), device=q.device)
             rotated(q.flatten(0, 1), cos_sin, rows, traits.pairing, last=True)
         q = scaling(q.transpose(1, 2), positions, head_dim_first=True).transpose(1, 2)
-    results["q"] = q
+    nope = attention.qk_nope_head_dim
+    results["q"], results["q_rope"] = q.reshape(by_head).tensor_split([nope], -1)
     if traits.shared_widths is None:
         widths = [attention.kv_lora_rank, attention.qk_rope_head_dim]
         latent, k_rope = run(hidden, "kv_a_proj_with_mqa").split(widths, -1)
         results["latent"] = run(latent, "kv_a_layernorm") * traits.latent_scale
-        results["k_rope"] = run(k_rope[:, None], features.rope_norm)[:, 0]
+        results["rope"] = run(k_rope[:, None], features.rope_norm)[:, 0]
     wide = {}
     if traits.indexer_pairing is not None:
         indexer, norm = attention.indexer, features.index_input_norm
         q = run(inner if norm is None else run(hidden, f"indexer.{norm}"), "indexer.wq_b")
+        q = q.unflatten(2, (indexer.n_heads, -1))
         if features.head_scaling is not None:
             scaling = indexer.get_submodule(features.head_scaling)
-            q = scaling(q.unflatten(2, (indexer.n_heads, -1)), positions, head_dim_first=False)
+            q = scaling(q, positions, head_dim_first=False)
         k = run(hidden, "indexer.wk")
         results |= {"index_q": q, "index_k": run(_like(k, indexer.k_norm), "indexer.k_norm")}
         for name in pooling_names_of(traits)[:1]:
@@ -131,11 +133,12 @@ def projected(
         weights = run(_like(hidden, indexer.weights_proj), "indexer.weights_proj")
         wide["index_weights"] = weights.float()
     results = {name: x.to(dtype) for name, x in results.items()} | wide
-    return {name: x.flatten(2).flatten(0, 1) for name, x in results.items()}
+    dense = {name: x if x.stride(-1) == 1 else x.contiguous() for name, x in results.items()}
+    return {name: x.flatten(0, 1) for name, x in dense.items()}
 
 
 def inner_scale(attention: Any) -> float:
-    """The part of the softmax scale that the stock model applies before `q_b_proj`."""
+    """Returns the part of the softmax scale that the stock model applies before `q_b_proj`."""
     family = family_of_module("latenta", attention)
     names = family.rank_scales if family.scales_inner else None
     return 1.0 if names is None else float(getattr(attention, names[0]))

@@ -12,17 +12,17 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionType
 
 from latenta._core.arguments import VALUE_DTYPES
 from latenta._core.errors import UnsupportedError
-from latenta._core.types import Queries
+from latenta._core.types import LayerQueries
 from latenta.cache.paged import LatentCache
 from latenta.integrations.vllm import rounds_probabilities, whole_layer
 from latenta.integrations.vllm.log import say_once
 from latenta.integrations.vllm.metadata import Builder, KeysBuilder, Metadata
 from latenta.integrations.vllm.releases import adapts_kv_up
-from latenta.layer.heads import HeadWeights
 from latenta.layer.options import Options
 from latenta.layer.stages import attend
 from latenta.ops.attention import mla_decode
 from latenta.ops.cache import write_cache
+from latenta.weights.heads import HeadWeights
 from latenta.weights.projections import Projection
 
 CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8_ds_mla"]
@@ -93,8 +93,8 @@ class Impl(MLACommonImpl):
     @property
     def head_weights(self) -> HeadWeights:
         assert self._kv_up is not None, "vLLM processes the weights before the first step"
-        widths = self.kv_lora_rank, self.qk_nope_head_dim, self.v_head_dim
-        return HeadWeights(Projection(self._kv_up), self.num_heads, *widths, self.scale, self.top_k)
+        kv_up = Projection(self._kv_up)
+        return HeadWeights(kv_up, self.num_heads, self.v_head_dim, self.scale, self.top_k)
 
     def cache_of(self, pages: Tensor) -> LatentCache:
         if self._cache is None or self._cache[0] is not pages:
@@ -162,9 +162,9 @@ class Impl(MLACommonImpl):
         batch = attn_metadata.prefilled
         rows = slice(len(batch.slots))
         q_nope, q_rope = q[rows].split([self.qk_nope_head_dim, self.qk_rope_head_dim], 2)
-        queries, cache = Queries(q_nope, q_rope, None), self.cache_of(kv_c_and_k_pe_cache)
+        queries, cache = LayerQueries(q_nope, q_rope), self.cache_of(kv_c_and_k_pe_cache)
         options = Options(round_probabilities=rounds_probabilities(output.is_cpu))
-        output[rows] = attend(self.head_weights, queries, cache, batch, options).flatten(1)
+        output[rows] = attend(self.head_weights, queries, cache, batch, None, options).flatten(1)
         output[rows.stop :] = 0
 
 

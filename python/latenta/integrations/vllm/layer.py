@@ -28,19 +28,21 @@ from latenta.integrations.vllm.log import say_once
 from latenta.integrations.vllm.metadata import Metadata
 from latenta.integrations.vllm.modules import (
     Fused,
-    IndexerModules,
     Unfused,
     is_plain_rotation,
+    pairing_of,
+    run_indexer,
     why_not_fused,
 )
 from latenta.integrations.vllm.prefill import PrefillBackend
 from latenta.layer.batch import Batch
-from latenta.layer.indexer import Indexer, Keys
+from latenta.layer.indexer import Keys
 from latenta.layer.options import CONTEXT_CHUNK, Options
-from latenta.layer.stages import attend, selection_for
+from latenta.layer.stages import attend, earlier_selection
 from latenta.ops.bmm import bmm_transpose
+from latenta.weights.heads import IndexerSettings
 
-INDEXER_WIDTH = 128  # vLLM leaves room for one scale a key only at this width.
+INDEXER_WIDTH = 128  # vLLM has space for one scale a key only at this width.
 
 
 class DecodeAttention(MLAAttention):
@@ -88,24 +90,25 @@ class WholeAttention(MLAAttention):
             selections=get_forward_context().additional_kwargs.setdefault(pages, {}),
         )
         heads, cache = self.impl.head_weights, self.impl.cache_of(kv_cache)
-        if self.indexer is None:
-            selection_for(batch, heads.top_k, chooses=False)  # Raises before the cache is written
-        absorb = self.prepare.absorbs and batch.decode_only
-        queries = self.prepare(hidden[rows], cache, batch, heads, absorb)
-        indexer = None if self.indexer is None else self._indexer(hidden[rows], batch)
+        if self.indexer is None and heads.top_k is not None:
+            earlier_selection(batch, heads.top_k)  # It raises before the cache is written.
+        (queries, q_inner), keys = self.prepare(hidden[rows], cache, batch, heads), None
+        if self.indexer is not None:
+            layer, keys = self.prepare.layer, self._keys(hidden.dtype, batch)
+            heads.indexer = IndexerSettings(pairing_of(layer.indexer_rope_emb))
+            index_q, weights = run_indexer(layer, hidden[rows], q_inner, heads, cache, batch, keys)
+            queries = queries._replace(index_q=index_q, index_weights=weights)
         options = Options(round_probabilities=rounds_probabilities(cache.latent.is_cpu))
-        values = attend(heads, queries, cache, batch, options, indexer, absorbed=absorb)
+        values = attend(heads, queries, cache, batch, keys, options)
         output[rows] = values.flatten(1)
         if len(output) > rows.stop:
             output[rows.stop :] = 0
         return output
 
-    def _indexer(self, hidden: Tensor, batch: Batch) -> Indexer:
+    def _keys(self, dtype: torch.dtype, batch: Batch) -> Keys:
         common, _, pages, slots = get_attention_context(self.indexer.k_cache.prefix)
-        cache = LatentCache.from_planar(pages, dtype=hidden.dtype)
-        keys = Keys(cache, common.block_table_tensor[: len(batch.seq_lens)], slots[: len(hidden)])
-        modules = IndexerModules(self.indexer, self.prepare.layer.indexer_rope_emb, hidden)
-        return Indexer(modules, hidden, None, batch, keys)
+        places = common.block_table_tensor[: len(batch.seq_lens)], slots[: len(batch.slots)]
+        return Keys(LatentCache.from_planar(pages, dtype=dtype), *places)
 
 
 def _attention(*args: Any, use_sparse: bool, **kwargs: Any) -> Any:

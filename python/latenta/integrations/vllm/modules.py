@@ -1,5 +1,6 @@
 """The steps before attention, from the modules of a vLLM layer: fused where their weights allow."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -7,13 +8,13 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers import layernorm, rotary_embedding
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
-from latenta._core.types import Pairing, Queries
+from latenta._core.types import LayerQueries, Pairing, Projected
 from latenta.cache.paged import LatentCache
 from latenta.layer.batch import Batch
-from latenta.layer.heads import HeadWeights
-from latenta.ops.cache import write_cache
+from latenta.layer.indexer import Keys
+from latenta.layer.stages import must_choose, rotate_and_cache
 from latenta.ops.preprocess import mla_preprocess
-from latenta.ops.rope import mrope
+from latenta.weights.heads import HeadWeights
 from latenta.weights.mla import MLAWeights
 from latenta.weights.parts import RMSNorm
 from latenta.weights.projections import Projection
@@ -29,10 +30,8 @@ def is_plain_rotation(rope: Any) -> bool:
     return type(rope).forward_native in _PLAIN_ROTATIONS and rope.rotary_dim == rope.head_size
 
 
-def _rotate(rope: Any, positions: Tensor, q: Tensor, k: Tensor | None = None) -> Tensor:
-    pairing: Any = "halves" if rope.is_neox_style else "adjacent"
-    mrope(q, k, positions, rope.cos_sin_cache, pairing=pairing)
-    return q
+def pairing_of(rope: Any) -> Pairing:
+    return "none" if rope is None else "halves" if rope.is_neox_style else "adjacent"
 
 
 def _projections(layer: Any) -> tuple[Any, Any]:
@@ -55,54 +54,48 @@ def why_not_fused(layer: Any) -> str | None:
 
 
 class Unfused:
-    absorbs = False
-
     def __init__(self, layer: Any) -> None:
         self.layer = layer
 
     def __call__(
-        self, hidden: Tensor, cache: LatentCache, batch: Batch, heads: HeadWeights, absorb: bool
-    ) -> Queries:
-        layer = self.layer
+        self, hidden: Tensor, cache: LatentCache, batch: Batch, heads: HeadWeights
+    ) -> tuple[LayerQueries, Tensor | None]:
+        """Caches the new keys, and returns the queries and q_inner."""
+        layer, rope = self.layer, self.layer.rotary_emb
         down, up = _projections(layer)
         widths = [layer.q_lora_rank or 0, layer.kv_lora_rank, layer.qk_rope_head_dim]
         q_inner, latent, k_rope = down(hidden)[0].split(widths, 1)
         q_inner = None if layer.q_lora_rank is None else layer.q_a_layernorm(q_inner)
         q = up(hidden if q_inner is None else q_inner)[0].unflatten(1, (heads.heads, -1))
         q, q_rope = q.split([heads.nope_dim, layer.qk_rope_head_dim], 2)
-        rope, k_rope = layer.rotary_emb, k_rope[:, None]
-        if rope is not None and is_plain_rotation(rope):
-            _rotate(rope, batch.positions, q_rope, k_rope)
-        elif rope is not None:
-            q_rope, k_rope = rope(batch.positions, q_rope, k_rope)
-        if batch.query_scale is not None:
-            q, q_rope = (x.mul_(batch.query_scale[:, None, None]) for x in (q, q_rope))
-        write_cache(layer.kv_a_layernorm(latent), k_rope.flatten(1), cache, batch.slots)
-        return Queries(q, q_rope, q_inner)
+        if rope is not None and not is_plain_rotation(rope):
+            (q_rope, k_rope), rope = rope(batch.positions, q_rope, k_rope[:, None]), None
+        projected = Projected(q, q_rope, layer.kv_a_layernorm(latent), k_rope.flatten(1))
+        step = None if rope is None else rope.cos_sin_cache, cache, batch
+        return rotate_and_cache(replace(heads, pairing=pairing_of(rope)), projected, *step), q_inner
 
 
 class Fused:
-    absorbs = True
-
     def __init__(self, layer: Any) -> None:
         self.layer = layer
         for projection in _projections(layer):
             projection._cpu_skip_gemm_dispatch = True  # Or vLLM packs the weight, and drops it.
 
     def __call__(
-        self, hidden: Tensor, cache: LatentCache, batch: Batch, heads: HeadWeights, absorb: bool
-    ) -> Queries:
+        self, hidden: Tensor, cache: LatentCache, batch: Batch, heads: HeadWeights
+    ) -> tuple[LayerQueries, Tensor | None]:
         rope = self.layer.rotary_emb
-        return mla_preprocess(
+        q, q_rope, q_inner = mla_preprocess(
             hidden,
             self._read_weights(heads),
             None if rope is None else rope.cos_sin_cache,
             batch.positions,
             cache,
             batch.slots,
-            absorb=absorb,
+            absorb=batch.decode_only,
             query_scale=batch.query_scale,
         )
+        return LayerQueries(q, q_rope, batch.decode_only), q_inner
 
     def _read_weights(self, heads: HeadWeights) -> MLAWeights:
         """vLLM may move weights between steps, to load them again or to offload them."""
@@ -118,9 +111,6 @@ class Fused:
         def norm(module: Any) -> RMSNorm:
             return RMSNorm(module.weight.detach(), None, module.variance_epsilon)
 
-        pairing: Pairing = "none"
-        if layer.rotary_emb is not None:
-            pairing = "halves" if layer.rotary_emb.is_neox_style else "adjacent"
         return MLAWeights(
             heads=heads.heads,
             scale=heads.scale,
@@ -132,25 +122,25 @@ class Fused:
             kv_up=heads.kv_up,
             # That projection stays vLLM's, which also sums it over ranks.
             out=Projection(up.weight.new_empty(0, heads.heads * heads.value_dim)),
-            pairing=pairing,
+            pairing=pairing_of(layer.rotary_emb),
         )
 
 
-class IndexerModules:
-    """The projections of vLLM's indexer, as `Indexer` calls them."""
-
-    def __init__(self, indexer: Any, rope: Any, hidden: Tensor) -> None:
-        self.indexer, self.rope = indexer, rope
-        both = indexer.wk_weights_proj(hidden)[0]
-        self.unnormed_keys = both[:, : indexer.head_dim]
-        self.head_weights = both[:, indexer.head_dim :]
-
-    def keys(self, hidden: Tensor, cos_sin: Tensor | None, positions: Tensor) -> Tensor:
-        return _rotate(self.rope, positions, self.indexer.k_norm(self.unnormed_keys)[:, None])[:, 0]
-
-    def queries(
-        self, hidden: Tensor, q_inner: Tensor, cos_sin: Tensor | None, positions: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        indexer = self.indexer
+def run_indexer(
+    layer: Any,
+    hidden: Tensor,
+    q_inner: Tensor | None,
+    heads: HeadWeights,
+    cache: LatentCache,
+    batch: Batch,
+    keys: Keys,
+) -> tuple[Tensor | None, Tensor | None]:
+    """Caches the new index keys. Returns the indexer's queries and weights, if it has to choose."""
+    indexer, q, head_weights = layer.indexer, None, None
+    k, weights = indexer.wk_weights_proj(hidden)[0].tensor_split([indexer.head_dim], 1)
+    if must_choose(heads.top_k or 0, batch):
         q = indexer.wq_b(q_inner)[0].unflatten(1, (indexer.n_head, indexer.head_dim))
-        return _rotate(self.rope, positions, q), self.head_weights.float()
+        head_weights = weights.float()
+    projected = Projected(index_q=q, index_k=indexer.k_norm(k))
+    angles = layer.indexer_rope_emb.cos_sin_cache
+    return rotate_and_cache(heads, projected, angles, cache, batch, keys).index_q, head_weights

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from latenta._core.arguments import allow, require, require_choice, require_value_dtype
-from latenta._core.autocast import under_autocast
-from latenta._core.gradients import fail_in_backward
 from latenta.cache.entries import QUANTS
 from latenta.cache.paged import LatentCache, versioned_zeros
 from latenta.cache.parts import FORMATS
@@ -19,6 +17,7 @@ from latenta.layer.compressed.pages import CompressedAllocator
 from latenta.layer.compressed.stages import carried_rows, run_layer
 from latenta.layer.compressed.step import CompressedBatch, CompressedCaches
 from latenta.layer.history import start_progress
+from latenta.layer.options import Options
 from latenta.layer.shell import Shell
 from latenta.weights.compressed import CompressedWeights, CompressorWeights
 from latenta.weights.projections import shape_of
@@ -30,6 +29,8 @@ class CompressedAttention(Shell[CompressedWeights]):
     A batch may mix prefill, chunked prefill and decode. The keywords are those of `MLAAttention`.
     """
 
+    _op = "CompressedAttention"
+
     def __init__(
         self,
         weights: CompressedWeights,
@@ -38,26 +39,17 @@ class CompressedAttention(Shell[CompressedWeights]):
         batch_invariant: bool = False,
         prepare: bool = False,
     ) -> None:
-        super().__init__()
-        op = "CompressedAttention"
-        require(op, CompressedWeights, weights=weights)
-        require(op, bool, round_probabilities=round_probabilities, batch_invariant=batch_invariant)
-        require(op, bool, prepare=prepare)
-        self.weights, self.switches = weights, (round_probabilities, batch_invariant)
-        if prepare:
-            self._prepare()
+        options = Options(round_probabilities=round_probabilities, batch_invariant=batch_invariant)
+        super().__init__(CompressedWeights, weights, options, prepare)
 
     def forward(
         self, hidden: Tensor, cos_sin: Tensor, caches: CompressedCaches, batch: CompressedBatch
     ) -> Tensor:
-        """`cos_sin` [P, R] turns the queries, the window, the entries and the output alike."""
-        given, weights = hidden, self._current_weights()
-        with torch.no_grad():
-            is_usual = isinstance(hidden, Tensor) and isinstance(caches, CompressedCaches)
-            if is_usual and under_autocast(hidden):
-                hidden = hidden.to(caches.window.dtype)
-            out = run_layer(hidden, weights, cos_sin, caches, batch, self.switches).to(given.dtype)
-        return fail_in_backward(out, [given])
+        """`cos_sin` [P, R] rotates the queries, the window, the entries and the output alike."""
+        return self._run(hidden, getattr(caches, "window", None), (cos_sin, caches, batch))
+
+    def _step(self, *step: Any) -> Tensor:
+        return run_layer(*step, options=self.options)
 
     def allocate_caches(
         self,
@@ -127,8 +119,11 @@ class CompressedAttention(Shell[CompressedWeights]):
         start_progress(window, history.identity, history.batches - 1)
         return CompressedCaches(window, entries, keys, *states)
 
-    def extra_repr(self) -> str:
-        return repr(self.weights)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "switches" in state:  # Version 0.2.0 stored its two options so.
+            rounds, invariant = state.pop("switches")
+            state["options"] = Options(round_probabilities=rounds, batch_invariant=invariant)
+        super().__setstate__(state)
 
 
 def _formats_of(width: int) -> list[str]:

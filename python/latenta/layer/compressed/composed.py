@@ -11,12 +11,13 @@ from latenta._core.types import CompressedQueries, HeadNorm
 from latenta.backends.pytorch.compress import Places, cache_entries
 from latenta.cache.paged import LatentCache
 from latenta.cache.segment import Segment
-from latenta.layer.indexer import CHUNK_SCORES
+from latenta.layer.composed import copy_results
+from latenta.layer.indexer import best_keys
 from latenta.ops.cache import write_cache
 from latenta.ops.compress import compress
 from latenta.ops.project import project, project_heads
 from latenta.ops.rope import mrope
-from latenta.ops.sparse import index_scores, sparse_mla, topk_indices
+from latenta.ops.sparse import sparse_mla, topk_indices
 from latenta.reference.rope import normed
 from latenta.weights.compressed import CompressedWeights, CompressorWeights
 from latenta.weights.projections import AnyProjection, as_input, shape_of
@@ -28,7 +29,7 @@ def _projected(x: Tensor, projection: AnyProjection, dtype: torch.dtype) -> Tens
     return project(as_input(x, projection), projection, out_dtype=dtype)
 
 
-def _turned(heads: Tensor, cos_sin: Tensor, positions: Tensor, **options: Any) -> Tensor:
+def _rotated(heads: Tensor, cos_sin: Tensor, positions: Tensor, **options: Any) -> Tensor:
     first = heads.shape[2] - cos_sin.shape[1]
     mrope(heads, None, positions, cos_sin, pairing="adjacent", first_channel=first, **options)
     return heads
@@ -42,7 +43,7 @@ def _project_out(
     dtype: torch.dtype,
 ) -> Tensor:
     rows, width = shape_of(weights.out_down)
-    grouped = _turned(values, cos_sin, positions, inverse=True).view(
+    grouped = _rotated(values, cos_sin, positions, inverse=True).view(
         len(values), weights.groups, width
     )
     inner = project_heads(grouped, weights.out_down, range(rows // weights.groups), False)
@@ -70,7 +71,7 @@ class _Stages:
     def write_caches(self, hidden: Tensor) -> None:
         weights, given, indexer = self.weights, self.given, self.weights.indexer
         kv = _projected(hidden, weights.kv, hidden.dtype)
-        _turned(kv[:, None], self.cos_sin, self.positions, q_norm=weights.kv_norm)
+        _rotated(kv[:, None], self.cos_sin, self.positions, q_norm=weights.kv_norm)
         own = self.places.place[:, None], given["window_table"], self.window.latent
         write_cache(kv, kv[:, :0], self.window, self.places.slots(*own, ring=True)[:, 0])
         if weights.compressor is not None:
@@ -106,17 +107,17 @@ class _Stages:
     def queries(self, hidden: Tensor, rows: slice) -> CompressedQueries:
         weights, x, angles = self.weights, hidden[rows], (self.cos_sin, self.positions[rows])
         inner = _projected(x, weights.q_down, x.dtype)
-        _turned(inner[:, None], self.cos_sin[:, :0], angles[1], q_norm=weights.q_norm)
+        _rotated(inner[:, None], self.cos_sin[:, :0], angles[1], q_norm=weights.q_norm)
         q = _projected(inner, weights.q_up, x.dtype).unflatten(1, (weights.heads, -1))
         norm = None if weights.head_eps is None else HeadNorm(None, weights.head_eps)
-        _turned(q, *angles, q_norm=norm)
+        _rotated(q, *angles, q_norm=norm)
         if weights.indexer is None or not self.must_choose:
             return CompressedQueries(q)
         index_q = _projected(inner, weights.indexer.q, x.dtype).unflatten(
             1, (-1, weights.index_dim)
         )
         head_weights = _projected(x, weights.indexer.head_weights, torch.float32)
-        return CompressedQueries(q, _turned(index_q, *angles), head_weights)
+        return CompressedQueries(q, _rotated(index_q, *angles), head_weights)
 
     def attend(self, queries: CompressedQueries, rows: slice, dtype: torch.dtype) -> Tensor:
         weights, given, q = self.weights, self.given, queries.q
@@ -157,16 +158,13 @@ class _Stages:
             given["entry_table"],
             given["seq_lens"] // self.weights.rate,
         )
-        step = max(CHUNK_SCORES // self.entries, 1)
-        for some in (slice(first, first + step) for first in range(0, len(q), step)):
-            count = len(q[some])
-            offsets = (given["cu_seqlens_q"] - rows.start - some.start).clamp(0, count)
-            scores = q.new_empty(count, self.entries, dtype=torch.float32)
-            options: dict[str, Any] = {"cu_seqlens_q": offsets, "visible": visible[some]}
-            index_scores(q[some], head_weights[some], *pages, causal=False, out=scores, **options)
+
+        def narrow(scores: Tensor, some: slice) -> None:
             if self.weights.candidates is not None:
                 self._narrow(scores, visible[some], given["candidates"][rows][some])
-            topk_indices(scores, visible[some], top_k, out=out[some])
+
+        offsets = given["cu_seqlens_q"] - rows.start
+        best_keys(q, head_weights, pages, offsets, visible, self.entries, out, narrow)
         return out
 
     def _narrow(self, scores: Tensor, visible: Tensor, kept: Tensor) -> None:
@@ -187,9 +185,7 @@ class _Stages:
 def compressed_prepare(hidden: Tensor, queries: CompressedQueries, **call: Any) -> None:
     stages = _Stages(**call, tokens=len(hidden))
     stages.write_caches(hidden)
-    for target, result in zip(queries, stages.queries(hidden, slice(None)), strict=True):
-        if target is not None and result is not None:
-            target.copy_(result)
+    copy_results(queries, stages.queries(hidden, slice(None)))
 
 
 def compressed_attend(queries: CompressedQueries, out: Tensor, **call: Any) -> None:

@@ -12,13 +12,13 @@ import torch
 
 from latenta.cache.rings import is_ring, refusing_repeats, save_or_restore
 from latenta.layer.compressed.step import CompressedBatch, CompressedCaches
-from latenta.layer.history import Progress, is_replayed
+from latenta.layer.history import Progress, is_replayed, is_tracked
 from latenta.weights.compressed import CompressedWeights
 
 
-def _progress(op: str, caches: CompressedCaches, batch: CompressedBatch) -> Progress | None:
-    """None for a batch of the caller's own, or one that the caller has filled with another step."""
-    if is_replayed(caches.window) or batch.origin is None:
+def progress_of(op: str, caches: CompressedCaches, batch: CompressedBatch) -> Progress | None:
+    """Returns None for a batch of the caller's own, or one that it has filled with another step."""
+    if batch.origin is None or not is_tracked(caches.window):
         return None
     lengths, offsets = batch.seq_lens, batch.cu_seqlens_q
     if lengths.is_cpu and offsets.is_cpu:
@@ -29,13 +29,8 @@ def _progress(op: str, caches: CompressedCaches, batch: CompressedBatch) -> Prog
     return Progress(op, caches.window, batch.origin)
 
 
-def begin(op: str, caches: CompressedCaches, batch: CompressedBatch) -> None:
-    if (progress := _progress(op, caches, batch)) is not None:
-        progress.begin()
-
-
-def require_latest(op: str, caches: CompressedCaches, batch: CompressedBatch) -> None:
-    if (progress := _progress(op, caches, batch)) is not None and progress.is_ahead:
+def require_latest(op: str, progress: Progress | None) -> None:
+    if progress is not None and progress.is_ahead:
         raise ValueError(
             f"{op}: batch must not be older than the last that these caches have run, which has "
             "overwritten what it needs"
@@ -59,9 +54,13 @@ def restore_states(caches: CompressedCaches, batch: CompressedBatch) -> None:
 
 @contextmanager
 def in_order(
-    op: str, weights: CompressedWeights, caches: CompressedCaches, batch: CompressedBatch
+    op: str,
+    weights: CompressedWeights,
+    caches: CompressedCaches,
+    batch: CompressedBatch,
+    progress: Progress | None,
 ) -> Iterator[None]:
-    """Around whatever writes a batch's tokens to the caches."""
+    """Encloses whatever writes a batch's tokens to the caches."""
     with ExitStack() as stack:
         if batch.origin is None:
             compressors = weights.compressor, weights.indexer and weights.indexer.compressor
@@ -69,10 +68,10 @@ def in_order(
             for state, each in zip((caches.state, caches.key_state), compressors, strict=True):
                 if each is not None:
                     stack.enter_context(refusing_repeats(op, state, *step, each.overlap))
-        elif (progress := _progress(op, caches, batch)) is not None:
+        elif progress is not None:
             # A batch that starts all of its sequences needs nothing of the caches.
-            if progress.is_ahead and any(tokens.start for tokens, _ in batch.origin.sequences):
-                require_latest(op, caches, batch)
+            if any(tokens.start for tokens, _ in batch.origin.sequences):
+                require_latest(op, progress)
             progress.go_back()
             stack.enter_context(progress)
         restore_states(caches, batch)

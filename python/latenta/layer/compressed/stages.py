@@ -1,7 +1,7 @@
 """A compressed layer's step, and each of its three stages, as one call of an operator."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,8 +12,11 @@ from latenta._core.types import CompressedQueries
 from latenta.backends.dispatch import register
 from latenta.cache.paged import LatentCache, buffers_of
 from latenta.layer.compressed import composed
-from latenta.layer.compressed.order import begin, in_order, require_latest, restore_states
+from latenta.layer.compressed.order import in_order, progress_of, require_latest, restore_states
 from latenta.layer.compressed.step import CompressedBatch, CompressedCaches, Geometry
+from latenta.layer.indexer import Choosing
+from latenta.layer.options import Options
+from latenta.layer.shell import check_hidden
 from latenta.weights.compressed import CompressedWeights, CompressorWeights
 from latenta.weights.projections import shape_of
 
@@ -21,6 +24,8 @@ _layer = register("compressed_layer", composed.compressed_layer)
 _prepare = register("compressed_prepare", composed.compressed_prepare)
 _attend = register("compressed_attend", composed.compressed_attend)
 _project_out = register("compressed_project_out", composed.compressed_project_out)
+
+Result = TypeVar("Result")
 
 _STEP = (
     *("seq_lens", "cu_seqlens_q", "longest", "window_table", "entry_table", "state_table"),
@@ -33,7 +38,7 @@ def must_choose(weights: CompressedWeights, batch: CompressedBatch) -> bool:
 
 
 def carried_rows(compressor: CompressorWeights | None, rate: int) -> int:
-    """Of the state, between steps."""
+    """Returns how many rows of its state a compressor keeps between steps."""
     return 0 if compressor is None else (1 + compressor.overlap) * rate - 1
 
 
@@ -67,7 +72,7 @@ def _fits(weights: CompressedWeights, caches: CompressedCaches, geometry: Geomet
 
 
 def _chosen(op: str, batch: CompressedBatch, key: tuple[Any, ...], tokens: int | None) -> Tensor:
-    """With `tokens`, a new tensor for this layer's choice; without, that of an earlier layer."""
+    """Returns a new tensor for this layer's choice; without `tokens`, an earlier layer's."""
     if tokens is not None:
         batch.chosen[key] = batch.seq_lens.new_empty(tokens, key[-1], dtype=torch.int32)
     if key not in batch.chosen:
@@ -85,7 +90,7 @@ def _step(
     caches: CompressedCaches,
     batch: CompressedBatch,
     tokens: int,
-    switches: tuple[bool, bool] = (False, False),
+    options: Options,
 ) -> dict[str, Any]:
     """Returns the layer and the step, as the operators take them."""
     selection = blocks = None
@@ -98,7 +103,10 @@ def _step(
                 op, batch, ("blocks", weights.rate, size, count), tokens if picks else None
             )
     layer: dict[str, Any] = {"weights": weights, "caches": caches._asdict()}
-    layer["round_probabilities"], layer["batch_invariant"] = switches
+    layer["round_probabilities"], layer["batch_invariant"] = (
+        options.round_probabilities,
+        options.batch_invariant,
+    )
     step = {name: getattr(batch, name) for name in _STEP}
     step["cos_sin"], step["selection"], step["candidates"] = cos_sin, selection, blocks
     return {"layer": layer, "step": step}
@@ -113,61 +121,47 @@ def _choices(call: dict[str, Any]) -> list[Tensor | None]:
     return [call["step"]["selection"], call["step"]["candidates"]]
 
 
-def _begin(
-    op: str,
-    hidden: Tensor,
-    weights: CompressedWeights,
-    cos_sin: Tensor,
-    caches: CompressedCaches,
-    batch: CompressedBatch,
-) -> None:
-    """The allocator counts the batch's tokens, so even a refused step is one that was missed."""
-    _check(op, weights, caches, batch)
-    begin(op, caches, batch)
-    checked_shape(op, "hidden", hidden, "T, X", None, weights.hidden_dim)
-    require(op, Tensor, cos_sin=cos_sin)
-
-
 def _write(
     op: str,
     weights: CompressedWeights,
-    caches: CompressedCaches,
-    batch: CompressedBatch,
-    run: Callable[[], None],
-) -> None:
-    """`run` writes the batch's tokens to the caches."""
-    if torch.compiler.is_compiling():
-        restore_states(caches, batch)
-        return run()
-    chosen = dict(batch.chosen)
-    try:
-        with in_order(op, weights, caches, batch):
-            return run()
-    except BaseException:
-        # A later layer must not take a choice that was never made, nor an earlier one.
-        for key in [key for key, x in batch.chosen.items() if x is not chosen.get(key)]:
-            del batch.chosen[key]
-        raise
-
-
-def run_layer(
     hidden: Tensor,
-    weights: CompressedWeights,
     cos_sin: Tensor,
     caches: CompressedCaches,
     batch: CompressedBatch,
-    switches: tuple[bool, bool],
+    run: Callable[[], Result],
+) -> Result:
+    """Checks the arguments, and calls `run`, which writes the batch's tokens to the caches."""
+    _check(op, weights, caches, batch)
+    # The allocator counts the batch's tokens, so even a refused step is one that was missed.
+    if (progress := progress_of(op, caches, batch)) is not None:
+        progress.begin()
+    check_hidden(op, hidden, None, weights.hidden_dim)
+    require(op, Tensor, cos_sin=cos_sin)
+    if torch.compiler.is_compiling():
+        restore_states(caches, batch)
+        return run()
+    with Choosing(batch.chosen), in_order(op, weights, caches, batch, progress):
+        return run()
+
+
+def run_layer(
+    weights: CompressedWeights,
+    hidden: Tensor,
+    cos_sin: Tensor,
+    caches: CompressedCaches,
+    batch: CompressedBatch,
+    *,
+    options: Options,
 ) -> Tensor:
     op = "CompressedAttention"
-    _begin(op, hidden, weights, cos_sin, caches, batch)
-    out = hidden.new_empty(*hidden.shape[:1], shape_of(weights.out_up)[0])
 
-    def run() -> None:
-        call = _step(op, weights, cos_sin, caches, batch, len(out), switches)
+    def run() -> Tensor:
+        out = hidden.new_empty(hidden.shape[0], shape_of(weights.out_up)[0])
+        call = _step(op, weights, cos_sin, caches, batch, len(out), options)
         _layer([out, *_buffers(caches), *_choices(call)], hidden=hidden, out=out, **call)
+        return out
 
-    _write(op, weights, caches, batch, run)
-    return out
+    return _write(op, weights, hidden, cos_sin, caches, batch, run)
 
 
 def compressed_prepare(
@@ -177,25 +171,21 @@ def compressed_prepare(
     caches: CompressedCaches,
     batch: CompressedBatch,
 ) -> CompressedQueries:
-    """Projects, normalises and turns `hidden` [T, X]; compresses; writes the layer's caches."""
+    """Projects, normalises and rotates `hidden` [T, X]; compresses; writes the layer's caches."""
     op = "compressed_prepare"
-    _begin(op, hidden, weights, cos_sin, caches, batch)
-    tokens = hidden.shape[:1]
-    queries = CompressedQueries(hidden.new_empty(*tokens, weights.heads, weights.head_dim))
-    if weights.indexer is not None and must_choose(weights, batch):
-        heads = *tokens, shape_of(weights.indexer.head_weights)[0]
-        index = (
-            hidden.new_empty(*heads, weights.index_dim),
-            hidden.new_empty(heads, dtype=torch.float32),
-        )
-        queries = CompressedQueries(queries.q, *index)
 
-    def run() -> None:
-        call = _step(op, weights, cos_sin, caches, batch, len(queries.q))
+    def run() -> CompressedQueries:
+        tokens, empty = hidden.shape[0], hidden.new_empty
+        queries = CompressedQueries(empty(tokens, weights.heads, weights.head_dim))
+        if weights.indexer is not None and must_choose(weights, batch):
+            heads = tokens, shape_of(weights.indexer.head_weights)[0]
+            index = empty(*heads, weights.index_dim), empty(heads, dtype=torch.float32)
+            queries = CompressedQueries(queries.q, *index)
+        call = _step(op, weights, cos_sin, caches, batch, tokens, Options())
         _prepare([*queries, *_buffers(caches)], hidden=hidden, queries=queries, **call)
+        return queries
 
-    _write(op, weights, caches, batch, run)
-    return queries
+    return _write(op, weights, hidden, cos_sin, caches, batch, run)
 
 
 def compressed_attend(
@@ -216,10 +206,10 @@ def compressed_attend(
     allow(op, Tensor, **{f"queries.{name}": x for name, x in queries._asdict().items()})
     require(op, bool, round_probabilities=round_probabilities, batch_invariant=batch_invariant)
     _check(op, weights, caches, batch)
-    require_latest(op, caches, batch)
+    require_latest(op, progress_of(op, caches, batch))
     out = queries.q.new_empty(queries.q.shape)
-    switches = round_probabilities, batch_invariant
-    call = _step(op, weights, cos_sin, caches, batch, len(out), switches)
+    options = Options(round_probabilities=round_probabilities, batch_invariant=batch_invariant)
+    call = _step(op, weights, cos_sin, caches, batch, len(out), options)
     _attend([out, *_choices(call)], queries=queries, out=out, **call)
     return out
 
@@ -227,7 +217,7 @@ def compressed_attend(
 def compressed_project_out(
     values: Tensor, weights: CompressedWeights, cos_sin: Tensor, positions: Tensor
 ) -> Tensor:
-    """Turns `values` [T, H, D] back by their tokens' `positions`, and projects them to [T, X]."""
+    """Rotates `values` [T, H, D] back by their tokens' `positions`, and projects them to [T, X]."""
     op = "compressed_project_out"
     require(op, Tensor, values=values, cos_sin=cos_sin, positions=positions)
     require(op, CompressedWeights, weights=weights)
