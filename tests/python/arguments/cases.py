@@ -456,7 +456,10 @@ add(
 )
 add(
     "context_parallel.decode",
-    lambda: Case(context_parallel.decode, valid_call("mla_decode") | {"group": None}),
+    lambda: Case(
+        context_parallel.decode,
+        valid_call("mla_decode") | {"group": None, "sink": torch.ones(2), "window": 3},
+    ),
 )
 add(
     "context_parallel.topk_indices",

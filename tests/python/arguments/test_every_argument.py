@@ -22,7 +22,6 @@ pytestmark = pytest.mark.usefixtures("no_grad", "group_of_one")
 # What only latenta itself calls or fills in, and the manual leaves out
 INTERNAL = {
     *(f"{x}Weights.{y}" for x in ("MLA", "Compressed") for y in ("may_pack", "with_parts")),
-    "MLAWeights.refuse",
     "PreparedWeights.follow",
     "PreparedWeights.is_of",
     *(f"context_parallel.GridBatch{x}" for x in ("", ".begin", ".all_prefilled")),

@@ -1,9 +1,11 @@
 """Whatever is changed between two calls of an enabled model, the second call sees it."""
 
+import weakref
 from copy import deepcopy
 
 import pytest
 import torch
+from transformers import DynamicCache
 from transformers.masking_utils import create_causal_mask
 
 import latenta
@@ -94,6 +96,41 @@ def test_copies_that_were_asked_for_hide_no_vector_or_number(name, options):
         expected = latenta.enable(deepcopy(model), **options)(IDS).logits
         assert torch.equal(model(IDS).logits, expected)
         assert not torch.equal(expected, before)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v4", "hy_v4"])
+def test_the_steps_on_one_cache_share_views_and_still_see_each_edit(name, monkeypatch):
+    stock, made = MODELS[name](), []
+    ours = latenta.enable(deepcopy(stock))
+    caches = [DynamicCache(config=x.config) for x in (ours, stock)]
+
+    def step(ids=IDS[:, :1]):
+        pairs = zip((ours, stock), caches, strict=True)
+        assert_logits_close(*(model(ids, past_key_values=x).logits for model, x in pairs))
+
+    step(IDS)
+    for kind in (latenta.MLAWeights, latenta.CompressedWeights):
+        monkeypatch.setattr(kind, "__post_init__", lambda x: made.append(type(x)))
+    step()
+    assert not made
+    edits = [x for x in edits_of(last_attention(stock)) if "rotary_emb" not in x[0]]
+    for path, edit in edits:
+        undos = [edited(model, path, edit) for model in (stock, ours)]
+        step()
+        for undo in undos:
+            undo()
+    for model in (stock, ours):
+        weight = last_attention(model).q_b_proj.weight
+        weight.data = -weight
+    step()
+
+
+def test_views_do_not_outlive_their_cache():
+    model = latenta.enable(build("youtu"))
+    model(IDS)
+    storage = weakref.ref(last_attention(model).o_proj.weight.untyped_storage())
+    model.half()
+    assert storage() is None
 
 
 def test_a_square_weight_that_is_transposed_where_it_is():

@@ -117,6 +117,28 @@ def test_a_hook_that_is_added_later_is_refused(kind):
         output(layer)
 
 
+@pytest.mark.parametrize("kind", ["MLA", "V4"])
+def test_a_module_that_is_unchanged_is_not_assembled_again(kind):
+    module = module_of(kind, dtype=torch.bfloat16).bfloat16()
+    layer = layer_of(module)
+    weights, before = layer.weights, output(layer)
+    one_sink(module)
+    assert not torch.equal(output(layer), before)
+    assert layer.weights is weights
+    module.q_b_proj.weight.data = -module.q_b_proj.weight
+    assert torch.equal(output(layer), output(layer_of(module)))
+
+
+@pytest.mark.parametrize("kind", ["MLA", "V4"])
+def test_a_released_layer_no_longer_follows(kind):
+    module = module_of(kind)
+    layer = layer_of(module, prepare=True)
+    before = output(layer)
+    layer.release_weights()
+    module.q_b_proj.weight.neg_()
+    assert torch.equal(output(layer), before)
+
+
 def static_int8():
     """Its scales are converted as they are read, and its zero point is folded into a bias."""
     attention, tensors = attention_layers(build("youtu", hidden_size=200))[0], {}

@@ -74,7 +74,7 @@ def test_each_signature_only_gained_defaults(release, name):
         return
     now = record.signatures_of(getattr(import_module(path), attribute))
     for member, before in RELEASES[release]["signatures"][name].items():
-        if member == "operands":  # It gave the arguments of the positional torch.ops schemas.
+        if member in ("operands", "refuse"):  # The manual showed neither.
             assert member not in now
             continue
         assert (now[member] is None) == (before is None)
