@@ -107,7 +107,8 @@ struct PartCopy : RowCopy {
   RowParts parts;
 };
 
-__global__ void __launch_bounds__(kThreads) write_parts_kernel(const __grid_constant__ PartCopy c) {
+__global__ void __launch_bounds__(kThreads, 4)
+    write_parts_kernel(const __grid_constant__ PartCopy c) {
   const Index token = grid_warp();
   const Index slot = token < c.tokens ? c.slots.index(token) : -1;
   if (slot >= c.cache.slots) {
@@ -120,7 +121,8 @@ __global__ void __launch_bounds__(kThreads) write_parts_kernel(const __grid_cons
   }
 }
 
-__global__ void __launch_bounds__(kThreads) read_parts_kernel(const __grid_constant__ PartCopy c) {
+__global__ void __launch_bounds__(kThreads, 4)
+    read_parts_kernel(const __grid_constant__ PartCopy c) {
   const Index token = grid_warp();
   if (token >= c.tokens) return;
   const Index slot = c.slots.index(token);

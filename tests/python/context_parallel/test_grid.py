@@ -89,6 +89,7 @@ def dense_and_sparse_layers(prefill_ranks, decode_ranks):
         assert dist.get_rank() == grid.prefill_rank * decode_ranks + grid.decode_rank
         assert largest_difference(grid, stack, quant=quant) < 2e-5, (interleave, quant)
     bfloat16 = [Random().weights(SHAPE)]
+    assert largest_difference(grid, stack, quant={"quant": "int8", "nz": True}) < 2e-5
     assert largest_difference(grid, bfloat16, torch.bfloat16) < 0.04
     return True
 
