@@ -97,12 +97,12 @@ void Reader::read(nb::handle value, std::array<Index, 3>& target) {
 }
 
 void Reader::read(nb::handle value, DType& target) {
-  static constexpr std::array<std::string_view, 7> kNames{
-      "torch.float32",       "torch.bfloat16",       "torch.float16",         "torch.int8",
-      "torch.float8_e4m3fn", "torch.float8_e8m0fnu", "torch.float4_e2m1fn_x2"};
-  static constexpr std::array kStored{DType::kFloat32,   DType::kBFloat16,   DType::kFloat16,
-                                      DType::kInt8,      DType::kFloat8E4M3, DType::kFloat8E8M0,
-                                      DType::kFloat4E2M1};
+  static constexpr std::array<std::string_view, 8> kNames{
+      "torch.float32",       "torch.bfloat16",       "torch.float16",          "torch.int8",
+      "torch.float8_e4m3fn", "torch.float8_e8m0fnu", "torch.float4_e2m1fn_x2", "torch.int4"};
+  static constexpr std::array kStored{DType::kFloat32,    DType::kBFloat16,   DType::kFloat16,
+                                      DType::kInt8,       DType::kFloat8E4M3, DType::kFloat8E8M0,
+                                      DType::kFloat4E2M1, DType::kInt4};
   target = kStored.at(place_among(kNames, value));
 }
 

@@ -30,7 +30,7 @@ extern "C" {
 // NOLINTBEGIN(modernize-use-using, performance-enum-size, readability-identifier-naming)
 
 /// A checksum of this header's declarations. Pass it to each `_init` function.
-#define LATENTA_ABI 0x22997A00U
+#define LATENTA_ABI 0xAB6F544EU
 
 /// The value of an optional int64_t or float that is absent.
 #define LATENTA_NONE (-0x7FFFFFFFFFFFFFFFLL - 1)
@@ -85,6 +85,8 @@ enum {
   LATENTA_DTYPE_FLOAT4_E2M1 = 13,
   /// Only in bmm_transpose_fp8: AMD's float8_e4m3fnuz
   LATENTA_DTYPE_FLOAT8_E4M3_FNUZ = 14,
+  /// Only in a latenta_row_part: a nibble minus 8; a group's first half is in the low bits
+  LATENTA_DTYPE_INT4 = 15,
 };
 
 /// The library's kernels run on the first two. It can check calls on the others.
@@ -207,7 +209,9 @@ enum {
 ///
 ///   plane * page_size + r * pitch + offset.
 ///
-/// Codes that reach past the pitch go on in the planes that follow, as in Ascend's NZ layout.
+/// Codes that reach past the pitch go on in the planes that follow, as in Ascend's NZ layout. Pages
+/// must be dense, unless every run is in plane 0 and has the bytes of a whole row as its pitch.
+/// Rows may then have any stride.
 typedef struct latenta_byte_place {
   uint32_t stamp;
   /// The bytes that a row has in earlier planes
@@ -222,15 +226,22 @@ latenta_status latenta_byte_place_init(latenta_byte_place* target, uint32_t abi)
 /// Writes choose a scale from m = max|group| / the largest code: m itself in LATENTA_DTYPE_FLOAT32;
 /// the power of two at or above max(m, 1e-4) in LATENTA_DTYPE_FLOAT8_E8M0; the nearest to m from
 /// 2^-9 on in LATENTA_DTYPE_FLOAT8_E4M3.
+///
+/// LATENTA_DTYPE_FLOAT16 scales are for ggml's blocks, which are groups of 32 codes in
+/// LATENTA_DTYPE_INT8 or LATENTA_DTYPE_INT4. Writes give ggml's bytes. Its q8_0 is
+///
+///   {width, LATENTA_DTYPE_INT8, {0, row_bytes, 2}, width / 32, LATENTA_DTYPE_FLOAT16, {0,
+///   row_bytes, 0}, 1, false, 34},
+///
+/// and q4_0 is the same with LATENTA_DTYPE_INT4 and 18.
 typedef struct latenta_row_part {
   uint32_t stamp;
   int64_t width;
-  /// A value dtype, LATENTA_DTYPE_FLOAT8_E4M3, LATENTA_DTYPE_INT8 or LATENTA_DTYPE_FLOAT4_E2M1.
-  /// Default: LATENTA_DTYPE_BFLOAT16.
+  /// A value dtype, LATENTA_DTYPE_FLOAT8_E4M3, LATENTA_DTYPE_INT8, LATENTA_DTYPE_INT4 or
+  /// LATENTA_DTYPE_FLOAT4_E2M1. Default: LATENTA_DTYPE_BFLOAT16.
   latenta_dtype storage;
   latenta_byte_place codes;
-  /// Scales of a row, which split `width` evenly. Values have none, and LATENTA_DTYPE_FLOAT4_E2M1
-  /// needs some.
+  /// Scales of a row, which split `width` evenly. Values have none, and 4-bit codes need some.
   int64_t groups;
   /// Default: LATENTA_DTYPE_FLOAT32.
   latenta_dtype scale;
@@ -239,6 +250,9 @@ typedef struct latenta_row_part {
   int64_t scale_interleave;
   /// Otherwise the channels are the latent's
   bool is_rope;
+  /// Only with LATENTA_DTYPE_FLOAT16 scales: the bytes from one group's codes, and from its scale,
+  /// to the next group's. With 0, the codes are dense, and so are the scales.
+  int64_t group_pitch;
 } latenta_row_part;
 latenta_status latenta_row_part_init(latenta_row_part* target, uint32_t abi);
 

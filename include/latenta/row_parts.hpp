@@ -15,6 +15,8 @@ namespace latenta {
 ///   plane * page_size + r * pitch + offset.
 ///
 /// Codes that reach past the pitch go on in the planes that follow, as in Ascend's NZ layout.
+/// Pages must be dense, unless every run is in plane 0 and has the bytes of a whole row as its
+/// pitch. Rows may then have any stride.
 struct BytePlace {
   std::int64_t plane = 0;  ///< The bytes that a row has in earlier planes
   std::int64_t pitch = 0;
@@ -25,19 +27,29 @@ struct BytePlace {
 ///
 /// Writes choose a scale from m = max|group| / the largest code: m itself in kFloat32; the power of
 /// two at or above max(m, 1e-4) in kFloat8E8M0; the nearest to m from 2^-9 on in kFloat8E4M3.
+///
+/// kFloat16 scales are for ggml's blocks, which are groups of 32 codes in kInt8 or kInt4. Writes
+/// give ggml's bytes. Its q8_0 is
+///
+///   {width, kInt8, {0, row_bytes, 2}, width / 32, kFloat16, {0, row_bytes, 0}, 1, false, 34},
+///
+/// and q4_0 is the same with kInt4 and 18.
 struct RowPart {
   static constexpr int kMostInRow = 4;
 
   std::int64_t width = 0;
-  DType storage = DType::kBFloat16;  ///< A value dtype, kFloat8E4M3, kInt8 or kFloat4E2M1
+  DType storage = DType::kBFloat16;  ///< A value dtype, kFloat8E4M3, kInt8, kInt4 or kFloat4E2M1
   BytePlace codes{};
-  /// Scales of a row, which split `width` evenly. Values have none, and kFloat4E2M1 needs some.
+  /// Scales of a row, which split `width` evenly. Values have none, and 4-bit codes need some.
   std::int64_t groups = 0;
   DType scale = DType::kFloat32;
   BytePlace scales{};
   /// With n, a row's scales are stored in the order 0, n, 2n, ..., 1, n + 1, ...
   std::int64_t scale_interleave = 1;
   bool is_rope = false;  ///< Otherwise the channels are the latent's
+  /// Only with kFloat16 scales: the bytes from one group's codes, and from its scale, to the next
+  /// group's. With 0, the codes are dense, and so are the scales.
+  std::int64_t group_pitch = 0;
 };
 
 /// A row's parts, held by value like a view. Operators refuse a list that was given too many.

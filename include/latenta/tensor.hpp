@@ -26,6 +26,7 @@ enum class DType : std::uint8_t {
   kFloat8E8M0,      ///< Only in a RowPart: byte b is 2^(b - 127), and 255 is NaN
   kFloat4E2M1,      ///< Only in a RowPart: two to a byte, the even channel in the low bits
   kFloat8E4M3Fnuz,  ///< Only in bmm_transpose_fp8: AMD's float8_e4m3fnuz
+  kInt4,  ///< Only in a RowPart: a nibble minus 8; a group's first half is in the low bits
 };
 
 /// The library's kernels run on the first two. It can check calls on the others.

@@ -23,10 +23,10 @@ void require_axis(const TensorView& view, std::string_view method, int axis) {
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  constexpr std::array kNames{"float32",     "bfloat16",    "float16",        "int32",
-                              "int64",       "float64",     "int16",          "int8",
-                              "uint8",       "bool",        "another dtype",  "float8_e4m3fn",
-                              "float8_e8m0", "float4_e2m1", "float8_e4m3fnuz"};
+  constexpr std::array kNames{"float32",     "bfloat16",    "float16",         "int32",
+                              "int64",       "float64",     "int16",           "int8",
+                              "uint8",       "bool",        "another dtype",   "float8_e4m3fn",
+                              "float8_e8m0", "float4_e2m1", "float8_e4m3fnuz", "int4"};
   return kNames.at(static_cast<std::size_t>(dtype));
 }
 

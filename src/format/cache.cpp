@@ -17,7 +17,7 @@ Place place_of(const TensorView& pages, const BytePlace& place, Index bytes) {
   const Index start = pages.size() > 0 ? place.plane * page_size + place.offset : 0;
   return {.data = static_cast<std::byte*>(pages.data) + start,
           .page_bytes = pages.strides[0] * size_of(pages.dtype),
-          .pitch = place.pitch,
+          .pitch = has_dense_pages(pages) ? place.pitch : pages.strides[1] * size_of(pages.dtype),
           .gap = place.offset + bytes > place.pitch ? place.pitch * (page_size - 1) : 0,
           .lead = place.offset};
 }
@@ -30,6 +30,7 @@ Part part_of(const TensorView& pages, Role role, bool in_strips) {
 }
 
 Part part_of(const TensorView& pages, const RowPart& given) {
+  const auto step = [&](Index dense) { return given.group_pitch > 0 ? given.group_pitch : dense; };
   return {.role = given.is_rope ? Role::kRope : Role::kLatent,
           .storage = given.storage,
           .scale = given.scale,
@@ -37,8 +38,9 @@ Part part_of(const TensorView& pages, const RowPart& given) {
           .codes = place_of(pages, given.codes, bytes_of(given.storage, given.width)),
           .groups = given.groups,
           .scales = given.groups > 0 ? place_of(pages, given.scales, 0) : Place{},
-          .scale_step = size_of(given.scale),
-          .scale_interleave = given.scale_interleave};
+          .scale_step = step(size_of(given.scale)),
+          .scale_interleave = given.scale_interleave,
+          .block_step = has_blocks(given) ? step(bytes_of(given.storage, kBlock)) : 0};
 }
 
 RowFormat format_of(const LatentCache& cache) {
@@ -92,11 +94,11 @@ CacheShape shape_of(const LatentCache& cache) {
 std::vector<Index> numbers_of_parts(const LatentCache& cache) {
   std::vector<Index> numbers{std::ssize(cache.parts)};
   for (const RowPart& part : cache.parts) {
-    numbers.insert(
-        numbers.end(),
-        {part.width, static_cast<Index>(part.storage), part.codes.plane, part.codes.pitch,
-         part.codes.offset, part.groups, static_cast<Index>(part.scale), part.scales.plane,
-         part.scales.pitch, part.scales.offset, part.scale_interleave, Index{part.is_rope}});
+    numbers.insert(numbers.end(), {part.width, static_cast<Index>(part.storage), part.codes.plane,
+                                   part.codes.pitch, part.codes.offset, part.groups,
+                                   static_cast<Index>(part.scale), part.scales.plane,
+                                   part.scales.pitch, part.scales.offset, part.scale_interleave,
+                                   Index{part.is_rope}, part.group_pitch});
   }
   return numbers;
 }

@@ -17,6 +17,15 @@ inline const TensorView& pages_of(const LatentCache& cache, const RowPart& part)
   return part.is_rope && cache.rope.shape[2] > 0 ? cache.rope : cache.latent;
 }
 
+constexpr bool has_blocks(const RowPart& part) {
+  return part.groups > 0 && part.scale == DType::kFloat16;
+}
+
+/// Says whether each row of a page starts where the one before it ends.
+inline bool has_dense_pages(const TensorView& pages) {
+  return pages.size() == 0 || pages.shape[1] == 1 || pages.strides[1] == pages.shape[2];
+}
+
 struct CacheShape {
   Index pages;
   Index page_size;

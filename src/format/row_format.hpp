@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "core/matmul.hpp"
+#include "format/blocks.hpp"
 #include "format/strips.hpp"
 #include "latenta/row_parts.hpp"
 
@@ -13,17 +14,19 @@ namespace latenta {
 
 inline constexpr float kLargestFloat4 = 6;
 
-constexpr bool is_code(DType storage) {
-  return is_quantised(storage) || storage == DType::kFloat4E2M1;
+constexpr bool is_nibble(DType storage) {
+  return storage == DType::kFloat4E2M1 || storage == DType::kInt4;
 }
+
+constexpr bool is_code(DType storage) { return is_quantised(storage) || is_nibble(storage); }
 
 /// Returns the size of so many channels, which is also the byte that holds the next channel.
 constexpr Index bytes_of(DType storage, Index channels) {
-  return storage == DType::kFloat4E2M1 ? channels / 2 : channels * size_of(storage);
+  return is_nibble(storage) ? channels / 2 : channels * size_of(storage);
 }
 
 constexpr Index channels_in(DType storage, Index bytes) {
-  return storage == DType::kFloat4E2M1 ? 2 * bytes : bytes / size_of(storage);
+  return is_nibble(storage) ? 2 * bytes : bytes / size_of(storage);
 }
 
 constexpr float from_e8m0(std::uint32_t byte) {
@@ -64,10 +67,15 @@ struct Part {
   Place scales{};
   Index scale_step = 0;        ///< Bytes from one stored scale to the next
   Index scale_interleave = 1;  ///< With n, scales are stored in the order 0, n, 2n, ..., 1, ...
+  Index block_step = 0;        ///< Bytes from one block's codes to the next; 0 unless `has_blocks`
+
+  /// Says whether the groups are ggml's blocks.
+  [[nodiscard]] constexpr bool has_blocks() const { return block_step > 0; }
 
   /// Returns the distance from a row's first code to the code of `channel`.
   [[nodiscard]] constexpr Index code_offset(Index channel) const {
-    return codes.offset_of(bytes_of(storage, channel));
+    if (!has_blocks()) return codes.offset_of(bytes_of(storage, channel));
+    return channel / kBlock * block_step + channel % bytes_of(storage, kBlock);
   }
 
   /// Returns the distance from a row's first scale to the scale of `group`.

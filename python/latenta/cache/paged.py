@@ -268,23 +268,29 @@ class LatentCache:
         *,
         dtype: torch.dtype = torch.bfloat16,
         rope: Tensor | None = None,
+        rope_dim: int = 0,
     ) -> LatentCache:
-        """Dense pages of any byte format; nothing is copied.
+        """Pages of any byte format; nothing is copied.
 
         Args:
-            tensor: [pages, page_size, any width], of any dtype.
+            tensor: [pages, page_size, any width], of any dtype. Its pages must be dense if the
+                format has several planes.
             parts: Those of a row, or the name of one of FlashMLA's formats: "584", "528", "288",
-                "352", "528-planar" or "288-planar".
+                "352", "528-planar" or "288-planar"; or of ggml's: "q8_0" or "q4_0".
             dtype: The cache's. Activations have it, or float32.
             rope: The pages of the rope parts, in `dtype`, if they are not in `tensor`.
+            rope_dim: With ggml's formats, how many of a row's last channels are the rope's.
         """
         op = "LatentCache.from_parts"
         require(op, Tensor, tensor=tensor)
         allow(op, Tensor, rope=rope)
         require_value_dtype(op, "dtype", dtype)
-        if tensor.dim() != 3 or not tensor[:1].is_contiguous():
+        require_size(op, 0, rope_dim=rope_dim)
+        if rope is not None and rope_dim:
+            raise ValueError(f"{op}: rope_dim must be 0 if rope is given, got {rope_dim}")
+        if tensor.dim() != 3 or not tensor[:1, :1].is_contiguous():
             raise ValueError(
-                f"{op}: tensor must have dense pages [page_size, width], got shape "
+                f"{op}: tensor must be [pages, page_size, width] with dense rows, got shape "
                 f"{list(tensor.shape)} and strides {tensor.stride()}"
             )
         if rope is not None and rope.dtype != dtype:
@@ -294,7 +300,7 @@ class LatentCache:
             raise ValueError(f"{op}: tensor must have dense rows, got strides {tensor.stride()}")
         tensor = tensor.view(torch.uint8)
         rope = tensor.new_empty(*tensor.shape[:2], 0, dtype=dtype) if rope is None else rope
-        return cls(tensor, rope, parts=parts_named(op, parts, tensor.shape[2]))
+        return cls(tensor, rope, parts=parts_named(op, parts, tensor.shape[2], rope_dim))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy of entries is made of their bytes: torch.save refuses views in several dtypes."""

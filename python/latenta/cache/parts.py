@@ -8,7 +8,8 @@ import torch
 from latenta._core.arguments import VALUE_DTYPES, require, require_items, require_size
 
 E4M3, E8M0, E2M1 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
-_STORED = *VALUE_DTYPES, torch.int8, E4M3, E8M0, E2M1
+_STORED = *VALUE_DTYPES, torch.int8, torch.int4, E4M3, E8M0, E2M1
+BLOCK = 32  # The channels that share a float16 scale
 
 
 class BytePlace(NamedTuple):
@@ -27,11 +28,15 @@ class RowPart(NamedTuple):
     """Consecutive channels that are stored alike: `value = code * scale[group]`.
 
     Attributes:
-        storage: A value dtype, float8_e4m3fn, int8 or float4_e2m1fn_x2.
+        storage: A value dtype, float8_e4m3fn, int8, int4 or float4_e2m1fn_x2. An int4 code is a
+            nibble minus 8, and a group's first half is in the low nibbles.
         groups: Scales of a row, which split `width` evenly; 0 for none.
-        scale: float32, float8_e8m0fnu or float8_e4m3fn.
+        scale: float32, float8_e8m0fnu or float8_e4m3fn; or float16 for ggml's blocks, which are
+            groups of 32 int8 or int4 codes.
         scale_interleave: With n, the scales are stored in the order 0, n, 2n, ..., 1, n + 1, ...
         is_rope: Otherwise the channels are the latent's, which come first.
+        group_pitch: With float16 scales, the bytes from one group's codes, and from its scale, to
+            the next group's; 0 if both are dense.
     """
 
     width: int
@@ -42,6 +47,7 @@ class RowPart(NamedTuple):
     scales: BytePlace = BytePlace()
     scale_interleave: int = 1
     is_rope: bool = False
+    group_pitch: int = 0
 
 
 # FlashMLA's, by the bytes of a token.
@@ -60,12 +66,43 @@ FORMATS = {
     ),
 }
 
+# ggml's, with their codes and the bytes of a block, which starts with its scale.
+_BLOCKS = {"q8_0": (torch.int8, 34), "q4_0": (torch.int4, 18)}
 
-def parts_named(op: str, parts: str | Sequence[RowPart], size: int) -> tuple[RowPart, ...]:
+
+def _block_parts(op: str, name: str, size: int, rope_dim: int) -> tuple[RowPart, ...]:
+    storage, pitch = _BLOCKS[name]
+    if size == 0 or size % pitch:
+        raise ValueError(f"{op}: tensor must have a multiple of {pitch} bytes a token, got {size}")
+    width = size // pitch * BLOCK
+    if rope_dim % BLOCK or rope_dim >= width:
+        raise ValueError(
+            f"{op}: rope_dim must be a multiple of {BLOCK} below a row's {width}, got {rope_dim}"
+        )
+
+    def part(first: int, count: int) -> RowPart:
+        start = first // BLOCK * pitch
+        codes, scales = BytePlace(0, size, start + 2), BytePlace(0, size, start)
+        return RowPart(
+            count, storage, codes, count // BLOCK, torch.float16, scales, 1, first > 0, pitch
+        )
+
+    latent = part(0, width - rope_dim)
+    return (latent, part(latent.width, rope_dim)) if rope_dim else (latent,)
+
+
+def parts_named(
+    op: str, parts: str | Sequence[RowPart], size: int, rope_dim: int
+) -> tuple[RowPart, ...]:
     """A named format must be one of rows of `size` bytes."""
+    if isinstance(parts, str) and parts in _BLOCKS:
+        return _block_parts(op, parts, size, rope_dim)
+    if rope_dim:
+        raise ValueError(f"{op}: rope_dim must be 0 unless parts is q8_0 or q4_0, got {rope_dim}")
     if isinstance(parts, str):
         if parts not in FORMATS:
-            raise ValueError(f"{op}: parts must be one of {', '.join(FORMATS)}, got {parts!r}")
+            names = ", ".join([*FORMATS, *_BLOCKS])
+            raise ValueError(f"{op}: parts must be one of {names}, got {parts!r}")
         if size != int(parts[:3]):
             raise ValueError(f"{op}: tensor must have {parts[:3]} bytes a token, got {size}")
         return FORMATS[parts]

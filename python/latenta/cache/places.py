@@ -21,7 +21,7 @@ class Place(NamedTuple):
     """The codes or the scales of one part of some rows are the integers `pages[at]`."""
 
     pages: Tensor
-    at: tuple[Tensor, Tensor]
+    at: tuple[Tensor, ...]
     row_axes: int  # The axes of `pages[at]` that count rows
 
     def read(self) -> Tensor:
@@ -45,16 +45,31 @@ def places_of(
     def of_bytes(pages: Tensor, place: BytePlace, run: Tensor) -> Place:
         plane, pitch, offset = place
         run = run + offset
+        if not pages[:1].is_contiguous():  # Then a page has one plane.
+            return Place(
+                pages.view(torch.uint8), (page[..., None], row[..., None], run), page.dim()
+            )
         start = (plane + run // pitch * pitch) * cache.page_size + run % pitch
         index = page[..., None], start + row[..., None] * pitch
         return Place(pages.flatten(1).view(torch.uint8), index, page.dim())
 
+    def run_of(part: RowPart, size: int) -> Tensor:
+        run = torch.arange(size, device=row.device)
+        if not part.group_pitch:
+            return run
+        each = size // part.groups
+        return run // each * part.group_pitch + run % each
+
     for part in cache.parts:
         pages = cache.rope if part.is_rope and cache.rope.shape[2] else cache.latent
-        size = part.width // 2 if part.storage == E2M1 else part.width * part.storage.itemsize
-        codes, scales = of_bytes(pages, part.codes, torch.arange(size, device=row.device)), None
+        size = (
+            part.width // 2
+            if part.storage in (E2M1, torch.int4)
+            else part.width * part.storage.itemsize
+        )
+        codes, scales = of_bytes(pages, part.codes, run_of(part, size)), None
         if part.groups:
-            run = torch.arange(part.groups * part.scale.itemsize, device=row.device)
+            run = run_of(part, part.groups * part.scale.itemsize)
             by_group = run.view(part.scale_interleave, -1, part.scale.itemsize).transpose(0, 1)
             scales = of_bytes(pages, part.scales, by_group.flatten())
         yield part, codes, scales

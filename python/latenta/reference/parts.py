@@ -7,7 +7,7 @@ from torch import Tensor
 
 from latenta._core.types import CacheRows
 from latenta.cache.paged import LatentCache
-from latenta.cache.parts import E2M1, E4M3, E8M0, RowPart
+from latenta.cache.parts import BLOCK, E2M1, E4M3, E8M0, RowPart
 from latenta.cache.places import Place, places_of
 from latenta.weights.quantization import LARGEST, narrow
 
@@ -15,6 +15,9 @@ _LARGEST = LARGEST | {E2M1: 6.0}
 
 
 def _decode(stored: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.int4:
+        halves = stored.unflatten(-1, (-1, BLOCK // 2))
+        return torch.cat([halves & 15, halves >> 4], -1).flatten(-2).float() - 8
     if dtype != E2M1:
         return stored.view(dtype).float()
     codes = torch.stack([stored & 15, stored >> 4], -1).flatten(-2)
@@ -43,6 +46,23 @@ def _scales(part: RowPart, groups: Tensor) -> Tensor:
     return _encode(ratio.clamp(min=2**-9) if part.scale == E4M3 else ratio, part.scale)
 
 
+def _blocks(storage: torch.dtype, groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the codes and the scales of ggml's blocks, as they are stored."""
+    largest, place = groups.abs().max(-1, keepdim=True)
+    if storage == torch.int8:
+        scale = largest / torch.full_like(largest, 127)
+    else:
+        scale = groups.gather(-1, place).masked_fill(largest == 0, 0) / -8
+    ratios = (groups * scale.reciprocal().masked_fill(scale == 0, 0)).nan_to_num(0)
+    if storage == torch.int8:
+        ratios = ratios.clamp(-127, 127)
+        codes = ((2 * ratios).trunc() - ratios.trunc()).to(storage)  # Ties round away from zero.
+    else:
+        low, high = (ratios.clamp(-8, 7) + 8.5).to(torch.uint8).chunk(2, -1)
+        codes = low | high << 4
+    return codes.flatten(-2), scale.flatten(-2).half()
+
+
 def read_parts(
     cache: LatentCache, page: Tensor, row: Tensor, dtype: torch.dtype = torch.float32
 ) -> CacheRows:
@@ -68,6 +88,9 @@ def stored_parts(
         rest[part.is_rope] = rest[part.is_rope][..., part.width :]
         if scales is not None:
             groups = own.unflatten(-1, (part.groups, -1))
+            if part.scale == torch.float16:
+                yield from zip((codes, scales), _blocks(part.storage, groups), strict=True)
+                continue
             stored = scales.read() if cache.static_scale else _scales(part, groups)
             if not cache.static_scale:
                 yield scales, stored

@@ -5,6 +5,7 @@
 
 #include "cpu/load/quantise.hpp"
 #include "cpu/load/rows.hpp"
+#include "cpu/simd/blocks.hpp"
 #include "cpu/simd/codes.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
@@ -156,8 +157,37 @@ bool widen_by_powers(const std::byte* codes, const std::byte* scales, Index coun
 }
 #endif
 
+template <DType kType>
+void widen_blocks(const Part& part, PageRow row, Range blocks, std::byte* floats) {
+  const Index code_step = part.block_step;
+  const Index scale_step = part.scale_step;
+  const std::byte* codes = start_of(part.codes, row) + blocks.begin * code_step;
+  const std::byte* scales = start_of(part.scales, row) + blocks.begin * scale_step;
+  for (Index b = blocks.size(); b > 0; --b, codes += code_step, scales += scale_step) {
+    const Vec scale = block_scale(scales);
+#pragma GCC unroll 8
+    for (Index i = 0; i < kBlock; i += kLanes, floats += sizeof(Vec))
+      store(floats, block_codes<kType>(codes, i) * scale);
+  }
+}
+
+void read_blocks(const Part& part, Piece piece, std::span<const PageRow> rows, DType dtype,
+                 std::byte* target, Index pitch) {
+  const auto widen =
+      part.storage == DType::kInt4 ? widen_blocks<DType::kInt4> : widen_blocks<DType::kInt8>;
+  const Range blocks{piece.first / kBlock, ceil_div(piece.first + piece.count, kBlock)};
+  const bool is_direct = dtype == DType::kFloat32 && blocks.size() * kBlock == piece.count;
+  alignas(kCacheLine) std::array<float, kPiece + 2 * kBlock> values;
+  for (const PageRow& row : rows) {
+    widen(part, row, blocks, is_direct ? target : reinterpret_cast<std::byte*>(values.data()));
+    if (!is_direct) store_row(values.data() + piece.first % kBlock, piece.count, 1, dtype, target);
+    target += pitch;
+  }
+}
+
 void read_piece(const Part& part, Piece piece, std::span<const PageRow> rows, DType dtype,
                 std::byte* target, Index pitch) {
+  if (part.has_blocks()) return read_blocks(part, piece, rows, dtype, target, pitch);
   if (part.storage == dtype) {
     for (const PageRow& row : rows) {
       std::memcpy(target, start_of(part.codes, row) + piece.offset, bytes_of(dtype, piece.count));
@@ -215,6 +245,23 @@ void store_codes(const float* values, Index count, float scale, DType storage, b
   });
 }
 
+void write_blocks(DType dtype, const std::byte* source, const Part& part, PageRow row) {
+  alignas(kCacheLine) std::array<float, kBlock> values;
+  for (Index block = 0; block < part.groups; ++block) {
+    load_row(dtype, source + bytes_of(dtype, block * kBlock), kBlock, values.data());
+    const BlockCoder coder(part.storage, [&](int i) { return values[i]; });
+    write(start_of(part.scales, row) + part.scale_offset(block),
+          to_float16(splat(coder.scale()))[0]);
+    std::byte* codes = start_of(part.codes, row) + block * part.block_step;
+    if (part.storage == DType::kInt8) {
+      for (Index i = 0; i < kBlock; ++i) codes[i] = coder.int8_of(values[i]);
+    } else {
+      for (Index i = 0; i < kBlock / 2; ++i)
+        codes[i] = coder.nibbles_of(values[i], values[kBlock / 2 + i]);
+    }
+  }
+}
+
 void write_part(DType dtype, const std::byte* values, const Part& part, PageRow row,
                 bool through_float16) {
   alignas(kCacheLine) std::array<float, kPiece> floats;
@@ -266,12 +313,20 @@ void prefetch_parts(const Cache& cache, std::span<const PageRow> rows, PrefetchL
     open_bytes += bytes;
   };
   for_each_part(cache, channels, [&](const Part& part, Range own, Index /*index*/) {
+    if (part.has_blocks()) {
+      // The scales are usually stored among the codes, a few bytes before them.
+      const Index first = own.begin / kBlock * part.block_step;
+      const Index end = ceil_div(own.end, kBlock) * part.block_step;
+      const bool is_mixed = part.scale_step == part.block_step;
+      return add(is_mixed ? part.scales : part.codes, first, end - first);
+    }
     for_each_piece(part, own, [&](Piece piece) {
       add(part.codes, piece.offset, bytes_of(part.storage, piece.count));
     });
   });
   for_each_part(cache, channels, [&](const Part& part, Range /*own*/, Index /*index*/) {
-    if (part.groups > 0) add(part.scales, 0, bytes_of(part.scale, part.groups));
+    if (part.groups > 0 && part.scale_step != part.block_step)
+      add(part.scales, 0, bytes_of(part.scale, part.groups));
   });
   flush();
 }
@@ -285,6 +340,8 @@ void write_row(const ValueRows& source, const Cache& cache, PageRow row, bool th
     } else if (is_fast && part.storage == source.dtype) {
       copy_strips(start_of(part.codes, row), part.codes.gap, values, 0,
                   bytes_of(part.storage, part.width));
+    } else if (part.has_blocks()) {
+      write_blocks(source.dtype, values, part, row);
     } else {
       write_part(source.dtype, values, part, row, through_float16);
     }

@@ -73,6 +73,15 @@ inline Vec from_int8(const void* source) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(source)));
 }
 
+inline Bits from_uint8(const void* source) {
+  return std::bit_cast<Bits>(_mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
+}
+
+/// Returns the lowest four bits of each lane, minus 8.
+inline Vec from_nibbles(Bits nibbles) {
+  return std::bit_cast<Vec>((nibbles & 15) | 0x4B000000) - (0x1p23F + 8);
+}
+
 // The multiply-add of bytes would be faster, but it saturates.
 inline constexpr int kIntegersPerWord = 2;
 inline constexpr int kWeightOffset = 0;

@@ -61,6 +61,16 @@ inline Vec from_int8(const void* source) {
   return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_epi8(source)));
 }
 
+inline Bits from_uint8(const void* source) {
+  return std::bit_cast<Bits>(_mm512_cvtepu8_epi32(_mm_loadu_epi8(source)));
+}
+
+/// Returns the lowest four bits of each lane, minus 8.
+inline Vec from_nibbles(Bits nibbles) {
+  constexpr Vec kValues{-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+  return _mm512_permutexvar_ps(std::bit_cast<__m512i>(nibbles), kValues);
+}
+
 #ifndef LATENTA_INTEGER_DOT
 inline constexpr int kIntegersPerWord = 2;
 inline constexpr int kWeightOffset = 0;

@@ -43,6 +43,17 @@ inline Vec from_int8(const void* source) {
   return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(word))))));
 }
 
+inline Bits from_uint8(const void* source) {
+  std::uint32_t word = 0;
+  __builtin_memcpy(&word, source, sizeof word);
+  return vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_u32(vdup_n_u32(word)))));
+}
+
+/// Returns the lowest four bits of each lane, minus 8.
+inline Vec from_nibbles(Bits nibbles) {
+  return std::bit_cast<Vec>((nibbles & 15) | 0x4B000000) - (0x1p23F + 8);
+}
+
 inline constexpr int kIntegersPerWord = 4;
 inline constexpr int kWeightOffset = 0;
 

@@ -77,6 +77,16 @@ inline Vec from_int8(const void* source) {
   return __builtin_convertvector((Ints{values[0], values[1], values[2], values[3]}), Vec);
 }
 
+inline Bits from_uint8(const void* source) {
+  const auto* values = static_cast<const std::uint8_t*>(source);
+  return Bits{values[0], values[1], values[2], values[3]};
+}
+
+/// Returns the lowest four bits of each lane, minus 8.
+inline Vec from_nibbles(Bits nibbles) {
+  return std::bit_cast<Vec>((nibbles & 15) | 0x4B000000) - (0x1p23F + 8);
+}
+
 inline constexpr int kIntegersPerWord = 2;
 inline constexpr int kWeightOffset = 0;
 

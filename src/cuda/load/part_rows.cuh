@@ -25,6 +25,7 @@ LATENTA_DEVICE std::uint32_t to_float4(float value) {
 
 LATENTA_DEVICE float scale_at(DType dtype, const std::byte* address) {
   if (dtype == DType::kFloat32) return *reinterpret_cast<const float*>(address);
+  if (dtype == DType::kFloat16) return load_value(dtype, address, 0);
   return dtype == DType::kFloat8E8M0 ? from_e8m0(static_cast<std::uint32_t>(*address))
                                      : load_byte(dtype, address);
 }
@@ -45,19 +46,24 @@ class PartChannel {
       : part_(part),
         code_(part.code_offset(channel)),
         scale_(part.groups == 0 ? 0 : part.scale_offset(channel / (part.width / part.groups))),
-        shift_(channel % 2 * 4) {}
+        shift_(part.storage == DType::kInt4 ? channel / 16 % 2 * 4 : channel % 2 * 4) {}
 
   [[nodiscard]] LATENTA_DEVICE float of(Index page, Index row) const {
     const std::byte* code = part_.codes.at(page, row) + code_;
     if (!is_code(part_.storage)) return load_value(part_.storage, code, 0);
-    const float value = part_.storage == DType::kFloat4E2M1
-                            ? from_float4(static_cast<std::uint32_t>(*code) >> shift_)
-                            : load_byte(part_.storage, code);
+    const float value = code_at(code);
     if (part_.groups == 0) return value;
     return value * scale_at(part_.scale, part_.scales.at(page, row) + scale_);
   }
 
  private:
+  [[nodiscard]] LATENTA_DEVICE float code_at(const std::byte* code) const {
+    if (!is_nibble(part_.storage)) return load_byte(part_.storage, code);
+    const std::uint32_t nibble = static_cast<std::uint32_t>(*code) >> shift_ & 15;
+    return part_.storage == DType::kInt4 ? static_cast<float>(nibble) - kNibbleOffset
+                                         : from_float4(nibble);
+  }
+
   const Part& part_;
   Index code_;
   Index scale_;
@@ -98,9 +104,29 @@ struct RowParts {
   bool through_float16;  ///< Values are rounded to float16 before they become int8
 
  private:
+  /// Each lane takes whole blocks.
+  template <typename Value>
+  LATENTA_DEVICE static void write_blocks(const Part& part, const Value& value, Index page,
+                                          Index row) {
+    constexpr int kSize = kBlock;
+    for (int block = lane_id(); block < part.groups; block += kWarp) {
+      const int first = block * kSize;
+      const BlockCoder coder(part.storage, [&](int i) { return value(first + i); });
+      store_value(part.scale, part.scales.at(page, row) + part.scale_offset(block), 0,
+                  coder.scale());
+      std::byte* codes = part.codes.at(page, row) + block * part.block_step;
+      for (int i = 0; i < bytes_of(part.storage, kSize); ++i) {
+        codes[i] = part.storage == DType::kInt8
+                       ? coder.int8_of(value(first + i))
+                       : coder.nibbles_of(value(first + i), value(first + kSize / 2 + i));
+      }
+    }
+  }
+
   template <typename Value>
   LATENTA_DEVICE void write_part(const Part& part, const Value& value, Index page,
                                  Index row) const {
+    if (part.has_blocks()) return write_blocks(part, value, page, row);
     const auto size = static_cast<int>(part.width / greater<Index>(part.groups, 1));
     const int together = part.storage == DType::kFloat4E2M1 ? 2 : 1;
     for (int first = 0; first < part.width; first += size) {

@@ -95,6 +95,8 @@ MODELLED __m512 _mm512_max_ps(__m512 a, __m512 b) { BY_LANE(__m512, float, a[i] 
 MODELLED __m512i _mm512_cvtepu16_epi32(__m256i a) { BY_LANE(__m512i, std::int32_t, AS(std::uint16_t, a)[i]); }
 MODELLED __m256i _mm512_cvtepi32_epi16(__m512i a) { BY_LANE(__m256i, std::int16_t, AS(std::int32_t, a)[i]); }
 MODELLED __m512i _mm512_cvtepi8_epi16(__m256i a) { BY_LANE(__m512i, std::int16_t, AS(std::int8_t, a)[i]); }
+MODELLED __m512i _mm512_cvtepu8_epi32(__m128i a) { BY_LANE(__m512i, std::int32_t, AS(std::uint8_t, a)[i]); }
+MODELLED __m512 _mm512_permutexvar_ps(__m512i places, __m512 a) { BY_LANE(__m512, float, a[AS(std::uint32_t, places)[i] % 16]); }
 MODELLED __m512i _mm512_cvtepi8_epi32(__m128i a) { BY_LANE(__m512i, std::int32_t, AS(std::int8_t, a)[i]); }
 MODELLED __m512 _mm512_cvtepi32_ps(__m512i a) { BY_LANE(__m512, float, AS(std::int32_t, a)[i]); }
 MODELLED __m512 _mm512_cvtph_ps(__m256i a) { BY_LANE(__m512, float, AS(_Float16, a)[i]); }

@@ -187,6 +187,7 @@ cache_case(
 )
 cache_case("from_parts", tensor=zero_bytes(2, 4, 528), parts="528")
 cache_case("from_parts", tensor=zero_bytes(2, 4, 528), parts=FORMATS["528"])
+cache_case("from_parts", tensor=zero_bytes(2, 4, 68), parts="q8_0", rope_dim=32)
 cache_case("from_planar", tensor=zero_bytes(2, 4, 12))
 cache_case(
     "from_entries",
