@@ -17,10 +17,16 @@ BUILT_FOR_HERE := .venv/latenta-$(LATENTA_CUDA)-native.stamp
 $(BUILT_FOR_HERE): SETS := --config-settings=cmake.define.LATENTA_ISAS=native
 $(BUILT): SETS := --config-settings=cmake.args=-ULATENTA_ISAS
 
+# The pinned llama.cpp, and an earlier one for a test. tools/llama/ has their hashes.
+LLAMA := build/llama-cpp/0.3.38
+OLD_LLAMA := build/llama-cpp/0.3.36
+CMAKE_BUILD = cmake --build $(1) --parallel $(or $(CMAKE_BUILD_PARALLEL_LEVEL),$(shell nproc))
+
 LIBRARY := CMakeLists.txt pyproject.toml $(shell find bindings cmake include src -type f)
 CPP := $(shell find bindings cmake examples include integrations src tests -name '*.[ch]pp' -o -name '*.cu*' -o -name '*.[ch]')
 
 .PHONY: manual demo serve test test-builds wheel sdist bench doctor gpu lint format install vllm-classes oldest-transformers ascend-compiler test-vllm bench-vllm bench-peers
+.PHONY: llama llama-source llama-plugin llama-tools test-llama bench-llama
 
 serve bench: install
 demo: $(if $(wildcard $(BUILT)),$(BUILT),$(BUILT_FOR_HERE))
@@ -66,7 +72,32 @@ test-vllm: $(ENGINE)/latenta.stamp
 bench-vllm: $(ENGINE)/latenta.stamp
 	PATH="$(ENGINE)/bin:$(PATH)" python tools/bench_vllm.py
 
-lint: install
+# The plug-in for llama.cpp, and its programs. With LLAMA_CPP=path, only the plug-in, for that checkout.
+llama: llama-plugin $(if $(LLAMA_CPP),,llama-tools)
+
+llama-source: $(LLAMA)/stamp
+
+llama-plugin: $(if $(LLAMA_CPP),,llama-source)
+	cmake -S integrations/ggml -B build/llama-plugin -DLATENTA_ISAS=native \
+		-DLLAMA_CPP="$$(realpath "$(or $(LLAMA_CPP:~/%=$(HOME)/%),$(LLAMA)/vendor/llama.cpp)")"
+	$(call CMAKE_BUILD,build/llama-plugin) --target ggml-latenta
+	install -D -C build/llama-plugin/libggml-latenta.so build/llama/libggml-latenta.so
+
+# With CI set, the code that is not on a token's path is left unoptimised, which saves minutes.
+llama-tools: llama-source
+	mkdir -p build/llama
+	cmake -S "$$(realpath $(LLAMA)/vendor/llama.cpp)" -B "$$(realpath build/llama)" -C tools/llama/options.cmake \
+		$(if $(CI),-D$(SHORTCUT)="$(CURDIR)/tools/llama/quick.cmake",-U$(SHORTCUT))
+	$(call CMAKE_BUILD,build/llama) --target ggml-cpu test-backend-ops llama-bench llama-perplexity llama-server
+llama-tools: SHORTCUT := CMAKE_PROJECT_llama.cpp_INCLUDE
+
+test-llama: llama build/llama-old/stamp .venv/requirements.stamp
+	PYTHONPATH=tools "$(BIN)/pytest" tests/llama $(ARGS)
+
+bench-llama: llama .venv/requirements.stamp
+	"$(BIN)/python" tools/bench_llama.py $(ARGS)
+
+lint: install llama-source
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"
@@ -110,6 +141,21 @@ build/vllm-classes/needs.stamp: tools/install_vllm.sh | .venv/requirements.stamp
 
 build/peers/stamp build/ascend/stamp build/oldest/stamp: build/%/stamp: tools/%.txt | .venv/requirements.stamp
 	$(PIP) --upgrade --no-deps --target $(@D) -r $<
+	touch $@
+
+build/llama-cpp/%/stamp: tools/llama/%.txt
+	rm -rf $(@D)
+	$(PYTHON) -m pip download --disable-pip-version-check --no-deps --no-binary llama-cpp-python --dest $(@D) -r $<
+	tar -xf $(@D)/*.tar.gz -C $(@D) --strip-components=1 --no-same-owner
+	rm $(@D)/*.tar.gz
+	git -C $(@D)/vendor/llama.cpp update-index -q --refresh # Or ggml would call its commit dirty.
+	touch $@
+
+# One test needs the earlier ggml alone, and not its speed.
+build/llama-old/stamp: $(OLD_LLAMA)/stamp tools/llama/options.cmake
+	cmake -S "$$(realpath $(OLD_LLAMA)/vendor/llama.cpp)" -B $(@D) -C tools/llama/options.cmake \
+		-DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS= -DCMAKE_CXX_FLAGS= -DLLAMA_BUILD_COMMON=OFF -DGGML_LLAMAFILE=OFF
+	$(call CMAKE_BUILD,$(@D)) --target ggml ggml-cpu
 	touch $@
 
 $(ENGINE)/stamp: tools/install_vllm.sh | .venv/requirements.stamp

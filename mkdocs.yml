@@ -8,7 +8,7 @@ theme:
 nav:
   - index.md
   - Start: [wheels.md, concepts.md, tutorial.md]
-  - Run a model: [transformers.md, models.md, serving.md, conversion.md, vllm.md]
+  - Run a model: [transformers.md, models.md, serving.md, conversion.md, vllm.md, llama-cpp.md]
   - Build an engine:
       - layer.md
       - operators.md
