@@ -102,9 +102,9 @@ def chat(case: Case, folder: Path, flags: list[str], plugin: bool) -> tuple[Figu
     history = Random(0).choices(range(V2_LITE.vocabulary), k=case.depth)
     prompts = [[*history, slot] for slot in range(CHATS)]  # Each slot gets its own copy.
     with TemporaryDirectory() as states:
-        # Without the last flag, the first request would move the other slots out of the cache.
         flags = [*flags, "-c", str(CHATS * (case.depth + 256)), "--slot-save-path", states]
-        flags += ["--no-cache-idle-slots"]
+        flags += ["--no-cache-idle-slots"]  # Or the first request would evict the other slots.
+        flags += ["--override-kv", "tokenizer.ggml.model=str:test"]  # The server needs one.
         with served(filler, flags, plugin) as server:
             answer(server, [history], 1)
             server.ask("/slots/0?action=save", {"filename": "state"})

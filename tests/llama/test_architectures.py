@@ -39,3 +39,47 @@ def logits(compiled, tmp_path_factory):
 def errors(actual, expected):
     """The relative error of each token's logits."""
     return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+
+
+def assert_agree(actual, expected, shape, tolerance=1e-3):
+    error = errors(actual, expected)
+    # Where two keys tie for the last place in the top k, rounding picks either. That changes a few
+    # tokens by the share of one key.
+    outliers = 0.02 if shape.top_k else 0
+    assert np.mean(error > tolerance) <= outliers
+    assert np.median(error[sum(PREFILL) :]) < tolerance
+    assert error.max() < 0.2
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(
+    ("sequences", "layout"), [(1, "separate"), (2, "separate"), (2, "unified")]
+)
+def test_the_logits_are_those_of_llama_cpp_alone(name, sequences, layout, logits):
+    shape = SHAPES[name]
+    expected, _ = logits(shape, sequences=sequences, layout=layout)
+    actual, done = logits(shape, sequences=sequences, layout=layout, plugin=True)
+
+    assert_agree(actual, expected, shape)
+    for operator in ("FLASH_ATTN_EXT", *(("LIGHTNING_INDEXER", "TOP_K") if shape.top_k else ())):
+        assert done.nodes(operator)["ran"] >= len(PREFILL + DECODE)
+        assert done.nodes(operator)["declined"] == 0
+    assert bool(done.nodes()["sparse"]) or not shape.top_k
+
+
+@pytest.mark.parametrize("name", ["deepseek32", "deepseek4"])
+def test_the_sparse_models_drop_keys_that_matter(name, logits):
+    shape = SHAPES[name]
+    (sparse, _), (dense, _) = logits(shape), logits(replace(shape, top_k=1024))
+
+    assert np.median(errors(sparse, dense)[300:]) > 0.05
+
+
+@pytest.mark.parametrize("expand", ["0", "1"])
+def test_both_forms_of_prefill_give_those_logits(expand, logits):
+    shape = SHAPES["deepseek2"]
+    actual, done = logits(shape, plugin=True, LATENTA_GGML_EXPAND=expand)
+
+    assert_agree(actual, logits(shape)[0], shape)
+    expanded = done.nodes()["expanded"]
+    assert expanded >= shape.layers * len(PREFILL) if expand == "1" else expanded == 0

@@ -1,4 +1,4 @@
-"""A real model in llama.cpp's own programs. Its weights are float32, so that only attention rounds."""
+"""A real model in llama.cpp's programs. Float32 weights do not amplify attention's rounding."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor

@@ -204,6 +204,7 @@ def write_random(path: Path, shape: Shape) -> Path:
     unfinished = path.with_suffix(".part")
     writer = gguf.GGUFWriter(unfinished, shape.architecture)
     writer.add_tokenizer_model("none")
+    writer.add_token_list([f"<{token}>" for token in range(shape.vocabulary)])
     adders = {int: "add_uint32", float: "add_float32", bool: "add_bool", list: "add_array"}
     for key, value in _settings(shape).items():
         getattr(writer, adders[type(value)])(f"{shape.architecture}.{key}", value)

@@ -24,8 +24,8 @@ each than a desktop's sixteen, so two cores overstate attention's share of a ste
 V2-Lite is two layers of DeepSeek-V2-Lite's shape, with 64 experts and random Q4_0 weights. GLM-5's
 attention is two layers with its attention and indexer, and small MLPs. Both have a vocabulary of
 8,192. In a prefill, llama.cpp runs the last layer's MLP for one token only, which favours attention
-in a model of two layers. SmolLM2 is the real model in Q8_0. The chats run in `llama-server`, and all
-else in `llama-bench`. The peak of memory is compared with that of `-fa on`.
+in a model of two layers. SmolLM2 is the real model in Q8_0. The chats run in `llama-server`, and
+all else in `llama-bench`. The peak of memory is compared with that of `-fa on`.
 `make bench-llama` measures all of this on your machine.
 """
 
