@@ -70,6 +70,8 @@ def builds_of(file: Path) -> list[list[str]]:
         return [EMULATED]
     if file.is_relative_to(ROOT / "integrations/ggml"):
         return [PLUGIN]
+    if file.is_relative_to(ROOT / "tests/llama"):
+        return [[*PLUGIN, f"-isystem{GGML.parent / 'include'}"]]
     if file == SAMPLE:
         return flags_of(SETS | SAMPLED_SETS)
     if file in KERNELS:

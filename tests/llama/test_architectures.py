@@ -67,6 +67,17 @@ def test_the_logits_are_those_of_llama_cpp_alone(name, sequences, layout, logits
     assert bool(done.nodes()["sparse"]) or not shape.top_k
 
 
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_q8_0_cache_gives_those_logits(name, logits):
+    shape = SHAPES[name]
+    expected, _ = logits(shape, "q8_0")
+    actual, done = logits(shape, "q8_0", plugin=True)
+
+    assert_agree(actual, expected, shape)
+    assert done.nodes()["ran"] >= len(PREFILL + DECODE)
+    assert done.nodes()["declined"] == 0
+
+
 @pytest.mark.parametrize("name", ["deepseek32", "deepseek4"])
 def test_the_sparse_models_drop_keys_that_matter(name, logits):
     shape = SHAPES[name]

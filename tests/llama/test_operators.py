@@ -8,8 +8,8 @@ import pytest
 
 from llama.programs import BIN, run
 
-SAMPLES = {"FLASH_ATTN_EXT": 200, "LIGHTNING_INDEXER": 16, "TOP_K": 40}
-TYPES = {"f32", "f16", "bf16", "q8_0", "q4_0"}
+SAMPLES = {"FLASH_ATTN_EXT": 200, "LIGHTNING_INDEXER": 16, "TOP_K": 60}
+TYPES = {"f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0"}
 PROGRAM = BIN / "test-backend-ops"
 
 
@@ -22,7 +22,7 @@ def cases():
 def is_ours(case):
     """The manual says which cases the plug-in takes."""
     if case.startswith("TOP_K"):
-        return int(re.search(r",k=(\d+)", case)[1]) >= 8
+        return int(re.search(r",k=(\d+)", case)[1]) >= 64
     return set(re.findall(r"type\w*=(\w+)", case)) <= TYPES
 
 
