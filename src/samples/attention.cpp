@@ -164,6 +164,7 @@ SampledAttention sample_of(const AttentionCall& real, Sample& s) {
   args.q_rope = s.values(real.q_rope, {tokens, heads, keys.rope_dim});
   args.q_scale = s.scales(real.q_scale, {tokens, heads}, -6);
   args.scale = 4 / std::sqrt(static_cast<float>(std::max<Index>(keys.key_dim + keys.rope_dim, 1)));
+  if (s.has(real.softcap)) args.softcap = 1.5F;
   args.sink = s.values(real.sink, {heads}, 2);
   args.round_probabilities = s.note(real.round_probabilities);
   // A GPU multiplies floats either way.

@@ -23,7 +23,7 @@ _RENAMED = {
 }
 _ABSENT = dict.fromkeys(
     (
-        *("q_rope", "q_scale", "sink", "lse", "max_logits"),
+        *("q_rope", "q_scale", "sink", "lse", "max_logits", "softcap"),
         *("round_probabilities", "integer_products", "batch_invariant"),
     )
 )

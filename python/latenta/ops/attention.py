@@ -54,6 +54,7 @@ def mla_decode(
     lse: Tensor | Literal[False] | None = None,
     max_logits: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
 ) -> AttentionState:
     """softmax(scale * (q_latent . latent + q_rope . rope)) . latent, over a paged cache.
 
@@ -84,6 +85,8 @@ def mla_decode(
         max_logits: A float32 tensor [T, H] that gets each row's largest score, without the sink.
             A row with no key gets -inf.
         out_dtype: By default the queries'. Keep a state that is still to be merged in float32.
+        softcap: Positive. Each scaled score s becomes `softcap * tanh(s / softcap)`, in all
+            segments. The sink is not capped.
     """
     return attend(
         "mla_decode",
@@ -109,6 +112,7 @@ def mla_decode(
         integer_products=integer_products,
         batch_invariant=batch_invariant,
         max_logits=max_logits,
+        softcap=softcap,
     )
 
 
@@ -141,6 +145,7 @@ def varlen_attention(
     lse: Tensor | Literal[False] | None = None,
     max_logits: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
 ) -> AttentionState:
     """softmax(scale * q . k) . v within each sequence of a packed batch.
 
@@ -188,6 +193,7 @@ def varlen_attention(
         integer_products=integer_products,
         batch_invariant=batch_invariant,
         max_logits=max_logits,
+        softcap=softcap,
     )
 
 
@@ -219,6 +225,7 @@ def paged_attention(
     lse: Tensor | Literal[False] | None = None,
     max_logits: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
 ) -> AttentionState:
     """softmax(scale * q . k) . v, over paged keys and values that groups of heads share.
 
@@ -264,6 +271,7 @@ def paged_attention(
         integer_products=integer_products,
         batch_invariant=batch_invariant,
         max_logits=max_logits,
+        softcap=softcap,
     )
 
 

@@ -98,6 +98,7 @@ def attend(
     out: Tensor | None,
     lse: Tensor | Literal[False] | None,
     out_dtype: torch.dtype | None,
+    softcap: float | None,
     **given: Any,
 ) -> AttentionState:
     """`given` has the function's other arguments, with its queries first."""
@@ -108,6 +109,9 @@ def attend(
             given[member], renamed[member] = given.pop(name), name
     members = _checked(op, "", given, required, q)
     require_number(op, "scale", scale)
+    if softcap is not None:
+        require_number(op, "softcap", softcap)
+        members["softcap"] = float(softcap)
     if type(segments) is not tuple or segments:
         members["segments"] = _segments(op, segments, q)
     shape: Sequence[int] = q.shape

@@ -116,6 +116,7 @@ def sparse_mla(
     lse: Tensor | Literal[False] | None = None,
     max_logits: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
 ) -> AttentionState:
     """`mla_decode` over each token's own slots.
 
@@ -149,4 +150,5 @@ def sparse_mla(
         integer_products=integer_products,
         batch_invariant=batch_invariant,
         max_logits=max_logits,
+        softcap=softcap,
     )

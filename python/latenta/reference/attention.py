@@ -14,10 +14,11 @@ from latenta.cache.strips import by_strip
 from latenta.reference.cache import read_cache
 
 
-def _scores(q: Tensor, k: Tensor, scale: float) -> Tensor:
+def _scores(q: Tensor, k: Tensor, scale: float, softcap: float | None) -> Tensor:
     """Takes q [Lq, H, Dk] and k [Lk, Hkv, Dk], and returns [Lq, H, Lk]."""
     groups = q.double().unflatten(1, (k.shape[1], q.shape[1] // k.shape[1]))
-    return scale * torch.einsum("ighd,jgd->ighj", groups, k.double()).flatten(1, 2)
+    scores = scale * torch.einsum("ighd,jgd->ighj", groups, k.double()).flatten(1, 2)
+    return scores if softcap is None else softcap * (scores / softcap).tanh()
 
 
 def _unseen(segment: Segment, b: int, tokens: range, length: int, like: Tensor) -> Tensor:
@@ -108,7 +109,9 @@ def _rows(segment: Segment, slots: Tensor, width: int, rope_dim: int) -> tuple[T
     return torch.cat([k, rope.expand(-1, heads, -1)], 2), v
 
 
-def _attend(q: Tensor, width: int, segment: Segment, scale: float) -> tuple[AttentionState, Tensor]:
+def _attend(
+    q: Tensor, width: int, segment: Segment, scale: float, softcap: float | None
+) -> tuple[AttentionState, Tensor]:
     """Returns the state for one segment, and each row's largest score. `q` ends with its rope."""
     segment, widths = _plain(segment), (width, q.shape[2] - width)
     _, v = _rows(segment, q.new_zeros(0, dtype=torch.int64), *widths)
@@ -120,7 +123,8 @@ def _attend(q: Tensor, width: int, segment: Segment, scale: float) -> tuple[Atte
         unseen = _unseen(segment, b, range(begin, end), len(slots), q)
         used = (slots >= 0) & ~unseen.all(0)
         k, v = _rows(segment, slots[used], *widths)
-        scores = _scores(q[begin:end], k, scale).masked_fill(unseen[:, None, used], -math.inf)
+        scores = _scores(q[begin:end], k, scale, softcap)
+        scores = scores.masked_fill(unseen[:, None, used], -math.inf)
         out[begin:end], lse[begin:end] = _weighted(scores, v)
         tops[begin:end] = pad(scores, (0, 1), value=-math.inf).amax(2)
     return AttentionState(out, lse), tops
@@ -135,13 +139,16 @@ def attention(
     sink: Tensor | None = None,
     segments: Sequence[Segment] = (),
     max_logits: Tensor | None = None,
+    softcap: float | None = None,
     **own: Any,
 ) -> AttentionState:
     """One softmax over all keys. `own` has the members of the first segment."""
     whole = q.double() * (1 if q_scale is None else q_scale[..., None])
     if q_rope is not None:
         whole = torch.cat([whole, q_rope.double()], 2)
-    found = [_attend(whole, q.shape[2], each, scale) for each in (Segment(**own), *segments)]
+    found = [
+        _attend(whole, q.shape[2], each, scale, softcap) for each in (Segment(**own), *segments)
+    ]
     if max_logits is not None:
         max_logits.copy_(torch.stack([tops for _, tops in found]).amax(0))
     if not segments:

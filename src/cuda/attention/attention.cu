@@ -150,6 +150,12 @@ Attention attention_of(const AttentionCall& call, const KeySet& set) {
   a.rope_step = set.keys.rope.shape[2] > 1 ? a.key_widths[1] : 0;
   a.value_width = static_cast<int>(call.out.shape[2]);
   a.scale = split_scale(call.scale, q_rope.dtype);
+  if (call.softcap) {
+    a.early_scale = a.scale.rest;
+    a.scale = {a.scale.query, 1, kLog2E};
+    a.softcap = call.softcap.value_or(0);
+    a.inverse_softcap = 1 / call.softcap.value_or(1);
+  }
   a.round_probabilities = call.round_probabilities;
   a.batch_invariant = call.batch_invariant;
   return a;

@@ -98,6 +98,10 @@ struct Attention {
   int rope_step;  ///< Channels from one head's rope to the next, in a row of a cache
   int window;     ///< Without one, more keys than any sequence has
   ScoreScale scale;
+  /// If it is not 0, each product is multiplied by this and adjusted. `scale.rest` is then 1.
+  float early_scale;
+  float softcap;  ///< 0 for none
+  float inverse_softcap;
   bool causal;
   bool round_probabilities;
   bool batch_invariant;
@@ -117,6 +121,12 @@ struct Attention {
   RowTotals* partial_totals;
   std::int32_t* error_word;
 };
+
+/// Returns the scaled, capped score of a product. Only with `early_scale`.
+LATENTA_DEVICE float capped_score(const Attention& a, float product) {
+  const float score = product * a.early_scale;
+  return a.softcap > 0 ? a.softcap * tanhf(score * a.inverse_softcap) : score;
+}
 
 LATENTA_DEVICE void store_totals(const Attention& a, int token, int head, RowTotals totals) {
   if (a.lse.present) a.lse.number(token, head) = totals.lse();

@@ -203,6 +203,11 @@ LATENTA_DEVICE void weigh(const Attention& a, int keys, int old, int seen, Onlin
   }
 }
 
+LATENTA_DEVICE void adjust_key(const Attention& a, Column& products) {
+#pragma unroll
+  for (float& product : products.at) product = capped_score(a, product);
+}
+
 LATENTA_DEVICE void hide_key(const Attention& a, const Task& task, int key, Column& products) {
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
@@ -226,6 +231,7 @@ LATENTA_DEVICE void attend_columns(const Rows& rows, const Task& task, int first
     if (thread_id() < keys) locate_key(a, task, first + thread_id(), shared);
     sync_block();
     Column products = score(rows, task, keys, shared);
+    if (thread_id() < keys && a.early_scale != 0) adjust_key(a, products);
     if (thread_id() < keys && shared.presence[thread_id()] == Presence::kAbsent) {
       for (float& product : products.at) product = -kInfinity;
     }

@@ -90,6 +90,11 @@ def _queries(call: Call, rows: slice, kv_heads: int) -> list[Any]:
     ]
 
 
+def _capped(call: Call, scores: Tensor) -> Tensor:
+    softcap: float | None = call["softcap"]
+    return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
+
+
 def _seen(segment: Segment, rows: slice, ends: Tensor) -> tuple[Tensor, Tensor]:
     """Narrows the first `ends` keys of each token by the mask's bounds, to [begins, ends)."""
     if segment.visible is not None:
@@ -128,7 +133,7 @@ def _attend_lists(call: Call, segment: Segment, indices: Tensor) -> None:
     values_each = CHUNK_VALUES if call["batch_invariant"] else k * (kv_heads * width + heads)
     for own in chunks(tokens, values_each):
         rows = _rows(call, segment, seen[own], slots[own])
-        scores = rows.scores(*_queries(call, own, kv_heads))
+        scores = _capped(call, rows.scores(*_queries(call, own, kv_heads)))
         scores = scores.where(seen[own, None, None], -math.inf)
         scores.masked_fill_(bad[own, None, None, None], math.nan)
         lse, out = scores.logsumexp(3).flatten(1), (scores.softmax(3) @ rows.v).flatten(1, 2)
@@ -205,7 +210,7 @@ def _attend_sequence(call: Call, segment: Segment, b: int, tokens: range, keys: 
             if segment.hide is not None:
                 mask = segment.hide[b % len(segment.hide), first - tokens.start :]
                 unseen |= mask[: len(later), begin : begin + len(j)] != 0
-            scores = rows.scores(*queries)
+            scores = _capped(call, rows.scores(*queries))
             scores.unflatten(1, (len(later), -1)).masked_fill_(unseen[:, None], -math.inf)
             new_top = top.maximum(scores.amax(2, keepdim=True))
             base = new_top.masked_fill(new_top == -math.inf, 0)

@@ -234,6 +234,7 @@ def attention(
         first_fault=first_fault,
         query_factor=query_factor,
         score_factor=score_factor,
+        softcap=given["softcap"],
         tokens=tokens,
         sequences=sequences,
         tiles=tiles,

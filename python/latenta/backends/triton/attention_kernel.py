@@ -132,6 +132,19 @@ def _add_scores(q: tl.tensor, k: tl.tensor, scores: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _capped(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """Returns cap * tanh(scores / cap). Not every chip has a tanh that is accurate in float32."""
+    x = scores / cap
+    square, e = x * x, tl.exp(-2 * tl.abs(x))
+    # Below 0.75, a continued fraction gives 1 - tanh(x) / x, so a tiny score keeps all its digits.
+    small = square < 0.5625
+    above = tl.where(small, square * (14 * square + 315), 2 * e)
+    below = tl.where(small, (15 * square + 420) * square + 945, 1 + e)
+    bound = tl.where(small, scores, tl.where(x < 0, -cap, cap))
+    return bound - bound * (above / below)
+
+
+@triton.jit
 def _add_values(p: tl.tensor, v: tl.tensor, total: tl.tensor, terms: tl.constexpr) -> tl.tensor:
     """A probability is a sum of `terms` numbers of the values' dtype; with 0, it stays float32."""
     if terms == 0:
@@ -208,6 +221,7 @@ def attention_kernel(
     first_fault: tl.tensor,
     query_factor: tl.tensor,
     score_factor: tl.tensor,
+    softcap: tl.tensor,
     tokens: tl.tensor,
     sequences: tl.tensor,
     tiles: tl.tensor,
@@ -444,7 +458,10 @@ def attention_kernel(
                         hide_at + later * hide_1, inside, first, first + count, across
                     )
                 seen &= hidden.to(tl.float16) == 0
-            scores = tl.where(seen, scores * score_factor, -INF)
+            scores *= score_factor
+            if softcap is not None:
+                scores = _capped(scores, softcap)
+            scores = tl.where(seen, scores, -INF)
             new_top = tl.maximum(top, tl.max(scores, 1))
             base = tl.where(new_top == -INF, 0.0, new_top)
             p, fade = tl.exp(scores - base[:, None]), tl.exp(top - base)

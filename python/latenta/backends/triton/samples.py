@@ -145,6 +145,7 @@ def _attention(real: Named, launch: Named, sample: Sample) -> Named:
         "q_scale": sample.scales(real["q_scale"], tokens),
         "segments": [segment],
         "scale": 4 / math.sqrt(max(real["q"].shape[2], 16)),
+        "softcap": real["softcap"] and 1.5,
         "sink": sample.values(real["sink"]),
         "integer_products": False,
     }
