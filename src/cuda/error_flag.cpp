@@ -57,7 +57,8 @@ std::string_view describe(cuda::BadIndex bad) {
       return "paged_attention: block_table had a page outside the cache, so rows that read it are "
              "NaN";
     case kHide:
-      return "attention: hide did not cover a sequence's queries and keys, so its rows are NaN";
+      return "attention: bias or hide did not cover a sequence's queries and keys, so its rows are "
+             "NaN";
     case kMropePosition:
       return "mrope: positions had no row of cos_sin for a token, so its rotated channels are NaN";
     case kIndexOffsets:

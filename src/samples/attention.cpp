@@ -1,6 +1,7 @@
 // Each sample has two sequences. The first is long enough to be split, and the second fills a tile.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "format/key_set.hpp"
 #include "samples/samples.hpp"
@@ -37,6 +38,7 @@ class SampledSegment {
     value_dim = extent.width;
     name_rows();
     add_masks();
+    add_bias();
     add_keys();
     add_values();
   }
@@ -81,6 +83,23 @@ class SampledSegment {
         s_.indices(given_.first_visible, {tokens}, [](Index t) { return 2 + t % 5; });
     segment.hide =
         s_.indices(given_.hide, {2, tokens, longest_}, [](Index i) { return i % 7 == 3; });
+  }
+
+  /// Some keys are hidden by an entry of -inf.
+  void add_bias() {
+    const Index own_heads = s_.note(given_.bias && given_.bias->shape[1] > 1) ? heads : 1;
+    segment.bias = s_.values(given_.bias, {2, own_heads, tokens, longest_}, 1);
+    segment.bias_slopes = s_.scales(given_.bias_slopes, {heads}, 0);
+    if (!segment.bias || !s_.has_memory()) return;
+    const DType dtype = segment.bias->dtype;
+    for (Index i = 2; i < segment.bias->size(); i += 5) {
+      std::byte* entry = segment.bias->at(0) + i * size_of(dtype);
+      if (dtype == DType::kFloat32) {
+        write(entry, -std::numeric_limits<float>::infinity());
+      } else {
+        write<std::uint16_t>(entry, dtype == DType::kFloat16 ? 0xFC00 : 0xFF80);
+      }
+    }
   }
 
   /// Lays out `make(shape)` with the axes of the segment's tensors.

@@ -65,6 +65,15 @@ class Comparison {
               .out = like(out)});
     };
     decode(dtype, DType::kFloat32, false, false);
+    if (dtype == DType::kFloat16) {
+      attend({.cache = cache_like(dtype, dtype),
+              .block_table = kIndices,
+              .seq_lens = kIndices,
+              .cu_seqlens_q = kIndices,
+              .bias = like(dtype),
+              .bias_slopes = kFloats},
+             {.q_rope = like(dtype), .out = kFloats, .softcap = 1});
+    }
     // The other dtypes become floats as they are loaded, and then share the rest of their path.
     if (dtype != DType::kBFloat16) return;
     decode(dtype, dtype, false, false);

@@ -39,6 +39,8 @@ class Segment(NamedTuple):
     k_scale: Tensor | float | None = None
     v_scale: Tensor | float | None = None
     nz: bool = False
+    bias: Tensor | None = None
+    bias_slopes: Tensor | None = None
 
 
 def has_ranges(segment: Segment) -> bool:

@@ -54,7 +54,9 @@ def mla_decode(
     lse: Tensor | Literal[False] | None = None,
     max_logits: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    bias: Tensor | None = None,
     softcap: float | None = None,
+    bias_slopes: Tensor | None = None,
 ) -> AttentionState:
     """softmax(scale * (q_latent . latent + q_rope . rope)) . latent, over a paged cache.
 
@@ -85,8 +87,11 @@ def mla_decode(
         max_logits: A float32 tensor [T, H] that gets each row's largest score, without the sink.
             A row with no key gets -inf.
         out_dtype: By default the queries'. Keep a state that is still to be merged in float32.
+        bias: [B or 1, H or 1, Lq, Lk] or larger, in any value dtype. It is added to the scaled,
+            capped score of query i of a sequence and its key j. An entry of -inf hides that key.
         softcap: Positive. Each scaled score s becomes `softcap * tanh(s / softcap)`, in all
             segments. The sink is not capped.
+        bias_slopes: [H], float32. It multiplies each head's finite `bias`, as in ALiBi.
     """
     return attend(
         "mla_decode",
@@ -112,7 +117,9 @@ def mla_decode(
         integer_products=integer_products,
         batch_invariant=batch_invariant,
         max_logits=max_logits,
+        bias=bias,
         softcap=softcap,
+        bias_slopes=bias_slopes,
     )
 
 
@@ -145,7 +152,9 @@ def varlen_attention(
     lse: Tensor | Literal[False] | None = None,
     max_logits: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    bias: Tensor | None = None,
     softcap: float | None = None,
+    bias_slopes: Tensor | None = None,
 ) -> AttentionState:
     """softmax(scale * q . k) . v within each sequence of a packed batch.
 
@@ -193,7 +202,9 @@ def varlen_attention(
         integer_products=integer_products,
         batch_invariant=batch_invariant,
         max_logits=max_logits,
+        bias=bias,
         softcap=softcap,
+        bias_slopes=bias_slopes,
     )
 
 
@@ -225,7 +236,9 @@ def paged_attention(
     lse: Tensor | Literal[False] | None = None,
     max_logits: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    bias: Tensor | None = None,
     softcap: float | None = None,
+    bias_slopes: Tensor | None = None,
 ) -> AttentionState:
     """softmax(scale * q . k) . v, over paged keys and values that groups of heads share.
 
@@ -271,7 +284,9 @@ def paged_attention(
         integer_products=integer_products,
         batch_invariant=batch_invariant,
         max_logits=max_logits,
+        bias=bias,
         softcap=softcap,
+        bias_slopes=bias_slopes,
     )
 
 

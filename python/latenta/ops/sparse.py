@@ -116,17 +116,20 @@ def sparse_mla(
     lse: Tensor | Literal[False] | None = None,
     max_logits: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    bias: Tensor | None = None,
     softcap: float | None = None,
+    bias_slopes: Tensor | None = None,
 ) -> AttentionState:
     """`mla_decode` over each token's own slots.
 
-    Each token is a sequence, so there is no causal mask. `visible`, `first_visible`, `hide` and
-    `window` count the places in a token's list. The other keywords are those of `mla_decode`.
+    Each token is a sequence, so there is no causal mask. The other masks, and `bias`, count the
+    places in a token's list. The other keywords are those of `mla_decode`.
 
     Args:
         indices: [T, k] slots. A negative one is none, and a repeated one counts again.
         counts: [T]. A row's indices from its count on are never read.
         hide: [T or 1, 1, k].
+        bias: [T or 1, H or 1, 1, k].
     """
     return attend(
         "sparse_mla",
@@ -150,5 +153,7 @@ def sparse_mla(
         integer_products=integer_products,
         batch_invariant=batch_invariant,
         max_logits=max_logits,
+        bias=bias,
         softcap=softcap,
+        bias_slopes=bias_slopes,
     )

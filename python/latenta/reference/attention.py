@@ -35,6 +35,16 @@ def _unseen(segment: Segment, b: int, tokens: range, length: int, like: Tensor) 
     return unseen
 
 
+def _with_bias(scores: Tensor, segment: Segment, b: int, used: Tensor) -> Tensor:
+    """`scores` [Lq, H, keys] are those of sequence b's keys that are `used`."""
+    if segment.bias is None or len(scores) == 0:
+        return scores
+    bias = segment.bias[b % len(segment.bias), :, : len(scores), : len(used)]
+    bias = bias[..., used].double().transpose(0, 1)
+    slopes = 1 if segment.bias_slopes is None else segment.bias_slopes[:, None]
+    return (scores + slopes * bias).masked_fill(bias == -math.inf, -math.inf)
+
+
 def _weighted(scores: Tensor, v: Tensor) -> AttentionState:
     lse = scores.logsumexp(-1)
     probabilities = scores.softmax(-1).masked_fill(lse[..., None] == -math.inf, 0)
@@ -123,7 +133,7 @@ def _attend(
         unseen = _unseen(segment, b, range(begin, end), len(slots), q)
         used = (slots >= 0) & ~unseen.all(0)
         k, v = _rows(segment, slots[used], *widths)
-        scores = _scores(q[begin:end], k, scale, softcap)
+        scores = _with_bias(_scores(q[begin:end], k, scale, softcap), segment, b, used)
         scores = scores.masked_fill(unseen[:, None, used], -math.inf)
         out[begin:end], lse[begin:end] = _weighted(scores, v)
         tops[begin:end] = pad(scores, (0, 1), value=-math.inf).amax(2)

@@ -135,11 +135,16 @@ Attention attention_of(const AttentionCall& call, const KeySet& set) {
   a.window = static_cast<int>(std::min(mask.window.value_or(kMaxCount), kMaxCount));
   a.visible = Strided(mask.visible);
   a.first_visible = Strided(mask.first_visible);
-  if (mask.hide) {
-    a.hide = Strided(*mask.hide);
-    a.hide_queries = static_cast<int>(mask.hide->shape[1]);
-    a.hide_keys = static_cast<int>(mask.hide->shape[2]);
-  }
+  a.hide = Strided(mask.hide);
+  a.bias = Strided(mask.bias);
+  a.bias_slopes = Strided(mask.bias_slopes);
+  const auto covered = [&](int axis) {
+    return static_cast<int>(
+        std::min({mask.hide ? mask.hide->shape[axis] : kMaxCount,
+                  mask.bias ? mask.bias->shape[axis + 1] : kMaxCount, kMaxCount}));
+  };
+  a.mask_queries = covered(1);
+  a.mask_keys = covered(2);
   a.sequences = static_cast<int>(set.sequences);
   a.tokens = static_cast<int>(call.out.shape[0]);
   a.heads = static_cast<int>(call.out.shape[1]);
@@ -150,7 +155,7 @@ Attention attention_of(const AttentionCall& call, const KeySet& set) {
   a.rope_step = set.keys.rope.shape[2] > 1 ? a.key_widths[1] : 0;
   a.value_width = static_cast<int>(call.out.shape[2]);
   a.scale = split_scale(call.scale, q_rope.dtype);
-  if (call.softcap) {
+  if (call.softcap || mask.bias) {
     a.early_scale = a.scale.rest;
     a.scale = {a.scale.query, 1, kLog2E};
     a.softcap = call.softcap.value_or(0);

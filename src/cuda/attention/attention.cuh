@@ -83,11 +83,13 @@ struct Attention {
   Strided visible;
   Strided first_visible;
   Strided hide;
+  Strided bias;
+  Strided bias_slopes;
   Strided q_scale;
   Index key_gap;  ///< Between the strips of a row, in the NZ layout
   Index value_gap;
-  int hide_queries;
-  int hide_keys;
+  int mask_queries;  ///< That both `hide` and `bias` cover
+  int mask_keys;
   int sequences;
   int tokens;
   int heads;

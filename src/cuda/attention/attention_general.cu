@@ -203,9 +203,11 @@ LATENTA_DEVICE void weigh(const Attention& a, int keys, int old, int seen, Onlin
   }
 }
 
-LATENTA_DEVICE void adjust_key(const Attention& a, Column& products) {
+LATENTA_DEVICE void adjust_key(const Attention& a, const Task& task, int key, Column& products) {
 #pragma unroll
-  for (float& product : products.at) product = capped_score(a, product);
+  for (int row = 0; row < kRows; ++row) {
+    if (row < task.rows) products.at[row] = TaskRow(a, task, row).score(products.at[row], key);
+  }
 }
 
 LATENTA_DEVICE void hide_key(const Attention& a, const Task& task, int key, Column& products) {
@@ -231,7 +233,8 @@ LATENTA_DEVICE void attend_columns(const Rows& rows, const Task& task, int first
     if (thread_id() < keys) locate_key(a, task, first + thread_id(), shared);
     sync_block();
     Column products = score(rows, task, keys, shared);
-    if (thread_id() < keys && a.early_scale != 0) adjust_key(a, products);
+    if (thread_id() < keys && a.early_scale != 0)
+      adjust_key(a, task, first + thread_id(), products);
     if (thread_id() < keys && shared.presence[thread_id()] == Presence::kAbsent) {
       for (float& product : products.at) product = -kInfinity;
     }

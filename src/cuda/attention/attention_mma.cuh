@@ -33,7 +33,7 @@ class WarpAttention {
       if (sees_any) gather(products);
     }
     if (!sees_any) return;
-    if (a_.early_scale != 0) adjust(products);
+    if (a_.early_scale != 0) adjust(first, products);
     if (lesser(end_keys_[0], end_keys_[1]) < first + Shape::kKeys) mask(first, products);
     if (first < task_.last_window) mask_old(first, products);
     if (a_.hide.present) mask_hidden(first, products);
@@ -162,15 +162,17 @@ class WarpAttention {
 
   /// Makes scores of products. An unrolled loop would need more registers than are left, and a
   /// register has no index, so each iteration takes a row's first pair and moves the others up.
-  LATENTA_DEVICE void adjust(Products& products) const {
+  LATENTA_DEVICE void adjust(int first, Products& products) const {
     constexpr int kPairs = 2 * Shape::kKeySteps;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
+      const TaskRow row(a_, task_, lesser(Shape::row(lower), task_.rows - 1));
 #pragma unroll 1
       for (int pair = 0; pair < kPairs; ++pair) {
 #pragma unroll
         for (int j = 2 * lower; j < 2 * lower + 2; ++j) {
-          const float score = capped_score(a_, products[0][0][j]);
+          const int key = first + 8 * pair + lane_id() % 4 * 2 + j % 2;
+          const float score = row.score(products[0][0][j], key);
 #pragma unroll
           for (int i = 1; i < kPairs; ++i)
             products[(i - 1) / 2][(i - 1) % 2][j] = products[i / 2][i % 2][j];

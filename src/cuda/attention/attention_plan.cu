@@ -97,8 +97,7 @@ LATENTA_DEVICE bool read_sequence(const Attention& a, int b, SequencePlan& plan)
     report(a.error_word, BadIndex::kVarlenKeyOffsets);
     return false;
   }
-  if (a.hide.present && plan.tokens > 0 &&
-      (plan.tokens > a.hide_queries || plan.keys > a.hide_keys))
+  if (plan.tokens > 0 && (plan.tokens > a.mask_queries || plan.keys > a.mask_keys))
     spoil(BadIndex::kHide);
   return true;
 }

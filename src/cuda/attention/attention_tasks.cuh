@@ -163,6 +163,15 @@ class TaskRow {
     return a_.hide.at(task_.sequence, token_);
   }
 
+  /// Only with `early_scale`: its score for the product with one of the sequence's keys.
+  [[nodiscard]] LATENTA_DEVICE float score(float product, int key) const {
+    const float capped = capped_score(a_, product);
+    if (!a_.bias.present || key >= task_.end_key) return capped;
+    const float bias = load_value(a_.bias.dtype, a_.bias.at(task_.sequence, head_, token_), key);
+    const float slope = a_.bias_slopes.present ? a_.bias_slopes.number(head_) : 1;
+    return bias == -kInfinity ? bias : fmaf(bias, slope, capped);
+  }
+
   /// Entry i of a part of its query.
   [[nodiscard]] LATENTA_DEVICE float query(int part, int i) const {
     if (part > 0 || !a_.q_scale.present) return load_value(a_.q[1].dtype, query(part), i);

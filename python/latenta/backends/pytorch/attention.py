@@ -29,7 +29,7 @@ _PAGE = {
 }
 _COUNT = fault("sparse_mla", "counts had a count outside indices, so its rows are NaN")
 _SLOT = fault("sparse_mla", "indices had a slot past the cache's end, so its rows are NaN")
-_HIDE = fault("sparse_mla", "hide did not cover a token's list, so its rows are NaN")
+_HIDE = fault("sparse_mla", "bias or hide did not cover a token's list, so its rows are NaN")
 
 Call = dict[str, Any]
 
@@ -95,6 +95,15 @@ def _capped(call: Call, scores: Tensor) -> Tensor:
     return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
 
 
+def _add_bias(segment: Segment, scores: Tensor, bias: Tensor) -> None:
+    """`scores` is [tokens, Hkv, group, keys], and `bias` is [tokens or 1, H or 1, keys]."""
+    bias = bias.float().expand(-1, math.prod(scores.shape[1:3]), -1).unflatten(1, scores.shape[1:3])
+    terms = bias
+    if segment.bias_slopes is not None:
+        terms = bias * segment.bias_slopes.view(*scores.shape[1:3], 1)
+    scores.add_(terms).masked_fill_(bias == -math.inf, -math.inf)
+
+
 def _seen(segment: Segment, rows: slice, ends: Tensor) -> tuple[Tensor, Tensor]:
     """Narrows the first `ends` keys of each token by the mask's bounds, to [begins, ends)."""
     if segment.visible is not None:
@@ -126,6 +135,10 @@ def _attend_lists(call: Call, segment: Segment, indices: Tensor) -> None:
         bad |= report(_HIDE, counts > (hide.shape[2] if hide.shape[1] else -1))
         hidden = (hide[:, :1, : len(j)] != 0).any(1)
         seen &= ~pad(hidden, (0, len(j) - hidden.shape[1]))
+    if (bias := segment.bias) is not None:
+        bad |= report(_HIDE, counts > (bias.shape[3] if bias.shape[2] else -1))
+        bias = bias[:, :, :1, : len(j)]
+        bias = pad(bias, (0, len(j) - bias.shape[3], 0, 1 - bias.shape[2]))[:, :, 0]
     bad |= report(_SLOT, (seen & (slots >= math.prod(page_shape(segment)))).any(1))
     seen &= ~bad[:, None]
     kv_heads = key_heads(segment, width)
@@ -134,6 +147,8 @@ def _attend_lists(call: Call, segment: Segment, indices: Tensor) -> None:
     for own in chunks(tokens, values_each):
         rows = _rows(call, segment, seen[own], slots[own])
         scores = _capped(call, rows.scores(*_queries(call, own, kv_heads)))
+        if bias is not None:
+            _add_bias(segment, scores, bias.expand(tokens, -1, -1)[own])
         scores = scores.where(seen[own, None, None], -math.inf)
         scores.masked_fill_(bad[own, None, None, None], math.nan)
         lse, out = scores.logsumexp(3).flatten(1), (scores.softmax(3) @ rows.v).flatten(1, 2)
@@ -211,7 +226,12 @@ def _attend_sequence(call: Call, segment: Segment, b: int, tokens: range, keys: 
                 mask = segment.hide[b % len(segment.hide), first - tokens.start :]
                 unseen |= mask[: len(later), begin : begin + len(j)] != 0
             scores = _capped(call, rows.scores(*queries))
-            scores.unflatten(1, (len(later), -1)).masked_fill_(unseen[:, None], -math.inf)
+            by_token = scores.unflatten(1, (len(later), -1))
+            if segment.bias is not None:
+                bias = segment.bias[b % len(segment.bias), :, first - tokens.start :]
+                bias = bias[:, : len(later), begin : begin + len(j)]
+                _add_bias(segment, by_token.transpose(0, 1), bias.transpose(0, 1))
+            by_token.masked_fill_(unseen[:, None], -math.inf)
             new_top = top.maximum(scores.amax(2, keepdim=True))
             base = new_top.masked_fill(new_top == -math.inf, 0)
             p, fade, top = (scores - base).exp(), (top - base).exp(), new_top
@@ -234,9 +254,11 @@ def attention(segments: Sequence[Segment], **call: Any) -> None:
     sequences = list(
         zip(_ranges(segment, "cu_seqlens_q", tokens), _keys_of_sequences(segment), strict=True)
     )
-    if (hide := segment.hide) is not None:
-        fits = all(len(x) <= hide.shape[1] and len(y) <= hide.shape[2] for x, y in sequences if x)
-        _require(segment, fits, "hide must cover each sequence's queries and keys")
+    for name, mask in (("hide", segment.hide), ("bias", segment.bias)):
+        if mask is not None:
+            queries, most = mask.shape[-2:]
+            fits = all(len(x) <= queries and len(y) <= most for x, y in sequences if x)
+            _require(segment, fits, f"{name} must cover each sequence's queries and keys")
     for b, (own, keys) in enumerate(sequences):
         _attend_sequence(call, segment, b, own, keys)
 

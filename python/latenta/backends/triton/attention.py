@@ -29,7 +29,7 @@ def _faults(op: str, lengths: str) -> int:
         "cu_seqlens_k did not rise from 0 to the number of keys, so all rows are NaN",
         f"{lengths} reached outside the keys, so a sequence's rows are NaN",
         "block_table had a page outside the cache, so rows that read it are NaN",
-        "hide did not cover a sequence's queries and keys, so its rows are NaN",
+        "bias or hide did not cover a sequence's queries and keys, so its rows are NaN",
     ]
     return min([fault(op, text) for text in texts])
 
@@ -146,7 +146,8 @@ def attention(
         (q, q_rope), (rows, rope) = (x.split([whole, width - whole], -1) for x in (q, keys.rows))
         keys = keys._replace(rows=rows, rope=rope)
     first_fault, table = _FAULTS[operator_of(segment)], segment.block_table
-    offsets, window, hide = segment.cu_seqlens_q, segment.window, segment.hide
+    offsets, window, hide, bias = segment.cu_seqlens_q, segment.window, segment.hide, segment.bias
+    covered = [x.shape[-2:] for x in (hide, bias) if x is not None]
     batch_invariant, sink = given["batch_invariant"], given["sink"]
     lse, max_logits = given["lse"], given["max_logits"]
     if lse is None:
@@ -169,7 +170,7 @@ def attention(
     else:
         tile = options.narrow if max(width, value_width) <= options.narrow.width else options.wide
     is_wide = tile is options.wide
-    if (keys.nz or hide is not None) and not options.gathers:  # Either takes more of its buffer.
+    if (keys.nz or covered) and not options.gathers:  # Either takes more of its buffer.
         tile = tile._replace(columns=tile.columns // 2)
     order, per_token, height = _rows(
         options, tile, group, None if batch_invariant else count(tokens, sequences)
@@ -182,7 +183,7 @@ def attention(
     step, value_step = block(width, tile.width, least), block(value_width, tile.width, least)
     value_parts = max(count(value_width, value_step), 1)
     values_are_keys = values is keys and value_parts == 1
-    if (is_wide and not values_are_keys) or rope_width > MOST_ROPE:
+    if (is_wide and not values_are_keys) or rope_width > MOST_ROPE or bias is not None:
         tile = tile._replace(stages=1)  # More operands than the table leaves room for
     programs = tiles * (heads if order == "one head" else keys.rows.shape[2]) * value_parts
     window = window and min(window, MOST_KEYS)
@@ -219,6 +220,8 @@ def attention(
         v_scales=values.scales,
         table=table,
         hide=None if hide is None else hide.view(torch.int8).expand(sequences, -1, -1),
+        bias=None if bias is None else bias.expand(sequences, heads, -1, -1),
+        slopes=_dense(segment.bias_slopes),
         out=means,
         lse=tops,
         sums=sums,
@@ -241,8 +244,8 @@ def attention(
         splits=splits,
         room=room,
         pages=len(keys.rows),
-        hide_queries=None if hide is None else hide.shape[1],
-        hide_keys=None if hide is None else hide.shape[2],
+        mask_queries=min(x[0] for x in covered) if covered else None,
+        mask_keys=min(x[1] for x in covered) if covered else None,
         page_size=page_size,
         strip_rows=page_size * keys.nz,
         group=group,
@@ -255,6 +258,7 @@ def attention(
         per_value_scale=values.per_scale,
         causal=segment.causal,
         starts_late=window is not None or segment.first_visible is not None,
+        one_bias=bias is not None and order == "one token" and bias.shape[1] == 1,
         terms=terms,
         values_are_keys=values_are_keys,
         height=height,

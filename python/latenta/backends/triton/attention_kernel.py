@@ -159,7 +159,7 @@ def _add_values(p: tl.tensor, v: tl.tensor, total: tl.tensor, terms: tl.constexp
 @triton.jit(
     do_not_specialize=[
         *("tokens", "sequences", "tiles", "splits", "programs", "room", "pages", "window"),
-        *("hide_queries", "hide_keys"),
+        *("mask_queries", "mask_keys"),
     ]
 )
 def attention_kernel(
@@ -200,6 +200,11 @@ def attention_kernel(
     hide: tl.tensor,
     hide_0: tl.tensor,
     hide_1: tl.tensor,
+    bias: tl.tensor,
+    bias_0: tl.tensor,
+    bias_1: tl.tensor,
+    bias_2: tl.tensor,
+    slopes: tl.tensor,
     out: tl.tensor,
     out_0: tl.tensor,
     out_1: tl.tensor,
@@ -229,8 +234,8 @@ def attention_kernel(
     programs: tl.tensor,
     room: tl.tensor,
     pages: tl.tensor,
-    hide_queries: tl.tensor,
-    hide_keys: tl.tensor,
+    mask_queries: tl.tensor,
+    mask_keys: tl.tensor,
     page_size: tl.constexpr,
     strip_rows: tl.constexpr,
     group: tl.constexpr,
@@ -243,6 +248,7 @@ def attention_kernel(
     per_value_scale: tl.constexpr,
     causal: tl.constexpr,
     starts_late: tl.constexpr,
+    one_bias: tl.constexpr,
     terms: tl.constexpr,
     values_are_keys: tl.constexpr,
     height: tl.constexpr,
@@ -256,7 +262,8 @@ def attention_kernel(
     wide: tl.constexpr,
 ) -> None:
     """A tile's rows run through the heads of "one token", the tokens of "one head", or "both"; a
-    token counts as `per_token` rows. Unless the chip `gathers`, a tile's keys are in one page."""
+    token counts as `per_token` rows. Unless the chip `gathers`, a tile's keys are in one page.
+    With `one_bias`, all its rows have the same row of the bias."""
     lane, key = lanes(height, wide), lanes(across, wide)
     of_one_token: tl.constexpr = order == "one token"
     for turn in range(turns(programs, looped)):
@@ -292,8 +299,8 @@ def attention_kernel(
             start = tl.load(key_offsets + b).to(tl.int64)
             claimed = tl.load(key_offsets + b + 1) - start
             fault = tl.where(unordered & (fault < 0), KEY_OFFSETS, fault)
-        if hide is not None:
-            beyond = (end > begin) & ((end - begin > hide_queries) | (claimed > hide_keys))
+        if mask_keys is not None:
+            beyond = (end > begin) & ((end - begin > mask_queries) | (claimed > mask_keys))
             fault = tl.where(beyond & (fault < 0), HIDE, fault)
         length = tl.where(fault < 0, claimed, 0).to(tl.int32)
 
@@ -343,6 +350,12 @@ def attention_kernel(
         if q_rope is not None:
             rope_at = _at(q_rope, q_rope_0, q_rope_1, token, head, later, further)
             held_rope = _queries(rope_at, inside, query_factor, 0, rope_width, rope_step)
+
+        if bias is not None:
+            bias_at = bias + (b * bias_0 + head * bias_1 + (token - begin) * bias_2)
+        if slopes is not None:
+            slope = tl.zeros([height], tl.float32)
+            slope += _for_rows(slopes + head, further, inside, order == "one head")
 
         # Small probabilities would vanish in float16.
         lift: tl.constexpr = 16384.0 if v.dtype.element_ty == tl.float16 else 1.0
@@ -461,6 +474,18 @@ def attention_kernel(
             scores *= score_factor
             if softcap is not None:
                 scores = _capped(scores, softcap)
+            if bias is not None:
+                if one_bias:
+                    added = tl.load(bias_at + first + key, there, 0)[None, :].to(tl.float32)
+                else:
+                    bias_rows = bias_at + (later * bias_2 + further * bias_1)
+                    added = load_rows(bias_rows, inside, first, first + count, across)
+                    added = added.to(tl.float32)
+                seen &= added != -INF
+                if slopes is not None:
+                    scores += added * slope[:, None]
+                else:
+                    scores += added
             scores = tl.where(seen, scores, -INF)
             new_top = tl.maximum(top, tl.max(scores, 1))
             base = tl.where(new_top == -INF, 0.0, new_top)

@@ -132,12 +132,18 @@ def _attention(real: Named, launch: Named, sample: Sample) -> Named:
     longest = 3 * launch.get("across", 64) + 9 + tokens
     if hide is not None:
         hide = sample.fill(torch.empty(2, tokens, longest, device="cpu")).gt(0.7).to(hide.dtype)
+    if (bias := given.bias) is not None:
+        shape = 2, bias.shape[1], tokens, longest
+        bias = sample.fill(torch.empty(shape, dtype=bias.dtype, device="cpu"), 2)
+        bias.masked_fill_(bias < -1.5, -math.inf)
     segment = _keys(given, [longest, 37 + queries], sample)._replace(
         cu_seqlens_q=_indices(given.cu_seqlens_q, [0, tokens - max(queries // 2, 1), tokens]),
         visible=_indices(given.visible, [19 if t % 2 else longest for t in range(tokens)]),
         first_visible=_indices(given.first_visible, [2 + t % 5 for t in range(tokens)]),
         window=given.window and longest - tokens - 3,
         hide=hide,
+        bias=bias,
+        bias_slopes=sample.values(given.bias_slopes),
     )
     return real | {
         **{name: sample.values(real[name], tokens) for name in ("q", "q_rope")},
