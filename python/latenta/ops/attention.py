@@ -302,6 +302,7 @@ def padded_attention(
     sink: Tensor | None = None,
     window: int | None = None,
     round_probabilities: bool = False,
+    softcap: float | None = None,
 ) -> Tensor:
     """The output of `varlen_attention`, for callers that need no check of Python types."""
     out = q.new_empty(*q.shape[:2], v.shape[3])
@@ -319,6 +320,7 @@ def padded_attention(
         out=out,
         sink=sink,
         window=window,
+        softcap=softcap,
     )
     return out
 

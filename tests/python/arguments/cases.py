@@ -59,6 +59,7 @@ def with_more(op, more):
 
 def masks():
     bounds = {"visible": ints(7, 7, 4), "first_visible": ints(0, 1, 2), "window": 6}
+    bounds |= {"bias": torch.zeros(2, 2, 2, 8), "softcap": 5.0, "bias_slopes": torch.ones(2)}
     return bounds | {"sink": torch.zeros(2), "hide": torch.zeros(2, 2, 8, dtype=torch.bool)}
 
 
@@ -104,7 +105,12 @@ def quantised_heads():
 for op in ("mla_decode", "varlen_attention", "paged_attention"):
     with_more(op, masks)
 with_more("mla_decode", segments)
-with_more("sparse_mla", lambda: masks() | {"hide": torch.zeros(3, 1, 8, dtype=torch.bool)})
+with_more(
+    "sparse_mla",
+    lambda: (
+        masks() | {"hide": torch.zeros(3, 1, 8, dtype=torch.bool), "bias": torch.zeros(3, 2, 1, 8)}
+    ),
+)
 for op in ("mla_decode", "varlen_attention", "paged_attention"):
     with_more(op, lambda: {"max_logits": torch.zeros(3, 2)})
 for op in ("varlen_attention", "paged_attention"):

@@ -45,6 +45,15 @@ def paged(queries):
     )
 
 
+def biased():
+    """The widest tile, with a cap and the bias that takes the most memory."""
+    random, options = Random(), {"scale": 0.1, "softcap": 30.0, "bias_slopes": torch.ones(128)}
+    q = random.normal(1, 128, 576).split(512, 2)
+    pages = torch.arange(4)[None], torch.tensor([256])
+    cache = latenta.LatentCache.allocate(4, 64)
+    latenta.mla_decode(*q, cache, *pages, bias=torch.zeros(1, 128, 1, 256), **options)
+
+
 def prefill(dtype):
     q, k, v = (Random(dtype).normal(256, 16, width) for width in (192, 192, 128))
     latenta.varlen_attention(q, k, v, offsets([256]), offsets([256]), scale=0.1)
@@ -99,6 +108,7 @@ CALLS = {
     "paged prefill": lambda: paged(100),
     "prefill": lambda: prefill(torch.float16),
     "widest": widest,
+    "biased": biased,
     "product": product,
     "widening products": widening_products,
     "fp8 product": fp8_product,

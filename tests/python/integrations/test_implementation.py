@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from copy import deepcopy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -195,13 +196,10 @@ CAUSAL = torch.ones(1, 1, 4, 4, dtype=torch.bool).tril()
 @pytest.mark.parametrize(
     ("options", "problem"),
     [
-        ({"attention_mask": CAUSAL ^ (torch.arange(16).view(4, 4) == 13)}, "keys on both sides"),
-        ({"attention_mask": torch.full((1, 1, 4, 4), -0.5)}, "adds a bias"),
-        ({"attention_mask": CAUSAL.long()}, "adds a bias"),
-        ({"attention_mask": torch.cat([CAUSAL, CAUSAL.mT], 1)}, "differs between heads"),
+        ({"attention_mask": CAUSAL.long()}, "neither boolean nor floating-point"),
         ({"attention_mask": CAUSAL[0, 0]}, "four axes"),
         ({"sliding_window": 3, "is_causal": False}, "sliding window of 3 over 4 keys"),
-        ({"position_bias": torch.zeros(1, 2, 4, 4)}, "position bias"),
+        ({"position_bias": torch.zeros(1, 2, 4, 4), "cu_seq_lens_q": offsets([1, 3])}, "packed"),
         ({"output_attentions": True}, "output_attentions"),
         ({"dropout": 0.1}, "dropout"),
     ],
@@ -212,16 +210,72 @@ def test_what_cannot_be_computed_is_refused(options, problem, kernels):
     assert not kernels
 
 
-@pytest.mark.parametrize(
-    ("model_type", "settings", "problem"),
-    [
-        ("gemma2", {"num_key_value_heads": 2}, "soft cap"),
-        ("bloom", {}, "computes attention by itself"),
-    ],
-)
-def test_models_that_cannot_be_computed_are_refused(model_type, settings, problem):
-    with pytest.raises(latenta.UnsupportedError, match=problem):
-        pair(model_type, stock="eager", **settings)[0](tokens(1, 5))
+def test_a_model_with_its_own_attention_is_refused():
+    with pytest.raises(latenta.UnsupportedError, match="computes attention by itself"):
+        pair("bloom", stock="eager")[0](tokens(1, 5))
+
+
+GENERATION = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+
+
+@pytest.mark.parametrize("lengths", [[21, 21], [21, 9]])
+def test_gemma_caps_its_scores(lengths, kernels):
+    settings = {"num_key_value_heads": 2, "head_dim": 16, "sliding_window": 6}
+    settings |= {"query_pre_attn_scalar": 1, "stock": "eager"}
+    uncapped = pair("gemma2", attn_logit_softcapping=None, **settings)[1]
+    ours, stock, other = (
+        model.generate(**padded(lengths), **GENERATION).logits
+        for model in (*pair("gemma2", attn_logit_softcapping=2.0, **settings), uncapped)
+    )
+    assert_logits_close(ours, stock)
+    assert not torch.allclose(other[0], stock[0], atol=0.01)
+    assert kernels == {"varlen_attention": 2 * 4}
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+@pytest.mark.parametrize("lengths", [[21, 21], [21, 9]])
+def test_t5_adds_its_position_bias(lengths, cache, kernels):
+    settings = {"d_kv": 16, "d_ff": 32, "num_decoder_layers": 2, "decoder_start_token_id": 0}
+    models = pair("t5", AutoModelForSeq2SeqLM, stock="eager", **settings)
+    for model in models:
+        for name, weight in model.named_parameters():
+            if "relative_attention_bias" in name:
+                weight.copy_(3 * Random(torch.float32).normal(*weight.shape))
+    inputs = padded(lengths, "right") | {"decoder_input_ids": tokens(2, 5)}
+    assert_logits_close(*(model(**inputs).logits for model in models))
+    assert kernels == {"varlen_attention": 6}
+    options = GENERATION | {"cache_implementation": cache}
+    assert_logits_close(*(model.generate(**inputs, **options).logits for model in models))
+    assert kernels == {"varlen_attention": 6 + 2 + 4 * 4}
+
+
+@pytest.mark.parametrize("kind", ["gaps", "finite", "by head"])
+def test_any_mask_in_prefill_and_in_later_steps(kind, kernels):
+    noise = Random(torch.float32).normal(2, 4 if kind == "by head" else 1, 14, 14)
+    sees = ((noise > 0) | torch.eye(14, dtype=torch.bool)).tril()
+    additive = (noise * (kind == "finite")).masked_fill(~sees, torch.finfo().min)
+    masks, ids = (additive if kind == "finite" else sees, additive), tokens(2, 14)
+
+    def logits(model, mask):
+        cache = None
+        for begin, end in pairwise([0, 12, 13, 14]):
+            step = model(
+                ids[:, begin:end], attention_mask=mask[:, :, begin:end, :end], past_key_values=cache
+            )
+            cache = step.past_key_values
+            yield step.logits
+
+    ours, stock = map(logits, pair("llama", stock="eager"), masks)
+    assert_logits_close(torch.cat([*ours], 1), torch.cat([*stock], 1))
+    assert kernels == {"varlen_attention": 2 * 3}
+
+
+def test_a_gradient_of_the_bias_alone_is_an_error_in_backward():
+    bias = torch.zeros(1, 2, 4, 4, requires_grad=True)
+    with torch.enable_grad():
+        loss = attention(None, *torch.zeros(3, 1, 2, 4, 8), None, position_bias=bias)[0].sum()
+    with pytest.raises(RuntimeError, match="inference only"):
+        loss.backward()
 
 
 def test_autocast_and_compile(kernels):

@@ -15,7 +15,7 @@ from latenta._core.errors import UnsupportedError
 from latenta._core.gradients import fail_in_backward
 from latenta.integrations.transformers import by_name
 from latenta.integrations.transformers.arguments import rounds_by_default
-from latenta.integrations.transformers.key_ranges import KeyRanges, read_ranges
+from latenta.integrations.transformers.key_ranges import KeyRanges, read_bias, read_ranges
 from latenta.integrations.transformers.snapshots import Snapshot
 from latenta.integrations.transformers.version import require_transformers
 from latenta.models.deepseek_v4 import is_v4_attention
@@ -24,8 +24,6 @@ from latenta.ops.attention import padded_attention, varlen_attention
 
 # What models hand to an attention function, and this one cannot compute.
 _REFUSED = {
-    "softcap": "a soft cap",
-    "position_bias": "a position bias",
     "head_mask": "a head mask",
     "indices": "sparse attention",
     "block_indices": "sparse attention",
@@ -34,7 +32,7 @@ _REFUSED = {
 }
 
 # All layers of a step get the same mask, and comparing it costs less than reading it again.
-_ranges: Any = WeakIdKeyDictionary()
+_readings: Any = WeakIdKeyDictionary()
 
 
 @cache
@@ -105,7 +103,8 @@ def attention(
         return attend(*arguments), None
     with torch.no_grad():
         out = attend(*arguments)
-    return fail_in_backward(out, (query, key, value)), None
+    inputs = query, key, value, attention_mask, options.get("position_bias")
+    return fail_in_backward(out, tuple(x for x in inputs if x is not None)), None
 
 
 def in_place_of_sdpa(
@@ -143,13 +142,41 @@ def _attend(
         sink = sink.detach().float().flatten()
     window, rounds = options.get("sliding_window"), options["round_probabilities"]
     window = window if window is not None and keys > window else None
+    softcap, bias = options.get("softcap"), options.get("position_bias")
     if mask is not None:
-        out = _masked(q, k, v, scale, sink, rounds, _ranges_of(mask, (batch, queries, keys)))
-    elif window is not None and not causal:
+        reading = _reading_of(mask, (batch, queries, keys), as_bias=bias is not None)
+        if isinstance(reading, KeyRanges):
+            out = _masked(q, k, v, scale, sink, rounds, softcap, reading)
+            return out.view(batch, queries, heads, value_width)
+        bias, causal, window = reading if bias is None else bias + reading, False, None
+    if window is not None and not causal:
         raise UnsupportedError(
             f"latenta: a sliding window of {window} over {keys} keys needs its mask"
         )
-    elif (cu_seqlens_q := options.get("cu_seq_lens_q")) is not None:
+    cu_seqlens_q = options.get("cu_seq_lens_q") if mask is None else None
+    if bias is not None:
+        if cu_seqlens_q is not None:
+            raise UnsupportedError(
+                "latenta: a position bias over packed sequences needs their mask"
+            )
+        offsets, lengths = _even_lengths(batch, queries, keys, causal, q.device)
+        out = varlen_attention(
+            q,
+            k,
+            v,
+            offsets,
+            None,
+            k_lens=lengths,
+            scale=scale,
+            causal=causal,
+            sink=sink,
+            window=window,
+            round_probabilities=rounds,
+            lse=False,
+            bias=_for_kernel(bias, queries, keys),
+            softcap=softcap,
+        ).out
+    elif cu_seqlens_q is not None:
         k, v = (x.transpose(1, 2).flatten(0, 1) for x in (k, v))
         cu_seqlens_k = options.get("cu_seq_lens_k")
         out = varlen_attention(
@@ -163,6 +190,7 @@ def _attend(
             sink=sink,
             window=window,
             round_probabilities=rounds,
+            softcap=softcap,
         ).out
     else:
         out = padded_attention(
@@ -176,6 +204,7 @@ def _attend(
             sink,
             window,
             rounds,
+            softcap,
         )
     return out.view(batch, queries, heads, value_width)
 
@@ -197,13 +226,21 @@ def _even_lengths(
     )
 
 
-def _ranges_of(mask: Tensor, shape: tuple[int, int, int]) -> KeyRanges:
-    known: tuple[Any, Snapshot, KeyRanges] | None = (
-        _ranges.get(mask) if isinstance(mask, Tensor) else None
+def _for_kernel(bias: Tensor, queries: int, keys: int) -> Tensor:
+    """Returns a bias that broadcasts to the scores as [B or 1, H or 1, Q, K], with dense rows."""
+    bias = bias.float() if bias.dtype == torch.float64 else bias
+    bias = bias.expand(*(1, 1, *bias.shape[:-2])[-2:], queries, keys)
+    return bias if bias.stride(3) == 1 else bias.contiguous()
+
+
+def _reading_of(mask: Tensor, shape: tuple[int, int, int], as_bias: bool) -> KeyRanges | Tensor:
+    """Returns the mask as ranges of keys where it can be and may be, and otherwise as a bias."""
+    known: tuple[Any, Snapshot, KeyRanges | Tensor] | None = (
+        _readings.get(mask) if isinstance(mask, Tensor) else None
     )
-    if known is None or known[0] != shape or not known[1].matches(mask):
-        ranges = read_ranges(mask, *shape)
-        known = _ranges[mask] = shape, Snapshot(mask), ranges
+    if known is None or known[0] != (shape, as_bias) or not known[1].matches(mask):
+        reading = (not as_bias and read_ranges(mask, *shape)) or read_bias(mask, *shape)
+        known = _readings[mask] = (shape, as_bias), Snapshot(mask), reading
     return known[2]
 
 
@@ -214,6 +251,7 @@ def _masked(
     scale: float,
     sink: Tensor | None,
     rounds: bool,
+    softcap: float | None,
     ranges: KeyRanges,
 ) -> Tensor:
     if ranges.order is not None:
@@ -236,6 +274,7 @@ def _masked(
             sink,
             ranges.window,
             rounds,
+            softcap,
         )
         for causal, lengths in ranges.lengths.items()
     ]

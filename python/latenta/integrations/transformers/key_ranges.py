@@ -1,10 +1,11 @@
-"""Reads a 4-D attention mask as sequences for `varlen_attention`, or refuses it.
+"""Reads a 4-D attention mask as sequences for `varlen_attention`, or else as its bias.
 
-A mask can be computed if each query sees one unbroken range of keys, once the keys that nobody sees
+A mask needs no bias if each query sees one unbroken range of keys, once the keys that nobody sees
 are taken out. That covers causal and full attention, padding anywhere, packed sequences, sliding
 windows, chunks, and prefixes or images that see themselves whole.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -32,8 +33,8 @@ def _refuse(problem: str) -> UnsupportedError:
     )
 
 
-def _visible(mask: Tensor, batch: int, queries: int, keys: int) -> Tensor:
-    """[B, Q, K] booleans."""
+def _checked(mask: Tensor, batch: int, queries: int, keys: int) -> Tensor:
+    """Returns the mask without its surplus keys."""
     if not isinstance(mask, Tensor) or mask.dim() != 4:
         raise _refuse("it is not a tensor with four axes")
     if len(mask) not in (1, batch) or mask.shape[2] not in (1, queries) or mask.shape[3] < keys:
@@ -41,14 +42,30 @@ def _visible(mask: Tensor, batch: int, queries: int, keys: int) -> Tensor:
             f"latenta: attention_mask must have shape [{batch}, 1, {queries}, {keys}], "
             f"got {list(mask.shape)}"
         )
-    sees = mask = mask[..., :keys]
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise _refuse("it is neither boolean nor floating-point")
+    return mask[..., :keys]
+
+
+def _hidden(mask: Tensor) -> Tensor:
+    return ~mask if mask.dtype == torch.bool else mask <= torch.finfo(mask.dtype).min
+
+
+def read_bias(mask: Tensor, batch: int, queries: int, keys: int) -> Tensor:
+    """Returns what the mask adds to the scores, which is -inf for a key that it hides."""
+    mask = _checked(mask, batch, queries, keys)
+    added = mask if mask.is_floating_point() else mask.new_zeros((), dtype=torch.float16)
+    return added.where(~_hidden(mask), -math.inf)
+
+
+def _visible(mask: Tensor) -> Tensor | None:
+    """Returns [B, Q, K] booleans, or None if the mask has finite terms or differs between heads."""
+    sees = mask
     if mask.dtype != torch.bool:
         sees = mask == 0
-        if not mask.is_floating_point() or not (sees | (mask <= torch.finfo(mask.dtype).min)).all():
-            raise _refuse("it adds a bias to the scores")
-    if sees.shape[1] > 1 and not (sees == sees[:, :1]).all():
-        raise _refuse("it differs between heads")
-    return sees[:, 0]
+        if not (sees | _hidden(mask)).all():
+            return None
+    return sees[:, 0] if sees.shape[1] == 1 or (sees == sees[:, :1]).all() else None
 
 
 def _ranges(sees: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -76,8 +93,11 @@ def _one_query_each(sees: Tensor, batch: int) -> KeyRanges | None:
     return KeyRanges(None, offsets, None, starts[:-1], {True: lengths[:-1]})
 
 
-def read_ranges(mask: Tensor, batch: int, queries: int, keys: int) -> KeyRanges:
-    sees, order = _visible(mask, batch, queries, keys), None
+def read_ranges(mask: Tensor, batch: int, queries: int, keys: int) -> KeyRanges | None:
+    """Returns None if only a bias can express the mask."""
+    sees, order = _visible(_checked(mask, batch, queries, keys)), None
+    if sees is None:
+        return None
     if queries == 1 and (single := _one_query_each(sees, batch)):
         return single
     ranges = _ranges(sees)
@@ -86,7 +106,7 @@ def read_ranges(mask: Tensor, batch: int, queries: int, keys: int) -> KeyRanges:
         ranges = _ranges(sees.gather(2, order[:, None].expand_as(sees)))
         order = order.expand(batch, -1)
     if ranges is None:
-        raise _refuse("a query sees keys on both sides of some that only others see")
+        return None
     starts, ends = (each.expand(batch, queries) for each in ranges)
 
     # From one query to the next, a causal run sees one more key and a full run no more.

@@ -135,13 +135,15 @@ def test_bad_indices_of_paged_heads(dtype, name, place, value, tokens):
 
 @pytest.mark.parametrize("shape", [(1, 1, 7), (2, 2, 6)])
 @pytest.mark.parametrize("op", ["mla_decode", "varlen_attention", "paged_attention"])
-def test_a_mask_that_is_too_small(op, shape):
+@pytest.mark.parametrize("name", ["hide", "bias"])
+def test_a_mask_that_is_too_small(op, shape, name):
+    masks = [torch.zeros(x) for x in ((1, 2, 7), shape)]
     good, small = (
-        getattr(latenta, op)(**valid_call(op), hide=torch.zeros(x, dtype=torch.bool))
-        for x in ((1, 2, 7), shape)
+        getattr(latenta, op)(**valid_call(op), **{name: x.bool() if name == "hide" else x[:, None]})
+        for x in masks
     )
     assert_only_these_are_nan(small, good, [0, 1])
-    assert_reported(".*attention: hide|mla_decode: hide")
+    assert_reported("(.*attention|mla_decode): bias or hide")
 
 
 @pytest.mark.parametrize("slot", [16, *FAR])
