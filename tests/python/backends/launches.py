@@ -45,13 +45,13 @@ def paged(queries):
     )
 
 
-def biased():
-    """The widest tile, with a cap and the bias that takes the most memory."""
+def biased(heads):
+    """The widest tile, with a cap and a float32 bias for so many heads."""
     random, options = Random(), {"scale": 0.1, "softcap": 30.0, "bias_slopes": torch.ones(128)}
     q = random.normal(1, 128, 576).split(512, 2)
     pages = torch.arange(4)[None], torch.tensor([256])
     cache = latenta.LatentCache.allocate(4, 64)
-    latenta.mla_decode(*q, cache, *pages, bias=torch.zeros(1, 128, 1, 256), **options)
+    latenta.mla_decode(*q, cache, *pages, bias=torch.zeros(1, heads, 1, 256), **options)
 
 
 def prefill(dtype):
@@ -108,7 +108,7 @@ CALLS = {
     "paged prefill": lambda: paged(100),
     "prefill": lambda: prefill(torch.float16),
     "widest": widest,
-    "biased": biased,
+    "biased": lambda: biased(128),
     "product": product,
     "widening products": widening_products,
     "fp8 product": fp8_product,

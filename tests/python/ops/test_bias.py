@@ -145,6 +145,20 @@ def test_rows_that_see_nothing_or_only_late_keys(function, kernels):
     assert kernels == {function: 1}
 
 
+@pytest.mark.parametrize("heads", [1, 3, 16])
+def test_the_thread_count_changes_no_bit(heads, set_threads):
+    """More threads make smaller blocks, which skip other tiles."""
+    random = Random()
+    q, keys = random.normal(16, heads, 64), [random.normal(500, 64)]
+    options = {"scale": 0.3, "bias": bias_of("mask", random, 1, 1, 16, 500), "softcap": 4}
+    options["bias"][0, 0, 3] += random.normal(500)
+    states = []
+    for threads in (1, 7):
+        set_threads(threads)
+        states.append(attend(latenta, "mla_decode", q, keys, [16], **options))
+    assert_same_bits(*states)
+
+
 def test_a_hidden_key_may_be_nan():
     (q, k, v), bias = Random().normal(3, 5, 2, 32), torch.zeros(1, 1, 5, 5)
     bias[..., 1] = -INF
