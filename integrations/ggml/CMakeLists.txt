@@ -20,7 +20,7 @@ endforeach()
 list(JOIN ggml_version . ggml_version)
 
 set(ggml_commit ${LLAMA_BUILD_COMMIT})
-if(ggml_commit STREQUAL "" OR NOT DEFINED ggml_commit)
+if(LLAMA_BUILD_COMMIT STREQUAL "")
   execute_process(COMMAND git rev-parse --short HEAD WORKING_DIRECTORY ${ggml}
     OUTPUT_VARIABLE ggml_commit OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
   # Git appends to this log whenever the checkout moves to another commit.
@@ -47,6 +47,7 @@ add_subdirectory(../.. latenta EXCLUDE_FROM_ALL)
 add_library(ggml-latenta MODULE
   attention.cpp
   expanded.cpp
+  expansion.cpp
   hook.cpp
   mask.cpp
   pattern.cpp

@@ -2,96 +2,19 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <cstring>
 #include <limits>
-#include <string_view>
 
 #include "attention.hpp"
-#include "report.hpp"
 
 namespace latenta_ggml {
 namespace {
 
-/// So many heads, keys and tokens are in flight. With DeepSeek's widths they take 19 MiB.
+/// So many heads and keys are in flight. With DeepSeek's widths they take 19 MiB.
 constexpr Index kHeads = 8;
 constexpr Index kKeys = 1024;
-constexpr Index kTokens = 1024;
 
-/// No model of today gains from the expanded form with fewer tokens.
-constexpr Index kFewTokens = 64;
-
-enum class Policy : std::uint8_t { kNever, kWhereItPays, kWhereItIsSafe };
-
-Policy policy() {
-  static const Policy chosen = [] {
-    const char* set = std::getenv("LATENTA_GGML_EXPAND");
-    const std::string_view value = set != nullptr ? set : "";
-    if (value == "0") return Policy::kNever;
-    if (value == "1") return Policy::kWhereItIsSafe;
-    if (!value.empty()) say("LATENTA_GGML_EXPAND must be 0 or 1, so it is ignored");
-    return Policy::kWhereItPays;
-  }();
-  return chosen;
-}
-
-struct Widths {
-  explicit Widths(const Pattern& pattern)
-      : latent(pattern.absorb->ne[0]),
-        rope(pattern.attention->src[0]->ne[0] - latent),
-        nope(pattern.absorb->src[1]->ne[0]),
-        value(pattern.project->ne[0]) {}
-
-  Index latent, rope, nope, value;
-};
-
-/// Consecutive tokens of one sequence, and the places in its list that any of them sees.
-struct Block {
-  Index sequence;
-  Index first_token, tokens;
-  Index first_key, end_key;
-};
-
-std::vector<Block> blocks_of(const Visibility& visibility) {
-  std::vector<Block> blocks;
-  for (Index b = 0; b < visibility.sequences(); ++b) {
-    const Index end = visibility.offsets[b + 1];
-    for (Index token = visibility.offsets[b]; token < end; token += kTokens) {
-      const Index tokens = std::min(kTokens, end - token);
-      blocks.push_back({b, token, tokens,
-                        std::ranges::min(std::span(visibility.first).subspan(token, tokens)),
-                        std::ranges::max(std::span(visibility.end).subspan(token, tokens))});
-    }
-  }
-  return blocks;
-}
-
-/// Compares the multiply-adds of one head in the two forms.
-bool pays(const Widths& widths, const Visibility& visibility, const std::vector<Block>& blocks) {
-  // Dequantising a weight costs as much as applying it to so many keys.
-  constexpr Index kDequantisingCost = 24;
-  Index pairs = 0;
-  for (std::size_t t = 0; t < visibility.end.size(); ++t)
-    pairs += visibility.end[t] - visibility.first[t];
-  Index keys = kDequantisingCost;
-  for (const Block& block : blocks) keys += block.end_key - block.first_key;
-  const Index weights = widths.latent * (widths.nope + widths.value);
-  // ggml multiplies quantised weights as integers, at up to twice the speed.
-  const Index absorbed =
-      pairs * (2 * widths.latent + widths.rope) + std::ssize(visibility.end) * weights / 2;
-  const Index expanded = pairs * (widths.nope + widths.rope + widths.value) + keys * weights;
-  // The expanded form is further from the peak, as each key meets only one head.
-  return expanded + expanded / 8 < absorbed;
-}
-
-void copy_channels(const Rows& from, const Rows& to, Index width, Team& team) {
-  team.for_each(to.tokens.size, to.heads.size * to.streams.size * width, [&](Index token, int) {
-    for (Index stream = 0; stream < to.streams.size; ++stream) {
-      for (Index head = 0; head < to.heads.size; ++head)
-        std::memcpy(to.at(token, head, stream), from.at(token, head, stream), 4 * width);
-    }
-  });
-}
+static_assert(2 * kFewTokens * kHeads <= kKeys, "Their latent queries and results share a buffer");
 
 /// The float32 buffers of the heads, keys and tokens that are in flight.
 struct Buffers {
@@ -140,18 +63,53 @@ class HeadPass {
     dequantise(*pattern.project->src[0], buffers_.value_weights);
   }
 
-  /// Merges the states over each chunk of keys into the node's result.
   void run(const Block& block) const {
-    const latenta_tensor total = own(node_.out, block).channels(0, widths_.value).tensor();
-    const std::array outs{total, part(buffers_.out, block.tokens)};
+    if (block.stays_absorbed) return run_absorbed(block);
+    run_expanded(block);
+  }
+
+ private:
+  void run_absorbed(const Block& block) const {
+    const Index row = 4 * widths_.latent;
+    const auto latents = [&](Index first_token) {
+      return view(buffers_.latents.at(first_token * kHeads), LATENTA_DTYPE_FLOAT32,
+                  {{block.tokens, kHeads * row}, {heads_, row}}, widths_.latent);
+    };
+    const std::array<std::int32_t, 2> offsets{0, static_cast<std::int32_t>(block.tokens)};
+    const Index width = visibility_.width;
+    auto segment = initialised(latenta_segment_init);
+    segment.cache = paged_cache(node_.k, visibility_.paging, widths_.rope);
+    segment.block_table =
+        view(&visibility_.table[block.sequence * width], LATENTA_DTYPE_INT32, {Axis{}}, width);
+    segment.seq_lens = view(std::span(visibility_.lengths).subspan(block.sequence, 1));
+    segment.cu_seqlens_q = view(offsets);
+    segment.first_visible =
+        view(std::span(visibility_.first).subspan(block.first_token, block.tokens));
+    segment.visible = view(std::span(visibility_.end).subspan(block.first_token, block.tokens));
+
+    latenta_attention_args args = arguments_for(block, segment);
+    multiply(args.q, buffers_.key_weights, true, latents(0));
+    args.q = latents(0);
+    args.sink = node_.sink(first_head_, heads_);
+    args.out = latents(kFewTokens);
+    check(latenta_attention(&args, team_.context()));
+    multiply(args.out, buffers_.value_weights, true, values_of(block));
+  }
+
+  /// Merges the states over each chunk of keys into the node's result.
+  void run_expanded(const Block& block) const {
+    const std::array outs{values_of(block), part(buffers_.out, block.tokens)};
     const std::array lses{lse_of(buffers_.total_lse, block), lse_of(buffers_.lse, block)};
     std::fill_n(reinterpret_cast<float*>(buffers_.total_lse.data), block.tokens * kHeads,
                 -std::numeric_limits<float>::infinity());
     for (Index key = block.first_key; key < block.end_key; key += kKeys) {
       const Index keys = std::min(kKeys, block.end_key - key);
       read_keys(block, key, keys);
-      expand(buffers_.key_weights, false, part(buffers_.keys, keys));
-      expand(buffers_.value_weights, true, part(buffers_.values, keys));
+      const latenta_tensor latents =
+          view(buffers_.latents.data, LATENTA_DTYPE_FLOAT32,
+               {{keys, buffers_.latents.tokens.bytes}, {heads_, 0}}, widths_.latent);
+      multiply(latents, buffers_.key_weights, false, part(buffers_.keys, keys));
+      multiply(latents, buffers_.value_weights, true, part(buffers_.values, keys));
       attend(block, key, keys, outs[1], lses[1]);
 
       auto merge = initialised(latenta_merge_states_args_init);
@@ -164,11 +122,26 @@ class HeadPass {
     }
   }
 
- private:
   [[nodiscard]] Rows own(const Rows& rows, const Block& block) const {
     return rows.joined()
         .narrow(&Rows::tokens, block.first_token, block.tokens)
         .narrow(&Rows::heads, first_head_, heads_);
+  }
+
+  [[nodiscard]] latenta_tensor values_of(const Block& block) const {
+    return own(node_.out, block).channels(0, widths_.value).tensor();
+  }
+
+  /// Returns the arguments that both forms share. Their `q` is q_nope.
+  [[nodiscard]] latenta_attention_args arguments_for(const Block& block,
+                                                     latenta_segment& segment) const {
+    segment.causal = false;
+    latenta_attention_args args = node_.options();
+    args.segments = {&segment, 1};
+    const Rows q = own(node_.q, block);
+    args.q = q.channels(0, widths_.nope).tensor();
+    if (widths_.rope > 0) args.q_rope = q.channels(widths_.latent, widths_.rope).tensor();
+    return args;
   }
 
   /// Returns the start of a buffer as [rows, heads, width].
@@ -211,11 +184,11 @@ class HeadPass {
     check(latenta_read_cache(&args, team_.context()));
   }
 
-  /// Multiplies the latents by each head's weight, which is [latent, width] or its transpose.
-  void expand(const Rows& weights, bool is_transposed, const latenta_tensor& out) const {
+  /// Multiplies each head's rows by its weight, or by that weight's transpose.
+  void multiply(const latenta_tensor& rows, const Rows& weights, bool is_transposed,
+                const latenta_tensor& out) const {
     auto args = initialised(latenta_bmm_transpose_args_init);
-    args.a = view(buffers_.latents.data, LATENTA_DTYPE_FLOAT32,
-                  {{out.shape[0], buffers_.latents.tokens.bytes}, {heads_, 0}}, widths_.latent);
+    args.a = rows;
     args.b = view(weights.data, LATENTA_DTYPE_FLOAT32,
                   {{heads_, weights.heads.bytes}, weights.tokens}, weights.width);
     if (is_transposed) {
@@ -245,16 +218,10 @@ class HeadPass {
     segment.v = part(buffers_.values, keys);
     segment.cu_seqlens_q = view(token_offsets);
     segment.cu_seqlens_k = view(key_offsets);
-    segment.causal = false;
     segment.first_visible = view(std::span(first).first(block.tokens));
     segment.visible = view(std::span(end).first(block.tokens));
-    latenta_attention_args args = node_.options();
-    args.segments = {&segment, 1};
-    args.q = own(node_.q, block).channels(0, widths_.nope).tensor();
-    if (widths_.rope > 0) {
-      args.q_rope = own(node_.q, block).channels(widths_.latent, widths_.rope).tensor();
-      segment.k_rope = buffers_.ropes.narrow(&Rows::tokens, 0, keys).tensor();
-    }
+    if (widths_.rope > 0) segment.k_rope = buffers_.ropes.narrow(&Rows::tokens, 0, keys).tensor();
+    latenta_attention_args args = arguments_for(block, segment);
     args.out = out;
     args.lse = lse;
     check(latenta_attention(&args, team_.context()));
@@ -271,50 +238,14 @@ class HeadPass {
 
 }  // namespace
 
-bool may_expand(const ggml_tensor& node) {
-  return node.op == GGML_OP_MUL_MAT && policy() != Policy::kNever &&
-         (node.ne[1] >= kFewTokens || policy() == Policy::kWhereItIsSafe);
-}
+void reserve_buffers(const Widths& widths) { static_cast<void>(Buffers(widths)); }
 
-bool Expansion::absorb(Masks& masks, Team& team) {
-  auto visibility = masks.read(Attention(*pattern_.attention).mask_source(), team);
-  const std::vector<Block> blocks = blocks_of(*visibility);
-  const Widths widths(pattern_);
-  const auto sees_nothing = [](const Block& block) { return block.first_key == block.end_key; };
-  if (visibility->form == Visibility::Form::kBiased || std::ranges::any_of(blocks, sees_nothing) ||
-      (policy() == Policy::kWhereItPays && !pays(widths, *visibility, blocks))) {
-    return false;
+void attend_expanded(const Pattern& pattern, const Visibility& visibility,
+                     std::span<const Block> blocks, Team& team) {
+  for (Index head = 0; head < pattern.absorb->ne[2]; head += kHeads) {
+    const HeadPass pass(pattern, visibility, head, team);
+    for (const Block& block : blocks) pass.run(block);
   }
-  // This takes the memory while ggml can still compute the absorbed form.
-  static_cast<void>(Buffers(widths));
-  copy_channels(Rows::tokens_first(*pattern_.absorb->src[1]), Rows::tokens_first(*pattern_.absorb),
-                widths.nope, team);
-  visibility_ = std::move(visibility);
-  is_expanded_ = true;
-  return true;
-}
-
-bool Expansion::attend(Team& team) {
-  if (!is_expanded_) return false;
-  try {
-    const std::vector<Block> blocks = blocks_of(*visibility_);
-    for (Index head = 0; head < pattern_.absorb->ne[2]; head += kHeads) {
-      const HeadPass pass(pattern_, *visibility_, head, team);
-      for (const Block& block : blocks) pass.run(block);
-    }
-  } catch (const std::exception& error) {
-    GGML_ABORT("latenta: %s", error.what());
-  }
-  count(GGML_OP_FLASH_ATTN_EXT, Event::kExpanded);
-  visibility_.reset();
-  return true;
-}
-
-bool Expansion::project(Team& team) {
-  if (!is_expanded_) return false;
-  const ggml_tensor& node = *pattern_.project;
-  copy_channels(Rows::tokens_first(*node.src[1]), Rows::tokens_first(node), node.ne[0], team);
-  return true;
 }
 
 }  // namespace latenta_ggml

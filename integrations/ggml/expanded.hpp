@@ -1,36 +1,44 @@
-// Computes MLA in the expanded form, which for a long prompt takes half of the absorbed form's
-// flops.
-//
-// ggml may reuse the memory of a node's inputs as soon as that node has run. So the first product
-// only copies q_nope to the first channels of its result, from where they reach attention. That
-// leaves its final values in the first channels of its own result, which the last product copies.
+// MLA in the expanded form, which for a long prompt takes half of the absorbed form's flops. It
+// expands a bounded number of heads and keys at a time.
 #pragma once
-
-#include <memory>
 
 #include "mask.hpp"
 #include "pattern.hpp"
 
 namespace latenta_ggml {
 
-/// Tells whether a product has enough tokens to be worth a search for the pattern.
-bool may_expand(const ggml_tensor& node);
+/// The most tokens of a block.
+inline constexpr Index kTokens = 1024;
 
-/// The three nodes of one pattern. Each function returns whether it has computed its node.
-class Expansion {
- public:
-  explicit Expansion(const Pattern& pattern) : pattern_(pattern) {}
+/// Expanding the keys does not pay for fewer tokens than this.
+inline constexpr Index kFewTokens = 64;
 
-  /// Chooses the form for all three nodes.
-  bool absorb(Masks& masks, Team& team);
-  /// ggml cannot take over at this point, so a failure ends the program.
-  bool attend(Team& team);
-  bool project(Team& team);
+struct Widths {
+  explicit Widths(const Pattern& pattern)
+      : latent(pattern.absorb->ne[0]),
+        rope(pattern.attention->src[0]->ne[0] - latent),
+        nope(pattern.absorb->src[1]->ne[0]),
+        value(pattern.project->ne[0]) {}
 
- private:
-  Pattern pattern_;
-  bool is_expanded_ = false;
-  std::shared_ptr<const Visibility> visibility_;
+  Index latent, rope, nope, value;
 };
+
+/// Consecutive tokens of one sequence, and the places in its list that any of them sees.
+struct Block {
+  Index sequence;
+  Index first_token, tokens;
+  Index first_key, end_key;  ///< They differ.
+  /// A server batches one chat's prompt with a token or two of each other chat, whose keys are not
+  /// worth expanding. Such a block has fewer than kFewTokens.
+  bool stays_absorbed;
+};
+
+/// Allocates the buffers that `attend_expanded` will use on this thread.
+void reserve_buffers(const Widths& widths);
+
+/// Reads q_nope from the first channels of the attention's queries, and writes what the last
+/// product would compute to the first channels of the attention's result.
+void attend_expanded(const Pattern& pattern, const Visibility& visibility,
+                     std::span<const Block> blocks, Team& team);
 
 }  // namespace latenta_ggml

@@ -16,7 +16,7 @@
 #include <utility>
 
 #include "attention.hpp"
-#include "expanded.hpp"
+#include "expansion.hpp"
 #include "report.hpp"
 #include "selection.hpp"
 

@@ -90,8 +90,8 @@ void run_indexer(const ggml_tensor& node, Masks& masks, Team& team) {
 }
 
 bool takes_top_k(const ggml_tensor& node) {
-  // ggml's heap is as fast for a few results, and for short rows.
-  constexpr Index kFewResults = 8;
+  // ggml's heap is as fast for fewer results.
+  constexpr Index kFewResults = 64;
   const ggml_tensor& scores = *node.src[0];
   return has_at_most(node, 1, 0) && node.type == GGML_TYPE_I32 && ggml_is_contiguous(&node) &&
          has_rows_of(scores, GGML_TYPE_F32) && ggml_is_contiguous_1(&scores) &&
