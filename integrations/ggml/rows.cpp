@@ -15,10 +15,13 @@ struct Format {
   bool has_scales;  ///< Each of ggml's blocks is then a float16 scale, and its codes.
 };
 
-constexpr std::array<Format, 3> kFormats{{
+constexpr std::array<Format, 6> kFormats{{
     {GGML_TYPE_F32, LATENTA_DTYPE_FLOAT32, false},
     {GGML_TYPE_F16, LATENTA_DTYPE_FLOAT16, false},
     {GGML_TYPE_BF16, LATENTA_DTYPE_BFLOAT16, false},
+    {GGML_TYPE_F8_E4M3, LATENTA_DTYPE_FLOAT8_E4M3, false},
+    {GGML_TYPE_Q8_0, LATENTA_DTYPE_INT8, true},
+    {GGML_TYPE_Q4_0, LATENTA_DTYPE_INT4, true},
 }};
 
 const Format* format_of(ggml_type type) {
@@ -48,6 +51,7 @@ latenta_row_part part_of(ggml_type type, Index first, Index width, Index pitch) 
   part.codes.offset = static_cast<Index>(ggml_row_size(type, first));
   if (!format.has_scales) return part;
   part.groups = width / ggml_blck_size(type);
+  part.group_pitch = static_cast<Index>(ggml_type_size(type));
   part.scale = LATENTA_DTYPE_FLOAT16;
   part.scales = part.codes;
   part.codes.offset += kScaleBytes;
