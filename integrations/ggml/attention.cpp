@@ -90,10 +90,10 @@ void attend(const Attention& node, const Visibility& visibility, Index first_hea
 
   std::vector<float> slopes;
   if (visibility.form == Visibility::Form::kBiased) {
-    static_cast<void>(bias_of(node, first_head, heads));
-    throw std::runtime_error("its mask needs a bias");
+    segment.bias = bias_of(node, first_head, heads);
     if (node.max_bias > 0) {
       slopes = slopes_of(node.max_bias, node.q.heads.size);
+      segment.bias_slopes = view(&slopes[first_head], LATENTA_DTYPE_FLOAT32, {}, heads);
     }
   }
   if (!visibility.padding.empty()) {
@@ -122,7 +122,7 @@ bool Attention::takes(const ggml_tensor& node) {
   const bool mask_fits =
       a.mask == nullptr || (has_rows_of(*a.mask, GGML_TYPE_F16) && a.mask->ne[0] >= columns &&
                             a.mask->ne[1] >= a.q.tokens.size);
-  return keys_fit && mask_fits && std::isfinite(a.scale) && a.softcap == 0 &&
+  return keys_fit && mask_fits && std::isfinite(a.scale) && std::isfinite(a.softcap) &&
          (a.sinks == nullptr || has_rows_of(*a.sinks, GGML_TYPE_F32)) &&
          (a.kv_rows == nullptr || (a.mask != nullptr && has_rows_of(*a.kv_rows, GGML_TYPE_I32)));
 }
@@ -164,6 +164,7 @@ MaskSource Attention::mask_source() const {
 latenta_attention_args Attention::options() const {
   auto args = initialised(latenta_attention_args_init);
   args.scale = scale;
+  if (softcap != 0) args.softcap = std::abs(softcap);
   return args;
 }
 
