@@ -130,6 +130,36 @@ TEST_P(Attention, PagedMatchesPlainLoops) {
   }
 }
 
+TEST_P(Attention, OneCallJoinsSegmentsOfDifferentKindsAndNeedsNoLse) {
+  const Shape shape{1, 5, 67, 33, 3};
+  const Sequence s = sequence(shape);
+  std::vector<Index> slots(30);
+  std::iota(slots.begin(), slots.end(), 0);
+  const std::vector<Index> first{30};
+  const std::vector<Index> offsets{0, shape.keys};
+  const std::array segments{
+      Segment{.cache = {s.latent.view(), s.rope.view()}, .indices = indices(slots).split(0, 1)},
+      Segment{.first_visible = indices(first),
+              .cu_seqlens_k = indices(offsets),
+              .k = s.latent.view(),
+              .k_rope = s.rope.view()}};
+  AttentionArgs args{.q = s.q.view(),
+                     .q_rope = s.q_rope.view(),
+                     .segments = segments,
+                     .scale = kScale,
+                     .out = s.out.view(),
+                     .lse = s.lse.view()};
+  run(attention, args);
+  s.expect_result(shape, epsilon());
+
+  const Tensor alone(dtype(), {shape.queries, shape.heads, shape.latent});
+  args.out = alone.view();
+  args.lse.reset();
+  run(attention, args);
+  for (Index c = 0; c < shape.latent; ++c)
+    EXPECT_EQ(value_at(alone.view(), 0, 4, c), value_at(s.out.view(), 0, 4, c));
+}
+
 TEST_P(Attention, ACacheInStripsUnderAMaskMatchesPlainLoops) {
   constexpr Index kPage = 24;
   for (const Shape& shape : {Shape{1, 2, 67, 48, 16}, {1, 16, 130, 64, 32}, {37, 3, 72, 32, 16}}) {

@@ -37,7 +37,7 @@ class Attend:
 
     def _absorbed(self, route: Route) -> None:
         pages = self.cache, route.block_table, route.seq_lens
-        options = {"cu_seqlens_q": route.cu_seqlens_q, "causal": self.batch.causal}
+        options = {"cu_seqlens_q": route.cu_seqlens_q, "causal": self.batch.causal, "lse": False}
         more = {"sink": self.weights.sink, "window": self.weights.window, **self.heads.softmax}
         self.heads.in_latent_space(
             route.tokens, lambda q, q_rope: mla_decode(q, q_rope, *pages, **options | more).out
@@ -46,7 +46,9 @@ class Attend:
     def _fresh(self, route: Route) -> None:
         heads, rows, offsets = self.heads, route.tokens, route.cu_seqlens_q
         keys = self._read(self.batch.slots[rows])
-        heads.expanded(rows, keys, offsets, offsets, sink=self.weights.sink, out=heads.values[rows])
+        heads.expanded(
+            rows, keys, offsets, offsets, sink=self.weights.sink, out=heads.values[rows], lse=False
+        )
 
     def _continued(self, route: Route) -> None:
         heads, rows, causal = self.heads, route.tokens, self.batch.causal

@@ -52,7 +52,11 @@ class Heads:
             own = slice(start, min(start + SPARSE_CHUNK, len(slots)))
 
             def attend(q: Tensor, q_rope: Tensor, own: slice = own) -> Tensor:
-                more = {"counts": None if counts is None else counts[own], **self.softmax}
+                more = {
+                    "counts": None if counts is None else counts[own],
+                    "lse": False,
+                    **self.softmax,
+                }
                 return sparse_mla(q, q_rope, cache, slots[own], sink=self.weights.sink, **more).out
 
             self.in_latent_space(slice(first + own.start, first + own.stop), attend)

@@ -13,6 +13,8 @@ import torch
 
 import latenta
 from latenta._core.pickled import MOVED
+from latenta.backends.segments import OPERATORS as ATTENTION
+from latenta.reference import attention
 from released import record
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -66,6 +68,13 @@ def assert_extends(now, before):
     assert not [x for x in set(now) - set(before) if x.endswith(" required")]
 
 
+def with_options_spelled_out(parameters):
+    """The reference's four attention functions pass their `**options` on to these."""
+    shared, own = (record.signatures_of(x)[""] for x in (attention.attention, latenta.Segment))
+    options = [x.replace("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY") for x in shared[1:] + own]
+    return [x for x in parameters + options if "VAR_KEYWORD" not in x]
+
+
 @pytest.mark.parametrize(("release", "name"), each("signatures"))
 def test_each_signature_only_gained_defaults(release, name):
     path, _, attribute = name.partition(":")
@@ -80,6 +89,10 @@ def test_each_signature_only_gained_defaults(release, name):
         assert (now[member] is None) == (before is None)
         if attribute == "enable":  # It rounds as transformers does, with the same calls.
             before = [x.replace("False", "True") if "round_prob" in x else x for x in before]
+        if attribute == "Segment" and before:  # Its keys may be tensors instead of a cache.
+            before = [x.replace("required", "None") for x in before]
+        if path == "latenta.reference" and attribute in ATTENTION:
+            now[member] = with_options_spelled_out(now[member])
         assert_extends(now[member] or [], before or [])
 
 

@@ -191,6 +191,7 @@ def vision_forward(attention: Any, options: Options, /, *args: Any, **kwargs: An
             causal=False,
             round_probabilities=options.round_probabilities,
             batch_invariant=options.batch_invariant,
+            lse=False,
         )
     out = fail_in_backward(state.out, [q, k, v]).view(*hidden.shape[:-1], -1)
     out = call.projected(form.out, out)

@@ -139,6 +139,7 @@ class Impl(MLACommonImpl):
             cu_seqlens_q=batch.cu_seqlens_q,
             causal=batch.causal,
             out=out[rows],
+            lse=False,
         )
         if len(out) > rows.stop:
             out[rows.stop :] = 0

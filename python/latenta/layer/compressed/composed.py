@@ -142,7 +142,7 @@ class _Stages:
             segments.append(Segment(cache, slots(listed, visible, cache, "entry_table")))
         options = {name: given[name] for name in ("round_probabilities", "batch_invariant")}
         options |= {"scale": weights.scale, "sink": weights.sink}
-        options |= {"segments": segments, "out_dtype": dtype}
+        options |= {"segments": segments, "out_dtype": dtype, "lse": False}
         return sparse_mla(q, q[..., :0], self.window, window, **options).out
 
     def _selection(self, queries: CompressedQueries, rows: slice, visible: Tensor) -> Tensor:

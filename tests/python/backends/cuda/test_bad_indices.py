@@ -214,7 +214,7 @@ def test_latenta_check_raises_before_any_write(monkeypatch):
 def test_a_call_that_only_checks_reads_indices_through_its_caller(monkeypatch):
     """As for the Triton back end on a GPU."""
     backend = SimpleNamespace(launch=SimpleNamespace(INTERPRETED=True), OPERATORS={})
-    backend.OPERATORS["mla_decode"] = lambda *_: None
+    backend.OPERATORS["mla_decode"] = lambda **_: None
     monkeypatch.setattr(in_python, "triton_backend", lambda: backend)
     arguments = valid_call("mla_decode") | {"block_table": torch.tensor([[0, 2], [1, 4]]).T}
     before = written("mla_decode", arguments)

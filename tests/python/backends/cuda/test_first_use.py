@@ -225,7 +225,9 @@ def test_a_form_is_checked_once_on_each_device():
 def test_a_kernel_that_fails_on_one_device_still_runs_on_another():
     _, kernels = launched_by(decode)
     emulator.runtime.tensor_device, emulator.runtime.idle = 1, max(kernels)
-    with pytest.warns(UserWarning, match=r"mla_decode \(tile of 32 x 320\) on cuda:1 disagreed"):
+    with pytest.warns(
+        UserWarning, match=r"^mla_decode: .* \(tile of 32 x 320\) on cuda:1 disagreed"
+    ):
         decode()[1]()
     emulator.reset()
     decode()[1]()
