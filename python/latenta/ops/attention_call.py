@@ -27,14 +27,16 @@ _BY_HEAD = {
     "paged_attention": ("k_cache", "v_cache", "rope_cache"),
     "varlen_attention": ("k", "v", "k_rope"),
 }
+_FLAGS = "causal", "nz", "round_probabilities", "integer_products", "batch_invariant"
+_NEVER_NONE = {op: frozenset(names + _FLAGS) for op, names in _REQUIRED.items()}
 # Every other member is a tensor.
 _KINDS: dict[str, type] = {
-    **dict.fromkeys(("causal", "nz"), bool),
-    **dict.fromkeys(("round_probabilities", "integer_products", "batch_invariant"), bool),
+    **dict.fromkeys(_FLAGS, bool),
     **dict.fromkeys(("cache", "key_cache", "value_cache"), LatentCache),
     **dict.fromkeys(("k_scale", "v_scale"), float),
     "window": int,
 }
+_SAFE = bool, LatentCache  # Any value of these types is sound.
 
 OPERATORS = {op: register(op) for op in _REQUIRED}
 
@@ -43,22 +45,25 @@ def _checked(op: str, owner: str, given: Members, required: Collection[str], q: 
     """Returns the members that are not None. A scale that is a number becomes a tensor."""
     members = {}
     for name, x in given.items():
-        kind = _KINDS.get(name, Tensor)
-        if x is None and kind is not bool and name not in required:
+        if x is None and name not in required:
             continue
-        members[name] = x
+        members[name], kind = x, _KINDS.get(name, Tensor)
+        # Naming an argument for `require` takes as long as a small kernel.
+        if type(x) is kind and (x.layout == torch.strided if kind is Tensor else kind in _SAFE):
+            continue
         if kind is float and not isinstance(x, Tensor):
             require_number(op, owner + name, x)
             members[name] = q.new_full((), float(x), dtype=torch.float32)
-        elif type(x) is not kind or kind is int or (kind is Tensor and x.layout != torch.strided):
+        else:
             require(op, Tensor if kind is float else kind, **{owner + name: x})
     return members
 
 
 def _declare_strips(op: str, owner: str, members: Members, names: Sequence[str]) -> None:
     """Pages with five axes are in the NZ layout. C++ takes them with four, and a flag."""
-    axes = [members[name].dim() for name in names[:2] if name in members]
-    if axes and all(count == 5 for count in axes):
+    k, v = members.get(names[0]), members.get(names[1])
+    k, v = (v if k is None else k), (k if v is None else v)
+    if k is not None and v is not None and k.dim() == 5 and v.dim() == 5:
         members["nz"] = True
         for name in names:
             if name in members:
@@ -72,8 +77,8 @@ def _segments(op: str, segments: Sequence[Segment], q: Tensor) -> list[Members]:
     for i, segment in enumerate(segments):
         if type(segment) is not Segment:
             require(op, Segment, **{f"segments[{i}]": segment})
-        owner, required = f"segments[{i}].", ("cache",) if segment.k is None else ()
-        members = _checked(op, owner, dict(zip(Segment._fields, segment, strict=True)), required, q)
+        owner, required = f"segments[{i}].", ("causal", "nz", "cache" if segment.k is None else "k")
+        members = _checked(op, owner, segment._asdict(), required, q)
         if segment.block_table is not None or segment.indices is not None:
             _declare_strips(op, owner, members, ("k", "v", "k_rope"))
         found.append(members)
@@ -83,7 +88,7 @@ def _segments(op: str, segments: Sequence[Segment], q: Tensor) -> list[Members]:
 def _value_width(members: Members, q: Tensor, k: str, v: str) -> Sequence[int]:
     """Returns the last axis of the result. C++ refuses the shapes for which this is wrong."""
     if v in members:
-        return tuple(members[v].shape[-1:])
+        return tuple(members[v].shape)[-1:]
     if k in members:
         heads = sum(members[k].shape[2:3] if "block_table" in members else members[k].shape[1:2])
     else:
@@ -102,23 +107,23 @@ def attend(
     **given: Any,
 ) -> AttentionState:
     """`given` has the function's other arguments, with its queries first."""
-    required, by_head, renamed = _REQUIRED[op], _BY_HEAD.get(op), {}
-    q = given[required[0]]
-    for name, member in zip(by_head or (), ("key_cache", "value_cache"), strict=False):
-        if isinstance(given[name], LatentCache):
-            given[member], renamed[member] = given.pop(name), name
-    members = _checked(op, "", given, required, q)
+    q, by_head, renamed = given[_REQUIRED[op][0]], _BY_HEAD.get(op), {}
+    if by_head is not None:
+        for name, member in ((by_head[0], "key_cache"), (by_head[1], "value_cache")):
+            if isinstance(given[name], LatentCache):
+                given[member], renamed[member] = given.pop(name), name
+    members = _checked(op, "", given, _NEVER_NONE[op], q)
     require_number(op, "scale", scale)
     if softcap is not None:
         require_number(op, "softcap", softcap)
         members["softcap"] = float(softcap)
     if type(segments) is not tuple or segments:
         members["segments"] = _segments(op, segments, q)
-    shape: Sequence[int] = q.shape
+    shape = tuple(q.shape)
     if by_head is not None:
         if op == "paged_attention":
             _declare_strips(op, "", members, by_head)
-        shape = *shape[:2], *_value_width(members, q, *by_head[:2])
+        shape = *shape[:2], *_value_width(members, q, by_head[0], by_head[1])
     like = q
     if q.itemsize == 1:
         like = members["q_rope"] if "q_rope" in members else q.new_empty(0, dtype=torch.float32)
