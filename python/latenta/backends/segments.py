@@ -21,7 +21,7 @@ _RENAMED = {
     "v_cache": "v",
     "rope_cache": "k_rope",
 }
-_ABSENT = dict.fromkeys(
+_ABSENT: dict[str, Any] = dict.fromkeys(
     (
         *("q_rope", "q_scale", "sink", "lse", "max_logits", "softcap"),
         *("round_probabilities", "integer_products", "batch_invariant"),

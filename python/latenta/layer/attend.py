@@ -1,5 +1,7 @@
 """The attend stage as calls of operators, for back ends that have no C++. See src/layer/mla."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -37,8 +39,9 @@ class Attend:
 
     def _absorbed(self, route: Route) -> None:
         pages = self.cache, route.block_table, route.seq_lens
-        options = {"cu_seqlens_q": route.cu_seqlens_q, "causal": self.batch.causal, "lse": False}
+        options: dict[str, Any] = {"cu_seqlens_q": route.cu_seqlens_q, "causal": self.batch.causal}
         more = {"sink": self.weights.sink, "window": self.weights.window, **self.heads.softmax}
+        more["lse"] = False
         self.heads.in_latent_space(
             route.tokens, lambda q, q_rope: mla_decode(q, q_rope, *pages, **options | more).out
         )

@@ -49,7 +49,8 @@ def _checked(op: str, owner: str, given: Members, required: Collection[str], q: 
             continue
         members[name], kind = x, _KINDS.get(name, Tensor)
         # Naming an argument for `require` takes as long as a small kernel.
-        if type(x) is kind and (x.layout == torch.strided if kind is Tensor else kind in _SAFE):
+        is_sound = x.layout == torch.strided if type(x) is Tensor else kind in _SAFE
+        if is_sound and type(x) is kind:
             continue
         if kind is float and not isinstance(x, Tensor):
             require_number(op, owner + name, x)

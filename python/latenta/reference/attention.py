@@ -96,7 +96,9 @@ def _rows(segment: Segment, slots: Tensor, width: int, rope_dim: int) -> tuple[T
     def read(tensor: Tensor | None, scale: Any = None, cache: LatentCache | None = None) -> Tensor:
         if tensor is None:
             assert cache is not None
-            return read_cache(cache, slots).latent.unflatten(1, (heads, cache.latent_dim // heads))
+            return read_cache(cache, slots).latent.reshape(
+                len(slots), heads, cache.latent_dim // heads
+            )
         pages = as_pages(segment, tensor)
         places = slots // max(pages.shape[1], 1), slots % max(pages.shape[1], 1)
         if scale is None:
@@ -202,7 +204,7 @@ def paged_attention(
     rope_cache: Tensor | None = None,
     **options: Any,
 ) -> AttentionState:
-    keys = _by_head(k_cache, v_cache) | {"k_rope": rope_cache}
+    keys: dict[str, Any] = _by_head(k_cache, v_cache) | {"k_rope": rope_cache}
     return attention(q, block_table=block_table, seq_lens=seq_lens, **keys, **options)
 
 
@@ -214,7 +216,7 @@ def varlen_attention(
     cu_seqlens_k: Tensor | None,
     **options: Any,
 ) -> AttentionState:
-    offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    offsets: dict[str, Any] = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     return attention(q, **_by_head(k, v) | offsets, **options)
 
 

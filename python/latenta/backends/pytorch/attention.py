@@ -212,7 +212,7 @@ def _attend_sequence(call: Call, segment: Segment, b: int, tokens: range, keys: 
         later = tokens.stop - 1 - torch.arange(own.start, own.stop, device=device)
         begins, ends = _seen(segment, own, len(keys) - later * segment.causal)
         # The rows of a key head run through the heads of its group, and then through the tokens.
-        queries = [
+        queries: list[Any] = [
             x if x is None else x.transpose(0, 1).flatten(1, 2)
             for x in _queries(call, own, kv_heads)
         ]

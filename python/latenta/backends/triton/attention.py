@@ -77,7 +77,7 @@ def _of_cache(cache: LatentCache, heads: int, rope_dim: int) -> Heads | None:
             return None
         if cache.nz:  # A head's strips are together, as they are in a tensor of heads.
             return rows.view(len(rows), count, cache.page_size, width).transpose(1, 2)
-        return rows.unflatten(2, (count, width))
+        return rows.view(*rows.shape[:2], count, width)
 
     if cache.parts or (cache.groups > 1 and cache.groups % heads):
         return None
@@ -138,7 +138,9 @@ def attention(
 ) -> None:
     """`heads_of` must take the segment."""
     (segment,) = segments
-    keys, values = heads_of(segment, q, q_rope) or ()
+    stored = heads_of(segment, q, q_rope)
+    assert stored is not None
+    keys, values = stored
     width, whole = q.shape[2], block(q.shape[2] + 1, 1 << 30) // 2
     is_plain = q_rope is None and values is not keys and q.itemsize > 1 and keys.scales is None
     # A width of 192 is 128 + 64, and not 256 - 64.

@@ -140,6 +140,7 @@ def flash_mla_with_kvcache(
     groups = math.lcm(*map(len, by_scope))
     for group, own in enumerate(_groups(heads, groups)):
         first, *others = (each[group * len(each) // groups] for each in by_scope)
+        assert first.cache is not None
         parts = rows[:, own, :head_dim_v], rows[:, own, head_dim_v:], first.cache
         options: dict[str, Any] = {"out": state.out[:, own], "lse": state.lse[:, own]}
         options |= {"scale": scale, "sink": None if attn_sink is None else attn_sink[own]}
