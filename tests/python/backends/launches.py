@@ -54,6 +54,13 @@ def biased(heads):
     latenta.mla_decode(*q, cache, *pages, bias=torch.zeros(1, heads, 1, 256), **options)
 
 
+def mixed_formats():
+    """Float32 queries, over 16-bit keys and 8-bit values."""
+    q, (k, v) = Random(torch.float32).normal(1, 28, 128), Random().normal(2, 2, 128, 4, 128)
+    pages = torch.arange(2, dtype=torch.int32)[None], torch.tensor([256])
+    latenta.paged_attention(q, k, v.to(torch.float8_e4m3fn), *pages, scale=0.1, v_scale=0.5)
+
+
 def prefill(dtype):
     q, k, v = (Random(dtype).normal(256, 16, width) for width in (192, 192, 128))
     latenta.varlen_attention(q, k, v, offsets([256]), offsets([256]), scale=0.1)
@@ -100,6 +107,7 @@ def small_kernels():
 
 # Between them they fill every tile of a row of the table.
 CALLS = {
+    "mixed formats": mixed_formats,
     "decode": lambda: decode(torch.bfloat16),
     "decode from fp8": lambda: decode(torch.bfloat16, "fp8"),
     "decode from NZ": nz_decode,

@@ -15,7 +15,7 @@ KERNELS = {
 }
 FP8_INSTRUCTIONS = {"gfx942": "v_mfma_f32_16x16x32_fp8_fp8", "gfx950": "_f8f6f4"}
 # On NVIDIA, whose compiler is the slowest, the CUDA back end takes these by default.
-OF_OTHER_MAKERS = {"decode from NZ", "decode of int8 queries", "fnuz product"}
+OF_OTHER_MAKERS = {"mixed formats", "decode from NZ", "decode of int8 queries", "fnuz product"}
 
 
 @pytest.fixture(autouse=True)

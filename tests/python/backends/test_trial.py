@@ -125,6 +125,21 @@ def test_a_warm_up_on_zeros_checks_a_kernel_and_each_build_is_tried(monkeypatch)
     assert launches["bmm_transpose"] == len(trial.verdicts) == 1
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_sample_reaches_the_kernel_for_8_bit_heads_and_float32_queries():
+    random, pages = Random(), (torch.tensor([[1, 0]]), torch.tensor([20]))
+    codes = (random.normal(2, 16, 2, 32) * 30).to(torch.int8)
+    cache = latenta.LatentCache.allocate(2, 16, latent_dim=64, rope_dim=0, quant="fp8", groups=2)
+    rows = random.normal(32, 64)
+    reference.write_cache(rows, rows[:, :0], cache, torch.arange(32))
+    q, options = Random(torch.float32).normal(1, 4, 32), {"scale": 0.2, "k_scale": 0.03}
+    for values in (cache, rows.view(2, 16, 2, 32)):
+        inputs = q, codes, values, *pages
+        state = latenta.paged_attention(*inputs, max_logits=torch.empty(1, 4), **options)
+        assert_state_accurate(state, reference.paged_attention(*inputs, **options))
+    assert list(trial.verdicts.values()) == [True] * 3  # Two of attention, and the merge
+
+
 @pytest.mark.parametrize("op", ["mla_decode", "merge_states"])
 def test_both_kernels_of_a_split_call_are_checked(monkeypatch, op):
     random = Random()
