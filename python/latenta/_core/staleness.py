@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latenta._core.internals import is_watched
 from latenta._core.library import extension
 
 _RECIPE = "_latenta_recipe"
@@ -37,7 +38,8 @@ class _Recipe:
     def apply(self, tensor: Tensor) -> None:
         """A value whose source has not changed stays, so a write to `tensor` itself counts too."""
         made = self.make(*self.sources)
-        if made.is_cpu and not torch.compiler.is_compiling() and made.equal(self.made):
+        is_traced = torch.compiler.is_compiling() or is_watched()
+        if made.is_cpu and not is_traced and made.equal(self.made):
             return
         tensor.copy_(tensor.where(made == self.made, made))
         self.made.copy_(made)
