@@ -97,10 +97,9 @@ class Step:
     def absorbed(self, dtype: torch.dtype, copies: list[tuple[Any, Any]]) -> Call:
         """The module's own projections, around attention in the latent space."""
         from latenta.integrations.transformers.parts import inner_scale, parts_of, projected
-        from latenta.integrations.transformers.step import Tokens
 
-        weights, hidden, angles = self.weights, self.hidden.to(dtype), self.cos_sin[None, -1:]
-        tokens = Tokens(angles, torch.tensor([[LENGTH - 1]]), None, False)
+        weights, hidden, angles = self.weights, self.hidden.to(dtype), self.cos_sin[-1:]
+        positions = torch.tensor([[LENGTH - 1]])
         nope, scale = weights.nope_dim, weights.scale / inner_scale(self.module)
 
         def with_room(copy: tuple[Any, Any]) -> tuple[Any, ...]:
@@ -109,25 +108,25 @@ class Step:
             return copy[0], parts_of("bench", copy[0]), layer, torch.cat([rows, rows[:1]])
 
         def turned(x: Tensor) -> Tensor:
-            return x if weights.pairing == "none" else rotate(x, angles[0], weights.pairing)
+            return x if weights.pairing == "none" else rotate(x, angles, weights.pairing)
 
         def run(copy: tuple[Any, ...]) -> Tensor:
             module, parts, layer, rows = copy
-            found = projected(module, parts, hidden, tokens, dtype)
-            rows[-1:] = torch.cat([found["latent"], turned(found["k_rope"])], 1)
+            found = projected(module, parts, hidden, angles, positions, dtype)
+            rows[-1:] = torch.cat([found["latent"], turned(found["rope"])], 1)
             if weights.indexer is not None:
                 rows = rows[self._chosen(found, layer)]
-            q = found["q"].view(weights.heads, -1)
+            q, q_rope = found["q"][0], found["q_rope"][0]
             up = module.kv_b_proj.weight.unflatten(0, (weights.heads, -1))
-            q_rope = q[:, nope:] if weights.head_scaling else turned(q[:, nope:])
-            q = torch.cat([(q[:, None, :nope] @ up[:, :nope])[:, 0], q_rope], 1)
+            q_rope = q_rope if weights.head_scaling else turned(q_rope)
+            q = torch.cat([(q[:, None] @ up[:, :nope])[:, 0], q_rope], 1)
             scores = (q @ rows.T).float() * scale
             if weights.sink is not None:
                 scores = torch.cat([scores, weights.sink[:, None]], 1)
             latent = scores.softmax(1)[:, : len(rows)].to(dtype) @ rows[:, : weights.latent_dim]
             values = (up[:, nope:] @ latent[..., None])[..., 0]
             if "gates" in found:
-                values = values * found["gates"].view(weights.heads, -1).sigmoid()
+                values = values * found["gates"][0].sigmoid()
             out: Tensor = module.o_proj(values.view(1, -1))
             return out
 
@@ -137,7 +136,7 @@ class Step:
         indexer, top_k, rope = self.weights.indexer, self.weights.top_k, self.weights.rope_dim
         assert indexer is not None
         assert top_k is not None
-        both = torch.cat([found["index_k"], found["index_q"].view(-1, indexer.width)])
+        both = torch.cat([found["index_k"], found["index_q"][0]])
         if rope:
             part = both[:, -rope:] if indexer.turns_last else both[:, :rope]
             part.copy_(rotate(part, self.cos_sin[-1:], indexer.pairing))

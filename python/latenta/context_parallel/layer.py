@@ -199,8 +199,8 @@ def _decode(
     options = {**heads.softmax, "out_dtype": torch.float32}
     if slots is None:
         options |= own_keys(grid.shard, decoded.ends, weights.window, decoded.visible)
-        pages = cache, decoded.block_table, decoded.lengths
-        state = mla_decode(*q, *pages, cu_seqlens_q=decoded.cu_seqlens_q, causal=False, **options)
+        options |= {"cu_seqlens_q": decoded.cu_seqlens_q, "causal": False}
+        state = mla_decode(*q, cache, decoded.block_table, decoded.lengths, **options)
     else:
         state = sparse_mla(*q, cache, slots, **options)
     return merged(world, state, grid.decode_ranks, sink=weights.sink, out_dtype=q_latent.dtype).out

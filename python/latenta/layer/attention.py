@@ -190,5 +190,6 @@ def _check(
             f"{op}: key_cache must have the pages, dtype and device of cache, latent_dim="
             f"{indexer.width} and rope_dim=0, got {keys} on {keys.rope.device}"
         )
+    # A grid has several tables, and takes only the cache from this.
     places: Any = (batch.block_table, batch.slots) if is_local else (None, None)
-    return Keys(keys, *places, state)
+    return Keys(keys, places[0], places[1], state)

@@ -17,7 +17,7 @@ class Widths(NamedTuple):
 
 
 class Path(Enum):
-    """As latenta::Path."""
+    """These are the values of latenta::Path."""
 
     ABSORBED = auto()
     FRESH = auto()

@@ -48,7 +48,7 @@ def _members(
     options: Options = _DEFAULTS,
 ) -> dict[str, Any]:
     """Returns the members that all stages share. See bindings/layer.cpp."""
-    layer = {
+    layer: dict[str, Any] = {
         "weights": weights,
         "cache": cache,
         "options": {

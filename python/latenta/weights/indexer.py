@@ -60,14 +60,14 @@ def converted(part: Any, convert: Callable[[Tensor], Tensor]) -> Any:
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class IndexerWeights:
-    """It has I heads of width W, whose first R channels turn by the layer's angles."""
+    """It has I heads of width W, whose first R channels rotate by the layer's angles."""
 
     q: AnyProjection  # [I * W, query rank]
     k: AnyProjection  # [W, D]
     k_norm: LayerNorm  # [W]
     head_weights: AnyProjection  # [I, D]; it may be float32 in a 16-bit layer
     pairing: Pairing = "halves"
-    turns_last: bool = False  # The last R channels turn, and not the first
+    turns_last: bool = False  # The last R channels rotate, and not the first
     input_norm: LayerNorm | None = None  # [D]; `q` then takes the normalised hidden state
     head_scaling: HeadScaling | None = None  # [I]
     pooling: KeyPooling | None = None

@@ -1,7 +1,7 @@
 """Reads and writes the pages of transformers' continuous batching in place.
 
 Its row for a token is the latent, then the rope key, and it learns their widths from a trial pass.
-latenta answers that pass with room for what else it keeps there: an 8-bit entry in place of both,
+latenta answers that pass with space for what else it keeps there: an 8-bit entry in place of both,
 and an indexer's key after them.
 """
 

@@ -35,7 +35,7 @@ class RowShape(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """One layer's cache with room for a step: column j of batch row b is slot b * capacity + j."""
+    """One layer's cache with space for a step: column j of batch row b is slot b * capacity + j."""
 
     cache: LatentCache
     capacity: int

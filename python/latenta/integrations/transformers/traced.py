@@ -48,9 +48,9 @@ def trace_step(
 ) -> Tensor:
     """`chosen` [B * S, top_k] takes an indexer's slots, or gives them to a layer without one."""
     keys = values = total = None
-    if past is not None:  # The cache makes room in its own way, and the operator fills it.
-        room = (hidden.new_zeros(len(hidden), 1, hidden.shape[1], x) for x in shape.widths)
-        keys, values = past.update(*room, index)
+    if past is not None:  # The cache grows in its own way, and the operator fills it.
+        zeros = (hidden.new_zeros(len(hidden), 1, hidden.shape[1], x) for x in shape.widths)
+        keys, values = past.update(*zeros, index)
         if isinstance(past.layers[index], StaticLayer):
             total = past.layers[index].cumulative_length
     traits, out = layer.traits, hidden.new_empty(len(hidden) * hidden.shape[1], width)

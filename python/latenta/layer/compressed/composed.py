@@ -56,16 +56,16 @@ class _Stages:
         self.weights: CompressedWeights = layer["weights"]
         self.window, self.cos_sin, self.longest = given["window"], step["cos_sin"], step["longest"]
         places = Places.of(given["seq_lens"], given["cu_seqlens_q"], tokens, self.longest)
-        room = given["window_table"].shape[1] * self.window.page_size
+        capacity = given["window_table"].shape[1] * self.window.page_size
         needed = places.length.minimum(places.new + self.weights.window - 1)
-        self.places = places._replace(bad=places.bad | (needed > room))
+        self.places = places._replace(bad=places.bad | (needed > capacity))
         self.positions = places.place if given["positions"] is None else given["positions"]
         self.entries = self.longest // self.weights.rate if self.weights.rate else 0
         self.must_choose = self.entries > (self.weights.top_k or math.inf)
         if self.entries:  # Memory follows the table, however generous `longest` is.
             held = given["entry_table"].shape[1] * given["entries"].page_size
             self.entries = max(min(self.entries, held), 1)
-        self.window_size = max(min(self.weights.window, self.longest, room), 1)
+        self.window_size = max(min(self.weights.window, self.longest, capacity), 1)
         self.chunks = [slice(first, first + _CHUNK) for first in range(0, tokens, _CHUNK)]
 
     def write_caches(self, hidden: Tensor) -> None:

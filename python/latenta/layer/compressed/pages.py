@@ -73,7 +73,7 @@ class CompressedAllocator:
         return self._entries.length(sequence)
 
     def extend(self, new_tokens: Mapping[Any, int]) -> CompressedBatch:
-        """Makes room for each sequence's new tokens, and returns their batch, in that order.
+        """Reserves pages for each sequence's new tokens, and returns their batch, in that order.
 
         Each layer runs the batches in order, and may run its last one again. It refuses an older
         one, and one that follows a step which it did not finish.

@@ -40,7 +40,7 @@ class CompressedBatch:
         seq_lens: [B], the new tokens included.
         cu_seqlens_q: [B + 1].
         longest: No sequence is longer. A captured step can be replayed with any lengths up to it.
-        window_table: [B, columns]. Token p lies in the page of column `p // page_size % columns`.
+        window_table: [B, columns]. Token p is in the page of column `p // page_size % columns`.
             Only the pages of the new tokens and of their windows are read.
         entry_table: [B, pages], for entries and index keys.
         state_table: [B, columns], as in `compress`.
