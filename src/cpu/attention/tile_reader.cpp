@@ -33,12 +33,12 @@ void PlainRows::prefetch(const StoredRows& rows, Index count, PrefetchList& list
   list.add_each(std::span(rows.rope).first(count), rope_bytes);
 }
 
-void PlainRows::load(const StoredRows& rows, Index count, Spans& spans) const {
+void PlainRows::load(const StoredRows& rows, Index count, Source& main, Source& rope) const {
   const Storage& storage = shape.storage;
   RowScales scales = storage.scales;
   scales.rows = storage.has_codes() ? rows.scale.data() : nullptr;
-  spans[0] = {storage.dtype, rows.row.data(), count, 0, shape.widths[0], scales, storage.gap};
-  spans[1] = {storage.rope_dtype, rows.rope.data(), count, 0, shape.widths[1], {}, storage.gap};
+  main = {storage.dtype, rows.row.data(), count, 0, shape.widths[0], scales, storage.gap};
+  rope = {storage.rope_dtype, rows.rope.data(), count, 0, shape.widths[1], {}, storage.gap};
 }
 
 void StripRows::prefetch(const StoredRows& rows, Index count, PrefetchList& list) const {
@@ -67,7 +67,7 @@ void PartRows::prefetch(const StoredRows& rows, Index count, PrefetchList& list)
   });
 }
 
-void PartRows::load(const StoredRows& rows, Index count, Spans& spans) const {
+void PartRows::load(const StoredRows& rows, Index count, Source& main, Source& rope) const {
   const DType dtype = shape_.storage.dtype;
   const std::array first_row{widened_, widened_ + row_bytes_of(shape_)[0]};
   for_each_cache(rows, count, [&](const Cache& cache, auto places, Index first) {
@@ -75,11 +75,13 @@ void PartRows::load(const StoredRows& rows, Index count, Spans& spans) const {
     read_parts(cache, places, {dtype, first_row[0] + skipped, first_row[1] + skipped, pitch_},
                channels_of(rows));
   });
-  for (int span = 0; span < kSpans; ++span) {
+  const auto source_of = [&](int span) {
     const std::byte** starts = starts_ + span * shape_.tile;
     for (Index j = 0; j < count; ++j) starts[j] = first_row[span] + j * pitch_;
-    spans[span] = {dtype, starts, count, 0, shape_.widths[span]};
-  }
+    return Source{dtype, starts, count, 0, shape_.widths[span]};
+  };
+  main = source_of(0);
+  rope = source_of(1);
 }
 
 TileReader::TileReader(Arena& arena, const BlockShape& shape, bool separate_values)
@@ -102,12 +104,17 @@ void TileReader::prefetch(const KeyRows& rows, Index count, PrefetchList& list) 
   std::visit([&](const auto& values) { values.prefetch(rows.values, count, list); }, values_);
 }
 
-Tile TileReader::load(const KeyRows& rows, Range keys) const {
-  Spans of_keys{};
-  std::visit([&](const auto& own) { own.load(rows.keys, keys.size(), of_keys); }, keys_);
-  Spans of_values = of_keys;
-  std::visit([&](const auto& own) { own.load(rows.values, keys.size(), of_values); }, values_);
-  return {keys, of_keys, of_values[0].with_values(0, value_width_)};
+const Tile& TileReader::load(const KeyRows& rows, Range keys) {
+  const Index count = keys.size();
+  tile_.place = keys;
+  std::visit([&](const auto& own) { own.load(rows.keys, count, tile_.keys[0], tile_.keys[1]); },
+             keys_);
+  tile_.values = tile_.keys[0];
+  Source no_rope{};
+  std::visit([&](const auto& own) { own.load(rows.values, count, tile_.values, no_rope); },
+             values_);
+  tile_.values.width = value_width_;
+  return tile_;
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -18,7 +18,7 @@ struct RowShape {
 /// Rows that the block reads where they are stored.
 struct PlainRows {
   void prefetch(const StoredRows& rows, Index count, PrefetchList& list) const;
-  void load(const StoredRows& rows, Index count, Spans& spans) const;
+  void load(const StoredRows& rows, Index count, Source& main, Source& rope) const;
 
   RowShape shape;
 };
@@ -34,7 +34,7 @@ class PartRows {
   PartRows(Arena& arena, const RowShape& shape);
 
   void prefetch(const StoredRows& rows, Index count, PrefetchList& list) const;
-  void load(const StoredRows& rows, Index count, Spans& spans) const;
+  void load(const StoredRows& rows, Index count, Source& main, Source& rope) const;
 
  private:
   [[nodiscard]] Channels channels_of(const StoredRows& rows) const;
@@ -48,7 +48,8 @@ class PartRows {
 /// Values that are the keys' own channels, and so need nothing more.
 struct SharedRows {
   void prefetch(const StoredRows& /*rows*/, Index /*count*/, PrefetchList& /*list*/) const {}
-  void load(const StoredRows& /*rows*/, Index /*count*/, Spans& /*spans*/) const {}
+  void load(const StoredRows& /*rows*/, Index /*count*/, Source& /*main*/, Source& /*rope*/) const {
+  }
 };
 
 class TileReader {
@@ -58,7 +59,7 @@ class TileReader {
   void prefetch(const KeyRows& rows, Index count, PrefetchList& list) const;
 
   /// The tile is valid until `rows` change or this is called again.
-  [[nodiscard]] Tile load(const KeyRows& rows, Range keys) const;
+  [[nodiscard]] const Tile& load(const KeyRows& rows, Range keys);
 
  private:
   using Rows = std::variant<SharedRows, PlainRows, StripRows, PartRows>;
@@ -68,6 +69,7 @@ class TileReader {
   Rows keys_;
   Rows values_;
   Index value_width_;
+  Tile tile_{};
 };
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -146,25 +146,21 @@ class PrefetchList {
  public:
   void clear() { count_ = bytes_ = 0; }
 
-  void add(const std::byte* row, Index bytes) {
-    const auto begin = reinterpret_cast<std::uintptr_t>(row);
-    if (count_ > 0 && lines_[count_ - 1].end == begin) {
-      lines_[count_ - 1].end += bytes;
-      bytes_ += bytes;
-    } else if (bytes > 0 && count_ < std::ssize(lines_)) {
-      lines_[count_++] = {begin - (begin % kCacheLine), begin + bytes};
-      bytes_ += round_up(static_cast<Index>(begin % kCacheLine) + bytes, kCacheLine);
-    }
-  }
+  void add(const std::byte* row, Index bytes) { append(row, bytes, count_, bytes_); }
 
   void add_each(std::span<const std::byte* const> rows, Index bytes) {
+    // These copies stay in registers, whereas a store to the list could alias the members.
+    Index count = count_;
+    Index total = bytes_;
     for (std::size_t i = 0, end = 0; bytes > 0 && i < rows.size(); i = end) {
       const auto first = reinterpret_cast<std::uintptr_t>(rows[i]);
       for (end = i + 1; end < rows.size() &&
                         reinterpret_cast<std::uintptr_t>(rows[end]) == first + (end - i) * bytes;)
         ++end;
-      add(rows[i], static_cast<Index>(end - i) * bytes);
+      append(rows[i], static_cast<Index>(end - i) * bytes, count, total);
     }
+    count_ = count;
+    bytes_ = total;
   }
 
   void add_rows(const std::byte* first, Index stride, Index count, Index bytes) {
@@ -200,6 +196,18 @@ class PrefetchList {
   }
 
  private:
+  void append(const std::byte* row, Index bytes, Index& count, Index& total) {
+    const auto begin = reinterpret_cast<std::uintptr_t>(row);
+    if (count > 0 && lines_[count - 1].end == begin) {
+      lines_[count - 1].end += bytes;
+      total += bytes;
+    } else if (bytes > 0 && count < std::ssize(lines_)) {
+      lines_[count++] = {begin - (begin % kCacheLine), begin + bytes};
+      total += static_cast<Index>((begin % kCacheLine + bytes + kCacheLine - 1) / kCacheLine) *
+               kCacheLine;
+    }
+  }
+
   std::array<Lines, 768> lines_;  // Rows past these are left to the hardware.
   Index count_ = 0;
   Index bytes_ = 0;
