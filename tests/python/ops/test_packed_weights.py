@@ -119,5 +119,5 @@ def test_a_nan_stays_in_its_row(isa):
 
 def test_four_axes_in_another_order_are_refused():
     weight = packed(Projection(Random().normal(128, 64)), torch.bfloat16).weight
-    with pytest.raises(ValueError, match="project: a weight must have 2 axes, or the 4"):
+    with pytest.raises(ValueError, match="project: projection must have a weight of 2 axes, or"):
         latenta.project(Random().normal(1, 64), Projection(weight.contiguous()))
