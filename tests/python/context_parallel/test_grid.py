@@ -129,7 +129,10 @@ def varied_layers():
     pooling = KeyPooling(sparse.indexer.k, torch.zeros(5, WIDTH))
     with pytest.raises(latenta.UnsupportedError, match=r"weights\.indexer\.pooling"):
         grid.share(replace(sparse, indexer=replace(sparse.indexer, pooling=pooling)))
-    return {name: largest_difference(grid, stack) for name, stack in stacks.items()}
+    found = {name: largest_difference(grid, stack) for name, stack in stacks.items()}
+    return found | {
+        "nz": largest_difference(grid, stacks["shares_latents"][:2], quant={"nz": True})
+    }
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +140,7 @@ def differences():
     return on_ranks(4, varied_layers)
 
 
-@pytest.mark.parametrize("name", variations())
+@pytest.mark.parametrize("name", [*variations(), "nz"])
 def test_each_setting_gives_what_it_does_on_one_rank(name, differences):
     assert max(rank[name] for rank in differences) < 2e-5
 
