@@ -80,7 +80,8 @@ struct CompressedOutCall {
 
 }  // namespace
 
-LATENTA_FIELDS(MlaCall, layer, fp8_heads, step, lengths, new_tokens, hidden, projected, queries, out)
+LATENTA_FIELDS(MlaCall, layer, fp8_heads, step, lengths, new_tokens, hidden, projected, queries,
+               out)
 LATENTA_FIELDS(CompressedCall, layer, step, hidden, queries, out)
 LATENTA_FIELDS(CompressedOutCall, weights, values, cos_sin, positions, out)
 
