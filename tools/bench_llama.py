@@ -157,6 +157,7 @@ def main() -> None:
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
 
+    os.environ.pop("OMP_WAIT_POLICY", None)  # llama.cpp's threads spin by default.
     results = json.loads(arguments.json.read_text()) if arguments.json.exists() else {}
     for name in arguments.cases:
         case = CASES[name]

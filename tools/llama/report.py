@@ -15,9 +15,10 @@ SECTION = """
 ## Speed
 
 These are tokens a second of whole models, on {machines}.
-The depth is the number of tokens already in the cache. llama.cpp alone gets the faster of `-fa on`
-and `-fa off`, and the plug-in runs with the default flags. A few cores have more memory bandwidth
-each than a desktop's sixteen, so two cores overstate attention's share of a step, and these ratios.
+Each cell gives the median for llama.cpp alone, with the faster of `-fa on` and `-fa off`, and then
+for the plug-in, with the default flags. The depth is the number of tokens already in the cache.
+Two cores have more memory bandwidth each than a desktop's sixteen, so they overstate attention's
+share of a step, and with it these ratios.
 
 {plot}{table}
 
