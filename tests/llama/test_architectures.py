@@ -41,7 +41,8 @@ def errors(actual, expected):
     return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
 
 
-def assert_agree(actual, expected, shape, tolerance=1e-3):
+def assert_agree(actual, expected, shape):
+    tolerance = 1e-3
     error = errors(actual, expected)
     # Where two keys tie for the last place in the top k, rounding picks either. That changes a few
     # tokens by the share of one key.
@@ -73,7 +74,17 @@ def test_a_q8_0_cache_gives_those_logits(name, logits):
     expected, _ = logits(shape, "q8_0")
     actual, done = logits(shape, "q8_0", plugin=True)
 
-    assert_agree(actual, expected, shape)
+    # ggml rounds the queries to int8 here. So both differ from the f16 cache's logits, and latenta
+    # must not be much further from those.
+    exact, _ = logits(shape)
+    for phase in (slice(sum(PREFILL)), slice(sum(PREFILL), None)):
+        assert np.median(errors(actual, expected)[phase]) < 0.02
+        assert np.median(errors(actual, exact)[phase]) < 1.5 * np.median(
+            errors(expected, exact)[phase]
+        )
+    # ggml rounds the indexer's queries too, so many tokens of a sparse model get another last key.
+    assert np.quantile(errors(actual, expected), 0.98) < (0.15 if shape.top_k else 0.02)
+    assert np.isfinite(actual).all()
     assert done.nodes()["ran"] >= len(PREFILL + DECODE)
     assert done.nodes()["declined"] == 0
 

@@ -215,7 +215,8 @@ def write_random(path: Path, shape: Shape) -> Path:
         if shape.quantised and len(sizes) > 1 and "gate_inp" not in name and ".proj" not in name:
             writer.add_tensor(name, _q4_0(random, sizes), raw_dtype=gguf.GGMLQuantizationType.Q4_0)
         else:
-            values = random.standard_normal(sizes, np.float32) / math.sqrt(sizes[-1])
+            values = random.standard_normal(sizes, np.float32)
+            values /= 1 if name == "token_embd.weight" else math.sqrt(sizes[-1])
             writer.add_tensor(name, values + 1 if name.endswith("norm.weight") else values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
