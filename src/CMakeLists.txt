@@ -136,6 +136,7 @@ function(latenta_add_isa name supported)
     cpu/attention/attention.cpp
     cpu/attention/attention_block.cpp
     cpu/attention/bias.cpp
+    cpu/attention/block_scorer.cpp
     cpu/attention/integer_products.cpp
     cpu/attention/key_sources.cpp
     cpu/attention/online_softmax.cpp

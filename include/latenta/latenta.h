@@ -620,6 +620,7 @@ typedef struct latenta_attention_args {
   bool round_probabilities;
   /// Needs int8 keys or values. Where their groups are multiples of 128, it lets a CPU round `q`
   /// and the probabilities to int8 too, which is faster and adds an error like the cache's own.
+  /// Over ggml's blocks, it lets a CPU round only `q` and `q_rope`, in groups of 32.
   bool integer_products;
   /// On a GPU, gives a row the same bits whatever its batch mates, as the CPU always does.
   bool batch_invariant;

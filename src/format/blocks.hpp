@@ -7,6 +7,13 @@ namespace latenta {
 
 inline constexpr Index kBlock = 32;
 
+/// As ggml stores a block, its scale comes first and its codes follow.
+inline constexpr Index kScaleBytes = 2;
+
+constexpr Index block_bytes(DType codes) {
+  return kScaleBytes + (codes == DType::kInt4 ? kBlock / 2 : kBlock);
+}
+
 /// An int4 code is its nibble minus this.
 inline constexpr int kNibbleOffset = 8;
 

@@ -62,8 +62,9 @@ struct Cache : CacheShape {
   [[nodiscard]] bool reads_like(const Cache& other) const;
 
   /// Says whether integer products can take the latent as it is stored.
-  [[nodiscard]] bool has_int8_latent() const {
-    return reader == Reader::kScaledCodes && latent().storage == DType::kInt8;
+  [[nodiscard]] bool has_integer_latent() const {
+    return latent().has_blocks() ||
+           (reader == Reader::kScaledCodes && latent().storage == DType::kInt8);
   }
 
   RowFormat format;

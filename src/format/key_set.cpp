@@ -83,6 +83,9 @@ Heads heads_of(const LatentCache& given, Index count, Index rope_dim) {
     heads.rows = shaped(count, cache.latent_dim / count);
     heads.rope = shaped(rope_count, rope_dim);
     heads.gap = 0;
+    if (is_in_ggml_blocks(cache.format) && heads.rows.shape[3] % kBlock == 0 &&
+        rope_dim % kBlock == 0)
+      heads.blocks = cache.latent().storage;
   }
   heads.rope.shape[3] = rope_dim;
   return heads;
@@ -97,7 +100,7 @@ Heads keys_of(const AttentionArgs& args, const Segment& segment) {
 
 bool are_read_alike(const Heads& a, const Heads& b) {
   if (a.of_parts || b.of_parts)
-    return a.of_parts && b.of_parts && a.rope.shape[2] == b.rope.shape[2];
+    return a.of_parts && b.of_parts && a.blocks == b.blocks && a.rope.shape[2] == b.rope.shape[2];
   return a.gap == 0 && b.gap == 0 && a.rows.dtype == b.rows.dtype && a.rope.dtype == b.rope.dtype &&
          a.group() == b.group() &&
          (!a.scale || !b.scale || a.scale->strides[3] == b.scale->strides[3]);

@@ -28,6 +28,8 @@ struct Heads {
   /// Only the general reader can read `cache`. The views then give only shapes and a dtype that
   /// holds each value.
   bool of_parts = false;
+  /// The type of the codes, if those parts are ggml's blocks and each head has whole ones
+  std::optional<DType> blocks{};
 
   [[nodiscard]] Index page_size() const { return rows.shape[1]; }
   [[nodiscard]] Index slots() const { return rows.shape[0] * rows.shape[1]; }

@@ -27,6 +27,18 @@ Reader classify(const RowFormat& format) {
   return fits && is_scaled ? Reader::kScaledCodes : Reader::kParts;
 }
 
+bool is_in_ggml_blocks(const RowFormat& format) {
+  const Part& latent = format.parts[0];
+  const Part& rope = format.parts[1];
+  const auto fits = [&](const Part& part) {
+    return part.storage == latent.storage && part.block_step == block_bytes(part.storage) &&
+           part.codes.data == part.scales.data + kScaleBytes &&
+           part.codes.pitch == part.scales.pitch;
+  };
+  return format.count == 2 && latent.role == Role::kLatent && rope.role == Role::kRope &&
+         fits(latent) && (rope.width == 0 || fits(rope));
+}
+
 DType exact_dtype_of(const RowFormat& format) {
   // A code has at most 8 significant bits, as bfloat16 does. A float code and an e4m3 scale have at
   // most 4 each.

@@ -120,6 +120,10 @@ struct RowFormat {
 /// Picks the fastest reader that fits. All readers that fit a format write the same bytes.
 [[nodiscard]] Reader classify(const RowFormat& format);
 
+/// Says whether a row's latent, and its rope if it has one, are each a run of blocks as ggml stores
+/// them, with codes of one type. The CPU's attention reads those in place.
+[[nodiscard]] bool is_in_ggml_blocks(const RowFormat& format);
+
 /// Returns bfloat16 if that is the format's dtype and holds each of its values, or else float32.
 [[nodiscard]] DType exact_dtype_of(const RowFormat& format);
 

@@ -79,11 +79,27 @@ AttentionShape shape_of(const Attention& attention) {
       .first_visible = attention.mask.first_visible ? &*attention.mask.first_visible : nullptr};
 }
 
+/// Returns the most key heads that a task may take.
+Index most_task_heads(const Attention& attention, const AttentionShape& shape) {
+  // This many channels of a tile, and of the next, fill 512 KB of L2 in 16 bits.
+  constexpr Index kChannels = 2048;
+  if (shape.group > kHeadRows || !attention.keys.has_adjacent_heads ||
+      !value_storage(attention).has_adjacent_heads)
+    return 1;
+  const Index width = attention.q[0].shape[2] + attention.args.out.shape[2];
+  Index heads =
+      std::clamp(kChannels / std::max<Index>(width, 1), Index{1}, kMaxBlockRows / kHeadRows);
+  while (shape.kv_heads % heads != 0) --heads;
+  return heads;
+}
+
 BlockShape block_shape_of(const Attention& attention, const AttentionShape& shape) {
   const std::optional<TensorView>& bias = attention.args.segments[0].bias;
   const Index tokens = attention.mask.cu_seqlens_q ? attention.args.out.shape[0] : 1;
-  return {.rows = round_up(std::min(shape.block_rows, tokens * shape.group), kLanes),
+  const Index rows = round_up(std::min(shape.block_rows, tokens * shape.group), kLanes);
+  return {.rows = shape.task_heads > 1 ? shape.task_heads * kHeadRows : rows,
           .keys = shape.tile,
+          .heads = shape.task_heads,
           .key_widths = {attention.q[0].shape[2], attention.q[1].shape[2]},
           .value_width = attention.args.out.shape[2],
           .query_dtype = attention.q[1].dtype,
@@ -93,6 +109,8 @@ BlockShape block_shape_of(const Attention& attention, const AttentionShape& shap
           .value_format = value_format(attention),
           .probability_terms = probability_terms(attention),
           .integer_scores = multiplies_integers(attention, attention.keys, attention.q[0].shape[2]),
+          .block_scores =
+              attention.args.integer_products && attention.keys.blocks && !attention.args.q_scale,
           .integer_values = has_integer_values(attention),
           .coded_queries = attention.args.q_scale.has_value(),
           .hides = attention.mask.hide.has_value(),
@@ -142,16 +160,33 @@ struct Call {
   const AttentionPlan& plan;
   Index whole_rows;  ///< The rows of a block before it is cut to feed more threads
 
-  /// The token and head of one of a task's rows.
-  [[nodiscard]] std::array<Index, 2> place_of(const AttentionTask& task, Index row) const {
+  /// Calls `body(row, token, head)` for these of a task's rows, in each of its key heads. `row`
+  /// counts in the block and its state.
+  template <typename Body>
+  void for_each_row(const AttentionTask& task, Range rows, const Body& body) const {
     const Index group = scratch.shape.group;
-    const Index in_sequence = task.rows.begin + row;
-    return {plan.sequence(task.sequence).tokens.begin + in_sequence / group,
-            task.kv_head * group + in_sequence % group};
+    const Index first_token = plan.sequence(task.sequence).tokens.begin;
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const Index in_sequence = task.rows.begin + row;
+      for (Index i = 0; i < scratch.shape.task_heads; ++i) {
+        body(i * kHeadRows + row, first_token + in_sequence / group,
+             (task.kv_head + i) * group + in_sequence % group);
+      }
+    }
   }
 
-  void finish(const AttentionTask& task, const State& state, Index row) const {
-    const auto [token, head] = place_of(task, row);
+  void merge(Range rows, const State& into, const State& other) const {
+    for (Index i = 0; i < scratch.shape.task_heads; ++i) {
+      for (Index row = rows.begin; row < rows.end; ++row) into.merge(i * kHeadRows + row, other);
+    }
+  }
+
+  void finish(const AttentionTask& task, Range rows, const State& state) const {
+    for_each_row(task, rows,
+                 [&](Index row, Index token, Index head) { finish_row(state, row, token, head); });
+  }
+
+  void finish_row(const State& state, Index row, Index token, Index head) const {
     const AttentionCall& args = attention.args;
     const float sink = args.sink ? read<float>(args.sink->at(head)) : kMinusInfinity;
     const float lse = state.finish(row, sink, args.out.dtype, args.out.at(token, head));
@@ -176,9 +211,7 @@ class Worker {
       const AttentionTask task = next_task_;
       load_queries(task);
       attend_splits(task);
-      if (task.partial >= 0) continue;
-      const State result = state_at(task, 0);
-      for (Index row = 0; row < task.rows.size(); ++row) call_.finish(task, result, row);
+      if (task.partial < 0) call_.finish(task, {0, task.rows.size()}, state_at(task, 0));
     }
   }
 
@@ -195,10 +228,10 @@ class Worker {
 
   void prefetch_rows(const AttentionTask& task, const TensorView& tensor) {
     const Index bytes = tensor.shape[2] * size_of(tensor.dtype);
-    for (Index row = 0; bytes > 0 && row < task.rows.size(); ++row) {
-      const auto [token, head] = call_.place_of(task, row);
+    if (bytes == 0 || task.sequence < 0) return;
+    call_.for_each_row(task, {0, task.rows.size()}, [&](Index /*row*/, Index token, Index head) {
       prefetch_.add(tensor.at(token, head), bytes);
-    }
+    });
   }
 
   void prefetch_queries(const AttentionTask& task) {
@@ -216,15 +249,13 @@ class Worker {
     const AttentionCall& args = call_.attention.args;
     const SequencePlan& sequence = call_.plan.sequence(task.sequence);
     const auto for_each_row = [&](const auto& body) {
-      for (Index row = 0; row < task.rows.size(); ++row) {
-        const auto [token, head] = call_.place_of(task, row);
-        body(row, token, head);
-      }
+      call_.for_each_row(task, {0, task.rows.size()}, body);
     };
     for_each_row([&](Index row, Index token, Index head) {
       for (int span = 0; span < kSpans; ++span)
         queries_.values[span][row] = call_.attention.q[span].at(token, head);
-      queries_.visible[row] = call_.plan.visible_keys(task.sequence, task.rows.begin + row);
+      queries_.visible[row] = call_.plan.visible_keys(
+          task.sequence, (token - sequence.tokens.begin) * call_.scratch.shape.group);
     });
     if (const std::optional<TensorView>& scale = args.q_scale) {
       for_each_row([&](Index row, Index token, Index head) {
@@ -254,17 +285,20 @@ class Worker {
     scratch_.block.load_queries(queries_, task.rows.size(), whole, args.scale);
   }
 
+  void clear(const AttentionTask& task, const State& state) const {
+    state.clear((call_.scratch.shape.task_heads - 1) * kHeadRows + task.rows.size());
+  }
+
   /// Leaves the task's state at level 0. Splits merge as the digits of a binary counter carry.
   void attend_splits(const AttentionTask& task) {
     const Index split_keys = call_.plan.sequence(task.sequence).split_keys;
     Index levels = 0;
     const auto merge_top = [&] {
       const State top = state_at(task, --levels);
-      const State below = state_at(task, levels - 1);
-      for (Index row = 0; row < task.rows.size(); ++row) below.merge(row, top);
+      call_.merge({0, task.rows.size()}, state_at(task, levels - 1), top);
     };
     if (task.first_tile == task.keys.end) {
-      state_at(task, 0).clear(task.rows.size());
+      clear(task, state_at(task, 0));
       claim_next_task();
       return;
     }
@@ -278,11 +312,11 @@ class Worker {
   }
 
   void attend_split(const AttentionTask& task, Range keys, const State& state) {
-    state.clear(task.rows.size());
+    clear(task, state);
     const Index step = call_.scratch.shape.tile;
-    bool first = true;
+    started_ = {};
     for (Index key = keys.begin; key < keys.end; key += step) {
-      Range tile{key, std::min(key + step, keys.end)};
+      const Range tile{key, std::min(key + step, keys.end)};
       std::swap(rows_, next_rows_);
       if (tile.end < task.keys.end) {
         locate_next_tile(task, tile.end);
@@ -290,21 +324,41 @@ class Worker {
         claim_next_task();
         prefetch_queries(next_task_);
       }
-      scratch_.block.select_keys(tile);
-      if (call_.scratch.block.bias_dtype) {
-        call_.source.find_columns(task.sequence, tile, columns_);
-        tile.end = key + scratch_.block.select_by_bias(columns_);
-        if (tile.size() == 0) continue;
-        if (first) scratch_.block.clear_idle_bands(state);
-      }
-      prefetch_.walk_pages();
-      // The last tile prefetches the next task, and has little work under a causal mask. So the
-      // tile before it prefetches the results.
-      const Index tiles_left = ceil_div(task.keys.end - key, step);
-      if (tiles_left == 2 || (tiles_left == 1 && key == task.first_tile)) prefetch_results(task);
-      scratch_.block.attend(scratch_.reader.load(*rows_, tile), state, std::exchange(first, false),
-                            prefetch_);
+      attend_tile(task, tile, state);
     }
+  }
+
+  void attend_tile(const AttentionTask& task, Range tile, const State& state) {
+    AttentionBlock& block = scratch_.block;
+    const Index heads = call_.scratch.shape.task_heads;
+    const bool has_bias = call_.scratch.block.bias_dtype.has_value();
+    if (has_bias) call_.source.find_columns(task.sequence, tile, columns_);
+    std::optional<Prefetcher> ahead;
+    for (Index head = 0; head < heads; ++head) {
+      if (head > 0) scratch_.reader.next_head(*rows_, tile.size());
+      block.select_head(head);
+      block.select_keys(tile);
+      const Range seen{tile.begin,
+                       has_bias ? tile.begin + block.select_by_bias(columns_) : tile.end};
+      if (seen.size() == 0) continue;
+      const bool first = !std::exchange(started_[head], true);
+      if (has_bias && first) block.clear_idle_bands(state);
+      if (!ahead)
+        ahead = start_prefetching(task, tile, (heads - head) * block.work_for(seen.size()));
+      block.attend(scratch_.reader.load(*rows_, seen), state, first, *ahead);
+    }
+  }
+
+  Prefetcher start_prefetching(const AttentionTask& task, Range tile, Index work) {
+    prefetch_.walk_pages();
+    // The last tile prefetches the next task, and has little work under a causal mask. So the
+    // tile before it prefetches the results.
+    const Index tiles_left = ceil_div(task.keys.end - tile.begin, call_.scratch.shape.tile);
+    if (tiles_left == 2 || (tiles_left == 1 && tile.begin == task.first_tile))
+      prefetch_results(task);
+    Prefetcher ahead = prefetch_.spread_over(work);
+    if (call_.scratch.shape.task_heads > 1) ahead.keep_in_step();
+    return ahead;
   }
 
   /// This runs one tile early, so that the next task's first tile is prefetched like any other.
@@ -330,6 +384,8 @@ class Worker {
   AttentionTask next_task_;
   QueryRows queries_;
   BiasColumns columns_;
+  std::array<bool, kMaxBlockRows / kHeadRows>
+      started_{};  ///< The key head has a tile in its split.
   std::array<KeyRows, 2> both_rows_;
   KeyRows* rows_ = both_rows_.data();
   KeyRows* next_rows_ = rows_ + 1;
@@ -341,13 +397,11 @@ void merge_pieces(const Call& call, const AttentionTask& task, Range rows) {
   const Index pieces = call.plan.sequence(task.sequence).pieces;
   for (Index step = 1; step < pieces; step *= 2) {
     for (Index piece = 0; piece + step < pieces; piece += 2 * step) {
-      const State left = call.scratch.partials[task.partial + piece];
-      const State right = call.scratch.partials[task.partial + piece + step];
-      for (Index row = rows.begin; row < rows.end; ++row) left.merge(row, right);
+      call.merge(rows, call.scratch.partials[task.partial + piece],
+                 call.scratch.partials[task.partial + piece + step]);
     }
   }
-  const State result = call.scratch.partials[task.partial];
-  for (Index row = rows.begin; row < rows.end; ++row) call.finish(task, result, row);
+  call.finish(task, rows, call.scratch.partials[task.partial]);
 }
 
 /// Each thread takes an even share of the rows that were cut into pieces.
@@ -380,18 +434,21 @@ std::size_t attention_workspace_size(const Attention& attention, const KeySource
 
 std::size_t attention_workspace_size(const Attention& attention, Index most_keys, int threads) {
   const AttentionShape whole = shape_of(attention);
+  const Index most_heads = most_task_heads(attention, whole);
   const auto size_for = [&](Index tokens, Index keys) {
-    const auto size_with = [&](Index rows) {
+    const auto size_with = [&](Index rows, Index heads) {
       Arena arena;
       arena.take<SequencePlan>(attention.sequences);
       AttentionShape cut = whole;
       cut.block_rows = rows;
+      cut.task_heads = heads;
       const Scratch scratch(arena, attention, cut, {attention.sequences, tokens, keys}, threads);
       return arena.workspace_size();
     };
-    std::size_t size = size_with(whole.block_rows);
+    std::size_t size = size_with(whole.block_rows, 1);
+    if (most_heads > 1) size = std::max(size, size_with(whole.block_rows, most_heads));
     for (const Index rows : kSmallerBlocks) {
-      if (threads > 1) size = std::max(size, size_with(rows));
+      if (threads > 1) size = std::max(size, size_with(rows, 1));
     }
     return size;
   };
@@ -418,8 +475,9 @@ void attend(const Attention& attention, const KeySource& source, const Launch& l
   const Index widths = attention.q[0].shape[2] + attention.args.out.shape[2];
   const int threads = threads_for(pairs * static_cast<double>(widths), launch.threads);
   AttentionShape shape = shape_of(attention);
-  const Index whole_rows =
-      std::exchange(shape.block_rows, block_rows_for(shape, sequences, threads));
+  const Index whole_rows = shape.block_rows;
+  shape.task_heads = task_heads_for(shape, most_task_heads(attention, shape), sequences, threads);
+  if (shape.task_heads == 1) shape.block_rows = block_rows_for(shape, sequences, threads);
   const Scratch scratch(arena, attention, shape, batch, launch.threads);
   const AttentionPlan plan(shape, sequences, threads);
   const Call call{attention, source, scratch, plan, whole_rows};

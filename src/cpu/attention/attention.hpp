@@ -22,6 +22,10 @@ struct Storage {
   Index gap = 0;       ///< Between the strips of a row, in the NZ layout
   /// The rows are made of parts. Each tile is widened once, to `dtype`, and read as plain rows.
   bool of_parts = false;
+  /// The type of the codes, if both spans are in ggml's blocks. Both dtypes are then float32.
+  std::optional<DType> blocks{};
+  /// Each key head's row starts where that of the head before it ends. It has no rope or scales.
+  bool has_adjacent_heads = false;
 
   [[nodiscard]] bool has_codes() const { return size_of(dtype) == 1; }
 };

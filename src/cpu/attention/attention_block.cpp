@@ -24,7 +24,7 @@ PlainBuffer buffer_for(Arena& arena, const BlockShape& shape) {
 Index work_to_read(const BlockShape& shape, Index channels) {
   if (shape.integer_values) return work_to_load(channels);
   if (shape.value_format != Format::kFloat) return work_to_load(2 * channels);
-  if (shape.value_storage.has_codes()) return work_to_widen(channels);
+  if (shape.value_storage.has_codes() || shape.value_storage.blocks) return work_to_widen(channels);
   return work_to_load(channels * size_of(shape.value_storage.dtype));
 }
 
@@ -78,14 +78,14 @@ Block::Block(Arena& arena, const BlockShape& of)
       query_words(round_up(words_for(shape.score_format, shape.key_widths[0]), kLanes) +
                   round_up(words_for(shape.score_format, shape.key_widths[1]), kLanes)),
       queries(arena.take<float>(shape.rows * query_words)),
-      scores(arena.take<float>(shape.rows * shape.keys)),
+      scores(arena.take<float>(shape.rows / shape.heads * shape.keys)),
       operand(arena.take<float>(std::max(kRowGroup * kRowPitch, kKeyTile / 2 * kPanel))),
       terms(arena.take<float>(keeps_probabilities(shape) ? 0 : shape.rows * kRowPitch)),
       sums(arena.take<float>(
           shape.integer_scores || shape.integer_values ? std::max(kRowGroup, kPanel) * kPanel : 0)),
       query_steps(arena.take<float>(query_steps_of(shape))),
       rescale(arena.take<float>(shape.rows)),
-      all_bands(arena.take<Band>(ceil_div(shape.rows, kBandRows))),
+      all_bands(arena.take<Band>(std::max(ceil_div(shape.rows, kBandRows), shape.heads))),
       buffer(buffer_for(arena, shape)) {}
 
 AttentionBlock::AttentionBlock(Arena& arena, const BlockShape& shape)
@@ -118,10 +118,7 @@ void AttentionBlock::clear_idle_bands(const State& state) const {
   }
 }
 
-void AttentionBlock::attend(const Tile& tile, const State& state, bool first,
-                            const PrefetchList& next) {
-  Prefetcher ahead = next.spread_over(work_for(tile.place.size()));
-
+void AttentionBlock::attend(const Tile& tile, const State& state, bool first, Prefetcher& ahead) {
   for (const Pass& pass : std::span(passes_).first(pass_count_))
     pass.scorer->score(block_, pass.span, tile.keys, ahead);
   update_softmax(tile.place.begin, state);
@@ -154,9 +151,15 @@ void AttentionBlock::load_queries(const QueryRows& queries, Index rows, Index wh
   const BlockShape& shape = block_.shape;
   const bool few_rows = has_few_rows(shape, whole_rows);
   block_.rows = &queries;
-  cut_into_bands(rows, few_rows && keeps_probabilities(shape));
+  for (Index head = 0; head < shape.heads; ++head) {
+    cut_into_bands(head, rows, few_rows && keeps_probabilities(shape));
+    start_passes(few_rows, power);
+  }
   estimate_work(few_rows);
+}
 
+void AttentionBlock::start_passes(bool few_rows, float power) {
+  const BlockShape& shape = block_.shape;
   pass_count_ = 0;
   Index word = 0;
   const auto add_pass = [&](const Scorer& scorer, int span) {
@@ -169,23 +172,24 @@ void AttentionBlock::load_queries(const QueryRows& queries, Index rows, Index wh
 }
 
 /// With `dense_scores` there is one band, and a vector of its scores may hold several keys.
-void AttentionBlock::cut_into_bands(Index rows, bool dense_scores) {
-  block_.bands = {block_.all_bands, static_cast<std::size_t>(ceil_div(rows, kBandRows))};
+void AttentionBlock::cut_into_bands(Index head, Index rows, bool dense_scores) {
+  block_.bands = {block_.all_bands + head, static_cast<std::size_t>(ceil_div(rows, kBandRows))};
   for (Index row = 0, most_visible = 0; row < rows; row += kBandRows) {
     const Index count = std::min(kBandRows, rows - row);
-    Range seen_by_all = block_.rows->visible[row];
-    for (const Range& own : std::span(block_.rows->visible).subspan(row, count)) {
+    const Index first_row = head * kHeadRows + row;
+    Range seen_by_all = block_.rows->visible[first_row];
+    for (const Range& own : std::span(block_.rows->visible).subspan(first_row, count)) {
       seen_by_all = {std::max(seen_by_all.begin, own.begin), std::min(seen_by_all.end, own.end)};
       most_visible = std::max(most_visible, own.end);
     }
-    block_.bands[row / kBandRows] = {.first_row = row,
+    block_.bands[row / kBandRows] = {.first_row = first_row,
                                      .rows = count,
                                      .pitch = round_up(count, kLanes),
                                      .seen_by_all = seen_by_all,
                                      .most_visible = most_visible,
                                      .keys = 0,
                                      .has_bias = false,
-                                     .queries = block_.queries + row * block_.query_words,
+                                     .queries = block_.queries + first_row * block_.query_words,
                                      .scores = block_.scores + row * block_.shape.keys};
   }
   if (dense_scores) block_.bands[0].pitch = dot_work(rows);
@@ -194,12 +198,14 @@ void AttentionBlock::cut_into_bands(Index rows, bool dense_scores) {
 void AttentionBlock::estimate_work(bool few_rows) {
   const BlockShape& shape = block_.shape;
   const auto [width, rope_width] = shape.key_widths;
-  const Index loaded_keys = few_rows || scores_in_place(shape, 0) ? 0 : width + rope_width;
+  const Index loaded_keys =
+      few_rows || shape.block_scores || scores_in_place(shape, 0) ? 0 : width + rope_width;
   load_work_ = work_to_read(shape, kKeyTile * (loaded_keys + shape.value_width));
 
-  const Index key_words = shape.integer_scores ? words_for(Format::kIntegers, width) +
-                                                     words_for(shape.score_format, rope_width)
-                                               : block_.query_words;
+  Index key_words = block_.query_words;
+  if (shape.integer_scores)
+    key_words = words_for(Format::kIntegers, width) + words_for(shape.score_format, rope_width);
+  if (shape.block_scores && !few_rows) key_words = words_for(Format::kIntegers, width + rope_width);
   const Index value_words =
       words_for(shape.integer_values ? Format::kIntegers : shape.value_format, shape.value_width);
   for (Index i = 0; const Band& band : block_.bands)

@@ -11,8 +11,12 @@ class AttentionBlock {
  public:
   AttentionBlock(Arena& arena, const BlockShape& shape);
 
-  /// Starts a block, which `queries` must outlive. `whole_rows` chooses the scorers.
+  /// Starts a block of `rows` for each key head, which `queries` must outlive. `whole_rows` chooses
+  /// the scorers.
   void load_queries(const QueryRows& queries, Index rows, Index whole_rows, float scale);
+
+  /// Makes the calls below work on the rows of one of the task's key heads.
+  void select_head(Index head) { block_.bands = {block_.all_bands + head, block_.bands.size()}; }
 
   /// Starts a tile, and finds the keys in it that each band sees.
   void select_keys(Range tile);
@@ -25,9 +29,12 @@ class AttentionBlock {
   /// still show it later ones.
   void clear_idle_bands(const State& state) const;
 
-  /// Adds that tile to the state, and prefetches `next` meanwhile. The `first` tile of a state
+  /// Estimates the work of `attend` for a tile of this many keys.
+  [[nodiscard]] Index work_for(Index keys) const;
+
+  /// Adds that tile to the state, and prefetches meanwhile. The `first` tile of a state
   /// replaces its output instead of adding to it.
-  void attend(const Tile& tile, const State& state, bool first, const PrefetchList& next);
+  void attend(const Tile& tile, const State& state, bool first, Prefetcher& ahead);
 
  private:
   /// A scorer, and the span that it takes.
@@ -40,9 +47,9 @@ class AttentionBlock {
   using Adjustment = void (*)(const Block& block, const Band& band, Index first_key,
                               Scores& scores);
 
-  void cut_into_bands(Index rows, bool dense_scores);
+  void cut_into_bands(Index head, Index rows, bool dense_scores);
+  void start_passes(bool few_rows, float power);
   void estimate_work(bool few_rows);
-  [[nodiscard]] Index work_for(Index keys) const;
 
   void update_softmax(Index first_key, const State& state) const;
 

@@ -36,23 +36,40 @@ Index split_keys_of(const AttentionShape& shape, Index rows, Index keys) {
   return round_up(std::max(least, ceil_div(keys, kMaxSplits)), shape.tile);
 }
 
+Index head_runs(const AttentionShape& shape) { return shape.kv_heads / shape.task_heads; }
+
+bool feeds_all(const AttentionShape& shape, Index block_rows,
+               std::span<const SequencePlan> sequences, int threads) {
+  Index tasks = 0;
+  for (const SequencePlan& plan : sequences) {
+    const Index rows = plan.tokens.size() * shape.group;
+    const Index keys = std::min(plan.keys.size(), shape.window.value_or(plan.keys.size()));
+    tasks += head_runs(shape) * ceil_div(rows, block_rows) *
+             ceil_div(keys, split_keys_of(shape, rows, keys));
+  }
+  return kTasksPerThread * round_up(tasks, threads) <= (kTasksPerThread + 1) * tasks;
+}
+
 }  // namespace
+
+Index task_heads_for(AttentionShape shape, Index most, std::span<const SequencePlan> sequences,
+                     int threads) {
+  const auto has_few_rows = [&](const SequencePlan& plan) {
+    return plan.tokens.size() * shape.group <= kHeadRows;
+  };
+  if (most == 1 || !std::ranges::all_of(sequences, has_few_rows)) return 1;
+  for (shape.task_heads = most; shape.task_heads > 1; --shape.task_heads) {
+    if (shape.kv_heads % shape.task_heads == 0 && feeds_all(shape, kHeadRows, sequences, threads))
+      break;
+  }
+  return shape.task_heads;
+}
 
 Index block_rows_for(const AttentionShape& shape, std::span<const SequencePlan> sequences,
                      int threads) {
-  const auto feeds_all = [&](Index block_rows) {
-    Index tasks = 0;
-    for (const SequencePlan& plan : sequences) {
-      const Index rows = plan.tokens.size() * shape.group;
-      const Index keys = std::min(plan.keys.size(), shape.window.value_or(plan.keys.size()));
-      tasks += shape.kv_heads * ceil_div(rows, block_rows) *
-               ceil_div(keys, split_keys_of(shape, rows, keys));
-    }
-    return kTasksPerThread * round_up(tasks, threads) <= (kTasksPerThread + 1) * tasks;
-  };
   Index rows = shape.block_rows;
   for (const Index fewer : kSmallerBlocks) {
-    if (fewer < rows && !feeds_all(rows)) rows = fewer;
+    if (fewer < rows && !feeds_all(shape, rows, sequences, threads)) rows = fewer;
   }
   return rows;
 }
@@ -68,7 +85,9 @@ PlanBounds::PlanBounds(const AttentionShape& shape, const BatchBounds& batch, in
   workers = std::clamp<Index>(tasks, 1, threads);
   // A block is cut only if its work w exceeds task_work, and then into pieces of more than half of
   // task_work: fewer than 2w / task_work + 1 <= 3w / task_work of them.
-  partials = threads == 1 || splits == 1 ? 0 : std::min(tasks, 3 * kTasksPerThread * threads);
+  partials = threads == 1 || splits == 1
+                 ? 0
+                 : std::min(tasks / shape.task_heads, 3 * kTasksPerThread * threads);
   merge_depth = static_cast<Index>(std::bit_width(static_cast<std::uint64_t>(splits)));
 }
 
@@ -85,7 +104,7 @@ AttentionPlan::AttentionPlan(const AttentionShape& shape, std::span<SequencePlan
     if (shape.window) drop_unseen_keys(b);
     SequencePlan& plan = sequences[b];
     plan.blocks = ceil_div(rows_of(plan), shape.block_rows);
-    work += shape.kv_heads * plan.blocks * block_of(plan) * plan.keys.size();
+    work += head_runs(shape) * plan.blocks * block_of(plan) * plan.keys.size();
   }
   const Index task_work = threads == 1 ? work : ceil_div(work, threads * kTasksPerThread);
 
@@ -99,7 +118,7 @@ AttentionPlan::AttentionPlan(const AttentionShape& shape, std::span<SequencePlan
     }
     // A state that another core must fetch costs as much as some dozens of keys.
     const auto span_with = [&](Index task_keys) {
-      return ceil_div(shape.kv_heads * plan.blocks * ceil_div(keys, task_keys), threads) *
+      return ceil_div(head_runs(shape) * plan.blocks * ceil_div(keys, task_keys), threads) *
              task_keys;
     };
     while (plan.task_keys < std::min(keys, kShortTask) &&
@@ -108,7 +127,7 @@ AttentionPlan::AttentionPlan(const AttentionShape& shape, std::span<SequencePlan
     plan.pieces = std::max<Index>(1, ceil_div(keys, plan.task_keys));
     plan.first_task = tasks_;
     plan.first_partial = partials_;
-    const Index count = shape.kv_heads * plan.blocks * plan.pieces;
+    const Index count = head_runs(shape) * plan.blocks * plan.pieces;
     tasks_ += count;
     if (plan.pieces > 1) partials_ += count;
   }
@@ -127,7 +146,7 @@ AttentionTask AttentionPlan::task(Index i) const {
   const Range seen = visible_to_any(b, {first_row, end_row});
   const Index end_key = std::clamp(seen.end, first_key, first_key + plan.task_keys);
   return {.sequence = b,
-          .kv_head = unit / plan.blocks,
+          .kv_head = unit / plan.blocks * shape_.task_heads,
           .rows = {first_row, end_row},
           .keys = {first_key, end_key},
           .first_tile = std::clamp(seen.begin / shape_.tile * shape_.tile, first_key, end_key),

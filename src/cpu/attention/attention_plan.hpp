@@ -5,7 +5,8 @@
 // its splits' states: (0,1), (2,3), ..., then those in pairs, and so on. Splits depend on the
 // sequence alone. The batch and the thread count decide only how many splits one task takes. That
 // is always an aligned power of two, and so a whole subtree, which is why they never change a bit.
-// They may also make blocks smaller, because no row's arithmetic depends on another row.
+// They may also make blocks smaller, or give a task several key heads, because no row's arithmetic
+// depends on another row.
 #pragma once
 
 #include <array>
@@ -26,10 +27,15 @@ inline constexpr std::array<Index, 3> kSmallerBlocks{64, 32, 16};
 
 inline constexpr Index kMaxSplits = 128;
 
+/// If no key head has more query rows than this, a task may take several heads of its keys. It then
+/// reads each row of the cache from end to end, which memory delivers much faster than pieces.
+inline constexpr Index kHeadRows = 16;
+
 struct AttentionShape {
   Index kv_heads = 1;
   Index group = 1;             ///< Query heads for each key head
   Index block_rows = 1;        ///< Most rows in a block
+  Index task_heads = 1;        ///< Key heads in a task; it divides `kv_heads`
   Index min_split = kKeyTile;  ///< In keys; it is halved if a sequence would feed few threads.
   Index tile = kKeyTile;
   bool causal = false;
@@ -51,8 +57,8 @@ struct SequencePlan {
 };
 
 struct AttentionTask {
-  Index sequence = -1;  ///< Negative when the tasks have run out
-  Index kv_head = 0;
+  Index sequence = -1;   ///< Negative when the tasks have run out
+  Index kv_head = 0;     ///< The first of its key heads
   Range rows;            ///< Row r is token r / group of the sequence, and head r % group
   Range keys;            ///< Counted from the sequence's first key that was not dropped
   Index first_tile = 0;  ///< Where, among `keys`, the first tile starts that any row may see
@@ -77,6 +83,10 @@ struct PlanBounds {
 
 /// Returns the rows of a block, or one of kSmallerBlocks if threads would otherwise wait.
 Index block_rows_for(const AttentionShape& shape, std::span<const SequencePlan> sequences,
+                     int threads);
+
+/// Returns the most key heads for a task, up to `most`, that leave no thread waiting.
+Index task_heads_for(AttentionShape shape, Index most, std::span<const SequencePlan> sequences,
                      int threads);
 
 class AttentionPlan {

@@ -17,8 +17,9 @@ inline constexpr Index kBandRows = kPanel;
 inline constexpr Index kIntegerRun = 128;
 
 struct BlockShape {
-  Index rows;  ///< A multiple of kLanes
-  Index keys;  ///< Of a tile
+  Index rows;   ///< A multiple of kLanes
+  Index keys;   ///< Of a tile
+  Index heads;  ///< The key heads of a task. If there are several, each has kHeadRows of `rows`.
   std::array<Index, kSpans> key_widths;
   Index value_width;
   DType query_dtype;
@@ -28,6 +29,7 @@ struct BlockShape {
   Format value_format;
   int probability_terms;
   bool integer_scores;  ///< The first span of the keys is multiplied in int8.
+  bool block_scores;    ///< Both spans of the keys are ggml's blocks, and are multiplied in int8.
   bool integer_values;  ///< The values are multiplied in int8.
   bool coded_queries;   ///< The first span of the queries is int8, with a scale for each row.
   bool hides;           ///< Each row has a byte for each key, which may hide it.

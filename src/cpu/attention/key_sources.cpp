@@ -16,18 +16,31 @@ Place place_of_head(const TensorView& view, Index head) {
           .pitch = view.strides[1] * size};
 }
 
+/// The same for a head of `width` channels in ggml's blocks.
+Place place_of_head(const Part& part, Index head, Index width) {
+  Place place = part.scales;
+  place.data += head * width / kBlock * part.block_step;
+  return place;
+}
+
 /// Calls `body(enter)`, where `enter(page, row, j)` enters one head's row j of a tile in `rows`.
 template <typename Body>
 void with_entry_of(const Heads& heads, Index head, StoredRows& rows, const Body& body) {
-  if (heads.cache && heads.of_parts) {
+  const Cache* blocks = heads.cache && heads.blocks ? &*heads.cache : nullptr;
+  const Index rope_head = heads.rope.shape[2] > 1 ? head : 0;
+  if (heads.cache && heads.of_parts && blocks == nullptr) {
     rows.first_channel = head * heads.rows.shape[3];
-    rows.first_rope_channel = heads.rope.shape[2] > 1 ? head * heads.rope.shape[3] : 0;
+    rows.first_rope_channel = rope_head * heads.rope.shape[3];
     return body([&rows, cache = &*heads.cache](Index page, Index row, Index j) {
       rows.place[j] = {page, row};
       rows.cache[j] = cache;
     });
   }
-  body([&rows, codes = place_of_head(heads.rows, head), rope = place_of_head(heads.rope, head),
+  body([&rows,
+        codes = blocks == nullptr ? place_of_head(heads.rows, head)
+                                  : place_of_head(blocks->latent(), head, heads.rows.shape[3]),
+        rope = blocks == nullptr ? place_of_head(heads.rope, head)
+                                 : place_of_head(blocks->rope(), rope_head, heads.rope.shape[3]),
         scale = heads.scale ? place_of_head(*heads.scale, head) : Place{}](Index page, Index row,
                                                                            Index j) {
     rows.row[j] = codes.at(page, row);

@@ -90,7 +90,7 @@ void update_rows(const State& state, Index at, Vec largest, float* rescale,
 
 /// Lane i belongs to row i % pitch, in the scores and in the state alike.
 template <Probabilities kForm>
-void update_few_rows(const Scores& scores, const State& state, float* rescale) {
+void update_few_rows(const Scores& scores, const State& state, Index first_row, float* rescale) {
   const Index pitch = scores.pitch;
   const Index together = kLanes / pitch;
   const Column column{scores.values, kLanes, round_up(ceil_div(scores.keys, together), 2)};
@@ -102,7 +102,7 @@ void update_few_rows(const Scores& scores, const State& state, float* rescale) {
     keys.end[lane] = scores.mask->end[lane & (pitch - 1)];
   }
   scale_and_mask(column, scores.scale, keys);
-  update_rows(state, 0, joined(largest_of(column, 1), pitch, max), rescale, [&](Vec shift) {
+  update_rows(state, first_row, joined(largest_of(column, 1), pitch, max), rescale, [&](Vec shift) {
     constexpr bool kPairs = kForm == Probabilities::kPairs;
     Sums sums = exponentiate<(kPairs ? Probabilities::kToBeRounded : kForm)>(column, 1, shift);
     if constexpr (kPairs) {
@@ -174,7 +174,7 @@ void hide_scores(Scores& scores, const std::byte* const* hide, Index first_key) 
 
 template <Probabilities kForm>
 void update_softmax(const Scores& scores, const State& state, Index first_row, float* rescale) {
-  if (scores.pitch < kLanes) return update_few_rows<kForm>(scores, state, rescale);
+  if (scores.pitch < kLanes) return update_few_rows<kForm>(scores, state, first_row, rescale);
   update_many_rows<kForm>(scores, state, first_row, rescale);
 }
 

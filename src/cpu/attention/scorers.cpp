@@ -186,7 +186,7 @@ class ZeroScorer final : public MatrixScorer {
  public:
   void score(const Block& block, QuerySpan /*span*/, const Spans& /*keys*/,
              Prefetcher& /*ahead*/) const override {
-    std::fill_n(block.scores, block.shape.rows * block.shape.keys, 0);
+    std::fill_n(block.scores, block.shape.rows / block.shape.heads * block.shape.keys, 0);
   }
 };
 
@@ -197,6 +197,8 @@ constexpr Variant kScorer{};
 
 bool has_few_rows(const BlockShape& shape, Index rows) {
   const Storage& keys = shape.key_storage;
+  // Integers take a whole vector of rows in less time than floats take half of one.
+  if (shape.block_scores && rows > kLanes / 4) return false;
   const bool one_dtype = shape.key_widths[1] == 0 || keys.rope_dtype == keys.dtype;
   return rows <= (on_matrix_unit(shape.score_format) ? 4 : kMaxDotVectors) && !keys.has_codes() &&
          one_dtype && !shape.coded_queries &&
@@ -213,6 +215,7 @@ bool scores_in_place(const BlockShape& shape, int span) {
 
 const Scorer& scorer_for(const BlockShape& shape, int span) {
   if (shape.key_widths[span] == 0) return kScorer<ZeroScorer>;
+  if (shape.block_scores) return block_scorer();
   if (span == 0 && shape.integer_scores) return integer_scorer();
   if constexpr (kBFloat16Format != Format::kFloat) {
     if (scores_in_place(shape, span)) return kScorer<InPlaceScorer>;

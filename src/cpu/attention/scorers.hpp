@@ -41,4 +41,6 @@ const Scorer& scorer_for(const BlockShape& shape, int span);
 
 const Scorer& integer_scorer();
 
+const Scorer& block_scorer();
+
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -3,9 +3,15 @@
 namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
+Index row_bytes_of(const Storage& storage, DType dtype, Index width) {
+  return storage.blocks ? ceil_div(width, kBlock) * block_bytes(*storage.blocks)
+                        : width * size_of(dtype);
+}
+
 std::array<Index, kSpans> row_bytes_of(const RowShape& shape) {
-  return {shape.widths[0] * size_of(shape.storage.dtype),
-          shape.widths[1] * size_of(shape.storage.rope_dtype)};
+  const Storage& storage = shape.storage;
+  return {shape.heads * row_bytes_of(storage, storage.dtype, shape.widths[0]),
+          row_bytes_of(storage, storage.rope_dtype, shape.widths[1])};
 }
 
 /// Calls `body(cache, places, first)` for each run of rows that are stored in one cache.
@@ -39,6 +45,9 @@ void PlainRows::load(const StoredRows& rows, Index count, Source& main, Source& 
   scales.rows = storage.has_codes() ? rows.scale.data() : nullptr;
   main = {storage.dtype, rows.row.data(), count, 0, shape.widths[0], scales, storage.gap};
   rope = {storage.rope_dtype, rows.rope.data(), count, 0, shape.widths[1], {}, storage.gap};
+  if (!storage.blocks) return;
+  main.dtype = rope.dtype = *storage.blocks;
+  main.in_blocks = rope.in_blocks = true;
 }
 
 void StripRows::prefetch(const StoredRows& rows, Index count, PrefetchList& list) const {
@@ -85,11 +94,16 @@ void PartRows::load(const StoredRows& rows, Index count, Source& main, Source& r
 }
 
 TileReader::TileReader(Arena& arena, const BlockShape& shape, bool separate_values)
-    : keys_(rows_for(arena, {shape.key_storage, shape.key_widths, shape.keys})),
+    : keys_(rows_for(arena, {shape.key_storage, shape.key_widths, shape.keys, shape.heads})),
       values_(separate_values
-                  ? rows_for(arena, {shape.value_storage, {shape.value_width, 0}, shape.keys})
+                  ? rows_for(arena,
+                             {shape.value_storage, {shape.value_width, 0}, shape.keys, shape.heads})
                   : SharedRows{}),
-      value_width_(shape.value_width) {}
+      value_width_(shape.value_width),
+      key_bytes_(row_bytes_of(shape.key_storage, shape.key_storage.dtype, shape.key_widths[0])),
+      value_bytes_(separate_values
+                       ? row_bytes_of(shape.value_storage, shape.value_storage.dtype, value_width_)
+                       : 0) {}
 
 TileReader::Rows TileReader::rows_for(Arena& arena, const RowShape& shape) {
   if (shape.storage.of_parts) return PartRows(arena, shape);
@@ -102,6 +116,11 @@ void TileReader::prefetch(const KeyRows& rows, Index count, PrefetchList& list) 
   // A caller may pass a view of its keys as the values.
   if (rows.values.row[0] != nullptr && rows.values.row[0] == rows.keys.row[0]) return;
   std::visit([&](const auto& values) { values.prefetch(rows.values, count, list); }, values_);
+}
+
+void TileReader::next_head(KeyRows& rows, Index count) const {
+  for (const std::byte*& row : std::span(rows.keys.row).first(count)) row += key_bytes_;
+  for (const std::byte*& row : std::span(rows.values.row).first(count)) row += value_bytes_;
 }
 
 const Tile& TileReader::load(const KeyRows& rows, Range keys) {

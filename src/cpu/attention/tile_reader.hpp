@@ -12,7 +12,8 @@ namespace latenta::cpu::LATENTA_ISA {
 struct RowShape {
   Storage storage;
   std::array<Index, kSpans> widths;
-  Index tile;  ///< Rows
+  Index tile;   ///< Rows
+  Index heads;  ///< Of a task. If there are several, they are adjacent.
 };
 
 /// Rows that the block reads where they are stored.
@@ -58,6 +59,9 @@ class TileReader {
 
   void prefetch(const KeyRows& rows, Index count, PrefetchList& list) const;
 
+  /// Moves `rows` on to the next of a task's heads.
+  void next_head(KeyRows& rows, Index count) const;
+
   /// The tile is valid until `rows` change or this is called again.
   [[nodiscard]] const Tile& load(const KeyRows& rows, Range keys);
 
@@ -69,6 +73,8 @@ class TileReader {
   Rows keys_;
   Rows values_;
   Index value_width_;
+  Index key_bytes_;    ///< Of a head
+  Index value_bytes_;  ///< Of a head; 0 if the keys are the values
   Tile tile_{};
 };
 

@@ -80,6 +80,16 @@ class Prefetcher {
     return {requests, static_cast<Index>(std::bit_ceil(stride))};
   }
 
+  /// Does the same for iterations that also read `bytes` of the current tile.
+  [[nodiscard]] Pace pace_for(Index work, Index requests, Index bytes) const {
+    if (!in_step_) return pace_for(work, requests);
+    return {requests, std::min(bytes / requests, kCacheLine)};
+  }
+
+  /// Makes loops that read the current tile ask for as many bytes as they read, whatever their
+  /// work. If memory is the bound, that keeps it busy until the tile ends.
+  void keep_in_step() { in_step_ = true; }
+
   /// Returns up to `most` iterations at this pace, or none if everything has been asked for.
   [[gnu::always_inline]] Turns take(Pace pace, Index most) {
     if (current_.begin >= current_.end && !begin_next()) return {};
@@ -93,6 +103,11 @@ class Prefetcher {
 
   /// Returns the stride for a loop that can afford only one request in each iteration.
   [[nodiscard]] Index stride_for(Index work) const { return std::min(bytes_for(work), kCacheLine); }
+
+  /// Does the same for iterations that also read `bytes` of the current tile.
+  [[nodiscard]] Index stride_for(Index work, Index bytes) const {
+    return in_step_ ? bytes : stride_for(work);
+  }
 
   /// Asks for the next address. Returns false if there is none.
   bool step(Index stride) {
@@ -139,6 +154,7 @@ class Prefetcher {
   const Lines* next_ = nullptr;
   const Lines* last_ = nullptr;
   Index rate_ = 0;  ///< Bytes for kRateUnit of work
+  bool in_step_ = false;
 };
 
 /// The rows of the next tile.

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "cpu/matmul/format.hpp"
+#include "cpu/simd/blocks.hpp"
 #include "cpu/simd/codes.hpp"
 #include "format/strips.hpp"
 
@@ -136,6 +137,38 @@ struct ScaledReader {
     return words;
   }
 };
+
+/// Reads ggml's blocks. The values that `across` takes must not straddle a block unless they fill
+/// it.
+template <DType kType>
+struct BlockReader {
+  static constexpr Format kFormat = Format::kFloat;
+  static constexpr Index kValues = kLanes;
+  static constexpr Index kSize = 1;
+
+  template <int kVectors>
+  [[gnu::always_inline]] static std::array<Vec, kVectors> across(const std::byte* const* rows,
+                                                                 Index first) {
+    constexpr Index kTogether = std::min<Index>(kVectors, kBlock / kLanes);
+    const Index channel = kTogether * kLanes == kBlock ? 0 : first % kBlock;
+    const std::byte* block =
+        rows[0] + static_cast<std::size_t>(first) / kBlock * block_bytes(kType);
+    std::array<Vec, kVectors> words{};
+#pragma GCC unroll 2
+    for (Index v = 0; v < kVectors; v += kTogether, block += block_bytes(kType)) {
+      const Vec scale = block_scale(block);
+#pragma GCC unroll 8
+      for (Index i = 0; i < kTogether; ++i)
+        words[v + i] = block_codes<kType>(block + kScaleBytes, channel + i * kLanes) * scale;
+    }
+    return words;
+  }
+};
+
+template <typename Reader>
+constexpr bool kReadsBlocks = false;
+template <DType kType>
+constexpr bool kReadsBlocks<BlockReader<kType>> = true;
 
 /// Loads one strip of a row in the NZ layout, or that strip and the one `next` bytes on.
 template <typename Run>

@@ -254,6 +254,24 @@ void transpose_scaled(const Source& source, float* tile, Index pitch, Prefetcher
   }
 }
 
+/// It widens whole blocks, or whole panels where those are smaller.
+template <DType kType>
+void copy_blocks(const Source source, float* tile, Index pitch, Prefetcher& shared) {
+  constexpr int kVectors = std::min(kBlock, kPanel) / kLanes;
+  Prefetcher ahead = shared;
+  const Pace pace = ahead.pace_for(work_to_widen(source.width));
+  for (Index row = 0; row < source.count; ++row, tile += pitch) {
+    const std::byte* const from = source.rows[row];
+    for (Index i = 0; i < source.width; i += Index{kVectors} * kLanes) {
+      const auto values = BlockReader<kType>::template across<kVectors>(&from, source.first + i);
+#pragma GCC unroll 4
+      for (Index v = 0; v < kVectors; ++v) store(tile + i + v * kLanes, values[v]);
+    }
+    ahead.step(pace);
+  }
+  shared = ahead;
+}
+
 }  // namespace
 
 bool loads_rows_of_strips([[maybe_unused]] Format format, [[maybe_unused]] const Source& source) {
@@ -266,6 +284,10 @@ bool loads_rows_of_strips([[maybe_unused]] Format format, [[maybe_unused]] const
 }
 
 void load_rows(Format format, const Source& source, float* tile, Index pitch, Prefetcher& ahead) {
+  if (source.in_blocks) {
+    return with_block_codes(source.dtype,
+                            [&]<DType kType>() { copy_blocks<kType>(source, tile, pitch, ahead); });
+  }
 #ifdef LATENTA_BFLOAT16_DOT
   if (format == Format::kBFloat16Pair && size_of(source.dtype) == 1) {
     return with_byte_dtype(source.dtype, [&]<DType kType>() {

@@ -31,6 +31,9 @@ struct Source {
   Index width;
   RowScales scales{};  ///< Of 8-bit values that become floats
   Index gap = 0;       ///< Of rows in the NZ layout. Most loaders take none; see strips.hpp.
+  /// The rows are ggml's blocks, with codes of `dtype`. They become floats, and only in
+  /// `load_rows`, `load_panel` and `Dots`, from a multiple of kLanes on.
+  bool in_blocks = false;
 
   [[nodiscard]] bool is_scaled() const { return scales.rows != nullptr; }
 

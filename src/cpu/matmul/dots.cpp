@@ -20,31 +20,58 @@ using Line = std::array<std::byte, kCacheLine>;
   return tails;
 }
 
-template <typename Reader, int kHeld, int kGroups>
+/// Says whether a block's worth of each row is widened into a buffer first. If groups of lanes
+/// repeat the values, widening them in registers would take a third of the arithmetic.
+template <typename Reader, int kGroups>
+constexpr bool kWidensFirst =
+    kReadsBlocks<Reader> || (kGroups > 1 && std::is_same_v<Reader, FloatReader<DType::kFloat16>>);
+
+using Widened = std::array<std::array<float, kBlock>, kDotRows>;
+
+template <typename Reader>
+[[gnu::always_inline]] inline void widen_block(const std::array<const std::byte*, kDotRows>& rows,
+                                               Index first, Widened& widened) {
+  constexpr int kVectors = kBlock / kLanes;
+#pragma GCC unroll 6
+  for (Index m = 0; m < kDotRows; ++m) {
+    const std::array<Vec, kVectors> values = Reader::template across<kVectors>(&rows[m], first);
+#pragma GCC unroll 8
+    for (Index v = 0; v < kVectors; ++v) store(&widened[m][v * kLanes], values[v]);
+  }
+}
+
+/// Only the first kUsed of the kHeld registers are multiplied.
+template <typename Reader, int kHeld, int kGroups, int kUsed = kHeld>
 [[gnu::noinline]] void multiply_dots(const Dots& dots, Prefetcher& shared) {
   constexpr Index kStepBytes = Reader::kValues * Reader::kSize / kGroups;
-  constexpr Index kLineSteps = kCacheLine / kStepBytes;
+  constexpr Index kLineSteps = (kReadsBlocks<Reader> ? kBlock : kCacheLine) / kStepBytes;
   Prefetcher ahead = shared;
-  const Index stride = ahead.stride_for(kHeld * kLineSteps);
+  const Index stride = ahead.stride_for(
+      kHeld * kLineSteps, kReadsBlocks<Reader> ? block_bytes(DType::kInt8) : kCacheLine);
   const Index total = dots.parts[0].count;
   float* const c = dots.c;
 
   for (Index row = 0; row < total; row += kDotRows) {
     std::array<std::array<Vec, 4>, kDotRows> sums{};
     const float* vectors = dots.vectors;
-    const auto step = [&](const auto& address_of) __attribute__((always_inline)) {
-      std::array<Vec, kDotRows> words{};
+    const auto step_with =
+        [&]<typename From>(From /*reader*/, const auto& address_of) __attribute__((always_inline)) {
+          std::array<Vec, kDotRows> words{};
 #pragma GCC unroll 6
-      for (Index m = 0; m < kDotRows; ++m)
-        words[m] = Reader::template repeat<kGroups>(address_of(m));
+          for (Index m = 0; m < kDotRows; ++m)
+            words[m] = From::template repeat<kGroups>(address_of(m));
 #pragma GCC unroll 4
-      for (Index v = 0; v < kHeld; ++v, vectors += kLanes) {
-        const Vec vector = in_register(load(vectors));
+          for (Index v = 0; v < kUsed; ++v) {
+            const Vec vector = in_register(load(vectors + v * kLanes));
 #pragma GCC unroll 6
-        for (Index m = 0; m < kDotRows; ++m) {
-          sums[m][v] = multiply_add<Reader::kFormat>(vector, words[m], sums[m][v]);
-        }
-      }
+            for (Index m = 0; m < kDotRows; ++m) {
+              sums[m][v] = multiply_add<Reader::kFormat>(vector, words[m], sums[m][v]);
+            }
+          }
+          vectors += Index{kHeld} * kLanes;
+        };
+    const auto step = [&](const auto& address_of) __attribute__((always_inline)) {
+      if constexpr (!kReadsBlocks<Reader>) step_with(Reader{}, address_of);
     };
 
     for (const Source& part : dots.parts) {
@@ -76,7 +103,22 @@ template <typename Reader, int kHeld, int kGroups>
       }
       Index at = part.first * Reader::kSize;
       const Index end = at + part.width * Reader::kSize;
-      for (; at + kCacheLine <= end; at += kCacheLine) {
+      if constexpr (kWidensFirst<Reader, kGroups>) {
+        for (; at + kBlock * Reader::kSize <= end; at += kBlock * Reader::kSize) {
+          ahead.steps<kDotRows>(stride);
+          alignas(kCacheLine) Widened widened;
+          widen_block<Reader>(rows, at / Reader::kSize, widened);
+#pragma GCC unroll 6
+          for (Index m = 0; m < kDotRows && !kReadsBlocks<Reader>; ++m)
+            __builtin_prefetch(rows[m] + at + kCacheLine);
+#pragma GCC unroll 1
+          for (Index i = 0; i < kBlock; i += kLanes / kGroups) {
+            step_with(FloatReader<DType::kFloat32>{},
+                      [&](Index m) { return reinterpret_cast<const std::byte*>(&widened[m][i]); });
+          }
+        }
+      }
+      for (; !kWidensFirst<Reader, kGroups> && at + kCacheLine <= end; at += kCacheLine) {
         ahead.steps<kDotRows>(stride);
         if constexpr (kGroups > 1) {  // A step is then too long for the core to look past it.
 #pragma GCC unroll 6
@@ -113,14 +155,13 @@ template <typename Reader, int kHeld, int kGroups>
   shared = ahead;
 }
 
-/// Calls `body.operator()<Reader, groups_for(count)>()`.
+/// Calls `body.operator()<groups_for(count)>()`.
 template <int kGroups = 1, typename Body>
-void with_groups(Format format, DType dtype, Index count, const Body& body) {
+void with_groups(Index count, const Body& body) {
   if constexpr (Index{4} * kGroups < kMaxDotVectors) {
-    if (groups_for(count) > kGroups) return with_groups<2 * kGroups>(format, dtype, count, body);
+    if (groups_for(count) > kGroups) return with_groups<2 * kGroups>(count, body);
   }
-  with_reader(format, dtype,
-              [&]<typename Reader>() { body.template operator()<Reader, kGroups>(); });
+  body.template operator()<kGroups>();
 }
 
 /// Vector v is held in register v % 4, in group v / 4.
@@ -150,21 +191,22 @@ Index dot_vector_words(Format format, Index count, Index width) {
 }
 
 void load_dot_vectors(Format format, const Source& source, float* target) {
-  with_groups(format, source.dtype, source.count, [&]<typename Reader, int kGroups>() {
-    spread_rows<Reader, kGroups>(source, target);
+  with_reader(format, source.dtype, [&]<typename Reader>() {
+    with_groups(source.count, [&]<int kGroups>() { spread_rows<Reader, kGroups>(source, target); });
   });
 }
 
 void multiply(const Dots& dots, Prefetcher& ahead) {
-  with_groups(dots.format, dots.parts[0].dtype, dots.count, [&]<typename Reader, int kGroups>() {
-    if (dots.count == 1) {
-      multiply_dots<Reader, 1, 1>(dots, ahead);
-    } else if (dots.count == 2) {
-      multiply_dots<Reader, 2, 1>(dots, ahead);
-    } else {
-      multiply_dots<Reader, 4, kGroups>(dots, ahead);
-    }
-  });
+  const auto read_with = [&]<typename Reader>() {
+    if (dots.count == 1) return multiply_dots<Reader, 1, 1>(dots, ahead);
+    if (dots.count == 2) return multiply_dots<Reader, 2, 1>(dots, ahead);
+    if (dots.count == 3) return multiply_dots<Reader, 4, 1, 3>(dots, ahead);
+    with_groups(dots.count, [&]<int kGroups>() { multiply_dots<Reader, 4, kGroups>(dots, ahead); });
+  };
+  const Source& first = dots.parts[0];
+  if (!first.in_blocks) return with_reader(dots.format, first.dtype, read_with);
+  with_block_codes(first.dtype,
+                   [&]<DType kType>() { read_with.template operator()<BlockReader<kType>>(); });
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -125,17 +125,19 @@ template <typename Reader, template <int> typename A, int kRows, int kVectors, b
   };
 
   if constexpr (kLoads<Reader>) {
-    constexpr bool kScales = Reader::kSize == 1 && kFormat == Format::kFloat;
+    constexpr bool kScales =
+        Reader::kSize == 1 && kFormat == Format::kFloat && !kReadsBlocks<Reader>;
     constexpr Index kBytes = kVectors * Reader::kValues * Reader::kSize;
     constexpr Index kWork =
-        Index{kRows} * kVectors + (kScales ? work_to_widen(kBytes) : work_to_load(kBytes));
+        Index{kRows} * kVectors +
+        (kScales || kReadsBlocks<Reader> ? work_to_widen(kBytes) : work_to_load(kBytes));
     const std::byte* const* rows = source->rows;
     const Index first = source->first + column;
     const std::byte* const* scales = source->scales.rows;
     const Index place = kScales ? source->first_scale() : 0;
     const Index next = kStrip + source->gap;
     const Index start = across_strips(first * Reader::kSize, source->gap);
-    walk(std::integral_constant<Index, 1>(), ahead.pace_for(kWork, kRequests),
+    walk(std::integral_constant<Index, 1>(), ahead.pace_for(kWork, kRequests, kBytes),
          [&]() __attribute__((always_inline)) {
            std::array<Vec, kVectors> b_row{};
            if constexpr (kReadsStrips<Reader>) {
@@ -191,22 +193,21 @@ void multiply_strip(const Product& product, const Source* source, Index row, Ind
   }
 }
 
-/// One token, or one query's group of 7 or 8 heads, is a single tile, which need not keep B.
-template <typename Reader, template <int> typename A>
+/// One token, or one query's group of heads, is a single tile, which need not keep B.
+template <typename Reader, template <int> typename A, int kRows = 1>
 bool multiply_alone(const Product& product, const Source* source, Prefetcher& ahead) {
-  if (product.rows == 1) {
-    multiply_tile<Reader, A, 1, 4, false>(product, source, 0, 0, ahead);
+  if (product.rows == kRows) {
+    constexpr int kVectors = kRows <= kTallest[4] ? 4 : 2;
+    for (Index column = 0; column < kPanel; column += Index{kVectors} * kLanes)
+      multiply_tile<Reader, A, kRows, kVectors, false>(product, source, 0, column, ahead);
     return true;
   }
-  if constexpr (kRegisters == 32 && kReadsValues<Reader> && std::is_same_v<A<1>, WordMajor<1>>) {
-    if (product.rows == 7 || product.rows == 8) {
-      const auto tile = product.rows == 7 ? multiply_tile<Reader, A, 7, 2, false>
-                                          : multiply_tile<Reader, A, 8, 2, false>;
-      for (const Index column : {Index{0}, kPanel / 2}) tile(product, source, 0, column, ahead);
-      return true;
-    }
+  if constexpr (kRows < kTallest[2] && (kReadsValues<Reader> || kReadsBlocks<Reader>) &&
+                std::is_same_v<A<1>, WordMajor<1>>) {
+    return multiply_alone<Reader, A, kRows + 1>(product, source, ahead);
+  } else {
+    return false;
   }
-  return false;
 }
 
 template <typename Reader, template <int> typename A>
@@ -278,7 +279,11 @@ void load_and_multiply(const Source& rows, const Product& product, Prefetcher& a
     });
   }
 #endif
-  if (whole && rows.is_scaled() && rows.has_one_scale()) {
+  if (whole && rows.in_blocks && product.a_step > 0) {
+    with_block_codes(rows.dtype, [&]<DType kType>() {
+      multiply_strips<BlockReader<kType>, WordMajor>(product, &rows, ahead);
+    });
+  } else if (whole && rows.is_scaled() && rows.has_one_scale()) {
     with_byte_dtype(rows.dtype,
                     [&]<DType kType>() { read_with.template operator()<ScaledReader<kType>>(); });
   } else if (whole && size_of(rows.dtype) > 1) {

@@ -9,11 +9,16 @@ namespace latenta::cpu::LATENTA_ISA {
 namespace {
 
 Storage storage_of(const Heads& heads) {
+  const TensorView& rows = heads.rows;
+  const bool has_dense_heads =
+      !heads.of_parts && !heads.scale && heads.gap == 0 && rows.strides[2] == rows.shape[3];
   return {.dtype = heads.rows.dtype,
           .rope_dtype = heads.rope.dtype,
           .scales = {nullptr, heads.scale ? 4 * heads.scale->strides[3] : 0, heads.group()},
           .gap = heads.gap,
-          .of_parts = heads.of_parts};
+          .of_parts = heads.of_parts && !heads.blocks,
+          .blocks = heads.blocks,
+          .has_adjacent_heads = (has_dense_heads || heads.blocks) && heads.rope.shape[3] == 0};
 }
 
 Attention attention_of(const AttentionCall& call, const KeySet& set, const Segment& mask) {
@@ -40,6 +45,7 @@ struct Lists {
     // Rows of parts are widened to a dtype that holds the values of every list.
     const auto widen = [](Storage& storage, const Heads& heads) {
       if (heads.rows.dtype != storage.dtype) storage.dtype = storage.rope_dtype = DType::kFloat32;
+      storage.has_adjacent_heads &= storage_of(heads).has_adjacent_heads;
     };
     for (const KeySet& set : sets) {
       widen(all.keys, set.keys);

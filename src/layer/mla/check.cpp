@@ -20,7 +20,7 @@ LayerCheck::LayerCheck(const Check& check, const Layer& layer)
   check.that(layer.options.context_chunk >= 1, "context_chunk must be at least 1, got ",
              layer.options.context_chunk);
   check.count("top_k", weights.top_k.value_or(1), 1);
-  check.that(!layer.options.integer_products || cache_.has_int8_latent(),
+  check.that(!layer.options.integer_products || cache_.has_integer_latent(),
              "integer_products needs an int8 cache, got ", name_of(cache_.latent().storage));
   check.exactly(DType::kFloat32, {"sink", weights.sink}, {{"H", heads}});
   check.that(weights.window.value_or(1) >= 1 && !(weights.window && weights.top_k),

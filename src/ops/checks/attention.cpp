@@ -231,7 +231,7 @@ class SegmentCheck {
     const Cache cache = check_.cache(given, names);
     if (valued_queries().view != nullptr)
       check_.activations(valued_queries(), {tokens_, heads_, {"D"}}, cache);
-    has_int8_ = has_int8_ || cache.has_int8_latent();
+    has_int8_ = has_int8_ || cache.has_integer_latent();
     if (!segment_.block_table) fits_gpu(names.cache, cache.slots());
     Extent own{cache.pages, cache.page_size};
     if (is_ranged()) {

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import gpus
 import latenta
 from latenta import BytePlace, LatentCache, RowPart, reference
 from latenta.models.synthetic import Random
@@ -159,3 +160,24 @@ def test_blocks_that_do_not_fit_are_refused_by_name(parts, rope_dim, text):
         latenta.read_cache(
             LatentCache.from_parts(tensor, parts, rope_dim=rope_dim), torch.arange(1)
         )
+
+
+@each_format
+@pytest.mark.parametrize(("tokens", "heads", "width"), [(1, 16, 512), (1, 5, 576), (9, 9, 64)])
+def test_integer_products_round_each_32_values_of_a_query(backend, name, tokens, heads, width):
+    if backend in gpus.BACKENDS:
+        pytest.skip("only a CPU rounds the queries")
+    random = Random(torch.float32)
+    rows = random.normal(139, width + 64)
+    cache, _ = filled(name, rows, 64)
+    q = random.normal(tokens, heads, width + 64)
+    groups = q.unflatten(2, (-1, 32))
+    step = groups.abs().amax(3, keepdim=True) / 127
+    rounded = ((groups / step).round() * step).flatten(2)
+    places = cache, torch.arange(cache.pages)[None], torch.tensor([139])
+    options = {"scale": 0.05, "cu_seqlens_q": offsets([tokens])}
+    assert_state_accurate(
+        latenta.mla_decode(*q.split([width, 64], 2), *places, **options, integer_products=True),
+        reference.mla_decode(*rounded.split([width, 64], 2), *places, **options),
+        magnitude=rows.abs().max().double().expand(tokens, heads, width),
+    )
