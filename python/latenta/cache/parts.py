@@ -8,7 +8,8 @@ import torch
 from latenta._core.arguments import VALUE_DTYPES, require, require_items, require_size
 
 E4M3, E8M0, E2M1 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
-_STORED = *VALUE_DTYPES, torch.int8, torch.int4, E4M3, E8M0, E2M1
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
+_STORED = *VALUE_DTYPES, torch.int8, INT4, E4M3, E8M0, E2M1
 BLOCK = 32  # The channels that share a float16 scale
 
 
@@ -67,7 +68,7 @@ FORMATS = {
 }
 
 # ggml's, with their codes and the bytes of a block, which starts with its scale.
-_BLOCKS = {"q8_0": (torch.int8, 34), "q4_0": (torch.int4, 18)}
+_BLOCKS = {"q8_0": (torch.int8, 34), "q4_0": (INT4, 18)}
 
 
 def _block_parts(op: str, name: str, size: int, rope_dim: int) -> tuple[RowPart, ...]:

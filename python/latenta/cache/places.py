@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from latenta.cache.paged import LatentCache, scales_by_row
-from latenta.cache.parts import E2M1, BytePlace, RowPart
+from latenta.cache.parts import E2M1, INT4, BytePlace, RowPart
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -63,9 +63,7 @@ def places_of(
     for part in cache.parts:
         pages = cache.rope if part.is_rope and cache.rope.shape[2] else cache.latent
         size = (
-            part.width // 2
-            if part.storage in (E2M1, torch.int4)
-            else part.width * part.storage.itemsize
+            part.width // 2 if part.storage in (E2M1, INT4) else part.width * part.storage.itemsize
         )
         codes, scales = of_bytes(pages, part.codes, run_of(part, size)), None
         if part.groups:

@@ -79,7 +79,8 @@ def mla_decode(
         round_probabilities: Lets a kernel round probabilities to the inputs' 16 bits where that is
             faster. An output may then be off by a further 2^-8 * (sum(p * |value|) + |out|).
         integer_products: With an int8 cache, lets a CPU round `q_latent` and the probabilities to
-            int8 too, which is faster and adds an error about as large as the cache's own.
+            int8 too, which is faster and adds an error about as large as the cache's own. Over
+            q8_0 and q4_0, it rounds only the queries, with their rope.
         batch_invariant: On a GPU, gives a row the same bits whatever its batch mates, at some cost
             in speed. The CPU always does.
         out, lse: Tensors to write the results to, [T, H, C] and [T, H]. With `lse=False` the LSE

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from latenta._core.types import CacheRows
 from latenta.cache.paged import LatentCache
-from latenta.cache.parts import BLOCK, E2M1, E4M3, E8M0, RowPart
+from latenta.cache.parts import BLOCK, E2M1, E4M3, E8M0, INT4, RowPart
 from latenta.cache.places import Place, places_of
 from latenta.weights.quantization import LARGEST, narrow
 
@@ -15,7 +15,7 @@ _LARGEST = LARGEST | {E2M1: 6.0}
 
 
 def _decode(stored: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype == torch.int4:
+    if dtype == INT4:
         halves = stored.unflatten(-1, (-1, BLOCK // 2))
         return torch.cat([halves & 15, halves >> 4], -1).flatten(-2).float() - 8
     if dtype != E2M1:

@@ -70,6 +70,30 @@ def test_qwens_heads_over_a_context_that_is_split(kernels):
     assert kernels == {"paged_attention": 1}
 
 
+@pytest.mark.parametrize(
+    ("key_heads", "group", "tokens", "width"),
+    [(3, 3, 1, 64), (6, 5, 1, 72), (20, 1, 2, 8), (2, 4, 4, 64)],
+)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_adjacent_key_heads_give_the_bits_of_separate_ones(
+    set_threads, dtype, key_heads, group, tokens, width, has_bias
+):
+    """A CPU's task takes several key heads only if they are adjacent."""
+    random, heads = Random(dtype), key_heads * group
+    k, v, *pages = caches_of(random, [1100, 70], 16, key_heads, width, width)
+    q = random.normal(tokens + 1, heads, width)
+    options = {"scale": 0.2, "cu_seqlens_q": offsets([tokens, 1])}
+    if has_bias:
+        options["bias"] = random.normal(1, heads, tokens, pages[0].shape[1] * 16)
+        options["bias"][:, :group, :, :130] = -torch.inf  # One key head skips its first tiles.
+    set_threads(1)
+    separate = check(q, k, v, *pages, **options)
+    for threads in (1, 2, 3):
+        set_threads(threads)
+        adjacent = latenta.paged_attention(q, k.contiguous(), v.contiguous(), *pages, **options)
+        assert_same_bits(adjacent, separate)
+
+
 @pytest.mark.parametrize("group", [1, 7, 16, 40])
 def test_the_nz_layout(dtype, group):
     random = Random(dtype)
