@@ -200,9 +200,9 @@ def test_an_8_bit_cache(quant):
     options["bias"][:, :, :8, :128] = -INF
     exact = reference.mla_decode(*inputs, **options)
     assert_state_accurate(latenta.mla_decode(*inputs, **options), exact)
-    if quant == "int8":
-        errors = latenta.mla_decode(*inputs, **options, integer_products=True).out - exact.out
-        assert (errors.abs().amax(2) <= 0.06 * exact.out.abs().amax(2)).all()
+    quicker = {"int8": "integer_products", "fp8": "round_probabilities"}[quant]
+    errors = latenta.mla_decode(*inputs, **options, **{quicker: True}).out - exact.out
+    assert (errors.abs().amax(2) <= 0.06 * exact.out.abs().amax(2)).all()
 
 
 @pytest.mark.parametrize(
