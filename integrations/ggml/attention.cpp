@@ -69,6 +69,8 @@ void attend(const Attention& node, const Visibility& visibility, Index first_hea
   args.segments = {&segment, 1};
   args.sink = node.sink(first_head, heads);
   args.out = node.out.narrow(&Rows::heads, first_head, heads).tensor();
+  // ggml also rounds the queries to int8 over such keys.
+  args.integer_products = k.type == GGML_TYPE_Q8_0 || k.type == GGML_TYPE_Q4_0;
   visibility.describe(segment);
 
   const Paging paging = visibility.paging;
