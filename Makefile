@@ -6,7 +6,7 @@ VLLM ?= 0.32.0 0.36.0# The oldest and the newest that the plugin knows
 OWN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE # pip compiles no module, so each does at its first import.
-PIP := "$(BIN)/pip" install --disable-pip-version-check --no-compile
+PIP := "$(BIN)/pip" install --quiet --disable-pip-version-check --no-compile
 
 # CUDA takes minutes to build, so by default it is left out on a machine with no GPU.
 export LATENTA_CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),AUTO,OFF)
@@ -32,7 +32,7 @@ serve bench: install
 demo: $(if $(wildcard $(BUILT)),$(BUILT),$(BUILT_FOR_HERE))
 doctor: $(BUILT)
 demo serve bench doctor:
-	"$(BIN)/latenta" $@ $(ARGS)
+	@"$(BIN)/latenta" $@ $(ARGS)
 
 test: install
 	"$(BIN)/pytest" -m "not build" $(ARGS)
@@ -117,19 +117,21 @@ format: .venv/requirements.stamp
 install: $(BUILT) .venv/requirements.stamp
 
 .venv/base.stamp: requirements.txt
-	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
-	$(PIP) -r $<
-	touch $@
+	@echo "Installing PyTorch and transformers into .venv ..."
+	@test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
+	@$(PIP) -r $<
+	@touch $@
 
 .venv/requirements.stamp: requirements-dev.txt .venv/base.stamp
 	$(PIP) -r $<
 	touch $@
 
 $(BUILT) $(BUILT_FOR_HERE): .venv/base.stamp $(LIBRARY)
-	rm -f .venv/latenta-*.stamp
-	$(PIP) --no-build-isolation --no-deps --config-settings=build-dir=build/python --config-settings=install.strip=false \
+	@echo "Compiling latenta, which takes a few minutes ..."
+	@rm -f .venv/latenta-*.stamp
+	@$(PIP) --no-build-isolation --no-deps --config-settings=build-dir=build/python --config-settings=install.strip=false \
 		--config-settings=cmake.define.LATENTA_WERROR=$(if $(CI),ON,OFF) $(SETS) --editable .
-	touch $@
+	@touch $@
 
 build/vllm-classes/%/stamp: tools/install_vllm.sh build/vllm-classes/needs.stamp
 	$< classes $(@D) $*

@@ -1,4 +1,4 @@
-// The steps and stages of both layers. Their public structs refer to a layer and a step, so each
+// The steps and stages of the layers. Their public structs refer to a layer and a step, so each
 // call is read into a struct that holds those.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "layer/plain/plain.hpp"
 #include "operators.hpp"
 
 namespace latenta::bindings {
@@ -84,6 +85,13 @@ LATENTA_FIELDS(MlaCall, layer, fp8_heads, step, lengths, new_tokens, hidden, pro
                out)
 LATENTA_FIELDS(CompressedCall, layer, step, hidden, queries, out)
 LATENTA_FIELDS(CompressedOutCall, weights, values, cos_sin, positions, out)
+LATENTA_FIELDS(Gating, tanh_gelu, limit)
+LATENTA_FIELDS(MlpWeights, gate, up, down, gating)
+LATENTA_FIELDS(Routing, experts, weights)
+LATENTA_FIELDS(MlpArgs, x, mlp, routing, out)
+LATENTA_FIELDS(PlainLayerArgs, hidden, attention_norm, q, k, v, o, q_norm, k_norm, mlp_norm, mlp,
+               cos, sin, k_cache, v_cache, slots, block_table, seq_lens, cu_seqlens_q,
+               first_visible, window, scale, round_probabilities, out)
 
 namespace {
 
@@ -146,6 +154,8 @@ void define_compressed(nb::module_& module) {
 void define_layers(nb::module_& module) {
   define_mla(module);
   define_compressed(module);
+  define<MlpArgs>(module, "gated_mlp", gated_mlp);
+  define<PlainLayerArgs>(module, "plain_layer", plain_layer);
 }
 
 }  // namespace latenta::bindings

@@ -24,6 +24,8 @@ add_library(latenta STATIC
   layer/mla/prepare.cpp
   layer/mla/rotate.cpp
   layer/mla/run.cpp
+  layer/plain/decoder.cpp
+  layer/plain/mlp.cpp
   ops/attention.cpp
   ops/bmm_transpose.cpp
   ops/cache.cpp
@@ -52,7 +54,7 @@ add_library(latenta::latenta ALIAS latenta)
 set_target_properties(latenta PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 get_target_property(sources latenta SOURCES)
 foreach(source IN LISTS sources)
-  if(source MATCHES "^(samples|cpu|format|ops|layer/compressed|layer)")
+  if(source MATCHES "^(samples|cpu|format|ops|layer/compressed|layer/plain|layer)")
     string(MAKE_C_IDENTIFIER ${CMAKE_MATCH_1} group)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
   endif()
@@ -161,6 +163,7 @@ function(latenta_add_isa name supported)
     cpu/ops/layer.cpp
     cpu/ops/merge_states.cpp
     cpu/ops/mla_preprocess.cpp
+    cpu/ops/mlp.cpp
     cpu/ops/mrope.cpp
     cpu/ops/norm_rope.cpp
     cpu/ops/probes.cpp

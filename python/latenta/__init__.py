@@ -20,7 +20,7 @@ from latenta.backends.runtime import (
 from latenta.cache.paged import LatentCache
 from latenta.cache.parts import BytePlace, RowPart
 from latenta.cache.segment import Segment
-from latenta.integrations.transformers import UnsupportedError, disable, enable
+from latenta.integrations.transformers import UnsupportedError, disable, enable, from_pretrained
 from latenta.layer.attention import MLAAttention
 from latenta.layer.batch import Batch
 from latenta.layer.compressed.attention import CompressedAttention
@@ -115,6 +115,7 @@ __all__ = [
     "cuda_architectures",
     "disable",
     "enable",
+    "from_pretrained",
     "get_cmake_dir",
     "get_include",
     "get_library",

@@ -7,6 +7,7 @@
 #include "core/attention_call.hpp"
 #include "core/compressed_kernels.hpp"
 #include "core/layer_kernels.hpp"
+#include "core/mlp_kernels.hpp"
 #include "latenta/bmm_transpose.hpp"
 #include "latenta/cache.hpp"
 #include "latenta/index_scores.hpp"
@@ -68,7 +69,11 @@ struct KernelTable {
   const Kernel<PoolArgs>* pool_groups;
   const Kernel<RankBlocksArgs>* rank_blocks;
   const Kernel<KeepBlocksArgs>* keep_blocks;
-  const Kernel<SelectKeysArgs>* select_keys;  ///< Only on the CPU, like the probes
+  // Only the CPU has these.
+  const Kernel<SelectKeysArgs>* select_keys;
+  const Kernel<AddNormArgs>* add_norm;
+  const Kernel<GateRowsArgs>* gate_rows;
+  const Kernel<AddChosenArgs>* add_chosen;
   const Probes* probes;
 };
 

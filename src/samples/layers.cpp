@@ -141,4 +141,28 @@ KeepBlocksArgs sample_of(const KeepBlocksArgs& real, Sample& s) {
           .block_size = 4};
 }
 
+AddNormArgs sample_of(const AddNormArgs& real, Sample& s) {
+  const DType dtype = real.source.dtype;
+  s.allow(error_bound(dtype));  // The sum is rounded before its norm.
+  return {.source = s.values(dtype, {kStepTokens, 70}),
+          .addend = s.values(DType::kFloat32, {kStepTokens, 70}),
+          .sum = s.result(dtype, {kStepTokens, 70}),
+          .norm = {s.values(dtype, {70})},
+          .normed = s.result(dtype, {kStepTokens, 70})};
+}
+
+GateRowsArgs sample_of(const GateRowsArgs& real, Sample& s) {
+  return {.gate = s.values(DType::kFloat32, {kStepTokens, 70}, 2),
+          .up = s.values(DType::kFloat32, {kStepTokens, 70}, 2),
+          .gating = {.limit = 3},
+          .out = s.result(real.out.dtype, {kStepTokens, 70})};
+}
+
+AddChosenArgs sample_of(const AddChosenArgs& real, Sample& s) {
+  return {.rows = s.values(DType::kFloat32, {3, 70}),
+          .choices = s.list(DType::kInt64, {1, 4, 5}),
+          .weights = s.values(real.weights.dtype, {kStepTokens, 2}),
+          .sums = s.changed(s.values(DType::kFloat32, {kStepTokens, 70}))};
+}
+
 }  // namespace latenta

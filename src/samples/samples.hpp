@@ -44,6 +44,9 @@ ListSlotsArgs sample_of(const ListSlotsArgs& real, Sample& s);
 PoolArgs sample_of(const PoolArgs& real, Sample& s);
 RankBlocksArgs sample_of(const RankBlocksArgs& real, Sample& s);
 KeepBlocksArgs sample_of(const KeepBlocksArgs& real, Sample& s);
+AddNormArgs sample_of(const AddNormArgs& real, Sample& s);
+GateRowsArgs sample_of(const GateRowsArgs& real, Sample& s);
+AddChosenArgs sample_of(const AddChosenArgs& real, Sample& s);
 
 // What several of them use.
 

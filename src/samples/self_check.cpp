@@ -164,6 +164,9 @@ class Comparison {
     compare(&KernelTable::scale_heads, {.heads = values, .gates = values});
     compare(&KernelTable::index_rows,
             {.source = values, .norm = LayerNorm{values, values}, .out = values});
+    compare(&KernelTable::add_norm, {.source = values});
+    compare(&KernelTable::gate_rows, {.out = values});
+    compare(&KernelTable::add_chosen, {.weights = values});
     compare(&KernelTable::pool_groups, {.offsets = kIndices, .values = values, .gates = values});
   }
 

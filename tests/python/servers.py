@@ -11,22 +11,26 @@ from openai import APIConnectionError, DefaultHttpxClient, OpenAI
 # The model runs in a process of the server's, which imports this script again.
 SCRIPT = """
 import os, sys, time
+from functools import partial
 from latenta.backends.native import NATIVE
 from latenta.cli import main
 
-native = NATIVE["mla_layer"]
+native = dict(NATIVE)
 
-def noted(resources, given):
-    native(resources, given)
-    if given.get("lengths") is None:  # A decode step
+def noted(op, resources, given):
+    native[op](resources, given)
+    step = given.get("step", given)
+    with open("tokens", "a") as file:
+        print(len(step["slots"]), file=file)
+    if given.get("lengths") is None and len(step["slots"]) == len(step["seq_lens"]):
         with open(sys.argv[1], "a") as file:
-            print(len(given["step"]["seq_lens"]), file=file)
+            print(len(step["seq_lens"]), file=file)
         if os.path.exists("slow"):
             time.sleep(0.02)
         if os.path.exists("broken"):
             raise RuntimeError("a planted fault")
 
-NATIVE["mla_layer"] = noted
+NATIVE.update({op: partial(noted, op) for op in ("mla_layer", "plain_layer")})
 if __name__ == "__main__":
     sys.exit(main(sys.argv[2:]))
 """
@@ -34,9 +38,9 @@ if __name__ == "__main__":
 
 @contextmanager
 def served(folder, *arguments):
-    """Gives a client. The server runs in `folder`, where it writes its `log`, and in `calls` the
-    number of sequences in each decode step of a layer. A file named `slow` there delays those,
-    and one named `broken` makes them fail."""
+    """Gives a client. The server runs in `folder`, where it writes its `log`, in `tokens` the
+    number of tokens in each step of a layer, and in `calls` that of each decode step. A file named
+    `slow` there delays those, and one named `broken` makes them fail."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     (folder / "server.py").write_text(SCRIPT)

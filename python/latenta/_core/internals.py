@@ -1,9 +1,11 @@
 """Every use of PyTorch's private functions, each for want of a public one that would do."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 
 def is_watched() -> bool:
@@ -31,3 +33,13 @@ def timeout_of(group: Any) -> timedelta:
     """A new group would not inherit it."""
     timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
     return timeout
+
+
+def tensor_without_values(kind: Any, shape: Any, dtype: torch.dtype, device: Any) -> Any:
+    """Returns an instance of a subclass of Tensor that sees each operator, and has no storage."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def map_tensors(kind: Any, convert: Callable[[Any], Any], arguments: Any) -> Any:
+    """Converts each tensor of that class among an operator's arguments."""
+    return tree_map_only(kind, convert, arguments)

@@ -7,15 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latenta.bench.measure import peak_memory
-
 
 class Generation(NamedTuple):
     tokens: list[int]
     logits: Tensor  # [new tokens, vocabulary]
     first_token_seconds: float
     tokens_per_second: float  # After the first
-    peak_bytes: int  # Beyond the weights
 
 
 class _Clock:
@@ -31,35 +28,40 @@ class _Clock:
         pass
 
 
+def greedy(model: Any, prompt: Tensor, count: int, **options: Any) -> Any:
+    mask = torch.ones_like(prompt)
+    return model.generate(
+        prompt, attention_mask=mask, max_new_tokens=count, do_sample=False, num_beams=1, **options
+    )
+
+
 def generate(
     model: Any, prompt: Tensor, new_tokens: int, forced: Sequence[int] | None = None
 ) -> Generation:
     """With `forced`, it takes those tokens whatever its logits say."""
-
-    def run(count: int, **options: Any) -> Any:
-        if forced is not None:
-            options["prefix_allowed_tokens_fn"] = lambda _, ids: [
-                forced[len(ids) - prompt.shape[1]]
-            ]
-        return model.generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            eos_token_id=None,
-            max_new_tokens=count,
-            do_sample=False,
-            num_beams=1,
-            **options,
-        )
-
-    # Tracking memory slows a run, so it gets one of its own, which is also the warm-up.
-    peak = peak_memory(lambda: run(2), prompt.device)
+    greedy(model, prompt[:, :32], 2, eos_token_id=None)  # This reads the weights into memory.
     clock = _Clock()
-    output = run(new_tokens, streamer=clock, return_dict_in_generate=True, output_logits=True)
+
+    def force(ids: Tensor, scores: Tensor) -> Tensor:
+        if forced is not None:
+            scores = scores.clone()  # The logits that are returned must not change.
+            scores[0, forced[ids.shape[1] - prompt.shape[1]]] = torch.inf
+        return scores
+
+    output = greedy(
+        model,
+        prompt,
+        new_tokens,
+        eos_token_id=None,
+        streamer=clock,
+        logits_processor=[force],
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
     start, first, *_, last = clock.times
     tokens = output.sequences[0, prompt.shape[1] :].tolist()
-    return Generation(
-        tokens, torch.cat(output.logits), first - start, (len(tokens) - 1) / (last - first), peak
-    )
+    rate = (len(tokens) - 1) / (last - first)
+    return Generation(tokens, torch.cat(output.logits), first - start, rate)
 
 
 def batch_decode_rate(model: Any, prompts: list[list[int]], new_tokens: int) -> float:
@@ -74,8 +76,8 @@ def batch_decode_rate(model: Any, prompts: list[list[int]], new_tokens: int) -> 
         num_blocks=2 * len(prompts) * -(-(longest + count) // page),
         max_batch_tokens=longest,
     )
-    greedy = GenerationConfig(max_new_tokens=count, do_sample=False, eos_token_id=-1)
-    results = model.generate_batch(prompts, greedy, options, record_timestamps=True).values()
+    settings = GenerationConfig(max_new_tokens=count, do_sample=False, eos_token_id=-1)
+    results = model.generate_batch(prompts, settings, options, record_timestamps=True).values()
     if errors := [result.error for result in results if result.error]:
         raise RuntimeError(f"generate_batch failed: {errors[0]}")
     times = [result.timestamps for result in results]

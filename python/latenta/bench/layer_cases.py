@@ -11,7 +11,7 @@ import latenta
 from latenta import Batch, LatentCache, MLAAttention, MLAWeights
 from latenta.bench.attention_cases import DECODE_FORMS, Form
 from latenta.bench.case import Call, Case, Race, Result, Work, copies_of, rotating
-from latenta.bench.generation import batch_decode_rate, generate
+from latenta.bench.generation import batch_decode_rate, generate, greedy
 from latenta.bench.measure import peak_memory
 from latenta.bench.projection_cases import preprocess_weights, unfused
 from latenta.models.synthetic import V2_LITE, Random, v2_lite_model
@@ -146,7 +146,7 @@ def model_generation(name: str) -> Result:
     for label, swap in (("", latenta.enable), (", transformers", latenta.disable)):
         run = generate(swap(model), prompt, 16)
         figures[f"tokens/s{label}"] = run.tokens_per_second
-        figures[f"MiB peak{label}"] = run.peak_bytes / 2**20
+        figures[f"MiB peak{label}"] = peak_memory(partial(greedy, model, prompt, 2)) / 2**20
     return Result(name, figures=figures)
 
 

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from latenta.cli.common import CommandError
-from latenta.models.completeness import check_complete, check_report
+from latenta.integrations.transformers.loading import load
+from latenta.models.completeness import check_complete
 from latenta.models.pretrained import Checkpoint, reason_of
 
 _OP = "latenta"
@@ -50,22 +51,12 @@ def check_weights(name: str) -> None:
         check_complete(open_checkpoint(name))
 
 
-def load_model(name: str, dtype: Any = "auto") -> Any:
+def load_model(name: str, dtype: Any = "auto", keeps_fp8: bool = False) -> Any:
     checkpoint = open_checkpoint(name)
     with loading(name):
-        check_complete(checkpoint)
         if not (kind := checkpoint.model_class).can_generate():
             raise CommandError(f"{name} is a {kind.__name__}, which generates no text")
-        with checkpoint.reading("the weights"):
-            model, report = kind.from_pretrained(
-                checkpoint.name,
-                config=checkpoint.config,
-                dtype=dtype,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-            )
-        check_report(checkpoint, report)  # A quantiser may ask for other tensors.
-    return model
+        return load(checkpoint, dtype, keeps_fp8)
 
 
 @contextmanager

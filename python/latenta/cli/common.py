@@ -50,6 +50,7 @@ def add_model_options(parser: argparse.ArgumentParser, dtype: str) -> None:
     add = parser.add_argument
     add("--dtype", choices=["float32", "bfloat16", "float16"], help=f"by default {dtype}")
     add("--cache-quant", choices=["fp8", "int8"], help="keep the cache's latent in 8 bits")
+    add("--linear-quant", choices=["fp8", "int8"], help="run MLPs, experts and the head on 8 bits")
 
 
 def why_no_gpu() -> str | None:

@@ -81,7 +81,7 @@ def sample_model(console: Console) -> Path:
             if folder.is_dir() and not folder.is_symlink():
                 shutil.rmtree(folder)
             folder.unlink(missing_ok=True)
-            write_converted(console, sample.SOURCE, folder, sample.NOPE_PAIRS, 512)
+            write_converted(Console(quiet=True), sample.SOURCE, folder, sample.NOPE_PAIRS, 512)
     return folder
 
 

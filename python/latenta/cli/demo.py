@@ -1,8 +1,10 @@
-"""Answer a question on latenta, and compare logits, speed and memory with stock transformers."""
+"""Answer a question on latenta, and compare logits and speed with stock transformers."""
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from rich import box
@@ -11,7 +13,7 @@ from rich.table import Table
 from torch import Tensor
 
 import latenta
-from latenta.bench.generation import Generation, generate
+from latenta.bench.generation import Generation, generate, greedy
 from latenta.cli import sample
 from latenta.cli.checkpoints import UnreachableError, first_run, load_model, load_tokenizer
 from latenta.cli.common import (
@@ -24,19 +26,29 @@ from latenta.cli.common import (
     open_console,
 )
 from latenta.cli.convert import sample_model
+from latenta.models.families import is_mla
 from latenta.models.pretrained import reason_of
 from latenta.models.synthetic import Random, v2_lite_model
 
+SYNTHETIC = "Random weights"
 LAYERS = 3
 PROMPT_TOKENS = 3072
 ANSWER_TOKENS = 128
 QUESTION = "In one sentence, what is an exception?"
 
+Load = Callable[[Any], Any]  # Gives a model in a dtype, or with "auto" in its own
+
+
+class Row(NamedTuple):
+    model: str
+    way: str
+    run: Generation
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     model = parser.add_mutually_exclusive_group().add_argument
-    model("--model", help=f"an MLA checkpoint's folder or hub name; by default {sample.SOURCE}")
+    model("--model", help=f"a checkpoint's folder or hub name; by default {sample.SOURCE}")
     model("--synthetic", action="store_true", help="a model with random weights; needs no download")
     prompt = parser.add_mutually_exclusive_group().add_argument
     prompt("--text", type=Path, metavar="FILE", help="by default a part of Python's reference")
@@ -44,41 +56,86 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt("--prompt-tokens", type=at_least(1), help="use this many random tokens as the prompt")
     add("--question", help=f"about the text (default: {QUESTION})")
     add_device(parser)
-    add_model_options(parser, "float32, or with --model the checkpoint's")
-    add("--new-tokens", type=at_least(2), default=24, help="tokens to compare on (default: 24)")
+    add_model_options(parser, "the checkpoint's")
+    add("--new-tokens", type=at_least(2), default=32, help="tokens to compare on (default: 32)")
 
 
 def run(options: argparse.Namespace) -> int:
     need_package("transformers", "the demo")
+    from transformers import logging
+
     _check(options)
+    logging.disable_progress_bar()
     console = open_console()
     introduce_machine(console, options.device)
-    model, tokenizer = _load(options, console)
+    name, load, model = _load(options, console)
+    tokenizer = _tokenizer(options, name)
     prompt = _prompt(options, model, tokenizer, console).to(options.device)
-    model.to(options.device)
     if options.model:
         with first_run(options.model):
-            _continue(model, prompt[:, :2], 1)
-    cache = f", with a cache in {options.cache_quant}" if options.cache_quant else ""
-    dtype = str(model.dtype).removeprefix("torch.")
-    console.print(f"Prompt: {prompt.shape[1]} tokens. Generating greedily in {dtype}{cache}.")
+            greedy(model, prompt[:, :2], 1)
+    console.print(f"Prompt: {prompt.shape[1]} tokens. Generating greedily.")
     try:
-        latenta.enable(model, cache_quant=options.cache_quant)
-        if tokenizer is not None:
-            _stream_answer(console, model, tokenizer, prompt)
-        console.print(f"Timing {options.new_tokens} tokens with latenta ...")
-        ours = generate(model, prompt, options.new_tokens)
+        rows = _compare(console, options, (name, load, model), tokenizer, prompt)
     except latenta.UnsupportedError as error:
         raise CommandError(f"--model {options.model}: {error}") from error
-    console.print("Timing stock transformers, which is made to take the same tokens ...")
-    stock = generate(latenta.disable(model), prompt, options.new_tokens, forced=ours.tokens)
-    _print_agreement(console, stock, ours)
-    console.print(_table(stock, ours))
+    console.print(_table(rows))
     console.print(
-        "Most of the gain in tokens/s is the algorithm's: transformers expands the whole cache at "
-        "each step. `latenta bench layer` also compares with absorbed attention in PyTorch."
+        "Each gain is over the fastest row of transformers in its column. "
+        "The KL divergence is from the first row."
     )
+    if name == sample.SOURCE and not options.model:
+        console.print(
+            "The MLA form has the same weights, rewritten as DeepSeek-V3's architecture. It shows "
+            "latenta's MLA kernels on a trained model, and is more work than the original."
+        )
+    elif any(map(is_mla, model.modules())):
+        console.print(
+            "Most of the gain in tokens/s is the algorithm's: transformers expands the whole cache "
+            "at each step. `latenta bench layer` also compares with absorbed attention in PyTorch."
+        )
     return 0
+
+
+def _compare(
+    console: Console,
+    options: argparse.Namespace,
+    loaded: tuple[str, Load, Any],
+    tokenizer: Any,
+    prompt: Tensor,
+) -> list[Row]:
+    """All runs take the first one's tokens, so a near tie that tips does not change the rest."""
+    name, load, model = loaded
+    is_sample, label = name == sample.SOURCE and not options.model, Path(name).name
+    tokens: list[int] = []
+
+    def timed(title: str, each: Any, settings: dict[str, Any] | None = None) -> Row:
+        way = [str(each.dtype).removeprefix("torch.")]
+        way += [f"{x} {key.removesuffix('_quant')}" for key, x in (settings or {}).items() if x]
+        way.insert(0, "transformers" if settings is None else "latenta")
+        console.print(f"Timing {title}: {', '.join(way)} ...")
+        each = latenta.disable(each) if settings is None else latenta.enable(each, **settings)
+        done = generate(each, prompt, options.new_tokens, tokens or None)
+        tokens[:] = done.tokens
+        return Row(title, ", ".join(way), done)
+
+    asked = {"cache_quant": options.cache_quant, "linear_quant": options.linear_quant}
+    own = asked | {"cache_quant": None} if is_sample else asked
+    if tokenizer is not None:
+        _stream_answer(console, latenta.enable(model, **own), tokenizer, prompt)
+    ours = [timed(label, model, own)]
+    if is_sample and options.device == "cpu" and options.linear_quant is None:
+        ours.append(timed(label, model, own | {"linear_quant": "int8"}))
+    stock = [timed(label, model)]
+    # Many processors multiply float32 faster than 16 bits. A user's model may be too large for it.
+    if not options.model and model.dtype != torch.float32:
+        stock.insert(0, timed(label, load(torch.float32)))
+    _print_agreement(console, stock[-1].run, ours[0].run)
+    if is_sample:
+        converted = partial(_loaded, str(sample_model(console)), options.device)
+        ours.append(timed("Its MLA form", converted(torch.float32)))
+        ours.append(timed("Its MLA form", converted(model.dtype), asked))
+    return stock + ours
 
 
 def _check(options: argparse.Namespace) -> None:
@@ -91,29 +148,43 @@ def _check(options: argparse.Namespace) -> None:
         raise CommandError("--synthetic has random weights, so it takes no --text or --question")
 
 
-def _load(options: argparse.Namespace, console: Console) -> tuple[Any, Any]:
-    name, dtype = options.model, options.dtype or ("auto" if options.model else "float32")
-    if name is None and not options.synthetic:
-        try:
-            name = str(sample_model(console))
-            console.print(f"Model: {sample.SOURCE} as deepseek_v3, in {name}", soft_wrap=True)
-        except UnreachableError as error:
-            console.print(f"The hub cannot be reached, so this runs as with --synthetic: {error}")
-    if name is None:
-        console.print(
-            f"Model: {LAYERS} layers of DeepSeek-V2-Lite's attention shape, with small MLPs. "
-            "The weights are random, so the tokens mean nothing."
-        )
-        return v2_lite_model(LAYERS, getattr(torch, dtype)), None
-    model = load_model(name, dtype)
-    # Both runs must give one sequence of a fixed length. Fine-tuning often leaves the cache off.
+def _loaded(name: str, device: str, dtype: Any) -> Any:
+    model = load_model(name, dtype).to(device)
+    # All runs must give one sequence of a fixed length. Fine-tuning often leaves the cache off.
     settings = model.generation_config
     settings.use_cache, settings.num_return_sequences, settings.stop_strings = True, 1, None
-    if options.prompt_tokens:
-        return model, None
+    return model
+
+
+def _load(options: argparse.Namespace, console: Console) -> tuple[str, Load, Any]:
+    """Returns the model's name, a way to load it in another dtype, and the model."""
+    load: Load = partial(_loaded, name := options.model or sample.SOURCE, options.device)
+    if not options.synthetic:
+        try:
+            model = load(options.dtype or "auto")
+            console.print(f"Model: {name}", soft_wrap=True)
+            return name, load, model
+        except UnreachableError as error:
+            if options.model:
+                raise
+            console.print(f"The hub cannot be reached, so this runs as with --synthetic: {error}")
+    console.print(
+        f"Model: {LAYERS} layers of DeepSeek-V2-Lite's attention shape, with small MLPs. "
+        "The weights are random, so the tokens mean nothing."
+    )
+
+    def synthetic(dtype: Any) -> Any:
+        return v2_lite_model(LAYERS, dtype).to(options.device)
+
+    return SYNTHETIC, synthetic, synthetic(getattr(torch, options.dtype or "float32"))
+
+
+def _tokenizer(options: argparse.Namespace, name: str) -> Any:
+    if options.prompt_tokens or (name == SYNTHETIC and not options.model):
+        return None
     if (tokenizer := load_tokenizer(name)) is None:
         raise CommandError(f"--model {name} has no tokenizer; --prompt-tokens needs none")
-    return model, tokenizer
+    return tokenizer
 
 
 def _prompt(options: argparse.Namespace, model: Any, tokenizer: Any, console: Console) -> Tensor:
@@ -162,53 +233,38 @@ def _stream_answer(console: Console, model: Any, tokenizer: Any, prompt: Tensor)
 
     console.print("\nAnswer: ", end="")
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    _continue(model, prompt, ANSWER_TOKENS, streamer)
+    greedy(model, prompt, ANSWER_TOKENS, streamer=streamer)
     console.print()
 
 
-def _continue(model: Any, prompt: Tensor, count: int, streamer: Any = None) -> None:
-    model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        max_new_tokens=count,
-        do_sample=False,
-        num_beams=1,
-        streamer=streamer,
-    )
-
-
-def _table(stock: Generation, ours: Generation) -> Table:
-    table = Table("", box=box.SIMPLE_HEAD)
-    for heading in ("transformers", "latenta", "gain"):
+def _table(rows: list[Row]) -> Table:
+    stock = [row.run for row in rows if row.way.startswith("transformers")]
+    least_wait = min(run.first_token_seconds for run in stock)
+    best_rate = max(run.tokens_per_second for run in stock)
+    table = Table("model", "runs on", box=box.SIMPLE_HEAD)
+    for heading in ("first token", "gain", "tokens/s", "gain", "KL"):
         table.add_column(heading, justify="right")
-    for label, show, theirs, mine, lower_is_better in (
-        (
-            "time to first token",
-            "{:.2f} s",
-            stock.first_token_seconds,
-            ours.first_token_seconds,
-            True,
-        ),
-        ("tokens/s", "{:.1f}", stock.tokens_per_second, ours.tokens_per_second, False),
-        (
-            "peak memory beyond weights",
-            "{:.0f} MiB",
-            stock.peak_bytes / 2**20,
-            ours.peak_bytes / 2**20,
-            True,
-        ),
-    ):
-        gain = theirs / mine if lower_is_better else mine / theirs
-        table.add_row(label, show.format(theirs), show.format(mine), f"{gain:.1f}x")
+    for model, way, run in rows:
+        table.add_row(
+            model,
+            way,
+            f"{run.first_token_seconds:.2f} s",
+            f"{least_wait / run.first_token_seconds:.2f}x",
+            f"{run.tokens_per_second:.1f}",
+            f"{run.tokens_per_second / best_rate:.2f}x",
+            f"{_divergence(rows[0].run, run):.0e}",
+        )
     return table
 
 
-def _print_agreement(console: Console, stock: Generation, ours: Generation) -> None:
-    """Both saw the same tokens, so one near tie that tips does not make all later ones differ."""
-    same = int((stock.logits.argmax(1) == ours.logits.argmax(1)).sum())
+def _divergence(stock: Generation, ours: Generation) -> float:
     expected, got = (each.logits.double().log_softmax(1) for each in (stock, ours))
-    divergence = float((expected.exp() * (expected - got)).nansum(1).mean())
+    return abs(float((expected.exp() * (expected - got)).nansum(1).mean()))
+
+
+def _print_agreement(console: Console, stock: Generation, ours: Generation) -> None:
+    same = int((stock.logits.argmax(1) == ours.logits.argmax(1)).sum())
     console.print(
-        f"\nAgreement: {same} of {len(got)} tokens have the same top choice; "
-        f"the KL divergence is {abs(divergence):.1e} a token."
+        f"Agreement with transformers: {same} of {len(ours.logits)} tokens have the same top "
+        f"choice; the KL divergence is {_divergence(stock, ours):.1e} a token."
     )

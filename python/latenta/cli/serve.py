@@ -21,6 +21,7 @@ from latenta.cli.common import (
 from latenta.cli.convert import sample_model
 from latenta.models.families import ALIASES, FAMILIES, home_of
 from latenta.models.mrope_families import MROPE_FAMILIES
+from latenta.models.plain_families import PLAIN_FAMILIES
 
 PAGE_SIZE = 64
 PACKAGES = ("transformers", "accelerate", "fastapi", "openai", "uvicorn")
@@ -58,10 +59,10 @@ def _check_family(model: str, config: Any) -> None:
             f"{model} is a {config.model_type} model, which has no continuous batching in "
             "transformers on latenta. Call `latenta.enable` and `generate` from Python"
         )
-    if not names & {*FAMILIES, *ALIASES, *MROPE_FAMILIES}:
+    if not names & {*FAMILIES, *ALIASES, *MROPE_FAMILIES, *PLAIN_FAMILIES}:
         raise CommandError(
-            f"{model} is a {config.model_type} model, and latenta knows MLA and M-RoPE models. "
-            "`latenta convert` rewrites a Llama-style one as deepseek_v3"
+            f"{model} is a {config.model_type} model, and latenta knows MLA and M-RoPE models, "
+            f"and {', '.join(PLAIN_FAMILIES)}"
         )
 
 
@@ -79,7 +80,10 @@ def run(options: argparse.Namespace) -> int:
             address = probe.getsockname()[0]
     except (OSError, OverflowError) as error:
         raise CommandError(f"--host {options.host} --port {options.port}: {error}") from error
-    model = os.path.expanduser(options.model or sample_model(console))
+    # An 8-bit cache holds latents, so for that the demo's model is taken in its MLA form.
+    model = os.path.expanduser(
+        options.model or (sample_model(console) if options.cache_quant else sample.SOURCE)
+    )
     config = load_config(model)
     _check_family(model, config)
     if load_tokenizer(model) is None:
@@ -91,11 +95,12 @@ def run(options: argparse.Namespace) -> int:
     hosts = None  # Others may know this machine by any name.
     if options.allow_host or ipaddress.ip_address(address).is_loopback:
         hosts = ["localhost", "127.0.0.1", "::1", address, options.host, *options.allow_host]
-    load = partial(load_model, model, options.dtype or "auto")
+    load = partial(load_model, model, options.dtype or "auto", options.device == "cpu")
+    quants = {"cache_quant": options.cache_quant, "linear_quant": options.linear_quant}
     try:
         serve(
             options.model or sample.SOURCE,
-            Loader(model, config, load, options.device, cache_quant=options.cache_quant),
+            Loader(model, config, load, options.device, **quants),
             host=options.host,
             port=options.port,
             hosts=hosts,

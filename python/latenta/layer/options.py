@@ -20,6 +20,7 @@ class Options(NamedTuple):
     integer_products: bool = False
     prepare: bool = False  # For a caller that reads the weights
     weight_quant: str | None = None  # Likewise
+    linear_quant: str | None = None  # For a caller that runs a model's other linear layers
 
     @property
     def switches(self) -> dict[str, bool]:

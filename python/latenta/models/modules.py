@@ -17,7 +17,7 @@ from latenta.models.traits import traits_of
 from latenta.weights.following import Reading, Source
 from latenta.weights.mla import MLAWeights
 
-_FP8_LINEAR = "transformers.integrations.finegrained_fp8", "FP8Linear"
+FP8_LINEAR = "transformers.integrations.finegrained_fp8", "FP8Linear"
 
 
 def is_own_forward(module: Any, forward: Any) -> bool:
@@ -55,7 +55,7 @@ def obstacle(name: str, child: Any, home: str) -> str | None:
     elif name.endswith("_norm"):
         known = kind is nn.LayerNorm
     else:
-        known = kind is nn.Linear or (kind.__module__, kind.__name__) == _FP8_LINEAR
+        known = kind is nn.Linear or (kind.__module__, kind.__name__) == FP8_LINEAR
     if not known:
         return f"is a {kind.__module__}.{kind.__name__}"
     if (found := interference(child)) is not None:

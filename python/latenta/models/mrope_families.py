@@ -19,6 +19,7 @@ class Attention(NamedTuple):
     per_channel: bool = False  # The two channels of a pair have different angles
     is_gated: bool = False  # Each head's query is followed by as many gates
     returns_pair: bool = False  # Of a tower; text attention always does
+    window_in_config: bool = False  # Otherwise the module has any `sliding_window`.
 
 
 class MropeFamily(NamedTuple):
@@ -96,13 +97,15 @@ REFUSED = {
 }
 
 
-def _home(family: str) -> str:
+def home_of_family(family: str) -> str:
     return f"transformers.models.{family}.modeling_{family}"
 
 
-TEXTS = {(_home(x), own.text.name): own.text for x, own in MROPE_FAMILIES.items() if own.text}
-TOWERS = {(_home(x), own.tower.name): own.tower for x, own in MROPE_FAMILIES.items()}
-_REFUSED_HOMES = {_home(family): family for family in REFUSED}
+TEXTS = {
+    (home_of_family(x), own.text.name): own.text for x, own in MROPE_FAMILIES.items() if own.text
+}
+TOWERS = {(home_of_family(x), own.tower.name): own.tower for x, own in MROPE_FAMILIES.items()}
+_REFUSED_HOMES = {home_of_family(family): family for family in REFUSED}
 
 
 def class_of(module: object) -> tuple[str, str]:

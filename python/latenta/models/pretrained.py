@@ -93,6 +93,11 @@ class Checkpoint:
         self._check_place()
         self.config = self._read_config()
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """Those with which transformers' `from_pretrained` finds the same files."""
+        return {"variant": self._variant, **{name: x for name, x in self._where.items() if x}}
+
     def file(self, name: str) -> str | None:
         """The local path of one of its files, or None if it has no such file."""
         from transformers.utils.hub import cached_file

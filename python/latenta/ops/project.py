@@ -38,6 +38,16 @@ def project(
     return out
 
 
+def project_unchecked(x: Tensor, projection: AnyProjection) -> Tensor:
+    """Takes `x` with any leading axes, for callers that need no check of Python types."""
+    rows = x.reshape(-1, 1, x.shape[-1])
+    out = x.new_empty(*x.shape[:-1], width := shape_of(projection)[0])
+    results = out.view(rows.shape[0], 1, width)
+    rows = rows if rows.stride(2) == 1 else rows.contiguous()
+    _project((results,), x=rows, projection=projection, out=results)
+    return out
+
+
 def project_heads(x: Tensor, projection: AnyProjection, rows: range, transposed: bool) -> Tensor:
     """[T, H, K] by the same `rows` of each head's part of a weight. `x` is never quantised."""
     out = x.new_empty(*x.shape[:2], shape_of(projection)[1] if transposed else len(rows))

@@ -6,6 +6,12 @@
 
 namespace latenta::cpu::LATENTA_ISA {
 
+inline Vec load_any(DType dtype, const std::byte* source, Index count) {
+  Vec values{};
+  with_dtype(dtype, [&]<DType kType>() { values = load_values<kType>(source, count); });
+  return values;
+}
+
 /// target = source, padded with zeros to a whole vector.
 inline void load_row(DType dtype, const std::byte* source, Index width, float* target) {
   with_dtype(dtype, [&]<DType kType>() {

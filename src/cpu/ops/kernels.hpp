@@ -28,6 +28,9 @@ extern const Kernel<PoolArgs> kPoolGroups;
 extern const Kernel<RankBlocksArgs> kRankBlocks;
 extern const Kernel<KeepBlocksArgs> kKeepBlocks;
 extern const Kernel<SelectKeysArgs> kSelectKeys;
+extern const Kernel<AddNormArgs> kAddNorm;
+extern const Kernel<GateRowsArgs> kGateRows;
+extern const Kernel<AddChosenArgs> kAddChosen;
 extern const Probes kProbes;
 extern const KernelTable kTable;
 

@@ -41,17 +41,6 @@ void expand_groups(const ExpandGroupsArgs& args, const Launch& launch) {
   });
 }
 
-Vec load_any(DType dtype, const std::byte* source, Index count) {
-  Vec values{};
-  with_dtype(dtype, [&]<DType kType>() { values = load_values<kType>(source, count); });
-  return values;
-}
-
-Vec sigmoid(Vec x) {
-  const Vec small = exp_nonpositive(x > 0 ? -x : x);
-  return (x > 0 ? splat(1) : small) / (small + 1);
-}
-
 void scale_heads(const ScaleHeadsArgs& args, const Launch& launch) {
   const TensorView& heads = args.heads;
   const Index width = heads.shape[2];

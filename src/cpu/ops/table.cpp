@@ -28,6 +28,9 @@ constinit const KernelTable kTable{
     .rank_blocks = &kRankBlocks,
     .keep_blocks = &kKeepBlocks,
     .select_keys = &kSelectKeys,
+    .add_norm = &kAddNorm,
+    .gate_rows = &kGateRows,
+    .add_chosen = &kAddChosen,
     .probes = &kProbes,
 };
 

@@ -221,4 +221,9 @@ inline Vec quick_exp_nonpositive(Vec x) {
   return series * from_bits(bits_of(shifted) << 23);
 }
 
+inline Vec sigmoid(Vec x) {
+  const Vec small = exp_nonpositive(x > 0 ? -x : x);
+  return (x > 0 ? splat(1) : small) / (small + 1);
+}
+
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -37,6 +37,9 @@ const KernelTable* cuda::kernels() {
       .rank_blocks = LATENTA_CHECKED(rank_blocks, kRankBlocks),
       .keep_blocks = LATENTA_CHECKED(keep_blocks, kKeepBlocks),
       .select_keys = nullptr,
+      .add_norm = nullptr,
+      .gate_rows = nullptr,
+      .add_chosen = nullptr,
       .probes = nullptr,
   };
   return &kTable;

@@ -30,7 +30,7 @@ def divergence(out):
 def test_the_synthetic_model_is_said_to_be_random(capsys, kernels):
     assert main(["demo", "--synthetic", *SHORT]) == 0
     out = capsys.readouterr().out
-    for text in ("are random", "11 tokens", "4 of 4 tokens", "first token", "tokens/s", "peak mem"):
+    for text in ("are random", "11 tokens", "4 of 4 tokens", "first token", "tokens/s"):
         assert text in out
     assert kernels["mla_decode"] > 0
 
@@ -47,11 +47,19 @@ def test_a_trained_model_answers(trained, tmp_path, monkeypatch, capsys, kernels
     text = tmp_path / "text.txt"
     text.write_text("Anna's cat is called Biscuit.\r\nHer dog is called Rex.", "utf-8-sig")
     question = ["--text", str(text), "--question", "What is the name of Anna's cat?"]
-    assert main(["demo", *question, "--new-tokens", "3"]) == 0
+    assert main(["demo", *question, "--new-tokens", "3", "--dtype", "float32"]) == 0
     out = capsys.readouterr().out
     assert re.search(r"Answer: .*Biscuit", out)
     assert "3 of 3 tokens" in out
     assert divergence(out) < 1e-8
+    rows = re.findall(r"^ +(SmolLM2|Its MLA form).* (transformers|latenta), .* (\S+)x", out, re.M)
+    assert [row[:2] for row in rows] == [
+        ("SmolLM2", "transformers"),
+        *[("SmolLM2", "latenta")] * 2,
+        ("Its MLA form", "transformers"),
+        ("Its MLA form", "latenta"),
+    ]
+    assert max(float(gain) for _, way, gain in rows if way == "transformers") == 1
     assert kernels["mla_decode"] > 0
 
 
@@ -69,10 +77,8 @@ def test_both_take_the_same_tokens_and_the_8_bit_cache_shows(tmp_path, capsys):
     assert 1e-6 < divergence(out) < 0.05  # Texts that had parted would differ by about 1.
 
 
-def make_llama(folder):
-    AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **COMMON)).save_pretrained(
-        folder
-    )
+def make_olmo(folder):
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("olmo", **COMMON)).save_pretrained(folder)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +101,7 @@ def make_llama(folder):
         (write("tokenizer.json", ""), "the tokenizer of"),
         (remove("tokenizer.json"), "it has none of tokenizer.json"),
         (remove("tokenizer*"), "has no tokenizer"),
-        (make_llama, "has no MLA attention"),
+        (make_olmo, "has no MLA attention"),
     ],
 )
 def test_a_broken_checkpoint_gets_a_short_error(spoil, message, tmp_path, capsys):

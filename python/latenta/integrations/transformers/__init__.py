@@ -1,9 +1,10 @@
-"""Swaps the attention of a transformers model for latenta's, in place.
+"""Swaps the attention and the linear layers of a transformers model for latenta's, in place.
 
-The attention modules get another `forward`, and the model's own is guarded. Modules, parameters and
+Those modules get another `forward`, and the model's own is guarded. Modules, parameters and
 the configuration stay as they are, so the model saves, loads and converts as before.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from latenta.backends.runtime import cuda_architectures
 from latenta.cache.entries import stored_dtype
 from latenta.integrations.transformers import batching
 from latenta.integrations.transformers.copies import forget
+from latenta.integrations.transformers.loading import load
 from latenta.integrations.transformers.registration import register_with_transformers
 from latenta.integrations.transformers.swap import (
     Swap,
@@ -33,9 +35,16 @@ from latenta.models.deepseek_v4 import is_v4_attention
 from latenta.models.families import SUPPORTED, is_mla
 from latenta.models.modules import is_wrapped_by_accelerate
 from latenta.models.mrope_families import MROPE_FAMILIES, TEXTS, TOWERS, check_class, class_of
+from latenta.models.plain_families import (
+    PLAIN_ATTENTION,
+    PLAIN_DECODERS,
+    PLAIN_FAMILIES,
+    PLAIN_LAYERS,
+)
+from latenta.models.pretrained import Checkpoint
 from latenta.weights.prepared import check_quant
 
-__all__ = ["UnsupportedError", "disable", "enable"]
+__all__ = ["UnsupportedError", "disable", "enable", "from_pretrained"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -51,10 +60,12 @@ def enable(
     integer_products: bool = False,
     prepare: bool = False,
     weight_quant: str | None = None,
+    linear: bool = True,
+    linear_quant: str | None = None,
 ) -> Model:
-    """Makes every MLA, DeepSeek-V4 or M-RoPE attention layer run on latenta; returns `model`.
+    """Makes an MLA, DeepSeek-V4, M-RoPE or Llama-style model run on latenta, and returns it.
 
-    Raises UnsupportedError, with the model unchanged, if any of those layers cannot.
+    Raises UnsupportedError, with the model unchanged, if any of its attention layers cannot.
 
     Args:
         round_probabilities: As in `mla_decode`. It is on, as transformers rounds them too.
@@ -65,6 +76,10 @@ def enable(
             memory again as attention's matrices, until `disable`.
         weight_quant: "fp8" or "int8" prepares those weights in 8 bits, which halves their memory
             and the time to read them. The model's own parameters stay as they are.
+        linear: On a CPU, the model's other linear layers, its MLPs and its experts run on latenta
+            too. No weight is copied.
+        linear_quant: "fp8" or "int8" runs those on an 8-bit copy of their weights, which each
+            makes at its first step. Their inputs are not rounded.
     """
     require("enable", nn.Module, model=model)
     stored = None if cache_quant is None else stored_dtype("enable", "cache_quant", cache_quant)
@@ -75,9 +90,13 @@ def enable(
         integer_products=integer_products,
         prepare=prepare,
         weight_quant=weight_quant,
+        linear_quant=linear_quant,
     )
-    require("enable", bool, **options.switches, prepare=prepare)
+    require("enable", bool, **options.switches, prepare=prepare, linear=linear)
     check_quant("enable", "weight_quant", weight_quant)
+    check_quant("enable", "linear_quant", linear_quant)
+    if linear_quant is not None and not linear:
+        raise ValueError(f"enable: linear_quant needs linear=True, got {linear_quant!r} without")
     if integer_products and cache_quant != "int8":
         raise ValueError(f"enable: integer_products needs cache_quant='int8', got {cache_quant!r}")
     mla = [module for module in model.modules() if is_mla(module)]
@@ -86,9 +105,10 @@ def enable(
     if not mla and not v4 and not forwards:
         raise UnsupportedError(
             f"enable: {type(model).__name__} is not supported, as it has no MLA attention and is "
-            f"no M-RoPE model; latenta knows {SUPPORTED}, deepseek_v4, "
-            f"{', '.join(name for name, family in MROPE_FAMILIES.items() if family.text)}. "
-            'Models with plain attention take attn_implementation="latenta", or `latenta convert`'
+            f"no M-RoPE or Llama-style model; latenta knows {SUPPORTED}, deepseek_v4, "
+            f"{', '.join(name for name, family in MROPE_FAMILIES.items() if family.text)}, "
+            f"{', '.join(PLAIN_FAMILIES)}. "
+            'Other models with plain attention take attn_implementation="latenta"'
         )
     of_mla = {"cache_quant": cache_quant, "prepare": prepare, "weight_quant": weight_quant}
     if not mla and not v4 and (asked := [name for name, value in of_mla.items() if value]):
@@ -98,7 +118,8 @@ def enable(
     require_transformers("enable")
     from transformers import PreTrainedModel
 
-    from latenta.integrations.transformers import decoder, deepseek_v4, forward, guard
+    from latenta.integrations.transformers import decoder, deepseek_v4, forward, guard, plain_layers
+    from latenta.integrations.transformers.linear import swaps_of
 
     for layer in mla:
         forward.check_supported(layer, options)
@@ -108,10 +129,20 @@ def enable(
         forwards[layer] = deepseek_v4.attention_forward
     for layer in forwards:
         _check_swappable(layer)
+    swaps = {layer: Swap(function, options) for layer, function in forwards.items()}
+    if linear:
+        swaps |= swaps_of(model, mla + v4, options)
+        for layer in (x for x in model.modules() if class_of(x) in PLAIN_LAYERS and can_swap(x)):
+            swaps[layer] = Swap(plain_layers.layer_forward, options)
 
     disable(model)
-    for layer, function in forwards.items():
-        swap_in(layer, Swap(function, options))
+    for layer, swap in swaps.items():
+        swap_in(layer, swap)
+    is_plain = any(class_of(layer) in PLAIN_ATTENTION for layer in forwards)
+    for module in model.modules() if is_plain else ():
+        if class_of(module) in PLAIN_DECODERS:
+            decoder.attach(module, plain_layers.before_decoder)
+        batching.attach(module)
     homes = {type(layer).__module__ for layer in mla}
     for module in model.modules() if mla else ():
         batching.attach(module)
@@ -126,8 +157,26 @@ def enable(
     return model
 
 
+def from_pretrained(
+    name: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | str = "auto",
+    revision: str | None = None,
+    subfolder: str = "",
+    variant: str | None = None,
+) -> Any:
+    """Loads a checkpoint on the CPU with transformers, and returns the enabled model.
+
+    Weights that are stored in fp8, in blocks of 128 x 128, stay in fp8. Such a model runs only
+    while it is enabled with `linear=True`. The keywords are those of transformers.
+    """
+    op = "from_pretrained"
+    checkpoint = Checkpoint(op, name, revision=revision, subfolder=subfolder, variant=variant)
+    return enable(load(checkpoint, dtype, keeps_fp8=True))
+
+
 def disable(model: Model) -> Model:
-    """Gives `model` its own attention back, and returns it. Its caches stay valid."""
+    """Gives `model` its own modules' `forward` back, and returns it. Its caches stay valid."""
     require("disable", nn.Module, model=model)
     for module in model.modules():
         swap_out(module)
@@ -149,11 +198,12 @@ def _unhook(hooks: dict[int, Any], *flags: dict[int, bool]) -> None:
 
 def _mrope_forward(module: nn.Module) -> Callable[..., Any] | None:
     check_class("enable", module)
-    if (kind := class_of(module)) not in TEXTS and kind not in TOWERS:
+    kind = class_of(module)
+    if kind not in TEXTS and kind not in TOWERS and kind not in PLAIN_ATTENTION:
         return None
     from latenta.integrations.transformers import mrope_layers  # Loads transformers' caches
 
-    return mrope_layers.text_forward if kind in TEXTS else mrope_layers.vision_forward
+    return mrope_layers.vision_forward if kind in TOWERS else mrope_layers.text_forward
 
 
 def _check_swappable(layer: nn.Module) -> None:

@@ -13,13 +13,13 @@ def _remembered_names(kind: Any) -> tuple[str, ...]:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _positional_names(kind: Any) -> tuple[str, ...]:
+def positional_names(kind: Any) -> tuple[str, ...]:
     return _remembered_names(kind)
 
 
 def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Families order their arguments differently."""
-    names = _positional_names(type(module)) if args else ()
+    names = positional_names(type(module)) if args else ()
     return dict(zip(names, args, strict=False), **kwargs)
 
 

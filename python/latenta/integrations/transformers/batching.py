@@ -13,6 +13,8 @@ from latenta._core.errors import UnsupportedError
 from latenta.integrations.transformers import batch_settings
 from latenta.integrations.transformers.swap import NAME, WeakMethod, is_ours, swap_of
 from latenta.models.families import family_of_module, is_mla
+from latenta.models.mrope_families import class_of
+from latenta.models.plain_families import PLAIN_ATTENTION
 
 _START = "init_continuous_batching"
 
@@ -52,15 +54,21 @@ class _Scheduled:
         return self._model(**inputs)
 
 
+def _is_plain(module: Any) -> bool:
+    return class_of(module) in PLAIN_ATTENTION
+
+
 def _layers_of(model: Any) -> list[Any]:
-    return [module for module in model.modules() if is_mla(module)]
+    return [module for module in model.modules() if is_mla(module) or _is_plain(module)]
 
 
 def _start(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     start = getattr(type(model), _START)
-    if not all(map(swap_of, _layers_of(model))):
+    mla = [layer for layer in _layers_of(model) if is_mla(layer)]
+    # On a GPU, plain attention keeps the kernels that transformers chooses for it.
+    if not all(map(swap_of, _layers_of(model))) or (not mla and model.device.type != "cpu"):
         return start(model, *args, **kwargs)
-    if not all(family_of_module("latenta", layer).fits_pages for layer in _layers_of(model)):
+    if not all(family_of_module("latenta", layer).fits_pages for layer in mla):
         raise UnsupportedError(
             f"latenta: continuous batching is not supported for {model.config.model_type}, whose "
             "layers keep more than latents and index keys; call generate"

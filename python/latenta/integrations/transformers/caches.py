@@ -52,30 +52,38 @@ def open_rows(past: Any, index: int, hidden: Tensor, shape: RowShape) -> Rows:
     return rows if shape.index_key is None else layer.with_keys(rows, hidden, shape.index_key)
 
 
-def open_heads(
-    past: Any, index: int, k: Tensor, v: Tensor
-) -> tuple[Any, Callable[[], object], dict[str, Tensor]] | None:
-    """Room for plain keys and values [B, S, heads, D], in a cache that can grow in place.
-
-    Returns its layer, the commit, and the arguments with which `mrope` fills that room.
-    """
+def open_head_rows(
+    past: Any, index: int, like: Tensor, heads: int, widths: tuple[int, int]
+) -> tuple[GrowingLayer, Rows] | None:
+    """Makes space for the keys and values of tokens [B, S, ...], if the cache can grow in place."""
     if why_unusable(past, {index: (False, None)}) is not None:
         return None
     while len(past.layers) <= index:
         past.layers.append(past.layer_class_to_replicate())
-    layer, (batch, new, heads, _) = past.layers[index], k.shape
+    layer, batch = past.layers[index], like.shape[0]
     if isinstance(layer, StaticLayer):
         return None
     if not layer.is_initialized:
-        layer.lazy_initialization(k[:, :0].transpose(1, 2), v[:, :0].transpose(1, 2))
-    if layer.get_seq_length() and (layer.keys.shape[:2], layer.keys.dtype) != (
-        (batch, heads),
-        k.dtype,
-    ):
+        layer.lazy_initialization(*(like.new_empty(batch, heads, 0, x) for x in widths))
+    held = layer.keys
+    if held.numel() and (held.shape[:2], held.dtype) != ((batch, heads), like.dtype):
         return None
     if type(layer) is DynamicLayer:
         layer = past.layers[index] = GrowingLayer(layer)
-    rows = layer.open(k, (k.shape[3], v.shape[3]), None, heads)
+    return layer, layer.open(like, widths, None, heads)
+
+
+def open_heads(
+    past: Any, index: int, k: Tensor, v: Tensor
+) -> tuple[Any, Callable[[], object], dict[str, Tensor]] | None:
+    """Does the same for keys and values [B, S, heads, D].
+
+    Returns the cache's layer, the commit, and the arguments with which `mrope` fills that space.
+    """
+    batch, new, heads, _ = k.shape
+    if (opened := open_head_rows(past, index, k, heads, (k.shape[3], v.shape[3]))) is None:
+        return None
+    layer, rows = opened
     slots = torch.arange(rows.past, rows.past + new)
     if batch > 1:
         slots = (slots + torch.arange(batch)[:, None] * rows.capacity).flatten()

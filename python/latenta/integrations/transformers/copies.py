@@ -7,7 +7,8 @@ from latenta.layer.options import Options
 from latenta.weights.following import Reading
 from latenta.weights.prepared import PreparedWeights
 
-# Both are by attention module, and not on it, as its copies would take them along.
+# These are by module, and not on it, as its copies would take them along.
+QUANTISED: WeakKeyDictionary[Any, dict[str, tuple[object, Any]]] = WeakKeyDictionary()
 PREPARED: WeakKeyDictionary[Any, PreparedWeights[Any]] = WeakKeyDictionary()
 _VIEWS: WeakKeyDictionary[Any, tuple[object, WeakKeyDictionary[Any, Any]]] = WeakKeyDictionary()
 
@@ -22,9 +23,9 @@ def step_weights(attention: Any, reading: Reading, past: Any, options: Options) 
     return PREPARED[attention].follow(weights)
 
 
-def forget(attention: Any) -> None:
-    PREPARED.pop(attention, None)
-    _VIEWS.pop(attention, None)
+def forget(module: Any) -> None:
+    for table in (QUANTISED, PREPARED, _VIEWS):
+        table.pop(module, None)
 
 
 def _views(attention: Any, reading: Reading, past: Any) -> Any:

@@ -5,6 +5,7 @@ It takes the masks that transformers builds for SDPA, and gives them the same me
 
 import sys
 from functools import cache
+from inspect import signature
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ _REFUSED = {
     "read_index": "a paged cache",
 }
 
+LEAST_LAZY_ENTRIES = 1 << 20
+
 # All layers of a step get the same mask, and comparing it costs less than reading it again.
 _readings: Any = WeakIdKeyDictionary()
 
@@ -51,15 +54,38 @@ def _relies_on_is_causal(config_type: type) -> bool:
     return any(getattr(x, "_supports_sdpa", False) for x in own)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def build_mask(*args: Any, **options: Any) -> Tensor | None:
+    mask: Tensor | None = _build_mask(args, options, may_wait=not torch.compiler.is_compiling())
+    return mask
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _build_mask(args: Any, options: dict[str, Any], may_wait: bool) -> Tensor | None:
+    """With `may_wait`, a large mask is not built until something needs its entries."""
     from transformers.masking_utils import sdpa_mask
 
+    from latenta.integrations.transformers.lazy_masks import LazyMask
+
+    never_skipped = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     config_type: type = type(options.get("config"))
     if not _relies_on_is_causal(config_type):
-        options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    mask: Tensor | None = sdpa_mask(*args, **options)
-    return mask
+        options |= never_skipped
+    queries = options.get("q_length", 0)
+    is_large = queries > 1 and queries * options.get("kv_length", 0) >= LEAST_LAZY_ENTRIES
+    if args or not may_wait or not is_large:
+        mask: Tensor | None = sdpa_mask(*args, **options)
+        return mask
+    # transformers alone decides whether a mask is needed. For that, one entry will do.
+    trial: dict[str, Any] = options | {"mask_function": _one_entry, "use_vmap": False}
+    if sdpa_mask(**trial) is None:
+        return None
+    given = signature(sdpa_mask).bind(**options | never_skipped)
+    given.apply_defaults()
+    return LazyMask.of({name: x for name, x in given.arguments.items() if name != "kwargs"})
+
+
+def _one_entry(batch: Tensor, *_: Tensor) -> Tensor:
+    return batch >= 0
 
 
 def _check_options(dropout: float, options: dict[str, Any]) -> None:
@@ -144,7 +170,7 @@ def _attend(
     window = window if window is not None and keys > window else None
     softcap, bias = options.get("softcap"), options.get("position_bias")
     if mask is not None:
-        reading = _reading_of(mask, (batch, queries, keys), as_bias=bias is not None)
+        reading = reading_of(mask, (batch, queries, keys), as_bias=bias is not None)
         if isinstance(reading, KeyRanges):
             out = _masked(q, k, v, scale, sink, rounds, softcap, reading)
             return out.view(batch, queries, heads, value_width)
@@ -233,8 +259,14 @@ def _for_kernel(bias: Tensor, queries: int, keys: int) -> Tensor:
     return bias if bias.stride(3) == 1 else bias.contiguous()
 
 
-def _reading_of(mask: Tensor, shape: tuple[int, int, int], as_bias: bool) -> KeyRanges | Tensor:
+def reading_of(mask: Tensor, shape: tuple[int, int, int], as_bias: bool) -> KeyRanges | Tensor:
     """Returns the mask as ranges of keys where it can be and may be, and otherwise as a bias."""
+    if type(mask).__name__ == "LazyMask":
+        lazy: Any = mask
+        is_fresh = lazy.built is None and (len(mask), *mask.shape[2:]) == shape
+        if is_fresh and not as_bias and (ranges := lazy.ranges) is not None:
+            return ranges  # type: ignore[no-any-return]
+        mask = lazy.values_of()
     known: tuple[Any, Snapshot, KeyRanges | Tensor] | None = (
         _readings.get(mask) if isinstance(mask, Tensor) else None
     )

@@ -6,6 +6,8 @@ windows, chunks, and prefixes or images that see themselves whole.
 """
 
 import math
+from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -95,20 +97,41 @@ def _one_query_each(sees: Tensor, batch: int) -> KeyRanges | None:
 
 def read_ranges(mask: Tensor, batch: int, queries: int, keys: int) -> KeyRanges | None:
     """Returns None if only a bias can express the mask."""
-    sees, order = _visible(_checked(mask, batch, queries, keys)), None
+    sees = _visible(_checked(mask, batch, queries, keys))
     if sees is None:
         return None
     if queries == 1 and (single := _one_query_each(sees, batch)):
         return single
-    ranges = _ranges(sees)
+    return ranges_of_rows(lambda: [sees], batch, queries)
+
+
+def _joined_ranges(parts: Iterable[Tensor]) -> list[Tensor] | None:
+    found = []
+    for part in parts:
+        if (ranges := _ranges(part)) is None:
+            return None
+        found.append(ranges)
+    return [torch.cat(each, 1) for each in zip(*found, strict=True)]
+
+
+def ranges_of_rows(
+    parts: Callable[[], Iterable[Tensor]], batch: int, queries: int
+) -> KeyRanges | None:
+    """`parts()` gives the mask's booleans [B or 1, some queries, K], one part after another."""
+    order, ranges = None, _joined_ranges(parts())
     if ranges is None:
-        order = (~sees.any(1)).argsort(dim=1, stable=True)
-        ranges = _ranges(sees.gather(2, order[:, None].expand_as(sees)))
+        seen = reduce(torch.logical_or, (part.any(1) for part in parts()))
+        order = (~seen).argsort(dim=1, stable=True)
+        ranges = _joined_ranges(x.gather(2, order[:, None].expand_as(x)) for x in parts())
         order = order.expand(batch, -1)
     if ranges is None:
         return None
-    starts, ends = (each.expand(batch, queries) for each in ranges)
+    return runs_of(ranges[0].expand(batch, queries), ranges[1].expand(batch, queries), order)
 
+
+def runs_of(starts: Tensor, ends: Tensor, order: Tensor | None) -> KeyRanges:
+    """Joins queries [B, Q] into runs, given the range of keys that each one sees."""
+    batch, queries = starts.shape
     # From one query to the next, a causal run sees one more key and a full run no more.
     # Where a range is as wide as any, a causal run may also drop its oldest key.
     steps, widths = ends.diff(), ends - starts

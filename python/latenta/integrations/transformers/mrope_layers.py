@@ -1,4 +1,4 @@
-"""What an enabled M-RoPE model runs in place of its text and vision attention.
+"""What an enabled M-RoPE or Llama-style model runs in place of its text and vision attention.
 
 The angles stay the model's own, which transformers works out once a step for each token: every kind
 of RoPE scaling and every assignment of axes then carries over. A projection or a norm is read where
@@ -17,18 +17,21 @@ from latenta._core.autocast import under_autocast
 from latenta._core.errors import UnsupportedError
 from latenta._core.gradients import fail_in_backward
 from latenta._core.types import HeadNorm
-from latenta.integrations.transformers import implementation
+from latenta.integrations.transformers import implementation, paged, paged_heads
 from latenta.integrations.transformers.arguments import by_name
 from latenta.integrations.transformers.caches import open_heads
 from latenta.integrations.transformers.swap import NAME
 from latenta.layer.options import Options
 from latenta.models.modules import obstacle
 from latenta.models.mrope_families import TEXTS, TOWERS, Attention, class_of
+from latenta.models.plain_families import PLAIN_ATTENTION
 from latenta.models.rope_tables import angle_table
 from latenta.ops.attention import varlen_attention
 from latenta.ops.project import project
 from latenta.ops.rope import mrope
 from latenta.weights.projections import Projection
+
+_TEXTS = TEXTS | PLAIN_ATTENTION
 
 
 class _Call:
@@ -129,8 +132,13 @@ def text_forward(
     hidden, mask = rest.pop("hidden_states"), rest.pop("attention_mask", None)
     past, older_name = rest.pop("cache", None), rest.pop("past_key_values", None)
     past, embeddings = older_name if past is None else past, rest.pop("position_embeddings")
-    call = _Call(attention, TEXTS[class_of(attention)], hidden)
+    call = _Call(attention, _TEXTS[class_of(attention)], hidden)
     q, k, v, *gates = call.heads(hidden, attention.head_dim)
+    if paged.is_paged(past) and mask is None and hidden.is_cpu:
+        heads = [*call.turned(q, k, embeddings), v]
+        out = paged_heads.attend(attention, past, heads, rest, options.round_probabilities)
+        out = out * gates[0].sigmoid() if gates else out
+        return call.projected(call.form.out, out.reshape(*hidden.shape[:-1], -1)), None
     may_write = call.is_native and past is not None and call.norms() is not None
     if may_write and (opened := open_heads(past, attention.layer_idx, k, v)) is not None:
         layer, commit, writes = opened
@@ -143,8 +151,9 @@ def text_forward(
         if past is not None:
             k, v = past.update(k, v, attention.layer_idx, kwargs=rest)
 
-    if hasattr(attention, "sliding_window"):
-        rest["sliding_window"] = attention.sliding_window
+    holder = attention.config if call.form.window_in_config else attention
+    if hasattr(holder, "sliding_window"):
+        rest["sliding_window"] = holder.sliding_window
     rest["dropout"] = attention.attention_dropout if attention.training else 0.0
     rest["scaling"] = attention.scaling
     out, weights = _attend(call, options, (q.transpose(1, 2), k, v, mask), rest)

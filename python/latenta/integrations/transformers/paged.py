@@ -79,20 +79,26 @@ def open_pages(past: Any, attention: Any, shape: RowShape) -> Rows:
     return Rows(cache, 0, 0, True, key_cache=keys)
 
 
-def plan_pages(past: Any, index: int, arguments: dict[str, Any], traits: Traits) -> Plan:
-    allocator = _allocator(past, index)
+def table_of(allocator: Any, arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Returns a step's block table, and the slots of all its keys."""
     size = allocator.tokens_per_page
-    queries = arguments["cu_seq_lens_q"].tolist()
     keys = arguments["cu_seq_lens_k"][allocator.layer_type].tolist()
     # Where no request has earlier tokens, it lists only the slots that it writes.
     slots = arguments["read_index"][allocator.index]
     slots = (slots if len(slots) else arguments["write_index"][allocator.index])[: keys[-1]]
     pages = [slots[first:end:size] // size for first, end in pairwise(keys)]
+    return pad_sequence(pages, batch_first=True, padding_value=-1), slots
+
+
+def plan_pages(past: Any, index: int, arguments: dict[str, Any], traits: Traits) -> Plan:
+    allocator = _allocator(past, index)
+    table, slots = table_of(allocator, arguments)
+    queries = arguments["cu_seq_lens_q"].tolist()
     scale = query_scale_of(traits.position_scaling, arguments.get("position_ids"))
     batch = Batch.build(
-        pad_sequence(pages, batch_first=True, padding_value=-1),
-        [end - first for first, end in pairwise(keys)],
-        size,
+        table,
+        arguments["cu_seq_lens_k"][allocator.layer_type].diff().tolist(),
+        allocator.tokens_per_page,
         new_tokens=[end - first for first, end in pairwise(queries)],
         positions=torch.arange(queries[-1], device=slots.device),
         query_scale=None if scale is None else scale[0, : queries[-1]],

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from latenta.integrations.transformers.snapshots import Snapshot
 from latenta.layer.batch import Batch
 from latenta.models.families import Traits
 from latenta.weights.mla import query_scale_of
+
+Planned = TypeVar("Planned")
 
 
 class Plan(NamedTuple):
@@ -34,14 +36,15 @@ class Step:
         self.top_k: int | None = None  # Of the last indexer that ran
         self.latents: dict[int, Rows] = {}  # By R, those that later layers share
         self.ran_eagerly = False  # Whether a layer has, outside any graph
-        self._plans: dict[Hashable, tuple[Plan, list[Snapshot]]] = {}
+        self._plans: dict[Hashable, tuple[Any, list[Snapshot]]] = {}
 
-    def plan(self, key: Hashable, sources: list[Any], make: Callable[[], Plan]) -> Plan:
+    def plan(self, key: Hashable, sources: list[Any], make: Callable[[], Planned]) -> Planned:
         """`sources` are those of a layer's arguments that `make` reads."""
         known = self._plans.get(key)
         if known is None or not all(map(Snapshot.matches, known[1], sources)):
             known = self._plans[key] = make(), [Snapshot(source) for source in sources]
-        return known[0]
+        planned: Planned = known[0]
+        return planned
 
 
 class Tokens(NamedTuple):

@@ -28,7 +28,9 @@ class WeakMethod:
         self.function, self.module = function, weakref.ref(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.module(), *args, **kwargs)
+        if (module := self.module()) is None:
+            raise ReferenceError("latenta: the model is gone; keep it as long as its methods")
+        return self.function(module, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WeakMethod, (self.function, self.module())

@@ -20,6 +20,7 @@ from transformers.cli.serving.utils import (
     set_serve_log_level,
 )
 
+from latenta.integrations.transformers import scheduler
 from latenta.integrations.transformers.server import errors, handlers
 from latenta.integrations.transformers.server.answers import Engine
 from latenta.integrations.transformers.server.origins import OwnOriginOnly
@@ -78,6 +79,7 @@ def serve(
         page_size=page_size,
         num_blocks=-(-cache_tokens // page_size),
         max_batch_tokens=min(cache_tokens, 2048),
+        scheduler_type=scheduler.NAME if loader.device == "cpu" else "fifo",
         use_async_batching=False,  # The samplers need each token before the next step starts.
     )
     engine = Engine(name, loader, GenerationState(True, cb_config=batching), cache_tokens)

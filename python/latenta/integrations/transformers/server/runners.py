@@ -6,12 +6,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, LogitsProcessorList, logging
+from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, logging
 from transformers.cli.serving import model_manager
 from transformers.cli.serving.utils import CBGenerateRunner, GenerateRunner, decision_pipeline
 
 import latenta
 from latenta.integrations.transformers.batch_settings import check_search, per_request, prepend
+from latenta.integrations.transformers.scheduler import PROMPT_STEP, running_alone
 from latenta.integrations.transformers.server.sampling import Sampler, Sampling
 
 logger = logging.get_logger("transformers.cli")
@@ -36,12 +37,14 @@ class Loader(model_manager.ModelLoader):
 
     def load_model_and_processor(self, model_id: str, *args: Any, **kwargs: Any) -> Any:
         torch.set_num_threads(self.threads)
+        logging.disable_progress_bar()
         logger.info(f"Loading {self.checkpoint}")
         model = self.load().to(self.device)
         check_search(model.generation_config, num_return_sequences=1)
         latenta.enable(model, **self.options)
         kernels = latenta.active_isa() if model.device.type == "cpu" else model.device.type
-        logger.info(f"Attention runs on latenta's {kernels} kernels")
+        dtype = str(model.dtype).removeprefix("torch.")
+        logger.info(f"The model runs in {dtype}, on latenta's {kernels} kernels")
         # transformers has no setting for these classes. This process runs nothing else.
         vars(model_manager).update(GenerateRunner=Runner, CBGenerateRunner=BatchRunner)
         return model, self.load_processor(model_id)
@@ -112,20 +115,32 @@ class BatchRunner(Runner, CBGenerateRunner):
     def _alone(
         self, model: Any, _: Any, prompt: list[int], sampler: Sampler, limits: Any, streamer: Any
     ) -> None:
-        with ExitStack() as pause:
+        with ExitStack() as stack:
 
             def let_the_batch_step(ids: Any, scores: Any) -> Any:
-                pause.close()
-                pause.enter_context(self.manager.pause())
+                turn.close()
+                turn.enter_context(self.manager.pause())
                 return scores
 
-            pause.enter_context(self.manager.pause())
-            ids = torch.tensor([prompt], device=model.device)
+            running_alone.add(sampler)
+            stack.callback(running_alone.discard, sampler)
+            turn = stack.enter_context(ExitStack())
+            turn.enter_context(self.manager.pause())
+            ids, cache = (
+                torch.tensor([prompt], device=model.device),
+                DynamicCache(config=model.config),
+            )
+            # The steps are the same whatever else runs, so they cannot change the answer.
+            for end in range(PROMPT_STEP, len(prompt) if ids.is_cpu else 0, PROMPT_STEP):
+                with torch.no_grad():
+                    model(ids[:, end - PROMPT_STEP : end], cache=cache, logits_to_keep=1)
+                let_the_batch_step(None, None)
             model.generate(
                 ids,
                 attention_mask=torch.ones_like(ids),
                 logits_processor=LogitsProcessorList([sampler, let_the_batch_step]),
                 streamer=streamer,
+                cache=cache,
                 **limits,
             )
 
