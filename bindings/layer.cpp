@@ -89,9 +89,10 @@ LATENTA_FIELDS(Gating, tanh_gelu, limit)
 LATENTA_FIELDS(MlpWeights, gate, up, down, gating)
 LATENTA_FIELDS(Routing, experts, weights)
 LATENTA_FIELDS(MlpArgs, x, mlp, routing, out)
-LATENTA_FIELDS(PlainLayerArgs, hidden, attention_norm, q, k, v, o, q_norm, k_norm, mlp_norm, mlp,
-               cos, sin, k_cache, v_cache, slots, block_table, seq_lens, cu_seqlens_q,
-               first_visible, window, scale, round_probabilities, out)
+LATENTA_FIELDS(PlainLayer, attention_norm, q, k, v, o, q_norm, k_norm, mlp_norm, mlp, k_cache,
+               v_cache, scale, round_probabilities)
+LATENTA_FIELDS(PlainLayersArgs, hidden, layers, cos, sin, slots, block_table, seq_lens,
+               cu_seqlens_q, first_visible, window, out)
 
 namespace {
 
@@ -155,7 +156,7 @@ void define_layers(nb::module_& module) {
   define_mla(module);
   define_compressed(module);
   define<MlpArgs>(module, "gated_mlp", gated_mlp);
-  define<PlainLayerArgs>(module, "plain_layer", plain_layer);
+  define<PlainLayersArgs>(module, "plain_layers", plain_layers);
 }
 
 }  // namespace latenta::bindings

@@ -2,6 +2,7 @@
 
 from latenta.models.families import ALIASES, FAMILIES, Family
 from latenta.models.mrope_families import MROPE_FAMILIES, REFUSED, Attention
+from latenta.models.plain_families import PLAIN_FAMILIES
 from latenta.models.releases import OLDEST
 
 PAGE = """\
@@ -9,8 +10,8 @@ PAGE = """\
 
 [`latenta.enable`](transformers.md) takes these model types of transformers 5.27, and any model
 that contains one of them. Each type is tested against its own code in transformers, on a small
-model with seeded weights. deepseek_v3 is also tested on a [converted](conversion.md) trained model.
-No published checkpoint of these types has been run.
+model with seeded weights. SmolLM2, which is a llama, is also tested as it is, and
+[converted](conversion.md) to deepseek_v3. No other published checkpoint has been run.
 
 <!-- `python tools/list_models.py > docs/models.md` writes this page. -->
 
@@ -35,6 +36,14 @@ All of these types also run their vision towers on latenta. So do
 | Model type | Beyond Qwen2-VL's text attention |
 |---|---|
 {mrope}
+
+## Llama-style
+
+All of these types work with `generate_batch` and `latenta serve`.
+
+| Model type | A whole decoder layer is one call |
+|---|---|
+{plain}
 
 ## Refused
 
@@ -100,6 +109,7 @@ def page() -> str:
         mla=table([*mla]),
         towers=", ".join(x for x in MROPE_FAMILIES if x not in texts and x not in FAMILIES),
         mrope=table([(name, of_mrope(text)) for name, text in texts.items()]),
+        plain=table([(x, "No" if y.norm_offset is None else "Yes") for x, y in PLAIN_FAMILIES.items()]),
         refused=table([(name, why.capitalize()) for name, why in REFUSED.items()]),
     )
 

@@ -99,7 +99,12 @@ def measure_trained_model(count: int) -> None:
     every = ids[: len(ids) // WINDOW * WINDOW].view(-1, WINDOW)
     calibration, windows = every[0], every[1 :: (len(every) - 1) // count][:count]
     print(f"| before conversion | {predict(source, windows)[0]:.2f} | | |")
-    model = convert(source, NOPE_PAIRS)
+    expected = predict(source, windows)[1]
+    for quant in QUANTS:
+        perplexity, tokens = predict(latenta.enable(source, linear_quant=quant), windows)
+        agreement = (tokens == expected).float().mean()
+        print(f"| linear_quant: {quant} | {perplexity:.2f} | {agreement:.1%} | |")
+    model = convert(latenta.disable(source), NOPE_PAIRS)
     typical, held_out = attention_traffic(model, calibration), attention_traffic(model, windows[0])
     blocks, stocks = model.model.layers, [block.self_attn for block in model.model.layers]
     perplexity, expected = predict(model, windows)

@@ -30,7 +30,7 @@ def noted(op, resources, given):
         if os.path.exists("broken"):
             raise RuntimeError("a planted fault")
 
-NATIVE.update({op: partial(noted, op) for op in ("mla_layer", "plain_layer")})
+NATIVE.update({op: partial(noted, op) for op in ("mla_layer", "plain_layers")})
 if __name__ == "__main__":
     sys.exit(main(sys.argv[2:]))
 """

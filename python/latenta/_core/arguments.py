@@ -33,6 +33,7 @@ def _kind_error(op: str, name: str, expected: str, value: object) -> TypeError:
 
 
 def _require_one(op: str, kind: type, name: str, value: Any) -> None:
+    """Its callers skip it for the usual value, as calls add up to the time of a small kernel."""
     if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
         raise _kind_error(op, name, "an int" if kind is int else f"a {kind.__name__}", value)
     if kind is Tensor:
@@ -45,8 +46,11 @@ def _require_one(op: str, kind: type, name: str, value: Any) -> None:
 def require(op: str, kind: type, **arguments: Any) -> None:
     """A bool does not count as an int, and an int must fit in 64 bits."""
     for name, value in arguments.items():
-        is_usual = type(value) is kind and kind is not int
-        if not is_usual or (kind is Tensor and value.layout != _STRIDED):
+        if (
+            type(value) is not kind
+            or (kind is Tensor and value.layout != _STRIDED)
+            or (kind is int and not 0 <= value < _SIZE_END)
+        ):
             _require_one(op, kind, name, value)
 
 
@@ -88,8 +92,9 @@ def require_count(op: str, least: int, **arguments: Any) -> None:
 
 def require_size(op: str, least: int, **arguments: Any) -> None:
     """Takes a count below 2^31, so that the product of two such counts fits in 64 bits."""
-    require_count(op, least, **arguments)
     for name, value in arguments.items():
+        if type(value) is not int or not least <= value < _SIZE_END:
+            require_count(op, least, **{name: value})
         if value >= _SIZE_END:
             raise ValueError(f"{op}: {name} must be below 2^31, got {value}")
 
@@ -105,6 +110,8 @@ def require_memory(op: str, device: torch.device, nbytes: int, **sizes: object) 
 
 def require_choice(op: str, name: str, value: object, choices: Collection[object]) -> None:
     """The value must have its choice's type too, so True is not taken for 1."""
+    if (type(value) is str or value is None) and value in choices:
+        return
     for choice in choices:
         same_kind = isinstance(value, type(choice))
         if same_kind and isinstance(value, bool) == isinstance(choice, bool) and value == choice:
@@ -119,7 +126,8 @@ def require_items(op: str, name: str, value: Any, kind: type, count: int | None 
     if count is not None and len(value) != count:
         raise ValueError(f"{op}: {name} must have {count} entries, got {len(value)}")
     for i, item in enumerate(value):
-        _require_one(op, kind, f"{name}[{i}]", item)
+        if type(item) is not int or kind is not int or not 0 <= item < _SIZE_END:
+            _require_one(op, kind, f"{name}[{i}]", item)
 
 
 def refuse_given(op: str, **arguments: object) -> None:
@@ -154,7 +162,8 @@ def require_dtype(
     for name, tensor in tensors.items():
         if tensor is None:
             continue
-        _require_one(op, Tensor, name, tensor)
+        if type(tensor) is not Tensor or tensor.layout != _STRIDED:
+            _require_one(op, Tensor, name, tensor)
         if tensor.dtype not in allowed:
             names = " or ".join(str(x).removeprefix("torch.") for x in allowed)
             raise TypeError(f"{op}: {name} must be {names}, got {tensor.dtype}")
@@ -166,7 +175,8 @@ def require_one_device(op: str, **tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is None:
             continue
-        _require_one(op, Tensor, name, tensor)
+        if type(tensor) is not Tensor or tensor.layout != _STRIDED:
+            _require_one(op, Tensor, name, tensor)
         if device is None:
             first, device = name, tensor.device
         elif tensor.device != device:
@@ -175,10 +185,11 @@ def require_one_device(op: str, **tensors: Tensor | None) -> None:
 
 def shape_of(op: str, name: str, tensor: Any, axes: str, *sizes: int | None) -> torch.Size:
     """`axes` are letters with commas between them; `sizes` are those of the first, or None."""
-    _require_one(op, Tensor, name, tensor)
+    if type(tensor) is not Tensor or tensor.layout != _STRIDED:
+        _require_one(op, Tensor, name, tensor)
     shape: torch.Size = tensor.shape
     fits = len(shape) == axes.count(",") + 1
-    for size, found in zip(sizes, shape, strict=False):
+    for size, found in zip(sizes, shape, strict=False) if sizes else ():
         fits = fits and (size is None or size == found)
     if not fits:
         named = zip_longest(axes.split(", "), sizes)

@@ -5,6 +5,8 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm, silu
 
 import latenta
 from latenta import reference
@@ -13,6 +15,7 @@ from latenta.cache.entries import QUANTS
 from latenta.layer import stages
 from latenta.layer.options import Options
 from latenta.models.synthetic import CompressedShape, LayerShape, Random
+from latenta.ops.mlp import gated_mlp, plain_layers
 from latenta.reference.accuracy import lse_errors, row_errors
 from latenta.weights.quantization import to_fp8, to_int8, to_static_int8
 
@@ -268,6 +271,41 @@ def _compressed_layer(random: Random) -> float:
     return max(float(row_errors(*pair).max()) for pair in pairs) / 3
 
 
+def _plain_layer(random: Random) -> float:
+    """One token attends only to itself, so its heads' results are its values."""
+    hidden, norm = random.normal(1, 64), random.head_norm(64)
+    square = [latenta.Projection(random.normal(64, 64, std=0.125)) for _ in range(7)]
+    mlp = {"gate": square[4], "up": square[5], "down": square[6], "gating": {}}
+
+    def normed(x: Tensor) -> Tensor:
+        assert norm.weight is not None
+        return rms_norm(x.double(), [64], norm.weight.double() + norm.offset, norm.eps)
+
+    def of_mlp(x: Tensor) -> Tensor:
+        gate, up = (reference.project(x, each) for each in square[4:6])
+        return reference.project(silu(gate) * up, square[6])
+
+    layer = dict(zip("qkvo", square, strict=False)) | {"attention_norm": norm, "mlp_norm": norm}
+    k_cache, v_cache = random.normal(2, 1, 1, 2, 32)
+    caches = {"k_cache": k_cache, "v_cache": v_cache, "scale": 1.0, "mlp": mlp}
+    out, places = torch.empty_like(hidden[None]), torch.arange(2)
+    plain_layers(
+        (out, k_cache, v_cache),
+        hidden=hidden[None],
+        layers=[layer | caches],
+        cos=torch.ones(1, 1, 32),
+        sin=torch.zeros(1, 1, 32),
+        slots=places[:1],
+        block_table=places[None, :1],
+        seq_lens=places[1:],
+        cu_seqlens_q=places,
+        out=out,
+    )
+    middle = hidden + reference.project(reference.project(normed(hidden), square[2]), square[3])
+    pairs = (out[0], middle + of_mlp(normed(middle))), (gated_mlp(hidden, mlp, 64), of_mlp(hidden))
+    return max(float(row_errors(*pair).max()) for pair in pairs) / 3
+
+
 _COMPRESSED = "layer", "prepare", "attend", "project_out"
 
 CHECKS: dict[str, Callable[[Random], float]] = {
@@ -290,6 +328,8 @@ CHECKS: dict[str, Callable[[Random], float]] = {
     "compress": _compress,
     ", ".join(f"compressed_{x}" for x in _COMPRESSED): _compressed_layer,
 }
+
+CPU_CHECKS: dict[str, Callable[[Random], float]] = {"gated_mlp, plain_layers": _plain_layer}
 
 # With "mla_decode from 8 bits", these shapes take every tile of a GPU, in CUDA and in Triton.
 TILE_CHECKS: dict[str, Callable[[Random], float]] = {

@@ -18,7 +18,7 @@ from latenta.backends.in_python import triton_backend
 from latenta.backends.interface import kind_of
 from latenta.backends.native import NATIVE
 from latenta.bench.machine import processor
-from latenta.cli.checks import CHECKS, TILE_CHECKS
+from latenta.cli.checks import CHECKS, CPU_CHECKS, TILE_CHECKS
 from latenta.cli.common import CommandError, open_console, why_no_gpu
 from latenta.models.synthetic import Random
 from latenta.reference.accuracy import EPSILON
@@ -68,7 +68,9 @@ def _check(console: Console, device: str) -> list[str]:
     failed = []
     # A CPU has no tiles, unless it stands in for a GPU.
     has_tiles = device != "cpu" or choice.forced in ("cuda", "triton")
-    for name, check in (CHECKS | TILE_CHECKS if has_tiles else CHECKS).items():
+    is_native_cpu = device == "cpu" and choice.choose("project", "cpu") is choice.NATIVE
+    more = TILE_CHECKS if has_tiles else CPU_CHECKS if is_native_cpu else {}
+    for name, check in (CHECKS | more).items():
         with torch.device(device):
             errors = [_error_of(console, check, Random(x, device=device)) for x in EPSILON]
         table.add_row(name, *(f"{error:.2f} {'ok' if error <= 1 else 'WRONG'}" for error in errors))

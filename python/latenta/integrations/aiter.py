@@ -119,6 +119,7 @@ def flash_attn_varlen_func(
             first_visible=first_visible,
             round_probabilities=round_probabilities,
             out=out,
+            lse=None if return_lse else False,
         )
     if not return_lse:
         return out

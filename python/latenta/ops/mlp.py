@@ -1,4 +1,4 @@
-"""A gated MLP, or a mixture of such experts, as one call on the CPU. See layer/plain/plain.hpp."""
+"""A gated MLP, experts, or whole Llama-style layers, as one call on the CPU. See plain.hpp."""
 
 from collections.abc import Callable
 from typing import Any
@@ -50,6 +50,7 @@ def _composed(x: Tensor, mlp: Members, out: Tensor, routing: Members | None = No
 
 
 _gated_mlp = register("gated_mlp", _composed)
+plain_layers = register("plain_layers")  # Only the native library has it.
 
 
 def gated_mlp(x: Tensor, mlp: Members, width: int, routing: Members | None = None) -> Tensor:

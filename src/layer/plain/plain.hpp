@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "core/index.hpp"
 #include "core/mlp_kernels.hpp"
@@ -37,9 +38,8 @@ struct MlpArgs {
 void gated_mlp(const MlpArgs& args, const Context& context);
 
 /// A decoder layer as Llama has it: attention and a gated MLP, each after an RMS norm and with a
-/// residual connection. The members from `k_cache` on are those of `mrope` and `paged_attention`.
-struct PlainLayerArgs {
-  TensorView hidden{};  ///< [B, S, D], which are T tokens
+/// residual connection.
+struct PlainLayer {
   HeadNorm attention_norm{};
   Projection q{};
   Projection k{};
@@ -49,21 +49,27 @@ struct PlainLayerArgs {
   std::optional<HeadNorm> k_norm{};
   HeadNorm mlp_norm{};
   MlpWeights mlp{};
-  TensorView cos{};  ///< [B or 1, S, R]. The second half repeats the first, and is not read.
-  TensorView sin{};
   TensorView k_cache{};
   TensorView v_cache{};
+  float scale = 0;
+  bool round_probabilities = false;
+};
+
+/// The members from `slots` on are those of `mrope` and `paged_attention`.
+struct PlainLayersArgs {
+  TensorView hidden{};                   ///< [B, S, D], which are T tokens
+  std::span<const PlainLayer> layers{};  ///< Each takes the result of the one before.
+  TensorView cos{};  ///< [B or 1, S, R]. The second half repeats the first, and is not read.
+  TensorView sin{};
   TensorView slots{};
   TensorView block_table{};
   TensorView seq_lens{};
   TensorView cu_seqlens_q{};
   std::optional<TensorView> first_visible{};
   std::optional<Index> window{};
-  float scale = 0;
-  bool round_probabilities = false;
-  TensorView out{};  ///< Result [B, S, D]
+  TensorView out{};  ///< Result [layers * B, S, D]
 };
 
-void plain_layer(const PlainLayerArgs& args, const Context& context);
+void plain_layers(const PlainLayersArgs& args, const Context& context);
 
 }  // namespace latenta

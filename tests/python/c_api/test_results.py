@@ -232,7 +232,8 @@ def test_the_stage_for_an_engines_own_projections():
     latenta.mrope(rope[:, None], None, batch.positions, cos_sin)
     latenta.write_cache(latent, rope, theirs, batch.slots)
     assert_same_bits(ours.latent, theirs.latent)
-    assert_same_bits(ours.rope, theirs.rope)
+    # The two kernels fuse different ones of a rotation's two products.
+    torch.testing.assert_close(ours.rope, theirs.rope, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("in_stages", [False, True])

@@ -37,6 +37,7 @@ def test_doctor_checks_every_operator(backend, capsys, kernels):
     assert f"Chosen: {backend} " in out
     assert ("have not yet run on hardware" in out) == bool(latenta.cuda_architectures())
     layers = {"mla_layer", "mla_prepare", "mla_rotate_and_cache", "mla_attend"}
+    layers |= {"gated_mlp", "plain_layers"}
     layers |= {x for x in NATIVE if x.startswith("compressed_")}
     assert set(kernels) == set(NATIVE) - layers  # Those launch the others.
 
@@ -47,11 +48,12 @@ def test_doctor_catches_a_wrong_kernel(op, capsys, monkeypatch):
 
     def wrong(resources, call):
         native(resources, call)
-        if op in ("mla_prepare", "mla_rotate_and_cache"):
+        if op in ("mla_prepare", "mla_rotate_and_cache", "compressed_prepare"):
             call["queries"].q.add_(1)
             return
         name = {"read_cache": "latent", "mrope": "q", "mla_preprocess": "q"}.get(op, "out")
-        (call["cache"].latent.view(torch.uint8) if op == "write_cache" else call[name]).add_(1)
+        writes = op in ("write_cache", "compress")
+        (call["cache"].latent.view(torch.uint8) if writes else call[name]).add_(1)
 
     monkeypatch.setitem(NATIVE, op, wrong)
     assert main(["doctor"]) == 1

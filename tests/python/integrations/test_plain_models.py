@@ -18,14 +18,14 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 
 @pytest.fixture
 def fused(monkeypatch):
-    """Gets an entry for each decoder layer that ran as one call."""
-    calls, native = [], NATIVE["plain_layer"]
+    """Gets, for each decoder layer that ran natively, the number of layers in its call."""
+    calls, native = [], NATIVE["plain_layers"]
 
     def noted(resources, call):
         native(resources, call)
-        calls.append(call["hidden"].shape[:2])
+        calls.extend([len(call["layers"])] * len(call["layers"]))
 
-    monkeypatch.setitem(NATIVE, "plain_layer", noted)
+    monkeypatch.setitem(NATIVE, "plain_layers", noted)
     return calls
 
 
@@ -106,6 +106,28 @@ def test_a_hook_in_a_layer_is_called(name, fused):
         each.model.layers[1].get_submodule(name).register_forward_hook(double)
     assert_logits_close(logits_of(model, padded([6])), logits_of(stock, padded([6])))
     assert len(fused) == 5
+
+
+def test_layers_run_ahead_unless_something_comes_between_them(fused):
+    stock, ids = build_plain("llama", num_hidden_layers=4), tokens(1, 5)
+    model = latenta.enable(deepcopy(stock))
+    assert_logits_close(model(ids).logits, stock(ids).logits)
+    assert fused == [4] * 4
+    for each in (model, stock):
+        each.model.layers[2].register_forward_hook(lambda _, inputs, out: out.mul_(2))
+    fused.clear()
+    assert_logits_close(model(ids).logits, stock(ids).logits)
+    assert fused == [2, 2, 1, 1]
+
+
+def test_a_layer_that_gets_another_mask_than_foreseen_runs_again(fused):
+    stock, inputs = build_plain("qwen2"), padded([20])
+    results = [
+        logits_of(model, inputs, past_key_values=DynamicCache())
+        for model in (latenta.enable(deepcopy(stock)), stock)
+    ]
+    assert_logits_close(*results)
+    assert fused == [2, 2, 1] * 5
 
 
 def test_attention_that_is_not_causal_and_hidden_states():

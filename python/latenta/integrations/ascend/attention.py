@@ -171,7 +171,7 @@ def _attend(given: Given, has_lse: bool, out: Sequence[Any] | None) -> tuple[Ten
     whole = as_bsnd("out[0]", results[0], out_layout, heads)
     is_view = min(batch, rows) <= 1 or whole.stride(0) == rows * whole.stride(1)
     values = first_rows(whole if is_view else whole.new_empty(whole.shape), count)
-    lse = values.new_empty(count, heads, dtype=torch.float32)
+    lse: Any = values.new_empty(count, heads, dtype=torch.float32) if has_lse else None
     named |= {"out": values, "lse": lse}
     with Renamed(OP, _NAMES):
         ENTRIES[op]((values, lse), **named)
@@ -179,8 +179,9 @@ def _attend(given: Given, has_lse: bool, out: Sequence[Any] | None) -> tuple[Ten
         whole.copy_(values.view(whole.shape))
     elif count < batch * rows:
         whole[count:] = 0
-        lse = pad(lse, (0, 0, 0, rows - count), value=math.inf)
     if has_lse:
+        if is_view and count < batch * rows:
+            lse = pad(lse, (0, 0, 0, rows - count), value=math.inf)
         lse = lse[..., None] if "T" in layout else lse.view(batch, rows, heads, 1).transpose(1, 2)
         results[1].copy_(lse).nan_to_num_(math.nan, math.inf, math.inf)
     return results

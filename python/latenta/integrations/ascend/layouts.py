@@ -19,6 +19,7 @@ LAYOUTS = {
     )
 }
 _AXES = {x: ", ".join(x) for pair in LAYOUTS.values() for x in pair}
+_PLACES = {x: tuple(map("BSNDTH".index, x)) for x in (*_AXES, "TN", "BNS")}
 
 
 class Sizes(NamedTuple):
@@ -28,15 +29,8 @@ class Sizes(NamedTuple):
     D: int
 
     def of(self, layout: str) -> list[int]:
-        sizes = {
-            "B": self.B,
-            "S": self.S,
-            "T": self.S,
-            "N": self.N,
-            "D": self.D,
-            "H": self.N * self.D,
-        }
-        return [sizes[axis] for axis in layout]
+        sizes = *self, self.S, self.N * self.D
+        return [sizes[place] for place in _PLACES[layout]]
 
 
 def as_bsnd(name: str, x: Tensor, layout: str, heads: int) -> Tensor:

@@ -59,7 +59,8 @@ def npu_mrope(
         op, positions, mrope_section, width // 2, cache_mode == "interleave"
     )
     query, key = query.clone(memory_format=_DENSE), key.clone(memory_format=_DENSE)
-    q, k = (x.view(tokens, x.shape[1] // head_size, head_size) for x in (query, key))
+    q = query.view(tokens, query.shape[1] // head_size, head_size)
+    k = key.view(tokens, key.shape[1] // head_size, head_size)
     with Renamed(op, {"q": "query", "k": "key", "cos_sin": "cos_sin_cache"}):
         ENTRIES["mrope"](
             (q, k),

@@ -240,6 +240,7 @@ def flash_attn_varlen_func(
     op = "flash_attn_varlen_func"
     tokens, heads, width = shape_of(op, "q", q, "T, H, D")
     require(op, Tensor, cu_seqlens_qo=cu_seqlens_qo, cu_seqlens_kv=cu_seqlens_kv)
+    require_one_device(op, q=q, k=k, v=v, cu_seqlens_qo=cu_seqlens_qo, cu_seqlens_kv=cu_seqlens_kv)
     require_number(op, "max_seqlen_qo", max_seqlen_qo, 0)
     require_number(op, "max_seqlen_kv", max_seqlen_kv, 0)
     require_number(op, "dropout_p", dropout_p)

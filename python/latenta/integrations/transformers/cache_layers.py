@@ -64,6 +64,7 @@ class GrowingLayer(DynamicLayer):
         self.layout: EntryLayout | None = None  # Of `keys`, if they are quantised entries
         self._packed: Tensor | None = None  # [B, heads, capacity, C + R or an entry]
         self._cache: LatentCache | None = None
+        self._parts: tuple[Tensor, ...] | None = None  # Views of it: by head, and then by token
         self._views_given: list[weakref.ref[Tensor]] = []  # Views of it that may still be in use
 
     def open(
@@ -91,14 +92,13 @@ class GrowingLayer(DynamicLayer):
 
     @property
     def by_token(self) -> tuple[Tensor, ...]:
-        """All room for keys and for values, as [B, capacity, heads, width]."""
-        assert self._packed is not None
-        assert self._cache is not None
-        return self._packed.transpose(1, 2).tensor_split([self._cache.latent_dim], 3)
+        """All space for keys and for values, as [B, capacity, heads, width]."""
+        assert self._parts is not None
+        return self._parts[2:]
 
     def drop_buffer(self) -> None:
         """After an interruption in `open`, only `keys` and `values` can be trusted."""
-        self._packed = self._cache = None
+        self._packed = self._cache = self._parts = None
         if self.keys.dtype != torch.uint8:
             self.layout = None
 
@@ -108,7 +108,7 @@ class GrowingLayer(DynamicLayer):
             self.keys, self.values = _dequantised(self.keys, self.layout)
         elif self.layout is not None:
             self.reset()
-        self.layout = self._packed = self._cache = None
+        self.layout = self._packed = self._cache = self._parts = None
         return super().update(*args, **kwargs)
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
@@ -123,7 +123,7 @@ class GrowingLayer(DynamicLayer):
         self._show(length)
 
     def reset(self) -> None:
-        self.layout = self._packed = self._cache = None
+        self.layout = self._packed = self._cache = self._parts = None
         self.is_initialized = False
         super().reset()
 
@@ -132,7 +132,7 @@ class GrowingLayer(DynamicLayer):
         state = {
             name: value.clone() if isinstance(value, Tensor) else value
             for name, value in vars(self).items()
-            if name not in ("_packed", "_cache", "_views_given", "_key_buffer")
+            if name not in ("_packed", "_cache", "_parts", "_views_given", "_key_buffer")
         }
         if self.layout is not None:
             return type(self), (), state
@@ -143,8 +143,11 @@ class GrowingLayer(DynamicLayer):
         if self._packed is None or length == 0 or total > self._packed.shape[2]:
             return False
         # Someone may have put other tensors in their place; a crop only shortens them.
-        for held, ours in zip((self.keys, self.values), self._views(length), strict=True):
-            if not held.is_set_to(ours):
+        assert self._parts is not None
+        for held, ours in ((self.keys, self._parts[0]), (self.values, self._parts[1])):
+            batch, heads, _, width = ours.shape
+            is_front = held.data_ptr() == ours.data_ptr() and held.stride() == ours.stride()
+            if not is_front or held.shape != (batch, heads, length, width):
                 return False
         # A tensor taken from before a crop must not change under whoever still holds it.
         self._views_given = [view for view in self._views_given if view() is not None]
@@ -160,15 +163,15 @@ class GrowingLayer(DynamicLayer):
         self._packed = new_rows(like, (*rows, capacity), self.layout, latent + rope)
         self._packed[:, :, total:] = 0  # torch.save(keys) writes the whole buffer
         self._cache = cache_of(self._packed.flatten(0, 2)[:, None], self.layout, latent)
+        split = self._cache.latent_dim if self.layout is None else self.layout.size
+        parts = self._packed[..., :split], self._packed[..., split:]
+        self._parts = *parts, *(x.transpose(1, 2) for x in parts)
         self._views_given = []
         return self._cache
 
     def _views(self, length: int) -> tuple[Tensor, Tensor]:
-        assert self._packed is not None
-        assert self._cache is not None
-        front = self._packed[:, :, :length]
-        latent = self._cache.latent_dim if self.layout is None else self.layout.size
-        return front[..., :latent], front[..., latent:]
+        assert self._parts is not None
+        return self._parts[0].narrow(2, 0, length), self._parts[1].narrow(2, 0, length)
 
     def _show(self, length: int) -> None:
         self.keys, self.values = self._views(length)

@@ -2,9 +2,16 @@
 
 A small model's layer takes a few hundred microseconds, which is about what the Python of its dozen
 modules takes. So it is one native call, unless one of those modules must be called.
+
+The weights that a layer reads also push the interpreter out of the processor's caches, which makes
+any Python between two layers several times slower. So with few tokens, that call runs the layers
+that follow too. Each takes its result, and extends its cache, only when the model calls it with the
+arguments that were foreseen.
 """
 
-from typing import Any
+from collections.abc import Callable
+from operator import is_
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +20,6 @@ from transformers.cache_utils import Cache
 from latenta._core.errors import UnsupportedError
 from latenta._core.types import HeadNorm
 from latenta.backends import choice
-from latenta.backends.dispatch import register
 from latenta.integrations.transformers import paged, paged_heads
 from latenta.integrations.transformers.arguments import by_name, cache_in
 from latenta.integrations.transformers.caches import open_head_rows
@@ -33,24 +39,49 @@ from latenta.integrations.transformers.swap import NAME
 from latenta.layer.options import Options
 from latenta.models.mrope_families import class_of
 from latenta.models.plain_families import PLAIN_LAYERS
+from latenta.ops.mlp import Members, plain_layers
 
-Members = dict[str, Any]
-
-_plain_layer = register("plain_layer")
 _PROJECTIONS = "q_proj", "k_proj", "v_proj", "o_proj"
+_MOST_TOKENS_AHEAD = 64
+
+
+class _Result(NamedTuple):
+    """A layer's step whose keys and values are written, but are not yet part of the cache."""
+
+    hidden: Tensor
+    out: Tensor
+    commit: Callable[[], object] | None
+
+
+class DecoderStep(Step):
+    def __init__(self, layers: list[Any]) -> None:
+        super().__init__()
+        self.layers = layers  # Those that may run ahead
+        self.results: dict[Any, _Result] = {}  # By layer
+        self.shared: tuple[Any, ...] = ()  # The other arguments that those results are for
 
 
 def before_decoder(decoder: Any, args: Any, kwargs: Members) -> tuple[Any, Members]:
     """Gives the layers one step to share."""
-    return args, kwargs | {STEP: Step()}
+    return args, kwargs | {STEP: DecoderStep([*decoder.layers][: decoder.config.num_hidden_layers])}
 
 
 def layer_forward(layer: Any, options: Options, /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling() and not torch.is_grad_enabled() and not choice.forced:
-        out = _run(layer, by_name(layer, args, kwargs))
-        if out is not None:
-            return out
-    return type(layer).forward(layer, *args, **kwargs)
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or choice.forced:
+        return type(layer).forward(layer, *args, **kwargs)
+    arguments = by_name(layer, args, kwargs)
+    step, hidden = arguments.get(STEP) or DecoderStep([]), arguments.get("hidden_states")
+    shared = cache_in(arguments), *map(arguments.get, ("position_embeddings", "attention_mask"))
+    result = step.results.pop(layer, None)
+    if result and (result.hidden is not hidden or not all(map(is_, shared, step.shared))):
+        result, step.layers = None, []
+    if result is None:
+        step.results, step.shared = _run(layer, step, arguments), shared
+        if (result := step.results.pop(layer, None)) is None:
+            return type(layer).forward(layer, *args, **kwargs)
+    if result.commit is not None:
+        result.commit()
+    return result.out
 
 
 def _norm_of(module: Any, home: str, offset: float, dtype: torch.dtype) -> HeadNorm | None:
@@ -69,6 +100,8 @@ def _read(layer: Any, dtype: torch.dtype) -> Members | None:
     family, attention, mlp = PLAIN_LAYERS[class_of(layer)], modules["self_attn"], modules["mlp"]
     if not (options := options_if_bare(attention)) or not options_if_bare(mlp):
         return None
+    if not attention.is_causal or (attention.training and attention.attention_dropout):
+        return None
     norms = {
         "attention_norm": modules["input_layernorm"],
         "mlp_norm": modules["post_attention_layernorm"],
@@ -85,16 +118,13 @@ def _read(layer: Any, dtype: torch.dtype) -> Members | None:
     return call
 
 
-def _is_plain_request(attention: Any, arguments: Members) -> bool:
-    config = attention.config
+def _is_plain_request(config: Any, arguments: Members) -> bool:
     return (
         config._attn_implementation in ("sdpa", NAME)
-        and attention.is_causal
         and arguments.get("is_causal") is not False
         and not arguments.get("output_attentions")
         and "round_probabilities" not in arguments
         and "round_probabilities" not in config.__dict__
-        and not (attention.training and attention.attention_dropout)
     )
 
 
@@ -123,52 +153,71 @@ def _ranges_of(mask: Tensor, shape: tuple[int, int, int]) -> KeyRanges | None:
     return ranges if ranges.lengths.keys() == {True} else None
 
 
-def _run(layer: Any, arguments: Members) -> Tensor | None:
-    hidden, past = arguments.get("hidden_states"), cache_in(arguments)
-    angles, mask = arguments.get("position_embeddings"), arguments.get("attention_mask")
-    if past is None or angles is None or hidden is None or not can_take(hidden):
-        return None
-    attention = layer._modules["self_attn"]
-    if hidden.dim() != 3 or prefers_own(attention, hidden):
-        return None
-    call = _read(layer, hidden.dtype)
-    if call is None or is_faster_in_pytorch(hidden, call["q"]):
-        return None
-    if not _is_plain_request(attention, arguments):
-        return None
-    step, index, commit = arguments.get(STEP) or Step(), attention.layer_idx, None
+def _open(
+    attention: Any, step: Step, hidden: Tensor, arguments: Members
+) -> tuple[tuple[Tensor, ...], Members, Callable[[], object] | None] | None:
+    """Returns a layer's pages, the step's places in them, and any commit."""
+    past, mask, index = cache_in(arguments), arguments.get("attention_mask"), attention.layer_idx
     if paged.is_paged(past):
         if mask is not None or (pages := paged_heads.pages_of(past, index)) is None:
             return None
-        places = paged_heads.places_of(past, index, arguments, step)
-    else:
-        batch, new, _ = hidden.shape
-        ranges, width = None, attention.head_dim
-        if mask is not None:
-            if not isinstance(past, Cache) or not isinstance(mask, Tensor):
-                return None
-            keys = int(past.get_seq_length(index)) + new
-            if mask.shape[-1] != keys or (ranges := _ranges_of(mask, (batch, new, keys))) is None:
-                return None
-        heads = attention._modules["k_proj"].out_features // width
-        if (opened := open_head_rows(past, index, hidden, heads, (width, width))) is None:
+        return pages, paged_heads.places_of(past, index, arguments, step), None
+    batch, new, _ = hidden.shape
+    ranges, width = None, attention.head_dim
+    if mask is not None:
+        if not isinstance(past, Cache) or not isinstance(mask, Tensor):
             return None
-        pages, commit = opened[0].by_token, opened[1].commit
-        key = batch, new, opened[1].past, opened[1].capacity
-        places = step.plan(key, [ranges], lambda: _places(*key, ranges))
-    hidden = hidden.contiguous()
-    out = torch.empty_like(hidden)
-    _plain_layer(
-        (out, *pages),
-        hidden=hidden,
-        cos=angles[0],
-        sin=angles[1],
-        k_cache=pages[0],
-        v_cache=pages[1],
-        out=out,
-        **call,
-        **places,
-    )
-    if commit is not None:
-        commit()
-    return out
+        keys = int(past.get_seq_length(index)) + new
+        if mask.shape[-1] != keys or (ranges := _ranges_of(mask, (batch, new, keys))) is None:
+            return None
+    heads = attention._modules["k_proj"].out_features // width
+    if (opened := open_head_rows(past, index, hidden, heads, (width, width))) is None:
+        return None
+    layer, rows = opened
+    key = batch, new, rows.past, rows.capacity
+    return layer.by_token, step.plan(key, [ranges], lambda: _places(*key, ranges)), rows.commit
+
+
+def _following(layer: Any, step: DecoderStep, hidden: Tensor) -> list[Any]:
+    """Returns `layer`, and the next ones for as long as nothing else runs between them."""
+    layers = [layer]
+    is_few = hidden.shape[0] * hidden.shape[1] <= _MOST_TOKENS_AHEAD
+    if is_few and layer in step.layers and options_if_bare(layer):
+        for later in step.layers[step.layers.index(layer) + 1 :]:
+            if type(later) is not type(layer) or not options_if_bare(later):
+                break
+            layers.append(later)
+    return layers
+
+
+def _run(first: Any, step: DecoderStep, arguments: Members) -> dict[Any, _Result]:
+    """Runs as many layers from `first` on as it can, which may be none."""
+    hidden, angles = arguments.get("hidden_states"), arguments.get("position_embeddings")
+    if cache_in(arguments) is None or angles is None or hidden is None or not can_take(hidden):
+        return {}
+    attention = first._modules["self_attn"]
+    if hidden.dim() != 3 or prefers_own(attention, hidden):
+        return {}
+    if not _is_plain_request(attention.config, arguments):
+        return {}
+    layers, config = _following(first, step, hidden), attention.config
+    calls, written, commits, places = [], [], [], None
+    for layer in layers:
+        call, attention = _read(layer, hidden.dtype), layer._modules["self_attn"]
+        if call is None or attention.config is not config or is_faster_in_pytorch(hidden, call["q"]):
+            break
+        opened = _open(attention, step, hidden, arguments)
+        if opened is None or (places is not None and opened[1] is not places):
+            break
+        (call["k_cache"], call["v_cache"]), places, commit = opened
+        calls.append(call)
+        commits.append(commit)
+        written += opened[0]
+    if places is None:
+        return {}
+    batch, new, width = hidden.shape
+    out = hidden.new_empty(len(calls) * batch, new, width)
+    inputs = {"hidden": hidden.contiguous(), "cos": angles[0], "sin": angles[1]}
+    plain_layers((out, *written), layers=calls, out=out, **inputs, **places)
+    outs = out.split(batch)
+    return dict(zip(layers, map(_Result, (hidden, *outs), outs, commits), strict=False))
