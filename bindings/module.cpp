@@ -26,14 +26,14 @@ void translate(const std::exception_ptr& thrown, void* wrong_kernel) {
   }
 }
 
-/// Visits up to 8 evenly spaced places along each axis from `axis` on; 3, if there are more than
-/// two.
+/// Visits up to `most` evenly spaced places along each axis from `axis` on.
 template <typename Visit>
-void sample(const TensorView& view, int axis, const std::byte* first, const Visit& visit) {
+void sample(const TensorView& view, int axis, Index most, const std::byte* first,
+            const Visit& visit) {
   if (axis == view.rank) return visit(first);
   const Index count = view.shape.at(axis);
-  for (Index i = 0; i < count; i += count / (view.rank > 2 ? 3 : 8) + 1)
-    sample(view, axis + 1, first + i * view.strides.at(axis) * size_of(view.dtype), visit);
+  for (Index i = 0; i < count; i += count / most + 1)
+    sample(view, axis + 1, most, first + i * view.strides.at(axis) * size_of(view.dtype), visit);
 }
 
 /// Whether a corner of `mask`, whose last two axes hold bytes, is set exactly above its diagonal.
@@ -72,11 +72,12 @@ void define_all(nb::module_& module) {
     pack_weight(weight, packed, {.threads = threads});
   });
 
-  module.def("sample_of", [](Tensor on_cpu) {
+  module.def("sample_of", [](Tensor on_cpu, Index most) {
     std::string bytes;
     // Each place is a miss of the cache and of the TLB, so all are asked for first.
-    sample(on_cpu, 0, on_cpu.at(0), [](const std::byte* place) { __builtin_prefetch(place); });
-    sample(on_cpu, 0, on_cpu.at(0), [&](const std::byte* place) {
+    sample(on_cpu, 0, most, on_cpu.at(0),
+           [](const std::byte* place) { __builtin_prefetch(place); });
+    sample(on_cpu, 0, most, on_cpu.at(0), [&](const std::byte* place) {
       bytes.append(reinterpret_cast<const char*>(place), size_of(on_cpu.dtype));
     });
     return nb::bytes(bytes.data(), bytes.size());

@@ -109,7 +109,9 @@ def page() -> str:
         mla=table([*mla]),
         towers=", ".join(x for x in MROPE_FAMILIES if x not in texts and x not in FAMILIES),
         mrope=table([(name, of_mrope(text)) for name, text in texts.items()]),
-        plain=table([(x, "No" if y.norm_offset is None else "Yes") for x, y in PLAIN_FAMILIES.items()]),
+        plain=table(
+            [(x, "No" if y.norm_offset is None else "Yes") for x, y in PLAIN_FAMILIES.items()]
+        ),
         refused=table([(name, why.capitalize()) for name, why in REFUSED.items()]),
     )
 

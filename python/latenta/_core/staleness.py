@@ -14,16 +14,18 @@ from latenta._core.library import extension
 _RECIPE = "_latenta_recipe"
 
 
-def fingerprint(tensor: Tensor) -> Hashable:
+def fingerprint(tensor: Tensor, places: int = 8) -> Hashable:
     """Usually changes when a tensor does. It is only for copies that the caller asked for.
 
     PyTorch counts no write through `.data` or to an inference tensor, so on a CPU this includes a
     sample of the values. On a GPU it does not, as reading them would wait for the device.
+    The sample has so many `places` along each axis, and at most 3 if there are more than two axes.
     """
     if is_derived(tensor):
         return tuple(map(fingerprint, getattr(tensor, _RECIPE).sources))
     version = None if tensor.is_inference() else tensor._version
-    sample = extension.sample_of(tensor.detach()) if tensor.is_cpu else None
+    places = places if tensor.dim() <= 2 else min(places, 3)
+    sample = extension.sample_of(tensor, places) if tensor.is_cpu else None
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, version, sample
 
 

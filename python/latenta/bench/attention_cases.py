@@ -74,9 +74,14 @@ DECODE_FORMS: dict[str, Form] = {
 
 
 def decode(
-    heads: int, lengths: list[int], queries: int = 1, page_size: int = 64, rounded: bool = False
+    heads: int,
+    lengths: list[int],
+    queries: int = 1,
+    page_size: int = 64,
+    rounded: bool = False,
+    dtype: torch.dtype = torch.bfloat16,
 ) -> Race:
-    random = Random()
+    random = Random(dtype)
     cache, table = random.paged(lengths, page_size)
     packed = torch.cat([cache.latent, cache.rope], dim=2)
     buffers = copies_of(packed, packed.nbytes, Tensor.clone)
@@ -112,11 +117,13 @@ def decode(
     pairs = sum(queries * n - queries * (queries - 1) // 2 for n in lengths)
     compiled = torch.compile(partial(matmuls, torch.float32), dynamic=True)
     caches = [latenta.LatentCache.from_packed(buffer) for buffer in buffers]
-    others = peers.decoders(q, table, lengths, page_size, LATENT, SCALE) if queries == 1 else {}
+    is_usual = queries == 1 and dtype == torch.bfloat16
+    others = peers.decoders(q, table, lengths, page_size, LATENT, SCALE) if is_usual else {}
     return Race(
         rotating(lambda each: ours(each).out, caches),
         {name: rotating(partial(peer, form), buffers) for name, form in DECODE_FORMS.items()},
         attention_work(pairs * heads, LATENT + ROPE, LATENT, sum(lengths) * (LATENT + ROPE) * 2),
+        dtype,
         optional={name: rotating(call, buffers) for name, call in others.items()},
         compilable={"compiled fp32 matmuls": rotating(partial(peer, compiled), buffers)},
     )
@@ -198,10 +205,16 @@ CASES = [
         for batch, heads, length in [
             *((1, 16, 4096 << doublings) for doublings in range(6)),
             (8, 16, 4096),
+            (1, 20, 32768),
             (1, 128, 4096),
             (4, 128, 8192),
         ]
     ),
+    *(
+        Case(f"mla_decode B=1 H={h} L=32768 fp16", partial(decode, h, [32768], dtype=torch.float16))
+        for h in (16, 20)
+    ),
+    Case("mla_decode B=1 H=16 L=4096 queries=2", partial(decode, 16, [4096], queries=2)),
     Case("mla_decode B=32 H=16 mixed", partial(decode, 16, mixed_lengths(64, 8192))),
     Case("mla_decode B=1 H=16 L=4096 queries=4", partial(decode, 16, [4096], queries=4)),
     Case("mla_decode B=1 H=16 L=4096 page=16", partial(decode, 16, [4096], page_size=16)),

@@ -17,8 +17,10 @@ from latenta.models.synthetic import Random
 PAGE = 128
 
 
-def grouped(batch: int, length: int, rounded: bool) -> Race:
-    random, heads, key_heads, width = Random(), 28, 4, 128
+def grouped(
+    batch: int, length: int, rounded: bool, shape: tuple[int, int, int] = (28, 4, 128)
+) -> Race:
+    random, (heads, key_heads, width) = Random(), shape
     pages, scale = batch * length // PAGE, width**-0.5
     q, both = random.normal(batch, heads, width), random.normal(2, pages, PAGE, key_heads, width)
     table, lengths = random.permutation(pages).view(batch, -1), torch.full((batch,), length)
@@ -87,6 +89,10 @@ CASES = [
         )
         for b in (1, 8)
         for rounded in (False, True)
+    ),
+    *(
+        Case(f"paged_attention B=8 H={h}/{kv} L=4096", partial(grouped, 8, 4096, False, (h, kv, d)))
+        for h, kv, d in ((32, 8, 128), (9, 3, 64))
     ),
     *(
         Case(

@@ -201,7 +201,14 @@ CASES = [
         Case(
             f"varlen_attention one query B={b} H={h}/{kv} L={n}", partial(one_query, b, h, kv, d, n)
         )
-        for b, h, kv, d, n in [(1, 28, 4, 128, 4096), (8, 28, 4, 128, 1024), (1, 12, 12, 64, 1024)]
+        for b, h, kv, d, n in [
+            (1, 28, 4, 128, 4096),
+            (8, 28, 4, 128, 1024),
+            (1, 12, 12, 64, 1024),
+            (8, 28, 4, 128, 4096),
+            (8, 32, 8, 128, 4096),
+            (8, 9, 3, 64, 4096),
+        ]
     ),
     Case("varlen_attention vision windows", partial(vision, [64] * 64)),
     Case("varlen_attention vision L=4096", partial(vision, [4096])),

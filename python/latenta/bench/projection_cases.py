@@ -212,7 +212,7 @@ CASES = [
     *(
         Case(f"project T={tokens}{label_of(form)}", partial(projection, tokens, form))
         for form in FORMS[:3]
-        for tokens in _TOKENS
+        for tokens in sorted(_TOKENS + (2, 4, 6, 16) * (form == "fp8"))
     ),
     *(
         Case(f"bmm_transpose T={tokens} dense={axis}", partial(bmm, tokens, axis == "K"))

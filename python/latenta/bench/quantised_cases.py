@@ -17,6 +17,14 @@ from latenta.models.synthetic import Random, quantised
 from latenta.weights.quantization import quantize
 
 
+def _in_blocks(plain: LatentCache) -> LatentCache:
+    pages = torch.zeros(*plain.latent.shape[:2], (LATENT + ROPE) // 32 * 34, dtype=torch.uint8)
+    cache = LatentCache.from_parts(pages, "q8_0", rope_dim=ROPE)
+    slots = torch.arange(pages.shape[:2].numel())
+    latenta.write_cache(plain.latent.flatten(0, 1), plain.rope.flatten(0, 1), cache, slots)
+    return cache
+
+
 def decode(
     batch: int,
     heads: int,
@@ -28,20 +36,19 @@ def decode(
 ) -> Race:
     random = Random(device=device)
     plain, table = random.paged([length] * batch, 64)
-    cache = quantised(plain, quant)
-    assert cache.entries is not None
+    cache = _in_blocks(plain) if quant == "q8_0" else quantised(plain, quant)
     q = random.normal(batch, heads, LATENT + ROPE).split(LATENT, 2)
     lengths = table.new_full((batch,), length)
 
     def ours(each: LatentCache) -> Tensor:
         inputs = q[0], q[1], each, table, lengths
-        rounds = integers and each.scale is not None
+        rounds = integers and (each.scale is not None or bool(each.parts))
         return latenta.mla_decode(
             *inputs, scale=SCALE, integer_products=rounds, round_probabilities=rounded
         ).out
 
     pairs = batch * length * heads
-    size = cache.entries.nbytes
+    size = cache.latent.nbytes if cache.entries is None else cache.entries.nbytes
     return Race(
         rotating(ours, copies_of(cache, size, deepcopy)),
         {},
@@ -100,5 +107,12 @@ CASES = [
         )
         for quant, how in [("int8", "integers"), ("fp8", "rounded"), ("int8", "rounded")]
         for b, h, n in DECODES
+    ),
+    *(
+        Case(
+            f"mla_decode B=1 H=16 L=32768 cache=q8_0{' integers' * integers}",
+            partial(decode, 1, 16, 32768, "q8_0", "cpu", integers),
+        )
+        for integers in (False, True)
     ),
 ]

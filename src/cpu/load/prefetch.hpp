@@ -27,6 +27,20 @@ inline constexpr Index kWorkToLoadLine = 4;
   __builtin_prefetch(address, 0, 2);
 }
 
+/// Ice Lake draws 28 GB/s from memory when two cores each read six pages at once, and 20 GB/s when
+/// they read one: its L2 prefetcher runs only so far ahead within a page. That is untimed on
+/// others.
+inline bool prefers_streams() {
+#if defined(__x86_64__) && !defined(LATENTA_X86_MODEL)
+  return __builtin_cpu_is("intel") != 0;
+#else
+  return false;
+#endif
+}
+
+/// Each of several streams is prefetched into L1 this many bytes ahead.
+inline constexpr Index kLeadOfStreams = 1024;
+
 /// Asks for a short row all at once.
 [[gnu::always_inline]] inline void prefetch_row(const std::byte* row, Index bytes) {
   for (Index at = 0; at < bytes; at += kCacheLine) prefetch_line(row + at);

@@ -49,6 +49,7 @@ template <typename Reader, int kHeld, int kGroups, int kUsed = kHeld>
   const Index stride = ahead.stride_for(
       kHeld * kLineSteps, kReadsBlocks<Reader> ? block_bytes(DType::kInt8) : kCacheLine);
   const Index total = dots.parts[0].count;
+  const bool in_streams = dots.in_streams;
   float* const c = dots.c;
 
   for (Index row = 0; row < total; row += kDotRows) {
@@ -119,7 +120,12 @@ template <typename Reader, int kHeld, int kGroups, int kUsed = kHeld>
         }
       }
       for (; !kWidensFirst<Reader, kGroups> && at + kCacheLine <= end; at += kCacheLine) {
-        ahead.steps<kDotRows>(stride);
+        if (kGroups == 1 && in_streams) {
+#pragma GCC unroll 6
+          for (Index m = 0; m < kDotRows; ++m) __builtin_prefetch(rows[m] + at + kLeadOfStreams);
+        } else {
+          ahead.steps<kDotRows>(stride);
+        }
         if constexpr (kGroups > 1) {  // A step is then too long for the core to look past it.
 #pragma GCC unroll 6
           for (Index m = 0; m < kDotRows; ++m) __builtin_prefetch(rows[m] + at + kCacheLine);

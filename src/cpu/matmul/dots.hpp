@@ -53,6 +53,7 @@ struct Dots {
   const float* vectors;           ///< The parts in turn
   Index count;                    ///< Of vectors
   float* c;                       ///< [row][dot_work(count)], with space for four more rows
+  bool in_streams = false;        ///< Each row goes on where the same row of the last tile ended.
 };
 
 void multiply(const Dots& dots, Prefetcher& ahead);

@@ -438,6 +438,8 @@ void StepMultiplier::multiply_in_place(const GemmStep& step, const GemmStep& nex
       load_dot_vectors(format, all.with_rows(token, count), tiles_.a + token * words);
     }
   }
+  if (tokens <= 4 && prefers_streams() && step.columns.size() + kDotRows <= kTaskTokens)
+    return multiply_in_streams(step, next);
   stream_weights<kMaxDotVectors>(step, next, in_place_work(tokens),
                                  [&](const Source& weights, Range some, Prefetcher& ahead) {
                                    multiply(Dots{.format = format,
@@ -447,6 +449,34 @@ void StepMultiplier::multiply_in_place(const GemmStep& step, const GemmStep& nex
                                                  .c = tiles_.b},
                                             ahead);
                                  });
+}
+
+/// The rows of a register tile are far apart, so that each goes on where the last tile's ended.
+void StepMultiplier::multiply_in_streams(const GemmStep& step, const GemmStep& next) const {
+  const Block block = b_block(step, step.columns);
+  const Index tiles = ceil_div(block.count, kDotRows);
+  const auto row_at = [&](Index place) { return place % kDotRows * tiles + place / kDotRows; };
+  for (Index place = 0; place < tiles * kDotRows; ++place)
+    tiles_.rows[place] = block.origin + std::min(row_at(place), block.count - 1) * block.stride;
+  const Source weights{block.dtype, tiles_.rows, tiles * kDotRows, 0, block.width};
+  const Index tokens = step.tokens.size();
+  Prefetcher nothing;
+  multiply(Dots{step.path->format, {&weights, 1}, tiles_.a, tokens, tiles_.b, true}, nothing);
+
+  if (next.path != nullptr && next.path->kernel == GemmKernel::kDots) {
+    const Block soon = b_block(next, next.columns);
+    for (Index row = 0; row < soon.count; row += ceil_div(soon.count, kDotRows))
+      prefetch_row(soon.origin + row * soon.stride, 4 * kCacheLine);
+  }
+  const Index pitch = sums_pitch(block.count);
+  for (Index place = 0; place < weights.count; ++place) {
+    const Index row = row_at(place);
+    for (Index t = 0; t < tokens && row < block.count; ++t) {
+      const Vec sum = splat(tiles_.b[place * dot_work(tokens) + t]);
+      float& total = tiles_.sums[t * pitch + row];
+      total = (step.accumulate ? add_sums(step.path->format, splat(total), sum) : sum)[0];
+    }
+  }
 }
 
 void StepMultiplier::multiply_scaled_in_place(const GemmStep& step, const GemmStep& next) {

@@ -26,6 +26,7 @@ class StepMultiplier {
   /// The activations in the tiles start `skipped` values before the step.
   void multiply_columns(const GemmStep& step, Index skipped, Prefetcher& ahead) const;
   void multiply_in_place(const GemmStep& step, const GemmStep& next);
+  void multiply_in_streams(const GemmStep& step, const GemmStep& next) const;
   void multiply_scaled_in_place(const GemmStep& step, const GemmStep& next);
 
   template <Index kTogether, typename Multiply>

@@ -204,7 +204,11 @@ def _run(first: Any, step: DecoderStep, arguments: Members) -> dict[Any, _Result
     calls, written, commits, places = [], [], [], None
     for layer in layers:
         call, attention = _read(layer, hidden.dtype), layer._modules["self_attn"]
-        if call is None or attention.config is not config or is_faster_in_pytorch(hidden, call["q"]):
+        if (
+            call is None
+            or attention.config is not config
+            or is_faster_in_pytorch(hidden, call["q"])
+        ):
             break
         opened = _open(attention, step, hidden, arguments)
         if opened is None or (places is not None and opened[1] is not places):

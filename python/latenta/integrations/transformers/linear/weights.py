@@ -102,7 +102,8 @@ def projection_of(
         return None
     if quant is None:
         return Projection(weight, bias)
-    copies, state = QUANTISED.setdefault(module, {}), fingerprint(weight)
+    # A step asks this of every matrix, and each value of a sample is a read from memory.
+    copies, state = QUANTISED.setdefault(module, {}), fingerprint(weight, places=3)
     if (known := copies.get(names[0])) is None or known[0] != state:
         copies.pop(names[0], None)  # The old copy is freed before the new one is made.
         with torch.inference_mode(False), torch.no_grad():
