@@ -143,6 +143,7 @@ function(latenta_add_isa name supported)
     cpu/attention/key_sources.cpp
     cpu/attention/online_softmax.cpp
     cpu/attention/scorers.cpp
+    cpu/attention/streams.cpp
     cpu/attention/tile_reader.cpp
     cpu/load/part_rows.cpp
     cpu/load/quantise.cpp

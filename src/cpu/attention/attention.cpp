@@ -105,6 +105,7 @@ BlockShape block_shape_of(const Attention& attention, const AttentionShape& shap
           .query_dtype = attention.q[1].dtype,
           .key_storage = attention.keys,
           .value_storage = value_storage(attention),
+          .separate_values = attention.values.has_value(),
           .score_format = score_format(attention),
           .value_format = value_format(attention),
           .probability_terms = probability_terms(attention),
@@ -121,14 +122,13 @@ BlockShape block_shape_of(const Attention& attention, const AttentionShape& shap
 struct ThreadShape {
   BlockShape block;
   Index merge_depth;
-  bool separate_values;
 };
 
 struct ThreadScratch {
   ThreadScratch(Arena& arena, const ThreadShape& shape)
       : block(arena, shape.block),
         states(arena, shape.merge_depth, {shape.block.rows, shape.block.value_width}),
-        reader(arena, shape.block, shape.separate_values) {}
+        reader(arena, shape.block) {}
 
   AttentionBlock block;
   Repeated<State, StateShape> states;
@@ -143,7 +143,7 @@ struct Scratch {
         bounds(shape, batch, threads),
         partials(arena, bounds.partials, {block.rows, block.value_width}),
         of_thread(arena, bounds.workers,
-                  {block, bounds.merge_depth, attention.values.has_value()}) {}
+                  {block, bounds.merge_depth}) {}
 
   AttentionShape shape;
   BlockShape block;
@@ -330,6 +330,10 @@ class Worker {
 
   void attend_tile(const AttentionTask& task, Range tile, const State& state) {
     AttentionBlock& block = scratch_.block;
+    if (block.is_streamed()) {
+      return block.attend_streams(*rows_, tile, {next_rows_->keys.row.data(), next_keys_}, state,
+                                  !std::exchange(started_[0], true));
+    }
     const Index heads = call_.scratch.shape.task_heads;
     const bool has_bias = call_.scratch.block.bias_dtype.has_value();
     if (has_bias) call_.source.find_columns(task.sequence, tile, columns_);
@@ -369,11 +373,11 @@ class Worker {
 
   void locate_next_tile(const AttentionTask& task, Index key) {
     prefetch_.clear();
-    const Index count = std::min(call_.scratch.shape.tile, task.keys.end - key);
+    const Index count = next_keys_ = std::min(call_.scratch.shape.tile, task.keys.end - key);
     if (count == 0) return;
     const Index first = call_.plan.sequence(task.sequence).keys.begin + key;
     call_.source.locate(task.sequence, task.kv_head, {first, first + count}, *next_rows_);
-    scratch_.reader.prefetch(*next_rows_, count, prefetch_);
+    if (!scratch_.block.is_streamed()) scratch_.reader.prefetch(*next_rows_, count, prefetch_);
   }
 
   [[maybe_unused]] MatrixUnit unit_;
@@ -389,6 +393,7 @@ class Worker {
   std::array<KeyRows, 2> both_rows_;
   KeyRows* rows_ = both_rows_.data();
   KeyRows* next_rows_ = rows_ + 1;
+  Index next_keys_ = 0;  ///< In `next_rows_`
   PrefetchList prefetch_;
 };
 

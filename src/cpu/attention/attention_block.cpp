@@ -15,6 +15,11 @@ Index query_steps_of(const BlockShape& shape) {
   return shape.coded_queries ? shape.rows : 0;
 }
 
+Index sums_of(const BlockShape& shape) {
+  if (reads_in_streams(shape, 1)) return shape.heads * kMostStreamedRows * shape.value_width;
+  return shape.integer_scores || shape.integer_values ? std::max(kRowGroup, kPanel) * kPanel : 0;
+}
+
 PlainBuffer buffer_for(Arena& arena, const BlockShape& shape) {
   if (shape.key_storage.gap == 0 && shape.value_storage.gap == 0) return {arena, 0, 0};
   return {arena, shape.keys, 4 * std::max(kRowGroup * kDepth, shape.keys * kPanel)};
@@ -78,11 +83,10 @@ Block::Block(Arena& arena, const BlockShape& of)
       query_words(round_up(words_for(shape.score_format, shape.key_widths[0]), kLanes) +
                   round_up(words_for(shape.score_format, shape.key_widths[1]), kLanes)),
       queries(arena.take<float>(shape.rows * query_words)),
-      scores(arena.take<float>(shape.rows / shape.heads * shape.keys)),
+      scores(arena.take<float>(shape.rows * shape.keys)),
       operand(arena.take<float>(std::max(kRowGroup * kRowPitch, kKeyTile / 2 * kPanel))),
       terms(arena.take<float>(keeps_probabilities(shape) ? 0 : shape.rows * kRowPitch)),
-      sums(arena.take<float>(
-          shape.integer_scores || shape.integer_values ? std::max(kRowGroup, kPanel) * kPanel : 0)),
+      sums(arena.take<float>(sums_of(shape))),
       query_steps(arena.take<float>(query_steps_of(shape))),
       rescale(arena.take<float>(shape.rows)),
       all_bands(arena.take<Band>(std::max(ceil_div(shape.rows, kBandRows), shape.heads))),
@@ -125,6 +129,18 @@ void AttentionBlock::attend(const Tile& tile, const State& state, bool first, Pr
   accumulator_.accumulate(block_, tile.values, state, first, ahead);
 }
 
+void AttentionBlock::attend_streams(const KeyRows& rows, Range tile, StreamedRows next,
+                                    const State& state, bool first) {
+  const StreamedRows values{rows.values.row.data(), tile.size()};
+  score_streams(block_, {rows.keys.row.data(), tile.size()}, values);
+  for (Index head = 0; head < block_.shape.heads; ++head) {
+    select_head(head);
+    block_.bands[0].keys = tile.size();  // A task's keys end where the last row's do.
+    update_softmax(tile.begin, state);
+  }
+  accumulate_streams(block_, values, next, state, first);
+}
+
 void AttentionBlock::update_softmax(Index first_key, const State& state) const {
   for (const Band& band : block_.bands) {
     if (band.keys == 0) continue;
@@ -150,10 +166,16 @@ void AttentionBlock::load_queries(const QueryRows& queries, Index rows, Index wh
 
   const BlockShape& shape = block_.shape;
   const bool few_rows = has_few_rows(shape, whole_rows);
+  is_streamed_ = reads_in_streams(shape, whole_rows);
   block_.rows = &queries;
   for (Index head = 0; head < shape.heads; ++head) {
-    cut_into_bands(head, rows, few_rows && keeps_probabilities(shape));
-    start_passes(few_rows, power);
+    cut_into_bands(head, rows, is_streamed_ || (few_rows && whole_rows <= kMaxDotVectors && keeps_probabilities(shape)));
+    if (is_streamed_) {
+      block_.bands[0].scores += head * kHeadRows * shape.keys;
+      load_streamed_queries(block_, block_.bands[0], power);
+    } else {
+      start_passes(few_rows, power);
+    }
   }
   estimate_work(few_rows);
 }
@@ -211,7 +233,7 @@ void AttentionBlock::estimate_work(bool few_rows) {
   for (Index i = 0; const Band& band : block_.bands)
     band_work_[i++] = band.pitch * key_words + band.rows * value_words;
   const Band& first = block_.bands[0];
-  if (few_rows) band_work_[0] = dot_work(first.rows) * key_words + first.rows * value_words;
+  if (few_rows) band_work_[0] = round_up(first.rows, first.rows > kMaxDotVectors ? 4 : dot_work(first.rows)) * key_words + first.rows * value_words;
 }
 
 Index AttentionBlock::work_for(Index keys) const {

@@ -3,6 +3,7 @@
 
 #include "cpu/attention/accumulators.hpp"
 #include "cpu/attention/scorers.hpp"
+#include "cpu/attention/streams.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
 
@@ -36,6 +37,13 @@ class AttentionBlock {
   /// replaces its output instead of adding to it.
   void attend(const Tile& tile, const State& state, bool first, Prefetcher& ahead);
 
+  /// Says whether the block takes its tiles through `attend_streams`, and not the calls above.
+  [[nodiscard]] bool is_streamed() const { return is_streamed_; }
+
+  /// Adds a tile to the state, for all key heads. `next` has the keys that follow.
+  void attend_streams(const KeyRows& rows, Range tile, StreamedRows next, const State& state,
+                      bool first);
+
  private:
   /// A scorer, and the span that it takes.
   struct Pass {
@@ -60,6 +68,7 @@ class AttentionBlock {
   std::array<Pass, kSpans> passes_{};
   int pass_count_ = 0;
   float scale_ = 1;
+  bool is_streamed_ = false;
 
   // These pace the prefetcher.
   Index load_work_ = 0;                                       ///< For kKeyTile keys

@@ -25,6 +25,7 @@ struct BlockShape {
   DType query_dtype;
   Storage key_storage;
   Storage value_storage;
+  bool separate_values;  ///< Otherwise they are the keys' first channels.
   Format score_format;
   Format value_format;
   int probability_terms;
@@ -79,7 +80,7 @@ struct Block {
   float* scores;
   float* operand;      ///< The keys or values that are being multiplied
   float* terms;        ///< The probabilities, where the micro-kernel needs them in another form
-  float* sums;         ///< Of one integer product
+  float* sums;         ///< Of one integer product, or of a tile's streams
   float* query_steps;  ///< [run][row]: the value that a query's code 1 stands for
   float* rescale;      ///< [row]: the factor by which the softmax has shrunk the earlier output
   Band* all_bands;

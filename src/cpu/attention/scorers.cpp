@@ -22,6 +22,10 @@ Source queries_of(const Block& block, const Band& band, int span) {
           block.shape.key_widths[span]};
 }
 
+/// A block may have this many rows beyond kMaxDotVectors, which then get a pass of their own. The
+/// matrix micro-kernel would pad them to a whole vector.
+constexpr Index kFurtherRows = kLanes == 16 ? 8 : 0;
+
 /// Reads each key once, where it is stored, and multiplies it with all of a few queries.
 class FewRowsScorer final : public Scorer {
  public:
@@ -29,29 +33,37 @@ class FewRowsScorer final : public Scorer {
                                    float power) const override {
     const Format format = block.shape.score_format;
     const Band& band = block.bands[0];
-    Index taken = 0;
-    for (int span = 0; span < kSpans; ++span) {
-      load_dot_vectors(format, queries_of(block, band, span), band.queries + taken);
-      taken += dot_vector_words(format, band.rows, block.shape.key_widths[span]);
+    for (Index first = 0; first < band.rows; first += kMaxDotVectors) {
+      const Index count = std::min(kMaxDotVectors, band.rows - first);
+      float* const vectors = band.queries + first * block.query_words;
+      Index taken = 0;
+      for (int span = 0; span < kSpans; ++span) {
+        load_dot_vectors(format, queries_of(block, band, span).with_rows(first, count),
+                         vectors + taken);
+        taken += dot_vector_words(format, count, block.shape.key_widths[span]);
+      }
+      scale_words(format, vectors, taken, power);
     }
-    scale_words(format, band.queries, taken, power);
     return block.query_words;
   }
 
   void score(const Block& block, QuerySpan /*span*/, const Spans& keys,
              Prefetcher& ahead) const override {
     const Band& band = block.bands[0];
-    multiply(Dots{.format = block.shape.score_format,
-                  .parts = keys,
-                  .vectors = band.queries,
-                  .count = band.rows,
-                  .c = band.scores},
-             ahead);
-    // Some accumulators need a whole vector of rows for each key.
-    const Index pitch = dot_work(band.rows);
-    if (pitch == band.pitch) return;
-    for (Index key = keys[0].count - 1; key > 0; --key)
-      store(band.scores + key * band.pitch, load(band.scores + key * pitch));
+    for (Index first = 0; first < band.rows; first += kMaxDotVectors) {
+      const Index count = std::min(kMaxDotVectors, band.rows - first);
+      // Further rows, and some accumulators, need a whole vector of rows for each key.
+      const Index pitch = dot_work(count);
+      float* const scores = pitch == band.pitch ? band.scores : block.operand;
+      multiply(Dots{.format = block.shape.score_format,
+                    .parts = keys,
+                    .vectors = band.queries + first * block.query_words,
+                    .count = count,
+                    .c = scores},
+               ahead);
+      for (Index key = 0; pitch != band.pitch && key < keys[0].count; ++key)
+        store(band.scores + key * band.pitch + first, load(scores + key * pitch));
+    }
   }
 };
 
@@ -199,8 +211,11 @@ bool has_few_rows(const BlockShape& shape, Index rows) {
   const Storage& keys = shape.key_storage;
   // Integers take a whole vector of rows in less time than floats take half of one.
   if (shape.block_scores && rows > kLanes / 4) return false;
+  // With pairs, the matrix micro-kernel reads the keys in place too.
+  const bool takes_more = shape.score_format == Format::kFloat && keys.gap == 0 && !keys.blocks;
+  const Index most = kMaxDotVectors + (takes_more ? kFurtherRows : 0);
   const bool one_dtype = shape.key_widths[1] == 0 || keys.rope_dtype == keys.dtype;
-  return rows <= (on_matrix_unit(shape.score_format) ? 4 : kMaxDotVectors) && !keys.has_codes() &&
+  return rows <= (on_matrix_unit(shape.score_format) ? 4 : most) && !keys.has_codes() &&
          one_dtype && !shape.coded_queries &&
          (keys.gap == 0 || reads_strips(shape.score_format, keys.dtype, rows));
 }

@@ -93,15 +93,15 @@ void PartRows::load(const StoredRows& rows, Index count, Source& main, Source& r
   rope = source_of(1);
 }
 
-TileReader::TileReader(Arena& arena, const BlockShape& shape, bool separate_values)
+TileReader::TileReader(Arena& arena, const BlockShape& shape)
     : keys_(rows_for(arena, {shape.key_storage, shape.key_widths, shape.keys, shape.heads})),
-      values_(separate_values
+      values_(shape.separate_values
                   ? rows_for(arena,
                              {shape.value_storage, {shape.value_width, 0}, shape.keys, shape.heads})
                   : SharedRows{}),
       value_width_(shape.value_width),
       key_bytes_(row_bytes_of(shape.key_storage, shape.key_storage.dtype, shape.key_widths[0])),
-      value_bytes_(separate_values
+      value_bytes_(shape.separate_values
                        ? row_bytes_of(shape.value_storage, shape.value_storage.dtype, value_width_)
                        : 0) {}
 

@@ -55,7 +55,7 @@ struct SharedRows {
 
 class TileReader {
  public:
-  TileReader(Arena& arena, const BlockShape& shape, bool separate_values);
+  TileReader(Arena& arena, const BlockShape& shape);
 
   void prefetch(const KeyRows& rows, Index count, PrefetchList& list) const;
 

@@ -55,10 +55,8 @@ template <Format kFormat, std::size_t kVectors>
   // Wider tiles would wait for their loads on processors that multiply twice in a cycle.
   if constexpr (kVectors == 2 && kFormat == Format::kFloat)
     return add_products(*static_cast<const Word*>(a), b, sums);
-#ifdef LATENTA_BFLOAT16_DOT
   if constexpr (kVectors <= 2 && kFormat == Format::kBFloat16Pair)
     return add_dots(*static_cast<const Word*>(a), b, sums);
-#endif
 #endif
   const Vec word = splat(load<float>(a));
 #pragma GCC unroll 8

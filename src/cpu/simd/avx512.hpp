@@ -157,7 +157,9 @@ inline std::array<Vec, 2> zip_bytes(Vec low, Vec high) {
 }
 #endif
 
-#ifndef LATENTA_X86_MODEL
+// Of the sets here, AMD's processors take this one. Intel's would wait for the loads, as they
+// multiply two vectors in a cycle and load only two.
+#if defined(LATENTA_BFLOAT16_DOT) && !defined(LATENTA_AMX) && !defined(LATENTA_X86_MODEL)
 #define LATENTA_OPERANDS_FROM_MEMORY
 
 /// Four bytes of any type and alignment.
@@ -177,7 +179,6 @@ inline void add_products(const Word& a, const std::array<Vec, 2>& b, std::array<
   sums[1] = second;
 }
 
-#ifdef LATENTA_BFLOAT16_DOT
 inline void add_dots(const Word& a, const std::array<Vec, 1>& b, std::array<Vec, 1>& sums) {
   Vec sum = sums[0];
   asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(b[0]), "m"(a));
@@ -193,7 +194,6 @@ inline void add_dots(const Word& a, const std::array<Vec, 2>& b, std::array<Vec,
   sums[0] = first;
   sums[1] = second;
 }
-#endif
 #endif
 
 /// Returns a bit for each lane in which a comparison held.
@@ -225,9 +225,14 @@ V load_repeated(const void* source) {
   }
 }
 
+/// A broadcast from memory is free, so this costs one shuffle, and not a widening and a shift.
 template <int kGroups>
 Vec repeat_bfloat16(const void* source) {
-  return from_bfloat16(load_repeated<Shorts, kGroups>(source));
+  constexpr Bits kLane{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const Bits places = kLane % (kLanes / kGroups) * 0x02020000 + 0x01008080;
+  const __m512i stored = kGroups == 4 ? _mm512_broadcastq_epi64(_mm_loadu_si64(source))
+                                      : std::bit_cast<__m512i>(load_repeated<Vec, 4>(source));
+  return std::bit_cast<Vec>(_mm512_shuffle_epi8(stored, std::bit_cast<__m512i>(places)));
 }
 
 /// Lane 4g + i is the sum of the lanes in group g of four[i]; lanes after those are zero.

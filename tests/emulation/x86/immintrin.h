@@ -106,6 +106,8 @@ MODELLED __m256i _mm512_extracti64x4_epi64(__m512i a, int half) { BY_LANE(__m256
 inline __m256i _mm512_castsi512_si256(__m512i a) { return _mm512_extracti64x4_epi64(a, 0); }
 MODELLED __m256i _mm256_broadcastq_epi64(__m128i a) { BY_LANE(__m256i, std::int64_t, a[0]); }
 MODELLED __m256i _mm256_broadcastsi128_si256(__m128i a) { BY_LANE(__m256i, std::int64_t, a[i % 2]); }
+MODELLED __m512i _mm512_broadcastq_epi64(__m128i a) { BY_LANE(__m512i, std::int64_t, a[0]); }
+MODELLED __m512i _mm512_shuffle_epi8(__m512i a, __m512i b) { BY_LANE(__m512i, std::uint8_t, AS(std::uint8_t, b)[i] > 127 ? 0 : AS(std::uint8_t, a)[i / 16 * 16 + AS(std::uint8_t, b)[i] % 16]); }
 MODELLED __m512i _mm512_broadcast_i64x4(__m256i a) { BY_LANE(__m512i, std::int64_t, a[i % 4]); }
 MODELLED __m512 _mm512_broadcast_f32x4(__m128 a) { BY_LANE(__m512, float, a[i % 4]); }
 MODELLED __m512 _mm512_unpacklo_ps(__m512 a, __m512 b) { BY_LANE(__m512, float, (i % 2 == 0 ? a : b)[i / 4 * 4 + i % 4 / 2]); }

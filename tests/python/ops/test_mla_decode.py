@@ -67,7 +67,7 @@ def test_any_shape_and_strides(
     assert_surroundings_intact(out)
 
 
-@pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.parametrize("heads", [16, 20, 23, 128])
 @pytest.mark.parametrize("scale", [0.01, 0.07, 0.3])
 def test_deepseek_shapes(dtype, heads, scale):
     random = Random(dtype)
@@ -155,7 +155,7 @@ def test_scratch_memory_follows_the_work_and_not_the_threads(set_threads, sequen
 
 @pytest.mark.parametrize("quant", [None, "fp8"])
 @pytest.mark.parametrize("rounded", [False, True])
-@pytest.mark.parametrize(("heads", "queries"), [(128, 1), (40, 2)])
+@pytest.mark.parametrize(("heads", "queries"), [(128, 1), (40, 2), (20, 1), (12, 2)])
 def test_threads_that_share_the_heads_change_no_bit(set_threads, quant, rounded, heads, queries):
     random, states = Random(), []
     cache, table = random.paged([700], 16, 128, 16, quant)

@@ -63,6 +63,15 @@ def test_any_shape(
     check(*inputs, table.to(index_dtype), lengths.to(index_dtype), **options)
 
 
+@pytest.mark.parametrize("group", range(1, 9))
+def test_a_few_rows_over_every_length_of_a_tile(dtype, group):
+    """These are read as eight streams, of which some may be shorter or empty."""
+    random, lengths = Random(dtype, group), [*range(1, 18), 57, 63, 64, 65, 200]
+    k, v, *pages = caches_of(random, lengths, 7, 2, 64, 96)
+    for caches in ((k, v), (k.contiguous(), v.contiguous())):
+        check(random.normal(len(lengths), 2 * group, 64), *caches, *pages, scale=0.5, window=150)
+
+
 def test_qwens_heads_over_a_context_that_is_split(kernels):
     random = Random()
     inputs = random.normal(2, 14, 128), *caches_of(random, [1100, 3], 128, 2, 128, 128)
