@@ -26,7 +26,7 @@ LIBRARY := CMakeLists.txt pyproject.toml $(shell find bindings cmake include src
 CPP := $(shell find bindings cmake examples include integrations src tests -name '*.[ch]pp' -o -name '*.cu*' -o -name '*.[ch]')
 
 .PHONY: manual demo serve test test-builds wheel sdist bench doctor gpu lint format install vllm-classes oldest-transformers ascend-compiler test-vllm bench-vllm bench-peers
-.PHONY: llama llama-source llama-plugin llama-tools test-llama bench-llama
+.PHONY: llama llama-source llama-plugin llama-tools test-llama bench-llama bench-manual
 
 serve bench: install
 demo: $(if $(wildcard $(BUILT)),$(BUILT),$(BUILT_FOR_HERE))
@@ -96,6 +96,10 @@ test-llama: llama build/llama-old/stamp .venv/requirements.stamp
 
 bench-llama: llama .venv/requirements.stamp
 	"$(BIN)/python" tools/bench_llama.py $(ARGS)
+
+# Measures all that the manual's figures come from, and writes them into it.
+bench-manual: install llama build/peers/stamp $(ENGINE)/latenta.stamp
+	PYTHONPATH=build/peers "$(BIN)/python" tools/bench_manual.py $(ARGS)
 
 lint: install llama-source
 	"$(BIN)/ruff" format --check

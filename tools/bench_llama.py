@@ -1,6 +1,6 @@
 """Times whole models in llama.cpp's own programs, with and without the plug-in.
 
-Each case is merged into a JSON file, from which the manual's table and plot are then written.
+Each case is merged into a JSON file. tools/bench_manual.py writes the manual from such a file.
 """
 
 import argparse
@@ -152,7 +152,6 @@ def main() -> None:
     add("--depth", type=int, help="replaces each depth but 0, for a quick trial")
     add("--models", type=Path, default=ROOT / "build/llama/models", help="where they are kept")
     add("--json", type=Path, default=ROOT / "build/llama/bench.json")
-    add("--manual", action="store_true", help="also writes the table and the plot into docs/")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -170,8 +169,6 @@ def main() -> None:
     if not ordered:
         parser.error(f"{arguments.json} holds no results")
     print(report.table(ordered))
-    if arguments.manual:
-        report.write_manual(ordered, ROOT / "docs/llama-cpp.md")
 
 
 if __name__ == "__main__":

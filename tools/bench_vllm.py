@@ -1,10 +1,12 @@
 """Times latenta beside vLLM's own CPU back end for MLA: its decode kernel, then the engine."""
 
+import argparse
 import os
 import time
 from functools import partial
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -97,15 +99,20 @@ def engines(folder: str) -> list[Result]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, help="write all figures to this file")
+    path = parser.parse_args().json
     os.environ.update(VLLM_LOGGING_LEVEL="ERROR", VLLM_CPU_OMP_THREADS_BIND="nobind")
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     console = open_console()
-    introduce_machine(console, "cpu")
+    machine = introduce_machine(console, "cpu")
     results = [kernel(*shape) for shape in ((1, 16, 4096), (8, 16, 4096), (1, 128, 4096))]
     with TemporaryDirectory() as folder:
         v2_lite_model(2, torch.bfloat16).save_pretrained(folder)
         results += engines(folder)
     console.print(report.table(results))
+    if path is not None:
+        report.write_json(path, machine, results)
 
 
 if __name__ == "__main__":

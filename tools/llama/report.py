@@ -10,25 +10,6 @@ Result = dict[str, Any]
 
 MODELS = {"v2-lite": "V2-Lite", "glm-5": "GLM-5's attention", "smollm2": "SmolLM2-135M"}
 PHASES = {"decode": "Decode", "prefill": "Prefill of 512"}
-MARKS = "<!-- tools/bench_llama.py writes from here -->", "<!-- to here -->"
-SECTION = """
-## Speed
-
-These are tokens a second of whole models, on {machines}.
-Each cell gives the median for llama.cpp alone, with the faster of `-fa on` and `-fa off`, and then
-for the plug-in, with the default flags. The depth is the number of tokens already in the cache.
-Two cores have more memory bandwidth each than a desktop's sixteen, so they overstate attention's
-share of a step, and with it these ratios.
-
-{plot}{table}
-
-V2-Lite is two layers of DeepSeek-V2-Lite's shape, with 64 experts and random Q4_0 weights. GLM-5's
-attention is two layers with its attention and indexer, and small MLPs. Both have a vocabulary of
-8,192. In a prefill, llama.cpp runs the last layer's MLP for one token only, which favours attention
-in a model of two layers. SmolLM2 is the real model in Q8_0. The chats run in `llama-server`, and
-all else in `llama-bench`. The peak of memory is compared with that of `-fa on`.
-`make bench-llama` measures all of this on your machine.
-"""
 
 
 def processor() -> str:
@@ -84,19 +65,3 @@ def plot(results: list[Result], path: Path) -> None:
         axes.legend(frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "latenta"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
-
-
-def write_manual(results: list[Result], page: Path) -> None:
-    """Replaces the page's section on speed, and writes the plot beside the page."""
-    before, rest = page.read_text().split(MARKS[0])
-    after = rest.split(MARKS[1])[1]
-    curve = [
-        x for x in results if (x["model"], x["cache"], x["server"]) == ("v2-lite", "f16", False)
-    ]
-    picture = ""
-    if len(curve) > 1:
-        plot(curve, page.with_suffix(".svg"))
-        picture = f"![V2-Lite's tokens a second against depth]({page.stem}.svg)\n\n"
-    machines = "; and ".join(sorted({result["machine"] for result in results}))
-    section = SECTION.format(machines=machines, plot=picture, table=table(results))
-    page.write_text(f"{before}{MARKS[0]}\n{section}\n{MARKS[1]}{after}")

@@ -22,7 +22,7 @@ _PROBED = (
 )
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 1e-3:
         return f"{seconds * 1e6:.0f} us"
     return f"{seconds * 1e3:.{2 if seconds < 0.01 else 1 if seconds < 0.1 else 0}f} ms"
@@ -40,7 +40,7 @@ def table(results: Sequence[Result]) -> Table:
         peer = result.best_peer
         grid.add_row(
             result.name,
-            _duration(result.time.median),
+            duration(result.time.median),
             f"{result.time.spread:.0%}",
             f"{result.share:.0%} {str(result.bound)[0]}" if result.share else "",
             f"{peer[1]:.2f}x" if peer else "",
