@@ -13,11 +13,16 @@ from latenta.backends.native import Native
 
 NATIVE, TRITON, PYTORCH, COMPOSED = Native(), Triton(), PyTorch(), Composed()
 
+# This one only saves Python's time. Elsewhere, a model calls the operators that it is made of.
+CPU_ONLY = {"plain_layers"}
+
 forced = os.environ.get("LATENTA_BACKEND", "")
 
 
 def choose(op: str, kind: str) -> Backend:
     """For tensors on a device of this kind. The native library refuses a value that is unknown."""
+    if op in CPU_ONLY:
+        return NATIVE
     if COMPOSED.takes_operator(op):
         is_native = all(choose(x, kind) is NATIVE for x in ("mla_decode", "varlen_attention"))
         return NATIVE if is_native else COMPOSED

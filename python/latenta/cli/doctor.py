@@ -152,8 +152,8 @@ def _describe_triton(console: Console, native_devices: list[str]) -> list[str]:
 
 def _describe_choice(console: Console, device: str, kind: str) -> None:
     by_backend: dict[str, list[str]] = {}
-    for op in NATIVE:
+    for op in NATIVE.keys() - choice.CPU_ONLY:
         by_backend.setdefault(choice.choose(op, kind).name, []).append(op)
-    for name, operators in by_backend.items():
+    for name, operators in sorted(by_backend.items()):
         which = "all operators" if len(by_backend) == 1 else ", ".join(sorted(operators))
         console.print(f"On {device}, {name}: {which}")

@@ -62,13 +62,18 @@ class Attend:
             chunks.append((context, length))
         if (window := self.weights.window) is not None:  # Its few keys are one chunk.
             chunks = [(max(context - window + causal, 0), length)]
-        total = heads.no_keys(rows)
-        for start, end in chunks:
+
+        def keys(start: int, end: int) -> tuple[CacheRows, Tensor, Tensor]:
             offsets = route.cu_seqlens_q.new_tensor([0, end - start])
             places = torch.arange(start, end, device=offsets.device)
             slots = slots_of(places, route.block_table, self.batch.page_size, cu_seqlens=offsets)
-            keys = self._read(slots), route.cu_seqlens_q, offsets
-            heads.add_expanded(total, rows, *keys, causal=causal and end == length)
+            return self._read(slots), route.cu_seqlens_q, offsets
+
+        *earlier, last = chunks
+        first = keys(*chunks[0])
+        total = heads.expanded(rows, *first, causal=causal and not earlier, out_dtype=torch.float32)
+        for chunk in chunks[1:]:
+            heads.add_expanded(total, rows, *keys(*chunk), causal=causal and chunk == last)
         heads.finish(rows, total)
 
     def _sparse(self, route: Route) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from latenta._core.arguments import VALUE_DTYPES, allow, require, require_count
+from latenta._core.arguments import VALUE_DTYPES, require_count
 from latenta._core.errors import UnsupportedError
 from latenta.models.checkpoint_forms import refuse_foreign_forms
 from latenta.models.checkpoints import weights_of_tensors
@@ -27,8 +27,6 @@ def weights_of_files(
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"{op}: checkpoint must be a str or a Path, got {type(name).__name__}")
     require_count(op, 0, layer=layer)
-    require(op, str, subfolder=subfolder)
-    allow(op, str, revision=revision, variant=variant)
     checkpoint = Checkpoint(op, name, revision=revision, subfolder=subfolder, variant=variant)
     family_named(op, checkpoint.config.get_text_config().model_type)
     model = checkpoint.empty_model()

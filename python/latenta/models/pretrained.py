@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latenta._core.arguments import allow, require
 from latenta._core.errors import UnsupportedError
 from latenta.models.releases import OLDEST, require_release
 
@@ -86,6 +87,8 @@ class Checkpoint:
         subfolder: str = "",
         variant: str | None = None,
     ) -> None:
+        require(op, str, subfolder=subfolder)
+        allow(op, str, revision=revision, variant=variant)
         require_release(op, OLDEST)
         self.op, self.name, self._variant = op, os.path.expanduser(name), variant
         self._where: Any = {"revision": revision, "subfolder": subfolder}

@@ -36,6 +36,15 @@ def tensors():
 
 
 add("enable", lambda: Case(latenta.enable, {"model": model()}, latenta.disable))
+add(
+    "from_pretrained",
+    lambda: Case(
+        latenta.from_pretrained,
+        {"name": Path(folder().name), "dtype": torch.float32},
+        latenta.disable,
+        free=("subfolder", "variant"),
+    ),
+)
 add("disable", lambda: Case(latenta.disable, {"model": model()}))
 add(
     "rope_table_for",

@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import latenta
+import latenta.ops.mlp
 from calls import valid_call
 from latenta.backends import choice
 from latenta.backends.interface import kind_of
@@ -105,7 +106,8 @@ def test_which_operators_go_where(forced, kind, expected):
 
 def test_any_other_device_gets_every_operator_with_one_warning():
     with pytest.warns(UserWarning, match="no kernels for xpu") as seen:
-        assert {choice.choose(op, "xpu").name for op in NATIVE} == {"PyTorch", "composed"}
+        chosen = {choice.choose(op, "xpu").name for op in NATIVE.keys() - choice.CPU_ONLY}
+    assert chosen == {"PyTorch", "composed"}
     assert len(seen) == 1
 
 

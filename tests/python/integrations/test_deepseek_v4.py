@@ -178,7 +178,7 @@ def test_what_it_cannot_do_is_refused_by_name():
 
 
 def test_the_name_at_load_time_gives_what_enable_gives(tmp_path, kernels):
-    stock, ours = pair()
+    stock, ours = pair(linear=False)
     stock.save_pretrained(tmp_path)
     named = type(stock).from_pretrained(tmp_path, attn_implementation="latenta")
     assert torch.equal(named(TOKENS, MASKS["left"]).logits, ours(TOKENS, MASKS["left"]).logits)

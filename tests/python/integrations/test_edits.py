@@ -198,7 +198,8 @@ def test_round_probabilities_is_read_from_the_configuration_at_each_call():
     model = build("youtu", torch.bfloat16, attn_implementation="latenta")
     rounded = model(IDS).logits
     model.config.round_probabilities = False
-    strict = latenta.enable(build("youtu", torch.bfloat16), round_probabilities=False)(IDS).logits
+    options = {"round_probabilities": False, "linear": False}
+    strict = latenta.enable(build("youtu", torch.bfloat16), **options)(IDS).logits
     assert torch.equal(model(IDS).logits, strict)
     if latenta.active_isa() in ("amx", "avx512_bf16", "neon_bf16"):  # The others never round.
         assert not torch.equal(rounded, strict)

@@ -121,7 +121,7 @@ def test_an_amd_gpu_is_taken(monkeypatch):
 
 
 def test_another_architecture_is_refused():
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **COMMON | V3))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt_neox", **COMMON | V3))
     pattern = "has no MLA attention"
     before = patches(model)
     with pytest.raises(UnsupportedError, match=pattern):

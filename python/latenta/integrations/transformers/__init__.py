@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from latenta._core.arguments import require
+from latenta._core.arguments import VALUE_DTYPES, require
 from latenta._core.errors import UnsupportedError
 from latenta.backends.choice import NATIVE, choose
 from latenta.backends.interface import kind_of
@@ -171,6 +171,12 @@ def from_pretrained(
     while it is enabled with `linear=True`. The keywords are those of transformers.
     """
     op = "from_pretrained"
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"{op}: name must be a str or a Path, got {type(name).__name__}")
+    if dtype != "auto" and dtype not in VALUE_DTYPES:
+        raise ValueError(
+            f'{op}: dtype must be "auto", torch.bfloat16, float16 or float32, got {dtype!r}'
+        )
     checkpoint = Checkpoint(op, name, revision=revision, subfolder=subfolder, variant=variant)
     return enable(load(checkpoint, dtype, keeps_fp8=True))
 
