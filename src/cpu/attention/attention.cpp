@@ -142,8 +142,7 @@ struct Scratch {
         block(block_shape_of(attention, shape)),
         bounds(shape, batch, threads),
         partials(arena, bounds.partials, {block.rows, block.value_width}),
-        of_thread(arena, bounds.workers,
-                  {block, bounds.merge_depth}) {}
+        of_thread(arena, bounds.workers, {block, bounds.merge_depth}) {}
 
   AttentionShape shape;
   BlockShape block;

@@ -169,7 +169,9 @@ void AttentionBlock::load_queries(const QueryRows& queries, Index rows, Index wh
   is_streamed_ = reads_in_streams(shape, whole_rows);
   block_.rows = &queries;
   for (Index head = 0; head < shape.heads; ++head) {
-    cut_into_bands(head, rows, is_streamed_ || (few_rows && whole_rows <= kMaxDotVectors && keeps_probabilities(shape)));
+    cut_into_bands(
+        head, rows,
+        is_streamed_ || (few_rows && whole_rows <= kMaxDotVectors && keeps_probabilities(shape)));
     if (is_streamed_) {
       block_.bands[0].scores += head * kHeadRows * shape.keys;
       load_streamed_queries(block_, block_.bands[0], power);
@@ -233,7 +235,10 @@ void AttentionBlock::estimate_work(bool few_rows) {
   for (Index i = 0; const Band& band : block_.bands)
     band_work_[i++] = band.pitch * key_words + band.rows * value_words;
   const Band& first = block_.bands[0];
-  if (few_rows) band_work_[0] = round_up(first.rows, first.rows > kMaxDotVectors ? 4 : dot_work(first.rows)) * key_words + first.rows * value_words;
+  if (few_rows)
+    band_work_[0] =
+        round_up(first.rows, first.rows > kMaxDotVectors ? 4 : dot_work(first.rows)) * key_words +
+        first.rows * value_words;
 }
 
 Index AttentionBlock::work_for(Index keys) const {

@@ -23,7 +23,8 @@ template <DType kType>
     const Vec pairs = load(at);
     return {first_of_pair(pairs), second_of_pair(pairs)};
   } else {
-    return {load_values<kType>(at, kLanes), load_values<kType>(at + kLanes * size_of(kType), kLanes)};
+    return {load_values<kType>(at, kLanes),
+            load_values<kType>(at + kLanes * size_of(kType), kLanes)};
   }
 }
 
@@ -45,7 +46,8 @@ constexpr std::make_integer_sequence<int, kLanes> kAllLanes;
 template <int kBy, int... kLane>
 [[gnu::always_inline]] inline Vec fold(Vec a, Vec b, std::integer_sequence<int, kLane...> /*all*/) {
   return __builtin_shufflevector(a, b, ((kLane & kBy) == 0 ? kLane : kLane + kLanes)...) +
-         __builtin_shufflevector(a, b, ((kLane & kBy) == 0 ? kLane + kBy : kLane - kBy + kLanes)...);
+         __builtin_shufflevector(a, b,
+                                 ((kLane & kBy) == 0 ? kLane + kBy : kLane - kBy + kLanes)...);
 }
 
 /// Lane i of the result is the sum of the lanes of sums[i].

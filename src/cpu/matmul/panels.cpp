@@ -98,8 +98,8 @@ template <typename Reader, int kRows, bool kInterleaves>
   ReadAhead ahead = shared;
   TileSums<kRows, kVectors> totals;
   for (Index line = 0; line < lines; line += block) {
-    auto sums =
-        sum_lines<Reader, kRows, kVectors, kInterleaves>(a, b, {line, std::min(line + block, lines)}, ahead);
+    auto sums = sum_lines<Reader, kRows, kVectors, kInterleaves>(
+        a, b, {line, std::min(line + block, lines)}, ahead);
     if (factors != nullptr) {
       const Vec factor = splat(*factors++);
 #pragma GCC unroll 24
@@ -159,7 +159,8 @@ void multiply_panel_tiles(const PanelProduct& product, ReadAhead& ahead, Prefetc
   const auto across = [&]<int kRows>(Index row, std::integral_constant<int, kRows> /*rows*/) {
     for (Index column = 0; column < Reader::kColumns;
          column += Index{vectors_for<Reader>(kRows)} * kLanes)
-      (ahead.interleaves ? multiply_panel_tile<Reader, kRows, (kRows <= 4 && kLanes > 4)> : multiply_panel_tile<Reader, kRows, false>)(product, row, column, ahead);
+      (ahead.interleaves ? multiply_panel_tile<Reader, kRows, (kRows <= 4 && kLanes > 4)>
+                         : multiply_panel_tile<Reader, kRows, false>)(product, row, column, ahead);
   };
   for (Index row = 0; row < product.rows; row += height_for<Reader>(product.rows - row)) {
     results.step(pace);
