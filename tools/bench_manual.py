@@ -84,7 +84,7 @@ def measure(rounds: int, engine: Path) -> Run:
     with TemporaryDirectory() as folder:
         files = {name: Path(folder, name) for name in ("latenta", "llama", "vllm")}
         bench = [sys.executable, "-m", "latenta", "bench", "--exact", "--no-compile"]
-        commands = {
+        commands: dict[str, list[str | Path]] = {
             "latenta": [*bench, f"--rounds={rounds}", *MODELS, *KERNELS, *VENDORS, *FIGURES],
             "llama": [sys.executable, ROOT / "tools/bench_llama.py"],
             "vllm": [engine / "bin/python", ROOT / "tools/bench_vllm.py"],
@@ -101,7 +101,8 @@ def measure(rounds: int, engine: Path) -> Run:
 def result_of(case: dict[str, Any]) -> Result:
     time = case["time"] and Timing(**case["time"])
     peers = {name: Timing(**each) for name, each in case["peers"].items()}
-    return Result(**case | {"time": time, "peers": peers})
+    members: dict[str, Any] = case | {"time": time, "peers": peers}
+    return Result(**members)
 
 
 def table(head: str, rows: Iterable[Iterable[str]]) -> str:

@@ -82,7 +82,9 @@ struct TensorView {
   [[nodiscard]] std::int64_t size() const;
 
   /// The address of an element; indices left out are zero. Not checked.
-  [[nodiscard]] std::byte* at(std::int64_t i, std::int64_t j = 0, std::int64_t k = 0) const {
+  /// It is always inlined, so that no copy for a wide instruction set can serve other callers.
+  [[nodiscard, gnu::always_inline]] std::byte* at(std::int64_t i, std::int64_t j = 0,
+                                                  std::int64_t k = 0) const {
     return static_cast<std::byte*>(data) +
            (i * strides[0] + j * strides[1] + k * strides[2]) * size_of(dtype);
   }

@@ -48,8 +48,8 @@ def require(op: str, kind: type, **arguments: Any) -> None:
     for name, value in arguments.items():
         if (
             type(value) is not kind
-            or (kind is Tensor and value.layout != _STRIDED)
-            or (kind is int and not 0 <= value < _SIZE_END)
+            or (kind is Tensor and value.layout != _STRIDED)  # type: ignore[attr-defined]
+            or (kind is int and not 0 <= value < _SIZE_END)  # type: ignore[operator]
         ):
             _require_one(op, kind, name, value)
 

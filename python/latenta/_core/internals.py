@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+# As a subclass's `__torch_function__`, this leaves all calls to its `__torch_dispatch__`.
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+
 
 def is_watched() -> bool:
     """Whether a mode, a transform, a tracer or a profiler must see each operator."""

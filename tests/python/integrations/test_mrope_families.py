@@ -82,7 +82,7 @@ def test_beams_and_a_cache_that_crosses_enable_and_disable(family):
 
 @pytest.mark.parametrize("family", ["qwen3_5", "hunyuan_vl", "glm_ocr"])
 def test_norms_and_projections_with_hooks_are_called(family, backend):
-    stock, plain = pair_of(family)
+    stock, plain = deepcopy(built(family)), latenta.enable(deepcopy(built(family)), linear=False)
     inputs = prompts(stock, IMAGES[:1])
     assert_logits_close(plain(**inputs).logits, stock(**inputs).logits)
     for layer in [x for x in stock.modules() if class_of(x) in TEXTS | TOWERS]:

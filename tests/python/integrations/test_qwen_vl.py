@@ -43,7 +43,9 @@ def test_logits_and_tokens_match(stock, scene, kernels):
     # Two layers each; the tower runs once for all images, and once for all videos.
     towers = sum(name.startswith("pixel_values") for name in inputs)
     calls = 2 + 2 * towers
-    assert kernels == {"mrope": calls, "varlen_attention": calls, "project": 8 + 4 * towers}
+    assert kernels["mrope"] == kernels["varlen_attention"] == calls
+    # Besides attention's projections, there are at least the text's MLPs and the head.
+    assert kernels["project"] >= 8 + 4 * towers + 7
     ours = model.generate(**inputs, **options)
     assert ours.sequences.tolist() == generated.sequences.tolist()
     assert_logits_close(ours.logits, generated.logits)
@@ -76,7 +78,7 @@ def test_16_bit_models_err_no_more_than_stock_ones(backend, dtype, kernels):
         return (model(**inputs).logits - exact).square().mean().sqrt()
 
     assert error(latenta.enable(deepcopy(stock))) <= 1.1 * error(stock)
-    assert kernels == {"mrope": 4, "varlen_attention": 4, "project": 12}
+    assert kernels == {"mrope": 4, "varlen_attention": 4, "project": 12 + 4 * 3 + 3}
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}

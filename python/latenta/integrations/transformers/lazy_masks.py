@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import masking_utils
 
-from latenta._core.internals import map_tensors, tensor_without_values
+from latenta._core.internals import NO_TORCH_FUNCTION, map_tensors, tensor_without_values
 from latenta.integrations.transformers.key_ranges import KeyRanges, ranges_of_rows, runs_of
 
 _MOST_ENTRIES = 1 << 22  # A mask that must be evaluated is read in parts of this size.
@@ -21,7 +21,7 @@ class LazyMask(Tensor):
 
     recipe: dict[str, Any]
     built: Tensor | None = None
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     @staticmethod
     def of(recipe: dict[str, Any]) -> "LazyMask":

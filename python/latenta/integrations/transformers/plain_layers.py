@@ -201,7 +201,8 @@ def _run(first: Any, step: DecoderStep, arguments: Members) -> dict[Any, _Result
     if not _is_plain_request(attention.config, arguments):
         return {}
     layers, config = _following(first, step, hidden), attention.config
-    calls, written, commits, places = [], [], [], None
+    written: list[Tensor] = []
+    calls, commits, places = [], [], None
     for layer in layers:
         call, attention = _read(layer, hidden.dtype), layer._modules["self_attn"]
         if (
