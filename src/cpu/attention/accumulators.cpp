@@ -139,6 +139,10 @@ const Accumulator& accumulator_for(const BlockShape& shape) {
     return kAccumulator<PlainAccumulator<Probabilities::kPairs>>;
 #endif
   }
+  return exact_accumulator();
+}
+
+const Accumulator& exact_accumulator() {
   return kAccumulator<PlainAccumulator<Probabilities::kExact>>;
 }
 

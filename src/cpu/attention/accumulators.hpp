@@ -44,6 +44,9 @@ inline bool keeps_probabilities(const BlockShape& shape) {
 
 const Accumulator& accumulator_for(const BlockShape& shape);
 
+/// It leaves the probabilities as floats, and does not round them.
+const Accumulator& exact_accumulator();
+
 const Accumulator& integer_accumulator();
 
 }  // namespace latenta::cpu::LATENTA_ISA

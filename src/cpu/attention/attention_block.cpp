@@ -92,8 +92,7 @@ Block::Block(Arena& arena, const BlockShape& of)
       all_bands(arena.take<Band>(std::max(ceil_div(shape.rows, kBandRows), shape.heads))),
       buffer(buffer_for(arena, shape)) {}
 
-AttentionBlock::AttentionBlock(Arena& arena, const BlockShape& shape)
-    : block_(arena, shape), accumulator_(accumulator_for(shape)) {
+AttentionBlock::AttentionBlock(Arena& arena, const BlockShape& shape) : block_(arena, shape) {
   if (shape.softcap > 0) adjustments_[adjustment_count_++] = cap;
   if (shape.bias_dtype) adjustments_[adjustment_count_++] = add_bias;
   if (shape.hides) adjustments_[adjustment_count_++] = hide;
@@ -126,7 +125,7 @@ void AttentionBlock::attend(const Tile& tile, const State& state, bool first, Pr
   for (const Pass& pass : std::span(passes_).first(pass_count_))
     pass.scorer->score(block_, pass.span, tile.keys, ahead);
   update_softmax(tile.place.begin, state);
-  accumulator_.accumulate(block_, tile.values, state, first, ahead);
+  accumulator_->accumulate(block_, tile.values, state, first, ahead);
 }
 
 void AttentionBlock::attend_streams(const KeyRows& rows, Range tile, StreamedRows next,
@@ -153,7 +152,7 @@ void AttentionBlock::update_softmax(Index first_key, const State& state) const {
                   .mask = mask_of(band, *block_.rows, first_key, mask)};
     for (const Adjustment adjust : std::span(adjustments_).first(adjustment_count_))
       adjust(block_, band, first_key, scores);
-    accumulator_.take_scores(block_, band, scores, state);
+    accumulator_->take_scores(block_, band, scores, state);
   }
 }
 
@@ -167,6 +166,7 @@ void AttentionBlock::load_queries(const QueryRows& queries, Index rows, Index wh
   const BlockShape& shape = block_.shape;
   const bool few_rows = has_few_rows(shape, whole_rows);
   is_streamed_ = reads_in_streams(shape, whole_rows);
+  accumulator_ = is_streamed_ ? &exact_accumulator() : &accumulator_for(shape);
   block_.rows = &queries;
   for (Index head = 0; head < shape.heads; ++head) {
     cut_into_bands(

@@ -7,7 +7,7 @@
 
 namespace latenta::cpu::LATENTA_ISA {
 
-/// It chooses its scorers and its accumulator before it sees a key.
+/// It chooses its scorers and its accumulator before it sees a block's keys.
 class AttentionBlock {
  public:
   AttentionBlock(Arena& arena, const BlockShape& shape);
@@ -62,7 +62,7 @@ class AttentionBlock {
   void update_softmax(Index first_key, const State& state) const;
 
   Block block_;
-  const Accumulator& accumulator_;
+  const Accumulator* accumulator_ = nullptr;
   std::array<Adjustment, 3> adjustments_{};
   int adjustment_count_ = 0;
   std::array<Pass, kSpans> passes_{};

@@ -211,8 +211,7 @@ bool has_few_rows(const BlockShape& shape, Index rows) {
   const Storage& keys = shape.key_storage;
   // Integers take a whole vector of rows in less time than floats take half of one.
   if (shape.block_scores && rows > kLanes / 4) return false;
-  // With pairs, the matrix micro-kernel reads the keys in place too.
-  const bool takes_more = shape.score_format == Format::kFloat && keys.gap == 0 && !keys.blocks;
+  const bool takes_more = keys.gap == 0 && !keys.blocks;
   const Index most = kMaxDotVectors + (takes_more ? kFurtherRows : 0);
   const bool one_dtype = shape.key_widths[1] == 0 || keys.rope_dtype == keys.dtype;
   return rows <= (on_matrix_unit(shape.score_format) ? 4 : most) && !keys.has_codes() &&

@@ -16,10 +16,13 @@ constexpr Index kStreams = 8;
 constexpr Index kChunk = Index{2} * kLanes;
 using Chunk = std::array<Vec, 2>;
 
-/// Of bfloat16, the first vector has the even channels, as that takes one instruction for each.
-template <DType kType>
+/// Of bfloat16, the first vector has the even channels, as that takes one instruction for each. As
+/// pairs, it has them all.
+template <DType kType, Format kFormat>
 [[gnu::always_inline]] inline Chunk read_chunk(const std::byte* at) {
-  if constexpr (kType == DType::kBFloat16) {
+  if constexpr (kFormat == Format::kBFloat16Pair) {
+    return {load(at)};
+  } else if constexpr (kType == DType::kBFloat16) {
     const Vec pairs = load(at);
     return {first_of_pair(pairs), second_of_pair(pairs)};
   } else {
@@ -82,12 +85,12 @@ struct StreamStep {
 
   [[nodiscard]] Index key(Index stream) const { return stream * apart + first; }
 
-  template <DType kType>
+  template <DType kType, Format kFormat = Format::kFloat>
   [[nodiscard, gnu::always_inline]] Chunk read(Index stream, Index at, bool prefetches) const {
     if (prefetches) __builtin_prefetch(soon[stream] + at);
     if (prefetches && kChunk * size_of(kType) > kCacheLine)
       __builtin_prefetch(soon[stream] + at + kCacheLine);
-    return read_chunk<kType>(rows[stream] + at);
+    return read_chunk<kType, kFormat>(rows[stream] + at);
   }
 
   Index first;
@@ -98,8 +101,9 @@ struct StreamStep {
 };
 
 /// The sums of a register tile become one vector of scores, for a few keys.
-template <DType kType, Index kRows>
+template <DType kType, Index kRows, Format kFormat = Format::kFloat>
 [[gnu::noinline]] void score_step(const Block& block, const StreamStep& step) {
+  constexpr Index kWords = words_for(kFormat, kChunk);
   constexpr Index kPitch = dot_work(kRows);
   constexpr Index kKeys = std::min(kLanes / kPitch, kStreams);
   const Index width = block.shape.key_widths[0];
@@ -109,18 +113,19 @@ template <DType kType, Index kRows>
     for (Index first = 0; first < step.count; first += kKeys) {
       std::array<Vec, kLanes> sums{};
       const float* queries = band.queries;
-      for (Index i = head * width; i < (head + 1) * width; i += kChunk, queries += kRows * kChunk) {
+      for (Index i = head * width; i < (head + 1) * width; i += kChunk, queries += kRows * kWords) {
         std::array<Chunk, kKeys> keys;
 #pragma GCC unroll 8
         for (Index m = 0; m < kKeys; ++m)
-          keys[m] = step.read<kType>(first + m, i * size_of(kType), true);
+          keys[m] = step.read<kType, kFormat>(first + m, i * size_of(kType), true);
 #pragma GCC unroll 16
-        for (Index j = 0; j < 2 * kRows; ++j) {
+        for (Index j = 0; j < kWords / kLanes * kRows; ++j) {
           const Index row = j % kRows;
-          const Vec query = in_register(load(queries + row * kChunk + j / kRows * kLanes));
+          const Vec query = in_register(load(queries + row * kWords + j / kRows * kLanes));
 #pragma GCC unroll 8
           for (Index m = 0; m < kKeys; ++m)
-            sums[m * kPitch + row] = fma(keys[m][j / kRows], query, sums[m * kPitch + row]);
+            sums[m * kPitch + row] =
+                multiply_add<kFormat>(keys[m][j / kRows], query, sums[m * kPitch + row]);
         }
       }
       const auto totals = std::bit_cast<std::array<float, kLanes>>(sum_each(sums));
@@ -193,7 +198,6 @@ bool is_streamed(const Storage& storage, Index width) {
 
 bool reads_in_streams(const BlockShape& shape, Index rows) {
   return rows <= kMostStreamedRows && shape.separate_values && shape.key_widths[1] == 0 &&
-         shape.score_format == Format::kFloat && shape.value_format == Format::kFloat &&
          !shape.coded_queries && !shape.bias_dtype &&
          is_streamed(shape.key_storage, shape.key_widths[0]) &&
          is_streamed(shape.value_storage, shape.value_width);
@@ -201,21 +205,30 @@ bool reads_in_streams(const BlockShape& shape, Index rows) {
 
 void load_streamed_queries(const Block& block, const Band& band, float power) {
   const DType dtype = block.shape.query_dtype;
+  const Format format = block.shape.score_format;
   float* target = band.queries;
   for (Index i = 0; i < block.shape.key_widths[0]; i += kChunk) {
-    for (Index row = 0; row < band.rows; ++row, target += kChunk) {
+    for (Index row = 0; row < band.rows; ++row, target += words_for(format, kChunk)) {
       const std::byte* at = block.rows->values[0][band.first_row + row] + i * size_of(dtype);
       const Chunk chunk{load_any(dtype, at, kLanes) * power,
                         load_any(dtype, at + kLanes * size_of(dtype), kLanes) * power};
-      const bool in_pairs = block.shape.key_storage.dtype == DType::kBFloat16;
-      store(target, in_pairs ? even_and_odd(chunk, kAllLanes) : chunk);
+      const auto [even, odd] = even_and_odd(chunk, kAllLanes);
+      if (format == Format::kBFloat16Pair) {
+        store(target, make_pair(even, odd));
+      } else {
+        store(target, block.shape.key_storage.dtype == DType::kBFloat16 ? Chunk{even, odd} : chunk);
+      }
     }
   }
 }
 
 void score_streams(const Block& block, StreamedRows keys, StreamedRows next) {
   const DType dtype = block.shape.key_storage.dtype;
-  const auto choose = []<DType kType, Index kRows>() { return &score_step<kType, kRows>; };
+  const auto choose = [&]<DType kType, Index kRows>() {
+    return block.shape.score_format == Format::kFloat
+               ? &score_step<kType, kRows>
+               : &score_step<kType, kRows, format_for(kType)>;
+  };
   run_steps(kernel_for(dtype, block.all_bands->rows, choose), block, keys, next,
             block.shape.key_widths[0] * size_of(dtype));
 }

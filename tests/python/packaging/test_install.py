@@ -38,7 +38,7 @@ def test_pip_installs_it_from_a_git_url_into_a_new_environment(root, run, tmp_pa
     assert "All operators agree" in report
     if latenta.cuda_architectures():
         assert "CUDA: built for architectures" in report
-    assert "Agreement: " in run("latenta", "demo", "--synthetic", "--prompt-tokens=64", **system)
+    assert "Agreement with" in run("latenta", "demo", "--synthetic", "--prompt-tokens=64", **system)
     assert ".[serve]" in run("latenta", "serve", fails=True, **system)
     shutil.rmtree(home)  # pytest would keep this gigabyte.
 
