@@ -107,10 +107,13 @@ template <DType kType, Index kRows, Format kFormat = Format::kFloat>
   constexpr Index kPitch = dot_work(kRows);
   constexpr Index kKeys = std::min(kLanes / kPitch, kStreams);
   const Index width = block.shape.key_widths[0];
+  const Index count = step.count;
+  const Index apart = step.apart * kPitch;
   for (Index head = 0; head < block.shape.heads; ++head) {
     const Band& band = block.all_bands[head];
-    float* const scores = band.scores;
-    for (Index first = 0; first < step.count; first += kKeys) {
+    // Loading a part of a vector right after it was stored would stall.
+    alignas(kCacheLine) std::array<float, kStreams * kPitch + kLanes> totals;
+    for (Index first = 0; first < count; first += kKeys) {
       std::array<Vec, kLanes> sums{};
       const float* queries = band.queries;
       for (Index i = head * width; i < (head + 1) * width; i += kChunk, queries += kRows * kWords) {
@@ -128,13 +131,11 @@ template <DType kType, Index kRows, Format kFormat = Format::kFloat>
                 multiply_add<kFormat>(keys[m][j / kRows], query, sums[m * kPitch + row]);
         }
       }
-      const auto totals = std::bit_cast<std::array<float, kLanes>>(sum_each(sums));
-#pragma GCC unroll 8
-      for (Index m = 0; m < kKeys; ++m) {
-        if (first + m < step.count)
-          std::memcpy(scores + step.key(first + m) * kPitch, &totals[m * kPitch], 4 * kPitch);
-      }
+      store(&totals[first * kPitch], sum_each(sums));
     }
+    float* scores = band.scores + step.first * kPitch;
+    for (Index m = 0; m < count; ++m, scores += apart)
+      std::memcpy(scores, &totals[m * kPitch], 4 * kPitch);
   }
 }
 
@@ -159,8 +160,11 @@ template <DType kType, Index kAll, Index kFirst = 0>
       for (Index m = 0; m < count; ++m, probabilities += apart) {
         const Chunk values = step.read<kType>(m, i * size_of(kType), kFirst == 0);
 #pragma GCC unroll 8
-        for (Index row = 0; row < kRows; ++row)
-          multiply_add_row<Format::kFloat>(probabilities + row, values, sums[row]);
+        for (Index row = 0; row < kRows; ++row) {
+          const Vec probability = in_register(splat(probabilities[row]));
+          sums[row] = {fma(probability, values[0], sums[row][0]),
+                       fma(probability, values[1], sums[row][1])};
+        }
       }
 #pragma GCC unroll 16
       for (Index j = 0; j < 2 * kRows; ++j) store(kept + j * kLanes, sums[j / 2][j % 2]);
