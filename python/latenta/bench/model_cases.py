@@ -204,7 +204,8 @@ def stream_pause(name: str) -> Result:
         settings, continuous_batching_config=batching
     ) as manager:
         stream, times = manager.add_request([1, 2, 3], streaming=True), []
-        for result in manager.request_id_iter(stream):
+        # `request_id_iter` would spin on the other request's result, and slow the model down.
+        for result in (x for x in manager if x.request_id == stream):
             times.append(time.perf_counter())
             if len(times) == 1:
                 manager.add_request(prompt[0].tolist(), max_new_tokens=1)

@@ -1,8 +1,12 @@
 """Loads a checkpoint for latenta. Without a GPU, transformers alone would widen fp8 weights."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 from latenta.models.completeness import check_complete, check_report
 from latenta.models.pretrained import Checkpoint
@@ -49,13 +53,31 @@ def _keeping_fp8(config: Any) -> Any:
     return config
 
 
+@contextmanager
+def _reading_in_turn() -> Iterator[None]:
+    """transformers joins a layer's experts into one tensor. If it mapped the file, or read ahead on
+    other threads, it would hold them all twice."""
+    from safetensors import safe_open
+
+    def unmapped(*arguments: Any, **keywords: Any) -> Any:
+        return safe_open(*arguments, **keywords | {"backend": "pread"})
+
+    with (
+        patch("transformers.modeling_utils.safe_open", unmapped),
+        patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+    ):
+        yield
+
+
 def load(checkpoint: Checkpoint, dtype: Any, keeps_fp8: bool) -> Any:
     """Refuses weights that do not fit the configuration, where transformers would only warn."""
     check_complete(checkpoint)
-    with checkpoint.reading("the weights"):
+    config = _keeping_fp8(checkpoint.config) if keeps_fp8 else checkpoint.config
+    sparing = nullcontext() if config is checkpoint.config else _reading_in_turn()
+    with checkpoint.reading("the weights"), sparing:
         model, report = checkpoint.model_class.from_pretrained(
             checkpoint.name,
-            config=_keeping_fp8(checkpoint.config) if keeps_fp8 else checkpoint.config,
+            config=config,
             dtype=dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
