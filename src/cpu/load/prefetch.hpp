@@ -27,18 +27,9 @@ inline constexpr Index kWorkToLoadLine = 4;
   __builtin_prefetch(address, 0, 2);
 }
 
-/// Ice Lake draws 28 GB/s from memory when two cores each read six pages at once, and 20 GB/s when
-/// they read one: its L2 prefetcher runs only so far ahead within a page. That is untimed on
-/// others.
-inline bool prefers_streams() {
-#if defined(__x86_64__) && !defined(LATENTA_X86_MODEL)
-  return __builtin_cpu_is("intel") != 0;
-#else
-  return false;
-#endif
-}
-
-/// Each of several streams is prefetched into L1 this many bytes ahead.
+/// Loops that only read take several streams at once, each prefetched into L1 this many bytes
+/// ahead. Two cores of Ice Lake draw 28 GB/s from six pages at a time, and 20 GB/s from one, as its
+/// L2 prefetcher runs only so far ahead within a page. Zen 5 gains a twentieth.
 inline constexpr Index kLeadOfStreams = 1024;
 
 /// Asks for a short row all at once.

@@ -438,7 +438,7 @@ void StepMultiplier::multiply_in_place(const GemmStep& step, const GemmStep& nex
       load_dot_vectors(format, all.with_rows(token, count), tiles_.a + token * words);
     }
   }
-  if (tokens <= 4 && prefers_streams() && step.columns.size() + kDotRows <= kTaskTokens)
+  if (tokens <= 4 && step.columns.size() + kDotRows <= kTaskTokens)
     return multiply_in_streams(step, next);
   stream_weights<kMaxDotVectors>(step, next, in_place_work(tokens),
                                  [&](const Source& weights, Range some, Prefetcher& ahead) {

@@ -28,21 +28,13 @@ constexpr int vectors_for(int rows) {
 
 /// Asks for memory in even steps, without a branch. An address past the weights does no harm.
 struct ReadAhead {
-  static constexpr Index kWindow = 16384;
-
-  template <bool kInterleaves>
   [[gnu::always_inline]] void step() {
-    // In each 16 KB, the lines of its four pages take turns.
-    const std::uintptr_t at = kInterleaves ? (address & ~std::uintptr_t{kWindow - 1}) |
-                                                 (address & 192) << 6 | (address >> 2 & 4032)
-                                           : address;
-    prefetch_line(reinterpret_cast<const void*>(at));  // NOLINT(performance-no-int-to-ptr)
+    prefetch_line(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
     address += stride;
   }
 
   std::uintptr_t address;
   Index stride;
-  bool interleaves = false;  ///< For tiles of up to four rows; see `prefers_streams`
 };
 
 /// Returns the prefetches for each line of the panel. There is one for each cache line that the
@@ -58,7 +50,7 @@ constexpr int requests_for(int rows) {
 template <int kRows, int kVectors>
 using TileSums = std::array<std::array<Vec, kVectors>, kRows>;
 
-template <typename Reader, int kRows, int kVectors, bool kInterleaves>
+template <typename Reader, int kRows, int kVectors>
 [[gnu::always_inline]] inline TileSums<kRows, kVectors> sum_lines(
     const std::array<const std::byte*, kRows>& a, const std::byte* b, Range lines,
     ReadAhead& ahead) {
@@ -67,7 +59,7 @@ template <typename Reader, int kRows, int kVectors, bool kInterleaves>
   b += lines.begin * Reader::kColumns * Reader::kBytes;
   for (Index line = lines.begin; line < lines.end; ++line, b += Reader::kColumns * Reader::kBytes) {
 #pragma GCC unroll 4
-    for (int i = 0; i < kRequests; ++i) ahead.step<kInterleaves>();
+    for (int i = 0; i < kRequests; ++i) ahead.step();
 #pragma GCC unroll 4
     for (int word = 0; word < Reader::kWords; ++word) {
       const auto weights = Reader::template read<kVectors>(b, word);
@@ -81,7 +73,7 @@ template <typename Reader, int kRows, int kVectors, bool kInterleaves>
 }
 
 /// Past the last row, it is read again and its sums are dropped.
-template <typename Reader, int kRows, bool kInterleaves>
+template <typename Reader, int kRows>
 [[gnu::noinline]] void multiply_panel_tile(const PanelProduct& product, Index row, Index column,
                                            ReadAhead& shared) {
   constexpr int kVectors = vectors_for<Reader>(kRows);
@@ -98,8 +90,8 @@ template <typename Reader, int kRows, bool kInterleaves>
   ReadAhead ahead = shared;
   TileSums<kRows, kVectors> totals;
   for (Index line = 0; line < lines; line += block) {
-    auto sums = sum_lines<Reader, kRows, kVectors, kInterleaves>(
-        a, b, {line, std::min(line + block, lines)}, ahead);
+    auto sums =
+        sum_lines<Reader, kRows, kVectors>(a, b, {line, std::min(line + block, lines)}, ahead);
     if (factors != nullptr) {
       const Vec factor = splat(*factors++);
 #pragma GCC unroll 24
@@ -159,8 +151,7 @@ void multiply_panel_tiles(const PanelProduct& product, ReadAhead& ahead, Prefetc
   const auto across = [&]<int kRows>(Index row, std::integral_constant<int, kRows> /*rows*/) {
     for (Index column = 0; column < Reader::kColumns;
          column += Index{vectors_for<Reader>(kRows)} * kLanes)
-      (ahead.interleaves ? multiply_panel_tile<Reader, kRows, (kRows <= 4 && kLanes > 4)>
-                         : multiply_panel_tile<Reader, kRows, false>)(product, row, column, ahead);
+      multiply_panel_tile<Reader, kRows>(product, row, column, ahead);
   };
   for (Index row = 0; row < product.rows; row += height_for<Reader>(product.rows - row)) {
     results.step(pace);
@@ -195,8 +186,6 @@ void stream_with(const PanelProduct& product) {
   const Index lead = only_loads ? kShortStreamLead : alone ? kStreamLead : piece;
   ReadAhead ahead{reinterpret_cast<std::uintptr_t>(product.b) + lead,
                   stride_for<Reader>(product.rows, kPackedColumns * Reader::kBytes)};
-  ahead.interleaves = alone && product.rows <= 4 && prefers_streams();
-  if (ahead.interleaves) ahead.address += ReadAhead::kWindow;
   Prefetcher nothing;
   multiply_panel_tiles<Reader>(product, ahead, nothing);
 }
