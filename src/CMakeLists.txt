@@ -127,9 +127,11 @@ set(avx512_bf16_flags ${avx512_vnni_flags} -mavx512bf16)
 set(amx_macros ${avx512_bf16_macros} LATENTA_AMX)
 set(amx_flags ${avx512_bf16_flags} -mamx-tile -mamx-bf16 -mamx-int8)
 set(neon_macros LATENTA_NEON)
-set(neon_flags -march=armv8.2-a+dotprod)
+# GCC's first scheduler hoists a register tile's loads, and spills its sums to make room for them.
+set(unscheduled $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+set(neon_flags -march=armv8.2-a+dotprod ${unscheduled})
 set(neon_bf16_macros ${neon_macros} LATENTA_BFLOAT16_DOT)
-set(neon_bf16_flags -march=armv8.2-a+dotprod+bf16)
+set(neon_bf16_flags -march=armv8.2-a+dotprod+bf16 ${unscheduled})
 
 # Builds the CPU kernels for one set, which runs where the function `supported` says so.
 function(latenta_add_isa name supported)
