@@ -11,7 +11,6 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from latenta.bench import report
@@ -20,6 +19,7 @@ from llama import report as llama_report
 
 ROOT = Path(__file__).resolve().parents[1]
 RUN = ROOT / "docs/benchmarks.json"
+PARTS = ROOT / "build/bench-manual"
 TIMES = "\N{MULTIPLICATION SIGN}"
 Run = dict[str, Any]
 
@@ -81,21 +81,21 @@ HEADLINES = {
 
 
 def measure(rounds: int, engine: Path) -> Run:
-    """Each part runs in a process of its own, one after another."""
-    with TemporaryDirectory() as folder:
-        files = {name: Path(folder, name) for name in ("latenta", "llama", "vllm")}
-        bench = [sys.executable, "-m", "latenta", "bench", "--exact", "--no-compile"]
-        commands: dict[str, list[str | Path]] = {
-            "latenta": [*bench, f"--rounds={rounds}", *MODELS, *KERNELS, *VENDORS, *FIGURES],
-            "llama": [sys.executable, ROOT / "tools/bench_llama.py"],
-            "vllm": [engine / "bin/python", ROOT / "tools/bench_vllm.py"],
-        }
-        for name, command in commands.items():
-            # vLLM's environment has peers of its own, and its programs must be found.
-            own = {"PYTHONPATH": "", "PATH": f"{engine / 'bin'}:{os.environ['PATH']}"}
-            environment = os.environ | own if name == "vllm" else None
-            subprocess.run([*map(str, command), "--json", files[name]], check=True, env=environment)
-        parts = {name: json.loads(file.read_text()) for name, file in files.items()}
+    """Each part runs in a process of its own. If one fails, PARTS still has the earlier ones."""
+    bench = [sys.executable, "-m", "latenta", "bench", "--exact", "--no-compile"]
+    commands: dict[str, list[str | Path]] = {
+        "vllm": [engine / "bin/python", ROOT / "tools/bench_vllm.py"],
+        "llama": [sys.executable, ROOT / "tools/bench_llama.py"],
+        "latenta": [*bench, f"--rounds={rounds}", *MODELS, *KERNELS, *VENDORS, *FIGURES],
+    }
+    # vLLM's environment has peers of its own, and its programs must be found.
+    own = {"PYTHONPATH": "", "PATH": f"{engine / 'bin'}:{os.environ['PATH']}"}
+    PARTS.mkdir(parents=True, exist_ok=True)
+    parts = {}
+    for name, command in commands.items():
+        file, environment = PARTS / f"{name}.json", os.environ | own if name == "vllm" else None
+        subprocess.run([*map(str, command), "--json", file], check=True, env=environment)
+        parts[name] = json.loads(file.read_text())
     return dict(parts["latenta"], llama=parts["llama"], vllm=parts["vllm"]["cases"])
 
 

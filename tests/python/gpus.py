@@ -159,6 +159,8 @@ def _context_for(monkeypatch):
 def kernels_of_a_gpu(monkeypatch):
     """A kernel that fails its first check fails the test, though the next back end is right."""
     monkeypatch.setattr(interface, "rejected", {})
+    # On a GPU, `enable` leaves a model's other linear layers to PyTorch.
+    monkeypatch.setattr("latenta.integrations.transformers.linear.swaps_of", lambda *_: {})
     with _context_for(monkeypatch), warnings.catch_warnings():
         warnings.filterwarnings("error", ".*such calls run on the next back end")
         yield

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import latenta
+from gpus import BACKENDS
 from models import assert_logits_close
 from mrope_models import FAMILIES, build_mrope, prompts
 from support import assert_same_bits
@@ -78,7 +79,8 @@ def test_16_bit_models_err_no_more_than_stock_ones(backend, dtype, kernels):
         return (model(**inputs).logits - exact).square().mean().sqrt()
 
     assert error(latenta.enable(deepcopy(stock))) <= 1.1 * error(stock)
-    assert kernels == {"mrope": 4, "varlen_attention": 4, "project": 12 + 4 * 3 + 3}
+    others = 0 if backend in BACKENDS else 4 * 3 + 3  # The MLPs, the merger and the head
+    assert kernels == {"mrope": 4, "varlen_attention": 4, "project": 12 + others}
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
