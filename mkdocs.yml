@@ -22,7 +22,7 @@ nav:
       - ascend.md
   - Hardware: [backends.md, cuda.md, triton.md, benchmarks.md]
   - Reference: [api.md, environment.md, compatibility.md]
-  - For contributors: [architecture.md, cuda-kernels.md, triton-kernels.md, maintaining.md]
+  - For contributors: [architecture.md, cpu-kernels.md, cuda-kernels.md, triton-kernels.md, maintaining.md]
 
 validation:
   omitted_files: warn
