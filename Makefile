@@ -26,7 +26,7 @@ LIBRARY := CMakeLists.txt pyproject.toml $(shell find bindings cmake include src
 CPP := $(shell find bindings cmake examples include integrations src tests -name '*.[ch]pp' -o -name '*.cu*' -o -name '*.[ch]')
 
 .PHONY: manual demo serve test test-builds wheel sdist bench doctor gpu lint format install vllm-classes oldest-transformers ascend-compiler test-vllm bench-vllm bench-peers
-.PHONY: llama llama-source llama-plugin llama-tools test-llama bench-llama bench-manual
+.PHONY: cute llama llama-source llama-plugin llama-tools test-llama bench-llama bench-manual
 
 serve bench: install
 demo: $(if $(wildcard $(BUILT)),$(BUILT),$(BUILT_FOR_HERE))
@@ -49,14 +49,19 @@ sdist: .venv/requirements.stamp
 	"$(BIN)/python" -m build --no-isolation --sdist
 
 # On a machine with an NVIDIA GPU, in the environment at hand, which has a CUDA build of PyTorch.
+# It takes the wheel that `make wheel` left.
 gpu:
-	PATH="$(OWN_PATH)" PYTHON="$(PYTHON)" tools/gpu.sh $(ARGS)
+	status=0; for command in $(or $(ARGS),kernels tests models); do \
+		PATH="$(OWN_PATH)" PYTHON="$(PYTHON)" tools/gpu.sh $$command || status=1; done; exit $$status
 
 # With these, `make test-builds` also runs the plugin in vLLM's real layers.
 vllm-classes: $(VLLM:%=build/vllm-classes/%/stamp)
 
 # With this, it also runs the integration on the oldest transformers that latenta takes.
 oldest-transformers: build/oldest/stamp
+
+# With this, it also compares the Hopper kernel's layouts with CuTe's.
+cute: build/cute/stamp
 
 # With this, it also compiles the Triton kernels for Ascend. It needs Python 3.10 or 3.11.
 ascend-compiler: build/ascend/stamp
@@ -145,7 +150,7 @@ build/vllm-classes/needs.stamp: tools/install_vllm.sh | .venv/requirements.stamp
 	$< needs $(@D)/needs
 	touch $@
 
-build/peers/stamp build/ascend/stamp build/oldest/stamp: build/%/stamp: tools/%.txt | .venv/requirements.stamp
+build/peers/stamp build/cute/stamp build/ascend/stamp build/oldest/stamp: build/%/stamp: tools/%.txt | .venv/requirements.stamp
 	$(PIP) --upgrade --no-deps --target $(@D) -r $<
 	touch $@
 

@@ -8,12 +8,15 @@ set(LATENTA_CUDA_SOURCES
   attention/attention_general.cu
   attention/attention_merge.cu
   attention/attention_plan.cu
+  attention/coded_tiles.cu
   attention/head_tiles.cu
   attention/latent_tiles.cu
   error_flag.cpp
   first_use.cpp
   gpu.cpp
+  hopper/latent_attention.cu
   load/quantise.cu
+  load/tile_parts.cpp
   matmul/cublas.cpp
   matmul/gemm.cu
   matmul/gemm_general.cu

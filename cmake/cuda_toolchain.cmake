@@ -19,10 +19,12 @@ set(LATENTA_NVCC_FLAGS --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
 if(LATENTA_WERROR)
   list(APPEND LATENTA_NVCC_FLAGS --Werror=all-warnings -Xptxas=--warning-as-error)
 endif()
+# Whichever GPUs the others are for, the files in src/cuda/hopper/ are for this one alone.
+set(LATENTA_HOPPER_FLAGS ${LATENTA_NVCC_FLAGS} --generate-code=arch=compute_90a,code=sm_90a)
 if(CMAKE_CUDA_ARCHITECTURES)
   list(JOIN CMAKE_CUDA_ARCHITECTURES " " LATENTA_CUDA_ARCHITECTURES)
 else()
-  # The kernels use nothing newer than Ampere, so one PTX serves all, and later GPUs compile it.
+  # The other kernels use nothing newer than Ampere, so one PTX serves all, and later GPUs compile it.
   # Code for sm_80 also runs on sm_86 and sm_89.
   set(LATENTA_CUDA_ARCHITECTURES "80 90 100 120")
   list(APPEND LATENTA_NVCC_FLAGS

@@ -80,7 +80,16 @@ else()
 endif()
 
 if(LATENTA_HAS_CUDA)
-  add_library(latenta_cuda OBJECT ${LATENTA_CUDA_SOURCES})
+  set(hopper ${LATENTA_CUDA_SOURCES})
+  list(FILTER hopper INCLUDE REGEX /src/cuda/hopper/)
+  add_library(latenta_hopper OBJECT ${hopper})
+  set_target_properties(latenta_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_include_directories(latenta_hopper PRIVATE . ${PROJECT_SOURCE_DIR}/include)
+  target_compile_options(latenta_hopper PRIVATE ${LATENTA_HOPPER_FLAGS})
+
+  set(others ${LATENTA_CUDA_SOURCES})
+  list(REMOVE_ITEM others ${hopper})
+  add_library(latenta_cuda OBJECT ${others})
   target_include_directories(latenta_cuda PRIVATE . ${PROJECT_SOURCE_DIR}/include)
   target_compile_definitions(latenta_cuda PRIVATE
     LATENTA_CUDA_ARCHITECTURES="${LATENTA_CUDA_ARCHITECTURES}")
@@ -88,7 +97,7 @@ if(LATENTA_HAS_CUDA)
     "$<$<COMPILE_LANGUAGE:CUDA>:${LATENTA_NVCC_FLAGS}>"
     "$<$<COMPILE_LANGUAGE:CXX>:${LATENTA_WARNINGS}>")
   target_link_libraries(latenta_cuda PRIVATE CUDA::cudart_static)
-  target_sources(latenta PRIVATE $<TARGET_OBJECTS:latenta_cuda>)
+  target_sources(latenta PRIVATE $<TARGET_OBJECTS:latenta_cuda> $<TARGET_OBJECTS:latenta_hopper>)
   # The static runtime opens the driver at its first use, so the library also loads without one.
   target_link_libraries(latenta PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 else()

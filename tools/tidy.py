@@ -66,7 +66,9 @@ def flags_of(sets: dict[str, list[str]]) -> list[list[str]]:
 
 def builds_of(file: Path) -> list[list[str]]:
     """The flags of each way in which `file` is compiled."""
-    if file.is_relative_to(ROOT / "src/cuda") or file.is_relative_to(EMULATION):
+    if file.name == "against_cute.cu":
+        return []  # CuTe needs the CUDA toolkit's own headers.
+    if any(file.is_relative_to(x) for x in (ROOT / "src/cuda", ROOT / "tests/hopper", EMULATION)):
         return [EMULATED]
     if file.is_relative_to(ROOT / "integrations/ggml"):
         return [PLUGIN]

@@ -79,7 +79,9 @@ std::string describe(const Script::Step& step) {
   if (decision == Decision::kGemmTile)
     return message("tile of ", kGemmTiles.at(value).rows, " x ", kGemmTiles.at(value).columns);
   const AttentionTile& tile = kAttentionTiles.at(value);
-  return message(tile.quantised ? "8-bit " : "", "tile of ", tile.rows(), " x ", tile.depth);
+  return message(tile.stored == Stored::kScaled ? "8-bit " : "", tile.hopper ? "Hopper " : "",
+                 "tile of ", tile.rows(), " x ", tile.depth,
+                 tile.stored == Stored::kParts ? " for parts" : "");
 }
 
 /// Such as "attention (tile of 16 x 576)".

@@ -45,7 +45,8 @@ DeviceLimits limits_of(const Launch& launch) {
             cudaDeviceGetAttribute(&value, name, launch.device_index));
     return value;
   };
-  if (const int major = attribute(cudaDevAttrComputeCapabilityMajor); major < 8) {
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor);
+  if (major < 8) {
     throw Error(Error::Kind::kValue,
                 message(launch.op,
                         ": the tensors must be on a GPU of compute capability 8.0 or later, got ",
@@ -54,7 +55,8 @@ DeviceLimits limits_of(const Launch& launch) {
   // With few blocks, each block of a small sample takes several tasks, as in a large call.
   return {.multiprocessors = is_replaying() ? 2 : attribute(cudaDevAttrMultiProcessorCount),
           .shared_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-          .shared_per_multiprocessor = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
+          .shared_per_multiprocessor = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+          .major = major};
 }
 
 // What is restored is the driver's context. A thread with none reports device 0, and setting that

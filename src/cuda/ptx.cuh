@@ -1,5 +1,5 @@
-// All PTX, and every other way in which a thread meets another. The tests replace this one header
-// to run the kernels on the host, so kernels use no intrinsic of their own.
+// All PTX but Hopper's, and every other way in which a thread meets another. The tests replace this
+// one header to run the kernels on the host, so kernels use no intrinsic of their own.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +13,7 @@ namespace latenta::cuda {
 
 /// The block's dynamic shared memory; there is no other. Offsets below count bytes from here.
 LATENTA_DEVICE std::byte* shared_memory() {
-  extern __shared__ __align__(128) std::byte memory[];
+  extern __shared__ __align__(1024) std::byte memory[];
   return memory;
 }
 
@@ -54,12 +54,13 @@ LATENTA_DEVICE void copy_async(int offset, const std::byte* source, bool real) {
       : "memory");
 }
 
-/// The same, of 4 bytes.
+/// The same, of 4 or 8 bytes.
+template <int kBytes = 4>
 LATENTA_DEVICE void copy_word_async(int offset, const std::byte* source, bool real) {
   asm volatile(
       "{ .reg .pred ignore; setp.eq.b32 ignore, %2, 0;"
-      "  cp.async.ca.shared.global [%0], [%1], 4, ignore; }" ::"r"(shared_address(offset)),
-      "l"(__cvta_generic_to_global(source)), "r"(real ? 1 : 0)
+      "  cp.async.ca.shared.global [%0], [%1], %3, ignore; }" ::"r"(shared_address(offset)),
+      "l"(__cvta_generic_to_global(source)), "r"(real ? 1 : 0), "n"(kBytes)
       : "memory");
 }
 
@@ -148,6 +149,27 @@ LATENTA_DEVICE float widen(std::uint16_t bits) {
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
   }
+}
+
+/// a * b + c in each half of a word. It is rounded once, and keeps subnormal numbers.
+template <DType kType>
+LATENTA_DEVICE std::uint32_t fma_pairs(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
+  std::uint32_t pair;
+  if constexpr (kType == DType::kBFloat16) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  }
+  return pair;
+}
+
+/// Each of the four low nibbles of `places` picks one of the eight bytes of `low` and `high`. A
+/// nibble of 8 or more fills its byte with the picked byte's highest bit.
+LATENTA_DEVICE std::uint32_t pick_bytes(std::uint32_t low, std::uint32_t high,
+                                        std::uint32_t places) {
+  std::uint32_t word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(places));
+  return word;
 }
 
 /// 2^x to 2 ulp; 0 in place of a subnormal.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <optional>
 
 #include "core/index.hpp"
@@ -21,6 +22,7 @@ struct DeviceLimits {
   int multiprocessors;
   int shared_per_block;
   int shared_per_multiprocessor;
+  int major = 8;  ///< Of the compute capability
 };
 
 /// Every attention kernel keeps its task in the first bytes of shared memory.
@@ -28,6 +30,15 @@ inline constexpr int kTaskBytes = 128;
 
 /// Channels of a quantised key that must share a scale, for tensor cores to take it.
 inline constexpr int kScaleBlock = 128;
+
+inline constexpr int kHopperSharedBytes = 227 << 10;
+
+/// How keys are stored. Each way has a loader, and kernels, of its own.
+enum class Stored : std::uint8_t {
+  kValues,  ///< In the queries' dtype
+  kScaled,  ///< But for the rope, in 8 bits. Each kScaleBlock has a scale, which the products take.
+  kParts,   ///< In parts whose codes, times their scales, are values of the queries' dtype
+};
 
 /// A block of the tensor-core attention kernel. Each warp has 16 rows; the column warps of those
 /// rows share out the depth of the scores and the width of the values.
@@ -40,19 +51,21 @@ struct AttentionTile {
   int keys;
   int resident;    ///< Blocks whose registers fit one multiprocessor
   int parked = 0;  ///< Of a warp's 16 x 16 fragments of queries, those that do not fit in registers
-  bool quantised = false;  ///< Those first channels are 8-bit, with a scale for each kScaleBlock
+  Stored stored = Stored::kValues;
+  bool hopper = false;  ///< It is a kernel of `wgmma`, whose shared memory has a fixed layout.
 
   [[nodiscard]] constexpr int rows() const { return 16 * row_warps; }
   [[nodiscard]] constexpr int threads() const { return kWarp * row_warps * column_warps; }
   [[nodiscard]] constexpr int stage_bytes() const {
-    return 2 * keys * (latent ? depth : depth + width) +
-           (quantised ? 4 * keys * width / kScaleBlock : 0);
+    const int channels = latent ? depth : depth + width;
+    return keys * (2 * channels + (stored == Stored::kScaled ? channels / kScaleBlock * 4 : 0));
   }
   [[nodiscard]] constexpr int exchange_bytes() const {
     return column_warps == 1 ? 0 : 4 * rows() * column_warps * keys;
   }
   [[nodiscard]] constexpr int parked_bytes() const { return parked * threads() * kChunk; }
   [[nodiscard]] constexpr int shared_bytes(int stages) const {
+    if (hopper) return kHopperSharedBytes;
     return kTaskBytes + exchange_bytes() + parked_bytes() + stages * stage_bytes();
   }
 };
@@ -63,12 +76,26 @@ inline constexpr std::array kAttentionTiles{
     AttentionTile{true, 576, 512, 1, 4, 32, 2},
     AttentionTile{true, 576, 512, 2, 4, 32, 1},
     AttentionTile{true, 576, 512, 4, 2, 32, 1, 6},
+    AttentionTile{false, 64, 64, 1, 4, 32, 4},
     AttentionTile{false, 64, 64, 8, 1, 64, 1},
+    AttentionTile{false, 128, 128, 1, 4, 32, 4},
     AttentionTile{false, 128, 128, 8, 1, 64, 1},
+    AttentionTile{false, 192, 128, 1, 4, 32, 3},
     AttentionTile{false, 192, 128, 8, 1, 64, 1, 4},
+    AttentionTile{false, 256, 256, 1, 4, 32, 2},
     AttentionTile{false, 256, 256, 4, 2, 32, 1},
-    AttentionTile{true, 576, 512, 1, 4, 32, 2, 0, true},
-    AttentionTile{true, 576, 512, 2, 4, 32, 1, 0, true},
+    AttentionTile{true, 576, 512, 1, 4, 32, 2, 0, Stored::kScaled},
+    AttentionTile{true, 576, 512, 2, 4, 32, 1, 0, Stored::kScaled},
+    AttentionTile{true, 576, 512, 4, 2, 32, 1, 14, Stored::kScaled},
+    AttentionTile{false, 128, 128, 1, 4, 32, 3, 0, Stored::kScaled},
+    AttentionTile{false, 128, 128, 4, 2, 32, 1, 0, Stored::kScaled},
+    AttentionTile{false, 256, 256, 1, 4, 32, 2, 0, Stored::kScaled},
+    AttentionTile{true, 576, 512, 1, 4, 32, 2, 0, Stored::kParts},
+    AttentionTile{true, 576, 512, 2, 4, 32, 1, 0, Stored::kParts},
+    AttentionTile{true, 576, 512, 4, 2, 32, 1, 6, Stored::kParts},
+    AttentionTile{true, 576, 512, 4, 2, 32, 1, 0, Stored::kValues, true},
+    AttentionTile{true, 576, 512, 4, 2, 32, 1, 0, Stored::kScaled, true},
+    AttentionTile{true, 576, 512, 4, 2, 32, 1, 0, Stored::kParts, true},
 };
 
 /// The general attention kernel's tile.
@@ -84,7 +111,8 @@ struct AttentionNeeds {
   std::array<Index, 2> key_widths;
   Index value_width;
   Index rows;  ///< That share their keys, in a typical sequence
-  bool quantised = false;
+  Stored stored = Stored::kValues;
+  bool hopper = false;
 };
 
 struct AttentionChoice {

@@ -122,12 +122,13 @@ class SampledSegment {
     return by_head(kv_heads_, groups, [&](Sample::Sizes shape) { return s_.scales(shape, -6); });
   }
 
-  SampledCache cache(const LatentCache& like, Index width, Index rope) const {
+  SampledCache cache(const LatentCache& like, const Heads& real, Index width, Index rope) const {
     SampledCache sampled = sample_cache(like, s_, pages_, kv_heads_ * width, rope, false);
     // Each head gets whole groups, so that either reader can read it.
     std::optional<TensorView>& scale = sampled.cache.scale;
+    const Index groups = s_.note(real.scale && real.scale->shape[3] == 1) ? 1 : 2;
     if (scale && scale->shape[2] > 1 && kv_heads_ > 1)
-      scale = s_.scales({pages_, kSamplePage, 2 * kv_heads_}, -6);
+      scale = s_.scales({pages_, kSamplePage, groups * kv_heads_}, -6);
     return sampled;
   }
 
@@ -141,7 +142,7 @@ class SampledSegment {
       if (!segment.k_rope) rope_dim = 0;
       return;
     }
-    const SampledCache sampled = cache(given_.cache, key_dim, rope_heads * rope_dim);
+    const SampledCache sampled = cache(given_.cache, real_.keys, key_dim, rope_heads * rope_dim);
     segment.cache = sampled.cache;
     key_dim = sampled.latent_dim / kv_heads_;
     rope_dim = sampled.rope_dim / rope_heads;
@@ -151,7 +152,7 @@ class SampledSegment {
     if (!real_.values) {
       value_dim = key_dim;
     } else if (s_.has(given_.value_cache) && given_.value_cache) {
-      const SampledCache sampled = cache(*given_.value_cache, value_dim, 32);
+      const SampledCache sampled = cache(*given_.value_cache, *real_.values, value_dim, 32);
       segment.value_cache = sampled.cache;
       value_dim = sampled.latent_dim / kv_heads_;
     } else {

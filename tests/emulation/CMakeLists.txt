@@ -17,7 +17,8 @@ nanobind_add_module(emulated NB_DOMAIN latenta NB_SUPPRESS_WARNINGS NOSTRIP NOMI
   cublas.cpp
   fiber.cpp
   runtime.cpp
-  tensor_cores.cpp)
+  tensor_cores.cpp
+  warpgroups.cpp)
 target_include_directories(emulated BEFORE PRIVATE
   include . ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/bindings)
 target_compile_definitions(emulated PRIVATE LATENTA_CUDA_ARCHITECTURES="emulated")
@@ -31,7 +32,7 @@ set_source_files_properties(${LATENTA_CUDA_SOURCES} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-O1;-march=native;-fno-math-errno;-fno-sanitize=pointer-overflow,null,object-size,vptr;$<$<CXX_COMPILER_ID:GNU>:--param=asan-stack=0>")
 set_source_files_properties(${caster} PROPERTIES COMPILE_DEFINITIONS view_of=host_view_of)
 # The emulator checks its own accesses, and must be fast.
-set_source_files_properties(block.cpp fiber.cpp tensor_cores.cpp PROPERTIES
+set_source_files_properties(block.cpp fiber.cpp tensor_cores.cpp warpgroups.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-sanitize=all;-march=native;-Wno-psabi")
 set_source_files_properties(cublas.cpp PROPERTIES COMPILE_OPTIONS -O2)
 set_source_files_properties(${bindings} controls.cpp PROPERTIES

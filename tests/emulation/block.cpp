@@ -10,6 +10,7 @@
 
 #include "emulator.hpp"
 #include "fiber.hpp"
+#include "warpgroups.hpp"
 
 namespace emulation {
 
@@ -57,6 +58,7 @@ void enter() {
   (*body)();
   if (!current->copies.empty())
     fail("a thread ended with copies in flight, found at", Site::here());
+  if (has_products_in_flight()) fail("a thread ended with wgmma in flight, found at", Site::here());
   stop_at(State::kDone, {"", 0});
 }
 
@@ -107,6 +109,7 @@ bool run_warp(unsigned first) {
 bool run_block() {
   const unsigned count = place.threads.x;
   std::ranges::fill(place.shared, std::byte{0xFF});
+  start_warpgroups();
   for (unsigned i = 0; i < count; ++i) {
     threads[i].fiber.restart(enter);
     threads[i].copies.clear();
@@ -119,6 +122,7 @@ bool run_block() {
     }
     if (!together(0, count)) return false;
     if (threads[0].state == State::kDone) return true;
+    pass_barrier();
   }
   problem_found = "a block does not end";
   return false;
@@ -185,6 +189,7 @@ void wait_for_copies(int pending, Site site) {
   if (is_broken("wait", site)) return;
   std::erase_if(current->copies, [&](const Copy& copy) {
     const bool lands = copy.group < current->groups - pending;
+    if (lands) note_landing();
     if (lands) std::copy_n(copy.bytes.begin(), copy.size, &place.shared[copy.offset]);
     return lands;
   });

@@ -40,6 +40,7 @@ std::vector<std::string> unused_tiles() {
     return runtime().blocks.contains({threads, bytes});
   };
   for (const auto& tile : latenta::cuda::kAttentionTiles) {
+    if (tile.hopper && latenta::environment("LATENTA_CUDA_KERNELS").empty()) continue;
     if (!ran(tile.threads(), tile.shared_bytes(2)) && !ran(tile.threads(), tile.shared_bytes(3)))
       unused.push_back(message("attention ", tile.rows(), " x ", tile.depth));
   }
@@ -60,6 +61,7 @@ void define(nb::module_& module) {
   nb::class_<Statistics>(module, "Statistics")
       .def_ro("launches", &Statistics::launches)
       .def_ro("mma", &Statistics::mma)
+      .def_ro("wgmma", &Statistics::wgmma)
       .def_ro("bank_conflicts", &Statistics::bank_conflicts)
       .def_ro("copied_bytes", &Statistics::copied_bytes)
       .def_ro("cublas_calls", &Statistics::cublas_calls);
@@ -80,6 +82,7 @@ void define(nb::module_& module) {
       .def_ro("used", &Runtime::used)
       .def_ro("checked", &Runtime::checked)
       .def_ro("launched", &Runtime::launched)
+      .def_ro("blocks", &Runtime::blocks)
       .def_ro("checks", &Runtime::checks)
       .def_rw("idle", &Runtime::idle)
       .def_rw("cublas_declines", &Runtime::cublas_declines)

@@ -110,7 +110,10 @@ int cublasGemmEx(Handle* handle, int transpose_a, int transpose_b, int m, int n,
     std::array<float, 8> sums{};
     for (std::ptrdiff_t j = 0; j < n; ++j) {
       for (std::ptrdiff_t i = 0; i < m; ++i) {
-        if (i % 8 == 0) multiply(&right[j * k], &left[i], k, m, sums.data());
+        if (i % 8 == 0) {
+          sums = {};
+          multiply(&right[j * k], &left[i], k, m, sums.data());
+        }
         const float sum = sums.at(i % 8);
         if (c_type == kFloat32) {
           static_cast<float*>(c)[j * ldc + i] = sum;

@@ -19,6 +19,9 @@ namespace emulation {
 
 inline constexpr int kLanes = 32;
 
+/// The shared address of a block's memory, after the part that CUDA keeps.
+inline constexpr int kFirstShared = 1024;
+
 /// Where in a kernel's source an instruction stands.
 struct Site {
   const char* file;
@@ -35,6 +38,7 @@ enum class Order : std::uint8_t { kForward, kReverse, kShuffled };
 struct Statistics {
   std::int64_t launches = 0;
   std::int64_t mma = 0;
+  std::int64_t wgmma = 0;           ///< For each warp
   std::int64_t bank_conflicts = 0;  ///< In ldmatrix
   std::int64_t copied_bytes = 0;    ///< By cp.async, from global memory
   std::int64_t cublas_calls = 0;
@@ -120,7 +124,7 @@ const char* load_matrices(const Operands& lanes);
 const char* mma(const Operands& lanes);
 const char* mma_int8(const Operands& lanes);  ///< `c` holds the bits of int32.
 
-/// sums [8] = a [depth] . b [depth, 8], of 16-bit values, as the emulated device's tensor cores
+/// sums [8] += a [depth] . b [depth, 8], of 16-bit values, as the emulated device's tensor cores
 /// sum.
 void multiply_on_tensor_cores(const float* a, const float* b, int depth, int pitch, float* sums);
 

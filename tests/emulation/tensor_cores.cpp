@@ -109,7 +109,8 @@ void multiply(const Operands& lanes) {
 
 void multiply_on_tensor_cores(const float* a, const float* b, int depth, int pitch, float* sums) {
   const Adder adder = Adder::of_device();
-  Floats sum{};
+  Floats sum;
+  std::memcpy(&sum, sums, sizeof sum);
   for (int first = 0; first < depth; first += adder.terms) {
     const auto of_b = [&](int k) {
       Floats row{};

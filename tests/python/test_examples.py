@@ -64,7 +64,7 @@ def test_the_reference_has_each_public_name_and_variable():
         )
     )
     assert listed == set(latenta.__all__) - {"reference"}
-    files = [*(ROOT / "python").rglob("*.py"), *(ROOT / "src").rglob("*.cpp")]
+    files = [*(ROOT / "python").rglob("*.py"), *(ROOT / "src").rglob("*.c[pu]*")]
     files += (ROOT / "integrations").rglob("*.cpp")
     read = r'(?:environment\(|getenv\(|environ\.get\(|(?:SWITCH|ROUNDING) = )"(LATENTA_\w+)"'
     variables = {name for file in files for name in re.findall(read, file.read_text())}

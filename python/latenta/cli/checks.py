@@ -79,6 +79,26 @@ def _quantised_cache(random: Random, heads: int = 16) -> float:
     return max(_decode(random, heads, lengths=(300,), quant=quant) for quant in QUANTS)
 
 
+def _from_bytes(random: Random, heads: int) -> float:
+    """This format is bfloat16, whichever dtype is being checked."""
+    random = Random(device=random.device)
+    rows, slots = random.normal(160, 512), torch.arange(160)
+    pages = torch.zeros(10, 16, 584, dtype=torch.uint8)
+    cache = latenta.LatentCache.from_parts(pages, "584")
+    latenta.write_cache(rows, rows[:, :0], cache, slots)
+    q = random.normal(1, heads, 512)
+    inputs = q, q[..., :0], cache, slots[None, 5:]
+    return _state_error(*(each.sparse_mla(*inputs, scale=0.1) for each in (latenta, reference)))
+
+
+def _paged_codes(random: Random, heads: int, width: int) -> float:
+    k, v = (20 * random.normal(2, 9, 16, 1, width)).to(QUANTS["fp8"])
+    inputs = random.normal(1, heads, width), k, v, random.permutation(9)[None], torch.tensor([140])
+    options: dict[str, Any] = {"scale": 0.2, "k_scale": 0.05, "v_scale": 0.04}
+    states = (each.paged_attention(*inputs, **options) for each in (latenta, reference))
+    return _state_error(*states)
+
+
 def _project(random: Random) -> float:
     x, plain = random.normal(9, 272), latenta.Projection(random.normal(144, 272, std=0.1))
     forms = (plain, to_fp8(plain), to_int8(plain), to_static_int8(plain, x))
@@ -331,6 +351,8 @@ CHECKS: dict[str, Callable[[Random], float]] = {
 
 CPU_CHECKS: dict[str, Callable[[Random], float]] = {"gated_mlp, plain_layers": _plain_layer}
 
+_OTHER_WIDTHS = (64, 64), (192, 128), (256, 256)
+
 # With "mla_decode from 8 bits", these shapes take every tile of a GPU, in CUDA and in Triton.
 TILE_CHECKS: dict[str, Callable[[Random], float]] = {
     **{
@@ -339,16 +361,21 @@ TILE_CHECKS: dict[str, Callable[[Random], float]] = {
         )
         for heads, width in ((32, 256), (16, 512), (32, 512), (64, 512), (128, 512))
     },
-    "mla_decode from 8 bits, 32 heads": partial(_quantised_cache, heads=32),
+    **{f"mla_decode from 8 bits, {n} heads": partial(_quantised_cache, heads=n) for n in (32, 64)},
+    **{f"sparse_mla from parts, {n} heads": partial(_from_bytes, heads=n) for n in (16, 32, 64)},
+    **{
+        f"paged_attention from 8 bits, {heads} heads of {width}": partial(
+            _paged_codes, heads=heads, width=width
+        )
+        for heads, width in ((8, 128), (32, 128), (8, 256))
+    },
     **{
         f"varlen_attention, {queries} queries of {depth}": partial(
             _prefill, depth=depth, width=width, queries=queries
         )
         for queries, depth, width in (
             *((queries, 128, 128) for queries in (16, 32, 64, 128)),
-            (128, 64, 64),
-            (128, 192, 128),
-            (128, 256, 256),
+            *((queries, *widths) for queries in (16, 128) for widths in _OTHER_WIDTHS),
         )
     },
     **{f"products of {n} tokens": partial(_products, tokens=n) for n in (16, 32, 128)},

@@ -2,8 +2,10 @@
 #include <algorithm>
 
 #include "core/arena.hpp"
+#include "core/message.hpp"
 #include "cuda/attention/attention.cuh"
 #include "cuda/ops/kernels.hpp"
+#include "latenta/error.hpp"
 
 namespace latenta::cuda {
 namespace {
@@ -50,38 +52,83 @@ KeyPlaces places_of(const KeySet& set) {
 
 GroupScales scales_of(const Heads& heads) {
   return {Strided(heads.scale), heads.scale ? 4 * heads.scale->strides[3] : 0,
-          static_cast<int>(heads.group())};
+          static_cast<int>(heads.group()),
+          static_cast<int>(ceil_div(Index{kScaleBlock} << 16, heads.group()))};
 }
 
-bool suits_tensor_cores(const AttentionCall& call, const KeySet& set, const KeyPlaces& places) {
-  const auto aligned = [](const TensorView& view) {
-    return rows_are_aligned(view, view.rank - 1, kChunk);
-  };
-  const auto is_plain = [&](const Heads& heads) {
-    return !heads.of_parts && heads.gap == 0 && aligned(heads.rows) && aligned(heads.rope);
-  };
-  // Queries in another dtype than the keys are float32 or int8, and must not be rounded.
-  if (call.q.dtype == DType::kFloat32 || call.q_scale || !is_plain(set.keys)) return false;
-  const std::optional<TensorView>& scale = set.keys.scale;
-  const bool has_tile = is_latent(set)
-                            ? !scale || scale->shape[3] == 1 || set.keys.group() % kScaleBlock == 0
-                            : set.values && is_plain(*set.values) && !scale && !set.values->scale &&
-                                  !places.sparse && !places.by_slot;
-  return has_tile && aligned(call.q) && aligned(rope_queries(call)) &&
-         rows_are_aligned(call.out, 2, 2 * size_of(call.out.dtype));
+bool is_aligned(const TensorView& view) { return rows_are_aligned(view, view.rank - 1, kChunk); }
+
+/// Returns nothing if no tile can read these keys or values as `dtype`.
+std::optional<Stored> stored_as(const Heads& heads, DType dtype) {
+  if (heads.of_parts) return Stored::kParts;
+  if (!is_aligned(heads.rows) || !is_aligned(heads.rope)) return std::nullopt;
+  if (heads.rope.shape[3] > 0 && heads.rope.dtype != dtype) return std::nullopt;
+  if (!heads.scale)
+    return heads.rows.dtype == dtype ? std::optional(Stored::kValues) : std::nullopt;
+  const bool whole_blocks = heads.scale->shape[3] == 1 || heads.group() % kScaleBlock == 0;
+  return whole_blocks ? std::optional(Stored::kScaled) : std::nullopt;
+}
+
+/// Says whether a tile with keys and values for each head can take the call.
+bool suits_head_tiles(const KeySet& set, const Attention& a, Stored keys) {
+  const bool has_codes = keys == Stored::kScaled || a.q_scale.present;
+  return set.values && stored_as(*set.values, a.q[1].dtype) == keys && keys != Stored::kParts &&
+         !a.places.sparse && !a.places.by_slot && !(has_codes && a.key_widths[1] > 0);
+}
+
+std::optional<TileParts> parts_for(const KeySet& set, DType dtype, const AttentionTile& tile) {
+  if (!set.keys.cache) return std::nullopt;
+  return tile_parts(set.keys.cache->format, dtype, tile.width, tile.depth);
+}
+
+bool wants_hopper(const DeviceLimits& limits) {
+  const std::string_view wanted = environment("LATENTA_CUDA_KERNELS");
+  if (!wanted.empty() && wanted != "hopper")
+    throw Error(Error::Kind::kValue, message("LATENTA_CUDA_KERNELS must be hopper, got ", wanted));
+  if (!wanted.empty() && limits.major != 9) {
+    throw Error(Error::Kind::kValue,
+                "LATENTA_CUDA_KERNELS=hopper needs a GPU of compute capability 9.0");
+  }
+  return !wanted.empty();
+}
+
+/// `wgmma` adds to the output where it is, and truncates that sum for each 16 keys and each term. A
+/// split of this many keys loses at most a sixteenth of what rounding the result may.
+int longest_hopper_split(DType out) { return out == DType::kBFloat16 ? 16384 : 2048; }
+
+/// Fewer rows are bound by memory on any tile. More splits would need too much scratch memory.
+bool suits_hopper(const Attention& a, const AttentionNeeds& needs) {
+  constexpr Index kMostSplits = 16;
+  return needs.latent && needs.rows > 32 && !a.q_scale.present && !a.batch_invariant &&
+         (needs.stored == Stored::kValues || a.q[1].dtype == DType::kBFloat16) &&
+         a.out.dtype != DType::kFloat32 &&
+         a.places.room <= kMostSplits * longest_hopper_split(a.out.dtype);
 }
 
 std::optional<AttentionChoice> choose(const AttentionCall& call, const KeySet& set,
                                       const Attention& a, const DeviceLimits& limits) {
-  if (!suits_tensor_cores(call, set, a.places)) return std::nullopt;
-  // Tiles sum in different orders, so an invariant row's tile must not depend on the batch.
-  const Index queries = call.batch_invariant ? 1 : ceil_div(a.tokens, std::max(a.sequences, 1));
-  return choose_attention({.latent = is_latent(set),
-                           .key_widths = {a.key_widths[0], a.key_widths[1]},
-                           .value_width = a.value_width,
-                           .rows = queries * a.group,
-                           .quantised = set.keys.scale.has_value()},
-                          limits);
+  // float32 queries must not be rounded.
+  const DType dtype = a.q[1].dtype;
+  const std::optional<Stored> stored = stored_as(set.keys, dtype);
+  const bool latent = is_latent(set);
+  if (dtype == DType::kFloat32 || !stored || !(latent || suits_head_tiles(set, a, *stored)) ||
+      !is_aligned(call.q) || !is_aligned(rope_queries(call)) ||
+      !rows_are_aligned(call.out, 2, 2 * size_of(call.out.dtype)))
+    return std::nullopt;
+  // Tiles sum in different orders, so an invariant row's tile must not depend on the batch. A
+  // latent tile is then chosen as for decode, and any other as for prefill.
+  const Index usual_queries = ceil_div(a.tokens, std::max(a.sequences, 1));
+  const Index queries = !call.batch_invariant ? usual_queries : latent ? 1 : kMaxCount;
+  AttentionNeeds needs{.latent = latent,
+                       .key_widths = {a.key_widths[0], a.key_widths[1]},
+                       .value_width = a.value_width,
+                       .rows = queries * a.group,
+                       .stored = *stored};
+  needs.hopper = wants_hopper(limits) && suits_hopper(a, needs);
+  const std::optional<AttentionChoice> choice = choose_attention(needs, limits);
+  if (choice && stored == Stored::kParts && !parts_for(set, dtype, kAttentionTiles[choice->tile]))
+    return std::nullopt;
+  return choice;
 }
 
 /// Returns the cache if it is read part by part. A sample is read as the real call is.
@@ -104,8 +151,10 @@ Index room_for_partials(const Attention& a) {
   const Index splits = std::min<Index>(
       kMaxSplits, ceil_div(a.places.room, a.batch_invariant ? kInvariantSplitKeys : a.tile_keys));
   if (splits <= 1) return 0;
-  return std::min(rows * splits, a.batch_invariant ? Index{a.sequences} * kInvariantPartialRows
-                                                   : kSplitWaves * a.workers * a.tile_rows);
+  const Index most = a.batch_invariant ? Index{a.sequences} * kInvariantPartialRows
+                                       : kSplitWaves * a.workers * a.tile_rows;
+  const Index forced = ceil_div(a.places.room, a.longest_split);
+  return std::max(std::min(rows * splits, most), forced > 1 ? rows * forced : 0);
 }
 
 /// Fills in what the call itself says.
@@ -176,9 +225,15 @@ struct Setup {
     Attention& a = attention;
     a.tile_rows = choice ? kAttentionTiles[choice->tile].rows() : kGeneralRows;
     a.tile_keys = choice ? kAttentionTiles[choice->tile].keys : kGeneralKeys;
+    if (choice && kAttentionTiles[choice->tile].stored == Stored::kParts)
+      a.parts = parts_for(set, a.q[1].dtype, kAttentionTiles[choice->tile]).value_or(TileParts{});
     a.stages = choice ? choice->stages : 1;
     a.workers = limits.multiprocessors * (choice ? choice->resident : kGeneralResident);
-    a.longest_split = is_replaying() ? sample_split(a.tile_keys) : static_cast<int>(kMaxCount);
+    a.longest_split = static_cast<int>(kMaxCount);
+    if (choice && kAttentionTiles[choice->tile].hopper)
+      a.longest_split = longest_hopper_split(a.out.dtype);
+    // So even a short sample is merged.
+    if (is_replaying()) a.longest_split = sample_split(a.tile_keys);
 
     a.partial_rows = room_for_partials(a);
     a.partial_pitch = static_cast<int>(round_up(a.value_width, 8));
@@ -214,10 +269,11 @@ void run(const AttentionCall& call, const Launch& launch) {
   const Index blocks = std::min<Index>(a.workers, rows + a.partial_rows);
   if (!setup.choice) {
     run_general(gpu, a, blocks, setup.key_parts, setup.value_parts);
-  } else if (is_latent(setup.set)) {
-    run_latent_tile(gpu, setup.choice->tile, a, blocks);
   } else {
-    run_head_tile(gpu, setup.choice->tile, a, blocks);
+    constexpr std::array kByFamily{run_latent_tile, run_head_tile, run_coded_tile, run_hopper_tile};
+    const int tile = setup.choice->tile;
+    kByFamily.at(static_cast<std::size_t>(family_of(kAttentionTiles.at(tile))))(gpu, tile, a,
+                                                                                blocks);
   }
   if (a.partial_rows > 0) run_merge(gpu, a);
 }

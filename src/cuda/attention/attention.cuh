@@ -7,6 +7,7 @@
 #include "cuda/attention/online_softmax.cuh"
 #include "cuda/backend.hpp"
 #include "cuda/gpu.hpp"
+#include "cuda/load/tile_parts.hpp"
 #include "format/key_set.hpp"
 
 namespace latenta::cuda {
@@ -34,9 +35,10 @@ struct KeyPlaces {
 
 /// The scales of 8-bit keys or values.
 struct GroupScales {
-  Strided rows;  ///< [page, row, head]
-  Index step;    ///< Bytes from one group's scale to the next
-  int width;     ///< Channels in a group
+  Strided rows;   ///< [page, row, head]
+  Index step;     ///< Bytes from one group's scale to the next
+  int width;      ///< Channels in a group
+  int per_block;  ///< Groups in kScaleBlock channels, times 2^16 and rounded up
 };
 
 struct Counts {
@@ -74,6 +76,7 @@ struct Attention {
   Strided v;
   GroupScales k_scale;
   GroupScales v_scale;
+  TileParts parts;  ///< In place of the views above, for a tile that reads parts
   Strided cu_seqlens_q;
   KeyPlaces places;
   Strided out;
@@ -113,7 +116,7 @@ struct Attention {
   int tile_keys;
   int stages;
   int workers;        ///< Blocks that run at once
-  int longest_split;  ///< In keys. Only a sample has a limit, so that even a short one is merged
+  int longest_split;  ///< In keys. Only a sample, and Hopper's kernel, have a limit.
 
   PlanHeader* header;
   SequencePlan* plans;
@@ -145,7 +148,19 @@ LATENTA_DEVICE float sink_weight(const Attention& a, int head, RowTotals totals)
 }
 
 void run_plan(const Gpu& gpu, const Attention& attention);
-/// These two launch kAttentionTiles[tile]. They are in two files, which compile side by side.
+
+/// Each family of tiles has a file, so that they compile side by side.
+enum class TileFamily : std::uint8_t { kLatent, kHeads, kCoded, kHopper };
+
+constexpr TileFamily family_of(const AttentionTile& tile) {
+  if (tile.hopper) return TileFamily::kHopper;
+  if (tile.stored != Stored::kValues) return TileFamily::kCoded;
+  return tile.latent ? TileFamily::kLatent : TileFamily::kHeads;
+}
+
+/// These launch kAttentionTiles[tile].
+void run_hopper_tile(const Gpu& gpu, int tile, const Attention& attention, Index blocks);
+void run_coded_tile(const Gpu& gpu, int tile, const Attention& attention, Index blocks);
 void run_latent_tile(const Gpu& gpu, int tile, const Attention& attention, Index blocks);
 void run_head_tile(const Gpu& gpu, int tile, const Attention& attention, Index blocks);
 /// `keys` and `values` are the caches that are read part by part; null for rows that are not.

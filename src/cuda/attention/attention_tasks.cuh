@@ -172,11 +172,15 @@ class TaskRow {
     return bias == -kInfinity ? bias : fmaf(bias, slope, capped);
   }
 
+  /// Only for int8 queries.
+  [[nodiscard]] LATENTA_DEVICE float q_scale() const {
+    return a_.q_scale.number(task_.first_token + token_, head_);
+  }
+
   /// Entry i of a part of its query.
   [[nodiscard]] LATENTA_DEVICE float query(int part, int i) const {
     if (part > 0 || !a_.q_scale.present) return load_value(a_.q[1].dtype, query(part), i);
-    return static_cast<float>(static_cast<std::int8_t>(query(0)[i])) *
-           a_.q_scale.number(task_.first_token + token_, head_);
+    return static_cast<float>(static_cast<std::int8_t>(query(0)[i])) * q_scale();
   }
 
   [[nodiscard]] LATENTA_DEVICE DType out_dtype() const {

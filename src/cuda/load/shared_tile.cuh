@@ -1,7 +1,9 @@
 // The tile loader: rows of 16-bit values, from global memory through shared memory to fragments.
 #pragma once
 
+#include "cuda/hopper/layouts.hpp"
 #include "cuda/load/bytes.cuh"
+#include "cuda/load/codes.cuh"
 
 namespace latenta::cuda {
 
@@ -9,25 +11,35 @@ namespace latenta::cuda {
 inline constexpr int kRowLanes = 8;
 
 /// `count` chunks of global memory that fill a tile's row from chunk `place` on; zeros follow.
-/// Both members count from this lane's first chunk, so that each copy's offset is a constant.
+/// `origin` and `end` count from this lane's first chunk, so that each copy's offset is the same in
+/// all lanes. `between` is the gap between strips, in the NZ layout.
 struct Run {
-  LATENTA_DEVICE Run(const std::byte* source, int place, int count)
-      : origin(source + (lane_id() % kRowLanes - place) * Index{kChunk}),
+  LATENTA_DEVICE Run(const std::byte* source, int place, int count, Index between = 0)
+      : origin(source + distance(lane_id() % kRowLanes - place, between)),
+        gap(between),
         end(count > 0 ? place + count - lane_id() % kRowLanes : 0) {}
 
+  LATENTA_DEVICE static Index distance(int chunks, Index gap) {
+    static_assert(kStrip == Index{2} * kChunk);
+    return Index{chunks} * kChunk + (chunks >> 1) * gap;
+  }
+
   const std::byte* origin;
+  Index gap;
   int end;
 };
 
 /// Rows of kWidth values. Chunk c of row r lies in the place of chunk c ^ (r % 8), so that both a
-/// row's chunks and a matrix's rows fall in different banks.
-template <int kWidth>
+/// row's chunks and a matrix's rows fall in different banks. With kInAtoms, it is laid out for
+/// `wgmma`, and is not read with `ldmatrix`.
+template <int kWidth, bool kInAtoms = false>
 struct SharedTile {
   static_assert(kWidth % (kRowLanes * kChunkValues) == 0);
   static constexpr int kChunks = kWidth / kChunkValues;
   static constexpr int kPitch = kChunks * kChunk;
 
   LATENTA_DEVICE static int offset(int row, int chunk) {
+    if constexpr (kInAtoms) return offset_in_atoms(kPitch, row, chunk);
     return row * kPitch + (chunk ^ (row & 7)) * kChunk;
   }
 
@@ -57,7 +69,8 @@ struct SharedTile {
 #pragma unroll
     for (int chunk = kFirst / kChunkValues; chunk < kChunks; chunk += kRowLanes) {
       const Run run = run_of(chunk);
-      copy_async(target + chunk * kChunk, run.origin + Index{chunk} * kChunk, chunk < run.end);
+      copy_async(target + offset(0, chunk), run.origin + Run::distance(chunk, run.gap),
+                 chunk < run.end);
     }
   }
 
@@ -68,9 +81,12 @@ struct SharedTile {
   /// As `copy_row`, for up to kValues of 8 bits. Each chunk lands on one of the two that it will
   /// widen to, so only its own thread has to wait for it.
   template <int kValues>
-  LATENTA_DEVICE static void copy_bytes(int tile, int row, const std::byte* source, int count) {
+  LATENTA_DEVICE static void copy_bytes(int tile, int row, const std::byte* source, int count,
+                                        Index gap = 0) {
+    const int own = lane_id() % kRowLanes;
+    source += Run::distance(own, gap);
     for_own_bytes<kValues>(tile, row, [&](int first, int landing) {
-      copy_async(landing, source + first, first < count);
+      copy_async(landing, source + Run::distance(first / kChunk - own, gap), first < count);
     });
   }
 
@@ -90,6 +106,33 @@ struct SharedTile {
     });
   }
 
+  /// Does the same without a factor, and faster.
+  template <DType kType, DType kStorage, int kValues>
+  LATENTA_DEVICE static void widen_codes(int tile, int row) {
+    for_own_bytes<kValues>(tile, row, [&](int /*first*/, int landing) {
+      widen_run<kType, kStorage>(landing, [](std::uint32_t pair) { return pair; });
+    });
+  }
+
+  /// Returns the place for the codes of a row's `run`th 16 values. The other chunk of those values,
+  /// at `landing ^ kChunk`, is free until they are widened.
+  LATENTA_DEVICE static int landing(int row, int run) {
+    return offset(row, 2 * run + (lands_later() ? 1 : 0));
+  }
+
+  /// Widens the codes at `landing`, and stores `scaled(pair)` for each pair of values.
+  template <DType kType, DType kStorage, typename Scaled>
+  LATENTA_DEVICE static void widen_run(int landing, const Scaled& scaled) {
+    const CodeRun<kType, kStorage> codes(*shared_at<Words>(landing));
+#pragma unroll
+    for (int other = 0; other < 2; ++other) {
+      Words values = codes.eight(lands_later() != (other == 1));
+#pragma unroll
+      for (std::uint32_t& pair : values.at) pair = scaled(pair);
+      *shared_at<Words>(landing ^ other * kChunk) = values;
+    }
+  }
+
   LATENTA_DEVICE static void fill_row_with_nan(int tile, int row) {
     for (int chunk = lane_id() % kRowLanes; chunk < kChunks; chunk += kRowLanes) {
       *shared_at<Words>(tile + offset(row, chunk)) = {{~0U, ~0U, ~0U, ~0U}};
@@ -105,8 +148,7 @@ struct SharedTile {
 #pragma unroll
     for (int skipped = 0; skipped < kValues; skipped += kRowLanes * kChunk) {
       const int first = skipped + lane_id() % kRowLanes * kChunk;
-      if (first < kValues)
-        body(first, tile + offset(row, first / kChunkValues + (lands_later() ? 1 : 0)));
+      if (first < kValues) body(first, tile + landing(row, first / kCodeRun));
     }
   }
 };

@@ -50,7 +50,7 @@ ARCHITECTURES = {
     ),
     "sm_90": Options(
         Tile(128, 64, 128, 8, 3),
-        Tile(32, 64, 512, 8, 2),
+        Tile(64, 32, 512, 8, 2),  # `wgmma` needs 64 rows.
         product=Tile(64, 64, 64, stages=3),
     ),
     # Within 192 KiB of unified buffer, on the 910B, the A3 and the 950.

@@ -20,6 +20,8 @@ using emulation::Site;
 
 inline std::byte* shared_memory() { return emulation::place.shared.data(); }
 
+inline std::uint32_t shared_address(int offset) { return emulation::kFirstShared + offset; }
+
 inline void sync_block(Site site = Site::here()) { emulation::barrier(site); }
 
 inline void sync_warp(Site site = Site::here()) {
@@ -90,9 +92,9 @@ inline void copy_async(int offset, const std::byte* source, bool real, Site site
   copy_bytes_async<sizeof(emulation::Chunk)>(offset, source, real, site);
 }
 
-inline void copy_word_async(int offset, const std::byte* source, bool real,
-                            Site site = Site::here()) {
-  copy_bytes_async<4>(offset, source, real, site);
+template <int kBytes = 4>
+void copy_word_async(int offset, const std::byte* source, bool real, Site site = Site::here()) {
+  copy_bytes_async<kBytes>(offset, source, real, site);
 }
 
 inline void commit_copies() { emulation::commit_copies(); }
@@ -137,6 +139,25 @@ std::uint32_t round_pair(float first, float second) {
 template <DType kType>
 float widen(std::uint16_t bits) {
   return emulation::widen(bits, kType == DType::kBFloat16);
+}
+
+/// The kernels use it only where float32 holds the exact result, so it is not rounded twice.
+template <DType kType>
+UNCHECKED std::uint32_t fma_pairs(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
+  const auto half = [&](int shift) {
+    return std::fma(widen<kType>(a >> shift), widen<kType>(b >> shift), widen<kType>(c >> shift));
+  };
+  return round_pair<kType>(half(0), half(16));
+}
+
+UNCHECKED inline std::uint32_t pick_bytes(std::uint32_t low, std::uint32_t high,
+                                          std::uint32_t places) {
+  std::uint32_t word = 0;
+  for (int i = 0; i < 4; ++i, places >>= 4) {
+    const std::uint32_t byte = ((places & 4) != 0 ? high : low) >> (places & 3) * 8 & 0xFF;
+    word |= ((places & 8) != 0 ? (byte >> 7) * 0xFF : byte) << 8 * i;
+  }
+  return word;
 }
 
 inline float fast_exp2(float x) {

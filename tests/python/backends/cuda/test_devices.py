@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import latenta
-from gpus import needs_hardware
+from gpus import EMULATED, needs_hardware
 from latenta import LatentCache, MLAAttention, PageAllocator, reference
 from latenta.models.synthetic import LayerShape, Random
 from support import assert_accurate
@@ -61,7 +61,8 @@ def test_an_enabled_model_stays_on_its_device(device, elsewhere, kernels):
     from models import assert_logits_close, build, cache_of, padded
 
     stock = build("deepseek_v3 yarn bias", first_k_dense_replace=2).to(device)
-    ours = latenta.enable(deepcopy(stock))
+    # The emulation takes each tensor for one on a GPU, where `linear` has no effect.
+    ours = latenta.enable(deepcopy(stock), linear=not EMULATED)
     ids, mask = (x.to(device) for x in padded([30, 7]).values())
 
     def logits(model):

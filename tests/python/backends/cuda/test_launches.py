@@ -90,15 +90,14 @@ def tasks_of(lengths, multiprocessors, **options):
     """The number of tasks, from the plan that the call leaves in its workspace."""
     random, workspaces, allocate = Random(), [], native._allocate
     emulator.runtime.device.multiprocessors = multiprocessors
-    k = random.normal(sum(lengths), 1, 8)
+    # So many heads take a tile that fills a multiprocessor.
+    q, k = random.normal(len(lengths), 17, 8), random.normal(sum(lengths), 1, 8)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             native, "_allocate", lambda *x: workspaces.append(allocate(*x)) or workspaces[0]
         )
         cu_q = offsets([1] * len(lengths))
-        latenta.varlen_attention(
-            k[: len(lengths)], k, k, cu_q, offsets(lengths), scale=1.0, **options
-        )
+        latenta.varlen_attention(q, k, k, cu_q, offsets(lengths), scale=1.0, **options)
     return int(workspaces[0][:8].view(torch.int64))  # The plan's header starts with its tasks.
 
 

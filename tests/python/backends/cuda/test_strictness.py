@@ -4,6 +4,7 @@ import os
 import re
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -27,13 +28,17 @@ SOURCES = Path(__file__).parents[4] / "src/cuda"
 CALLS = {
     "barrier": "sync_block",
     "warp barrier": "sync_warp",
-    "wait": "wait_for_copies",
+    "wait": "wait_for_(copies|products)",
+    "fence": "fence_products",
+    "proxy fence": "publish_to_tensor_cores",
+    "commit": "commit_products",
     "ldmatrix": "load_matrices",
     "mma": "mma",
 }
 SITES = [
     f"{kind} {file.name}:{number}"
     for file in sorted(SOURCES.glob("*/*.cu*"))
+    if file.name != "ptx.cuh"
     for number, line in enumerate(file.read_text().splitlines(), 1)
     for kind, function in CALLS.items()
     if re.search(rf"\b{function}(<.*>)?\(", line)
@@ -52,6 +57,14 @@ def attention(attend, dtype, heads, width, lengths):
         return state
 
     return check
+
+
+def on_hopper(check):
+    def checked():
+        with patch.dict(os.environ, LATENTA_CUDA_KERNELS="hopper"):
+            return check()
+
+    return checked
 
 
 def product(dtype, dense_along_k):
@@ -101,6 +114,7 @@ CHECKS = [
     attention(through_varlen, torch.float32, 16, 64, [1] * 35 + [900]),
     attention(through_decode, torch.bfloat16, 20, 64, [130, 40]),  # Three stages
     attention(through_decode, torch.bfloat16, 16, 512, [100, 70, 5]),  # Two
+    on_hopper(attention(through_decode, torch.bfloat16, 64, 64, [130, 40])),
 ]
 
 

@@ -271,7 +271,7 @@ def test_preprocess_of_more_tokens_than_one_stage():
 @fewer
 @given(
     lengths=st.lists(sizes(70, 129, 200).filter(bool), min_size=1, max_size=2),
-    heads=st.sampled_from([5, 16, 40]),
+    heads=st.sampled_from([5, 16, 24, 70]),
     split=st.sampled_from([(48, 1), (256, 2), (384, 3), (512, 1), (512, 4)]),
     quant=st.sampled_from(["fp8", "int8"]),
     size=st.sampled_from([1e-3, 1, 300]),
