@@ -1,106 +1,143 @@
 #!/usr/bin/env bash
-# Builds, checks and times latenta on this machine's GPU. It downloads nothing.
+# Checks and times a wheel of latenta on this machine's GPU. It downloads nothing.
 #
-#   gpu.sh [STAGE...]   Runs those stages, or all of them. Each is stopped after LIMIT seconds.
-#   gpu.sh --list       Names the stages.
+#   gpu.sh kernels | tests | models
 #
-# Results go to the folder OUT as they come. DEVICE=cpu rehearses the stages without a GPU.
+# Each command stands alone, and ends within LIMIT seconds. It installs the wheels in the folder
+# WHEELS, and leaves one archive in the folder OUT, also when it is stopped.
+# DEVICE=cpu rehearses it without a GPU.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-python=${PYTHON:-python3} device=${DEVICE:-cuda} limit=${LIMIT:-480}
-out=$(realpath -m "${OUT:-build/gpu/results}")
-stages=(build doctor headline tests triton memcheck racecheck synccheck bench-{1..4})
+python=${PYTHON:-python3} device=${DEVICE:-cuda} limit=${LIMIT:-510} command=${1:-}
 
-export PYTHONUNBUFFERED=1 PYTHONPATH=$PWD/build/gpu/site${PYTHONPATH:+:$PYTHONPATH}
+# A stage's number is its share of the time. What it leaves goes to the later ones.
+declare -A commands=(
+  [kernels]="probes:1 doctor:1 headline:3 preprocess:1 prefill:1 hopper:3"
+  [tests]="cuda_tests:4 triton_tests:2 memcheck:1 racecheck:1 synccheck:1"
+  [models]="enable:2 sparse_and_grouped:1 graphs:1 processor_tests:2 threads:2"
+)
+
+bench=("$python" -m latenta bench --no-compile --rounds 5 --keep-partial)
+pytest=("$python" -m pytest -q -p no:cacheprovider -m "not build" --hypothesis-profile=quick)
 chosen=$([[ $device == cuda ]] && echo cuda || echo portable)
 
-build() {
-  local cuda
-  cuda=$([[ $device == cuda ]] && echo ON || echo OFF)
-  LATENTA_CUDA=$cuda CUDAARCHS=${CUDAARCHS:-native} "$python" -m pip install --upgrade \
-    --target build/gpu/site --no-build-isolation --no-deps \
-    --config-settings=build-dir=build/gpu/objects --config-settings=cmake.define.LATENTA_ISAS=native .
-}
+timed() { "${bench[@]}" --device "$device" --json "$results/$stage.json" "$@"; }
 
-doctor() { "$python" -m latenta doctor; }
-
-# Runs a command once for each test file on standard input, on all cores, with a log for each.
+# Runs a command once for each test file on standard input, on all cores.
 for_each_file() {
   # shellcheck disable=SC2016
   OMP_NUM_THREADS=1 xargs -P "$(nproc)" -I{} bash -c '
-    log=$1/${2//\//-}.log; "${@:3}" "$2" >"$log" 2>&1 || (($? == 5)) || failed=1
-    echo "$2: $(tail -1 "$log")"; exit "${failed:-0}"' - "$out/$stage" {} "$@"
+    log=$1-${2//\//-}.log; "${@:3}" "$2" >"$log" 2>&1 || (($? == 5)) || failed=1
+    echo "$2: $(tail -1 "$log")"; exit "${failed:-0}"' - "$results/$stage" {} "$@"
 }
 
-pytest=("$python" -m pytest -q -p no:cacheprovider -m "not build" --hypothesis-profile=quick)
+# Each has a process of its own, as a bad instruction leaves no working device.
+probes() {
+  local failed=0 build=(nvcc --expt-relaxed-constexpr --generate-code=arch=compute_90a,code=sm_90a)
+  [[ $device == cuda ]] || build=(c++ -w -Itests/emulation{/include,} -xc++
+    tests/emulation/{block,fiber,runtime,tensor_cores,warpgroups}.cpp)
+  "${build[@]}" -std=c++20 -Isrc -Iinclude tests/hopper/probes.cu -o "$results/../probes"
+  for name in $("$results/../probes"); do
+    echo -n "$name: " && timeout 20 "$results/../probes" "$name" "$results/$name.bin" || failed=1
+  done
+  return "$failed"
+}
 
-tests() {
-  find tests/python/{backends,integrations,layer,ops} -name 'test_*.py' |
+hopper() {
+  export LATENTA_CUDA_KERNELS=hopper
+  doctor && timed "H=64 L=4096" "H=128 L=4096 queries=2" "headline sparse"
+}
+
+doctor() { "$python" -m latenta doctor; }
+headline() { timed "headline dense" "headline sparse"; }
+preprocess() { timed --exact "mla_preprocess V3 T="{1,128}; }
+prefill() { timed "$([[ $device == cuda ]] && echo "varlen_attention H=128" || echo "L=2048 rounded")"; }
+
+cuda_tests() {
+  find tests/python/{backends/cuda,ops,layer,integrations} -name 'test_*.py' |
     for_each_file "${pytest[@]}" -k "$chosen"
 }
 
-triton() {
+triton_tests() {
   [[ $device == cuda ]] || export TRITON_INTERPRET=1
-  export LATENTA_BACKEND=triton
-  doctor
   ls tests/python/ops/test_{attention_edges,bmm_transpose,cache,merge_states,mla_decode}.py \
     tests/python/ops/test_{masks,paged_attention,sinks_and_windows,varlen_attention}.py \
-    tests/python/ops/quantised/test_*.py \
-    tests/python/backends/cuda/test_bad_indices.py | for_each_file "${pytest[@]}"
+    tests/python/ops/quantised/test_caches.py tests/python/backends/cuda/test_bad_indices.py |
+    LATENTA_BACKEND=triton for_each_file "${pytest[@]}"
 }
 
-# PyTorch's caching allocator would hide the ends of tensors, but a graph cannot do without it.
+# PyTorch's caching allocator would hide the ends of tensors.
 sanitize() {
   local tool=(compute-sanitizer --tool "$stage" --error-exitcode 1 --kernel-name kns=latenta)
   [[ $device == cuda ]] || tool=()
-  ls tests/python/backends/cuda/test_{tensor_cores,bad_indices}.py \
-    tests/python/ops/test_{cache,compress,masks,merge_states,mrope,norm_rope}.py \
-    tests/python/ops/test_{paged_attention,sinks_and_windows}.py \
-    tests/python/ops/{quantised,sparse}/test_*.py tests/python/layer/test_{layer,sparse_layer}.py |
+  ls tests/python/backends/cuda/test_{formats,bad_indices}.py \
+    tests/python/ops/test_{cache,compress,merge_states,norm_rope,paged_attention}.py |
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 for_each_file "${tool[@]}" "${pytest[@]}" -k "$chosen"
 }
+memcheck() { sanitize; }
+racecheck() { sanitize; }
+synccheck() { sanitize; }
 
-bench=("$python" -m latenta bench --device "$device" --no-compile --rounds 7)
+enable() { "$python" -m latenta demo --synthetic --device "$device"; }
+sparse_and_grouped() { timed "headline sparse 584" "headline sparse fp8" "headline grouped"; }
+graphs() { "${pytest[@]}" tests/python/backends/cuda/test_graphs.py; }
 
-headline() {
-  local cases=("H=16 L=" "H=128 L=" "varlen_attention" "mla_preprocess V3 T=1" "sparse_mla") text names=()
-  local all
-  all=$("${bench[@]}" --list)
-  for text in "${cases[@]}"; do names+=("$(grep -m1 -F "$text" <<<"$all")"); done
-  "${bench[@]}" --exact --json "$out/$stage/bench.json" --keep-partial "${names[@]}"
+# Without AMX, these are skipped, and say so.
+processor_tests() { find tests/python/{ops,layer} -name 'test_*.py' | for_each_file "${pytest[@]}" -k amx; }
+
+threads() {
+  for count in 1 2 4 8 16; do
+    ((count <= $(nproc))) || break
+    OMP_NUM_THREADS=$count "${bench[@]}" --json "$results/$stage-$count.json" \
+      "headline dense bf16 B=1 H=16" "headline grouped bf16" "headline sparse prefill"
+  done
 }
 
-# Every fourth case, so that each part has its share of the slow ones.
-bench_part() {
-  local names
-  mapfile -t names < <("${bench[@]}" --list | sed -n "${stage#bench-}~4p")
-  "${bench[@]}" --exact --json "$out/$stage/bench.json" --keep-partial "${names[@]}"
-}
-
-if [[ ${1:-} == --list ]]; then
-  printf '%s\n' "${stages[@]}"
-elif [[ ${1:-} == --inside ]]; then
-  stage=$2
-  case $stage in
-    *check) sanitize ;;
-    bench-*) bench_part ;;
-    *) "$stage" ;;
-  esac
-else
-  (($#)) || set -- "${stages[@]}"
-  for stage; do
-    [[ " ${stages[*]} " == *" $stage "* ]] || { echo "gpu.sh: no stage $stage; see --list" >&2 && exit 2; }
-  done
-  [[ $device != cuda ]] || "$python" -c 'import sys, torch
-torch.cuda.is_available() or sys.exit("gpu.sh: this PyTorch sees no GPU")'
-  status=0
-  for stage; do
-    mkdir -p "$out/$stage"
-    SECONDS=0 code=0
-    timeout --kill-after=10 "$limit" tools/gpu.sh --inside "$stage" 2>&1 | tee "$out/$stage/log.txt" || code=$?
-    echo "$stage: exit $code after $SECONDS s" | tee -a "$out/summary.txt"
-    ((code == 0)) || status=1
-    [[ $stage != build || $code == 0 ]] || break
-  done
-  exit "$status"
+if [[ $command == --stage ]]; then
+  stage=$2 results=$3
+  "$stage"
+  exit
 fi
+
+fail() { echo "gpu.sh: $1" >&2 && exit 2; }
+[[ $command && -v commands[$command] ]] || fail "the command must be kernels, tests or models"
+[[ $device != cuda ]] || "$python" -c 'import torch; exit(not torch.cuda.is_available())' ||
+  fail "this PyTorch sees no GPU"
+wheels=("${WHEELS:-dist}"/*.whl)
+[[ -f ${wheels[0]} ]] || fail "WHEELS has no wheel; make wheel LATENTA_CUDA=ON builds one"
+
+archive=$(realpath -m "${OUT:-build/gpu}")/$command.tar.gz
+scratch=$(mktemp -d)
+results=$scratch/$command
+mkdir -p "$results" "${archive%/*}"
+
+# It is also written after each stage, as SIGKILL gives no warning.
+pack() { tar -czf "$archive.part" -C "$scratch" "$command" && mv "$archive.part" "$archive"; }
+finish() {
+  # shellcheck disable=SC2046
+  kill $(jobs -p) 2>/dev/null || true
+  wait
+  pack
+  rm -r "$scratch"
+}
+trap finish EXIT
+trap 'echo "stopped in ${stage:-the installation}" >>"$results/summary.txt"; exit 143' INT TERM
+
+"$python" -m pip install --quiet --disable-pip-version-check --no-index --no-deps --no-compile \
+  --target "$scratch/site" "${wheels[@]}"
+export PYTHONUNBUFFERED=1 PYTHONPATH=$scratch/site${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1
+
+shares=0 status=0
+for each in ${commands[$command]}; do shares=$((shares + ${each#*:})); done
+for each in ${commands[$command]}; do
+  stage=${each%:*} start=$SECONDS code=0
+  seconds=$(((limit - start) * ${each#*:} / shares)) shares=$((shares - ${each#*:}))
+  timeout --kill-after=5 "$((seconds > 0 ? seconds : 1))" tools/gpu.sh --stage "$stage" "$results" \
+    >"$results/$stage.log" 2>&1 &
+  wait $! || code=$?
+  tail -n 30 "$results/$stage.log"
+  echo "$stage: exit $code after $((SECONDS - start)) s" | tee -a "$results/summary.txt"
+  ((code == 0)) || status=1
+  pack
+done
+exit "$status"

@@ -14,7 +14,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 import latenta
 from latenta.backends.choice import chosen
-from latenta.bench import quantised_cases, rope_cases, sparse_cases
+from latenta.bench import headline_cases, quantised_cases, rope_cases, sparse_cases
 from latenta.bench.attention_cases import (
     LATENT,
     ROPE,
@@ -153,6 +153,7 @@ def beside_triton(prepare: Callable[[], Any]) -> Race:
 
 
 _CASES = [
+    *headline_cases.cases("cuda", 128),
     *(
         Case(f"mla_decode B={batch} H={heads} L={length}", partial(decode, heads, [length] * batch))
         for heads in (16, 64, 128)

@@ -16,6 +16,7 @@ from latenta.bench import (
     compressed_cases,
     family_cases,
     gpu_cases,
+    headline_cases,
     layer_cases,
     model_cases,
     paged_cases,
@@ -55,6 +56,7 @@ CASES = [
     *paged_cases.CASES,
     *vendor_cases.CASES,
     *parallel_cases.CASES,
+    *headline_cases.cases("cpu", 1),
 ]
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
