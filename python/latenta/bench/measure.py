@@ -3,6 +3,7 @@
 import os
 import statistics
 import time
+import timeit
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -52,6 +53,14 @@ def _gpu_turn(call: Callable[[], object]) -> float:
     end.synchronize()
     milliseconds: float = start.elapsed_time(end)
     return milliseconds / 1e3 / GPU_TURN_CALLS
+
+
+def _host_time(call: Callable[[], object]) -> float:
+    """A few calls do not fill the GPU's queue, so none of them waits for it."""
+    torch.cuda.synchronize()
+    seconds = timeit.repeat(call, number=1, repeat=GPU_TURN_CALLS)
+    torch.cuda.synchronize()
+    return statistics.median(seconds)
 
 
 def timing_of(times: list[float]) -> Timing:
@@ -115,6 +124,8 @@ def run_race(name: str, race: Race, *, rounds: int, compile_peers: bool) -> Resu
 
     ours, shown = timings["latenta"], [*race.shown, *beside]
     figures = {f"x over {label}": timings[label].median / ours.median for label in shown}
+    if on_gpu:
+        figures["us on the host"] = 1e6 * _host_time(race.latenta)
     result = Result(name, ours, peers={peer: timings[peer] for peer in peers}, figures=figures)
     if race.work is None:
         return result

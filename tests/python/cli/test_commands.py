@@ -160,7 +160,9 @@ def test_bench_times_cuda_kernels(capsys):
     assert (
         main(["bench", "--device", "cuda", "B=1 H=16 L=4096", "--rounds", "3", "--no-compile"]) == 0
     )
-    assert "cuda kernels" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "cuda kernels" in printed
+    assert "us on the host" in printed
 
 
 def test_peak_memory_counts_what_is_held_at_once():
