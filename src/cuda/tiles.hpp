@@ -86,7 +86,7 @@ inline constexpr std::array kAttentionTiles{
     AttentionTile{false, 256, 256, 4, 2, 32, 1},
     AttentionTile{true, 576, 512, 1, 4, 32, 2, 0, Stored::kScaled},
     AttentionTile{true, 576, 512, 2, 4, 32, 1, 0, Stored::kScaled},
-    AttentionTile{true, 576, 512, 4, 2, 32, 1, 14, Stored::kScaled},
+    AttentionTile{true, 576, 512, 4, 2, 32, 1, 18, Stored::kScaled},
     AttentionTile{false, 128, 128, 1, 4, 32, 3, 0, Stored::kScaled},
     AttentionTile{false, 128, 128, 4, 2, 32, 1, 0, Stored::kScaled},
     AttentionTile{false, 256, 256, 1, 4, 32, 2, 0, Stored::kScaled},
