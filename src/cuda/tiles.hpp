@@ -92,7 +92,7 @@ inline constexpr std::array kAttentionTiles{
     AttentionTile{false, 256, 256, 1, 4, 32, 2, 0, Stored::kScaled},
     AttentionTile{true, 576, 512, 1, 4, 32, 2, 0, Stored::kParts},
     AttentionTile{true, 576, 512, 2, 4, 32, 1, 0, Stored::kParts},
-    AttentionTile{true, 576, 512, 4, 2, 32, 1, 6, Stored::kParts},
+    AttentionTile{true, 576, 512, 4, 2, 32, 1, 10, Stored::kParts},
     AttentionTile{true, 576, 512, 4, 2, 32, 1, 0, Stored::kValues, true},
     AttentionTile{true, 576, 512, 4, 2, 32, 1, 0, Stored::kScaled, true},
     AttentionTile{true, 576, 512, 4, 2, 32, 1, 0, Stored::kParts, true},
