@@ -121,7 +121,9 @@ class WarpAttention {
     for (int step = first_step; step < first_step + Shape::kBlockSteps; ++step) {
       // Besides skipping columns that are not there, this branch bounds how many steps the
       // assembler starts at once; without it, their sums spill.
-      if (step % (Shape::kScaled ? 2 : 4) == 0 && step > 0 && Shape::column(step, 0) >= a_.value_width) break;
+      if (step % (Shape::kScaled ? 2 : 4) == 0 && step > 0 &&
+          Shape::column(step, 0) >= a_.value_width)
+        break;
       // Tensor cores round their sums towards zero, which would add up over a long sequence.
       float sums[2][4] = {};
 #pragma unroll
