@@ -129,7 +129,7 @@ void Reader::read(nb::handle value, LatentCache& target) {
   read<LatentCache>(value, target);
   if (!target.static_scale || !target.scale || target.scale->rank >= TensorView::kMaxRank) return;
   TensorView& scale = *target.scale;
-  if (scale.rank == 0) scale.rank = scale.shape[0] = 1;
+  if (scale.rank == 0) scale.shape[0] = scale.rank = 1;
   while (scale.rank < target.latent.rank) scale = scale.split(0, 1);
   for (int axis = 0; axis + 1 < scale.rank; ++axis) {
     if (scale.shape.at(axis) != 1) continue;

@@ -42,7 +42,8 @@ void expect_tile_that_runs(const AttentionNeeds& needs, const DeviceLimits& limi
   EXPECT_LE(bytes, limits.shared_per_block);
   EXPECT_GE(choice.resident, 1);
   EXPECT_LE(choice.resident * (bytes + 1024), limits.shared_per_multiprocessor);
-  EXPECT_LE(choice.resident * tile.threads() * 255, 1 << 16);
+  EXPECT_LE(choice.resident, tile.resident);  // Its launch bounds leave registers for so many.
+  EXPECT_EQ(tile.stored, needs.stored);
   EXPECT_EQ(tile.latent, needs.latent);
   EXPECT_GE(tile.depth, needs.key_widths[0] + needs.key_widths[1]);
   EXPECT_GE(tile.width, needs.value_width);
@@ -52,8 +53,8 @@ TEST_P(OnEveryCard, AttentionGetsATileThatFits) {
   for (const Index rows : {1, 16, 17, 64, 128, 100'000}) {
     for (Index width = 0; width <= 512; width += 8) {
       for (const Index rope : {0, 32, 64}) {
-        expect_tile_that_runs({true, {width, rope}, width, rows}, GetParam().limits);
-        expect_tile_that_runs({true, {width, rope}, width, rows, true}, GetParam().limits);
+        for (const Stored stored : {Stored::kValues, Stored::kScaled, Stored::kParts})
+          expect_tile_that_runs({true, {width, rope}, width, rows, stored}, GetParam().limits);
         if (width + rope > 256) continue;
         for (const Index value : {8, 128, 256}) {
           expect_tile_that_runs({false, {width, rope}, value, rows}, GetParam().limits);
@@ -86,6 +87,19 @@ TEST(Tiles, DeepSeekGetsAsManyRowsAsTheCardHolds) {
   EXPECT_EQ(rows_for(128, kA100), 64);
   EXPECT_EQ(rows_for(128, kRtx4090), 32);
   EXPECT_EQ(chosen({true, {512, 64}, 512, 16}, kA100).resident, 2);
+}
+
+TEST(Tiles, CodesGetAsManyRowsAsValuesWhereTheyFit) {
+  for (const Stored stored : {Stored::kScaled, Stored::kParts}) {
+    for (const DeviceLimits& limits : {kA100, kH100})
+      EXPECT_EQ(kAttentionTiles.at(chosen({true, {512, 64}, 512, 128, stored}, limits).tile).rows(),
+                64);
+  }
+}
+
+TEST(Tiles, GroupedQueryDecodeGetsOneWarpsRows) {
+  for (const Index width : {64, 128, 256})
+    EXPECT_EQ(kAttentionTiles.at(chosen({false, {width, 0}, width, 8}, kA100).tile).rows(), 16);
 }
 
 TEST(Tiles, WhatIsTooWideOrDoesNotFitGoesToTheGeneralKernels) {

@@ -24,8 +24,8 @@ struct PlainRows {
   RowShape shape;
 };
 
-/// The same in the NZ layout.
-struct StripRows : PlainRows {
+struct StripRows : PlainRows {  ///< The same in the NZ layout
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): a variant picks the type
   void prefetch(const StoredRows& rows, Index count, PrefetchList& list) const;
 };
 

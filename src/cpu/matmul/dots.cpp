@@ -71,7 +71,7 @@ template <typename Reader, int kHeld, int kGroups, int kUsed = kHeld>
           }
           vectors += Index{kHeld} * kLanes;
         };
-    const auto step = [&](const auto& address_of) __attribute__((always_inline)) {
+    const auto step = [&]([[maybe_unused]] const auto& address_of) __attribute__((always_inline)) {
       if constexpr (!kReadsBlocks<Reader>) step_with(Reader{}, address_of);
     };
 

@@ -73,7 +73,7 @@ std::optional<Stored> stored_as(const Heads& heads, DType dtype) {
 bool suits_head_tiles(const KeySet& set, const Attention& a, Stored keys) {
   const bool has_codes = keys == Stored::kScaled || a.q_scale.present;
   return set.values && stored_as(*set.values, a.q[1].dtype) == keys && keys != Stored::kParts &&
-         !a.places.sparse && !a.places.by_slot && !(has_codes && a.key_widths[1] > 0);
+         !a.places.sparse && !a.places.by_slot && (!has_codes || a.key_widths[1] == 0);
 }
 
 std::optional<TileParts> parts_for(const KeySet& set, DType dtype, const AttentionTile& tile) {
@@ -111,7 +111,7 @@ std::optional<AttentionChoice> choose(const AttentionCall& call, const KeySet& s
   const DType dtype = a.q[1].dtype;
   const std::optional<Stored> stored = stored_as(set.keys, dtype);
   const bool latent = is_latent(set);
-  if (dtype == DType::kFloat32 || !stored || !(latent || suits_head_tiles(set, a, *stored)) ||
+  if (dtype == DType::kFloat32 || !stored || (!latent && !suits_head_tiles(set, a, *stored)) ||
       !is_aligned(call.q) || !is_aligned(rope_queries(call)) ||
       !rows_are_aligned(call.out, 2, 2 * size_of(call.out.dtype)))
     return std::nullopt;
