@@ -22,6 +22,7 @@ def test_each_field_that_python_passes_is_a_member_in_cpp(root):
     members = {name.lower(): set(re.findall(r"\w+", names)) for name, names in listed}
     members["mlaweights"] |= members["layerweights"] | {"position_scaling", "head_share"}
     members["headweights"] = members["mlaweights"] | {"value_dim"}  # The result's shape says it.
+    members["indexersettings"] = members["indexerweights"]
     classes = [x for x in KINDS.values() if is_dataclass(x)]
     assert latenta.MLAWeights in classes
     for kind in classes:
