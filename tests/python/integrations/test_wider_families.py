@@ -54,7 +54,7 @@ def test_logits_match_and_depend_on_each_weight(stock, ours, kernels):
         parameter.copy_(before)
 
 
-def test_each_back_end(stock, ours, backend, kernels):
+def test_each_back_end(backend, stock, ours, kernels):
     ids, logits, past = tokens(1, 34), [], None
     for chunk in ids.split([15, 1, 17, 1], dim=1):
         result = ours(chunk, past_key_values=past, use_cache=True)
