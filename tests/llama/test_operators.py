@@ -36,6 +36,9 @@ def test_the_cases_of_an_operator_pass_on_latenta(operator, cases, request, caps
         selection = ",".join(sample)
 
     done = run([PROGRAM, "-b", "CPU", "-o", selection], plugin=True)
+    if selection == operator:  # The listing leaves out the cases of TOP_K that have ties.
+        listed, chosen = set(chosen), re.findall(rf"^ +({operator}\(.*\)):", done.output, re.M)
+        assert listed <= set(chosen)
 
     nodes = done.nodes(operator)
     with capsys.disabled():
