@@ -17,18 +17,22 @@ PAGE = 64
 ROW_BYTES = {"bf16": 1152, "fp8": 656, "584": 584}
 
 
-def _filled(random: Random, form: str, pages: int) -> latenta.LatentCache:
+def _empty(form: str, pages: int, device: str) -> latenta.LatentCache:
     if form == "584":
-        stored = torch.zeros(pages, PAGE, 584, dtype=torch.uint8, device=random.device)
-        cache = latenta.LatentCache.from_parts(stored, form)
-    else:
-        quant = None if form == "bf16" else form
-        cache = latenta.LatentCache.allocate(pages, PAGE, quant=quant, device=random.device)
-    rows = (random.normal(pages * PAGE, width) for width in (cache.latent_dim, cache.rope_dim))
-    latenta.write_cache(
-        next(rows), next(rows), cache, torch.arange(pages * PAGE, device=random.device)
-    )
-    return cache
+        stored = torch.zeros(pages, PAGE, 584, dtype=torch.uint8, device=device)
+        return latenta.LatentCache.from_parts(stored, form)
+    quant = None if form == "bf16" else form
+    return latenta.LatentCache.allocate(pages, PAGE, quant=quant, device=device)
+
+
+def _caches(form: str, pages: int, device: str) -> list[latenta.LatentCache]:
+    first = _empty(form, pages, device)
+    caches = copies_of(first, pages * PAGE * ROW_BYTES[form], lambda _: _empty(form, pages, device))
+    random, slots = Random(device=device), torch.arange(pages * PAGE, device=device)
+    rows, rope = (random.normal(len(slots), width) for width in (first.latent_dim, first.rope_dim))
+    for cache in caches:
+        latenta.write_cache(rows, rope, cache, slots)
+    return caches
 
 
 def latent(
@@ -36,11 +40,7 @@ def latent(
 ) -> Race:
     """With `top_k`, each query sees so many of its sequence's keys."""
     random, pages, tokens = Random(device=device), batch * length // PAGE, batch * queries
-
-    def filled(_: object) -> latenta.LatentCache:
-        return _filled(Random(device=device), form, pages)
-
-    caches = copies_of(filled(None), pages * PAGE * ROW_BYTES[form], filled)
+    caches = _caches(form, pages, device)
     widths = caches[0].latent_dim, caches[0].rope_dim
     q, q_rope = (random.normal(tokens, heads, width) for width in widths)
     attend: Callable[..., latenta.AttentionState]

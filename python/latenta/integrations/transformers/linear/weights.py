@@ -12,6 +12,7 @@ from latenta.backends.runtime import active_isa
 from latenta.integrations.transformers.copies import QUANTISED
 from latenta.integrations.transformers.swap import WeakMethod
 from latenta.models.modules import FP8_LINEAR
+from latenta.models.mrope_families import class_of
 from latenta.weights.prepared import prepared_matrix
 from latenta.weights.projections import (
     WEIGHT_BLOCK,
@@ -31,8 +32,7 @@ _UNTIMED, _FEW_TOKENS = ("amx", "neon_bf16"), 16
 
 
 def is_linear(module: Any) -> bool:
-    kind = type(module)
-    return kind is nn.Linear or (kind.__module__, kind.__name__) == FP8_LINEAR
+    return type(module) is nn.Linear or class_of(module) == FP8_LINEAR
 
 
 def has_hook(module: Any) -> bool:
