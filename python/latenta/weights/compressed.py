@@ -183,7 +183,16 @@ class CompressedWeights:
         return {x.name: getattr(self, x.name) for x in fields(self) if x.init}
 
     def matrices(self) -> dict[str, AnyProjection]:
-        return {name: x for name, x in self.parts().items() if isinstance(x, AnyProjection)}
+        """A prepared layer calls this at each step, so it does not walk through `parts`."""
+        found: dict[str, AnyProjection | None] = {"kv": self.kv}
+        found |= _matrices_of("compressor", self.compressor)
+        found |= {"q_down": self.q_down, "q_up": self.q_up}
+        if (indexer := self.indexer) is not None:
+            found |= {"indexer.q": indexer.q, "indexer.head_weights": indexer.head_weights}
+            found |= _matrices_of("indexer.compressor", indexer.compressor)
+            found["indexer.k"] = indexer.k
+        found |= {"out_down": self.out_down, "out_up": self.out_up}
+        return {name: x for name, x in found.items() if x is not None}
 
     def may_pack(self, name: str) -> bool:
         """Each group takes its own rows of `out_down`, which must then be whole panels."""
@@ -231,6 +240,10 @@ class CompressedWeights:
             f"CompressedWeights(hidden={self.hidden_dim}, heads={self.heads}, "
             f"head={self.head_dim}, window={self.window}, rate={self.rate}, top_k={self.top_k})"
         )
+
+
+def _matrices_of(name: str, each: CompressorWeights | None) -> dict[str, AnyProjection | None]:
+    return {} if each is None else {f"{name}.values": each.values, f"{name}.gates": each.gates}
 
 
 def _parts(prefix: str, members: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -6,6 +6,7 @@ only right on caches that have run none after it.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -24,7 +25,10 @@ def progress_of(op: str, caches: CompressedCaches, batch: CompressedBatch) -> Pr
     if lengths.is_cpu and offsets.is_cpu:
         starts = [tokens.start for tokens, _ in batch.origin.sequences]
         fits = (lengths.shape, offsets.shape) == ((len(starts),), (len(starts) + 1,))
-        if not fits or (lengths - offsets[1:] + offsets[:-1]).tolist() != starts:
+        if not fits:
+            return None
+        steps = zip(lengths.tolist(), pairwise(offsets.tolist()), strict=True)
+        if [length - (end - begin) for length, (begin, end) in steps] != starts:
             return None
     return Progress(op, caches.window, batch.origin)
 
