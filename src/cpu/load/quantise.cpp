@@ -1,7 +1,10 @@
 #include "cpu/load/quantise.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <cstring>
+#include <utility>
 
 #include "cpu/simd/bytes.hpp"
 
@@ -33,20 +36,86 @@ void quantise(DType dtype, const std::byte* source, Index count, const Coding co
   });
 }
 
+/// Returns the larger magnitude in each pair of bfloat16 values, as the bits of a float.
+Bits largest_of_pairs(const std::byte* source, Index count) {
+  Halves both{};
+#pragma GCC unroll 4
+  for (Index i = 0; i < count; i += kByteRun) {
+    const Halves size = load_first<Halves>(source + 2 * i, 2 * (count - i)) & 0x7FFF;
+    both = size > both ? size : both;
+  }
+  const auto words = std::bit_cast<Bits>(both);
+  return (words > words << 16 ? words : words << 16) & 0xFFFF0000;
+}
+
+#ifdef LATENTA_BFLOAT16_DOT
+/// Stores the codes of `part` of one group, and returns their scale.
+float code_block(const GroupedRow& row, Range part, float* words) {
+  const float scale = row.scale_of(part.begin / row.group * row.group);
+  with_dtype(row.dtype, [&]<DType kType>() {
+    const auto codes_at = [&](Index i) {
+      if (i >= part.end) return Vec{};
+      return round_within(
+          row.grid, load_values<kType>(row.values + i * size_of(kType), part.end - i) / scale);
+    };
+    for (Index i = part.begin; i < part.end; i += kByteRun, words += kLanes)
+      store(words, pack_bfloat16(codes_at(i), codes_at(i + kLanes)));
+  });
+  return scale;
+}
+
+/// Does the same for all rows, where each group is kWeightBlock bfloat16 values. From a group's
+/// values to its scale is a chain of about 70 cycles, so one pass finds all scales, four at a time.
+/// It also copies the values, as rows that are a power of two apart would not stay in L1.
+void code_whole_groups(const CodedRows rows, Range part, Prefetcher& shared) {
+  const CodeGrid grid = rows.first.grid;
+  const Index groups = part.size() / kWeightBlock;
+  Prefetcher ahead = shared;
+  const Pace pace = ahead.pace_for(kWeightBlock / 2);
+  const auto larger = [](Vec a, Vec b) {
+    const Bits first = bits_of(a);
+    const Bits second = bits_of(b);
+    return from_bits(first > second ? first : second);
+  };
+  for (Index row = 0; row < rows.count; row += 4) {
+    for (Index group = 0; group < groups; ++group) {
+      std::array<Vec, 4> sizes{};
+#pragma GCC unroll 4
+      for (Index i = 0; i < 4; ++i) {
+        const Index own = std::min(row + i, rows.count - 1);
+        const std::byte* values =
+            rows.first.values + own * rows.stride + 2 * (part.begin + group * kWeightBlock);
+        sizes[i] = from_bits(largest_of_pairs(values, kWeightBlock));
+        std::memcpy(rows.words + own * rows.pitch + group * kWeightBlock / 2, values,
+                    2 * kWeightBlock);
+      }
+      const Vec four = larger(sum_groups<1>(sizes, larger), splat(kLeastGroupSize)) / grid.largest;
+      store_first(rows.scales + group * rows.count + row, load<std::array<float, 4>>(&four),
+                  4 * (rows.count - row));
+    }
+  }
+  for (Index row = 0; row < rows.count; ++row) {
+    for (Index group = 0; group < groups; ++group) {
+      const Vec scale = splat(rows.scales[group * rows.count + row]);
+      float* words = rows.words + row * rows.pitch + group * kWeightBlock / 2;
+#pragma GCC unroll 4
+      for (Index i = 0; i < kWeightBlock / 2; i += kLanes) {
+        const Vec pairs = load(words + i);
+        store(words + i, make_pair(round_within(grid, first_of_pair(pairs) / scale),
+                                   round_within(grid, second_of_pair(pairs) / scale)));
+      }
+      ahead.step(pace);
+    }
+  }
+  shared = ahead;
+}
+#endif
+
 }  // namespace
 
 float largest_magnitude(DType dtype, const std::byte* source, Index count) {
   Bits largest{};  // As integers, magnitudes keep their order, and NaN is the largest.
-  if (dtype == DType::kBFloat16) {
-    Halves both{};
-    for (Index i = 0; i < count; i += kByteRun) {
-      const Halves size = load_first<Halves>(source + 2 * i, 2 * (count - i)) & 0x7FFF;
-      both = size > both ? size : both;
-    }
-    const auto words = std::bit_cast<Bits>(both);
-    largest = (words > words << 16 ? words : words << 16) & 0xFFFF0000;
-    count = 0;
-  }
+  if (dtype == DType::kBFloat16) largest = largest_of_pairs(source, std::exchange(count, 0));
   with_dtype(dtype, [&]<DType kType>() {
     for (Index i = 0; i < count; i += kLanes) {
       const Bits size =
@@ -130,26 +199,22 @@ void round_groups(const GroupedRow& row, Range part, float* values) {
   }
 }
 
-float round_to_codes(const GroupedRow& row, Range part, [[maybe_unused]] float* words) {
-  const float scale = row.scale_of(part.begin / row.group * row.group);
+void round_to_codes([[maybe_unused]] const CodedRows& rows, [[maybe_unused]] Range part,
+                    [[maybe_unused]] Prefetcher& ahead) {
 #ifdef LATENTA_BFLOAT16_DOT
-  const CodeGrid grid = row.grid;
-  for (; row.dtype == DType::kBFloat16 && part.size() >= kByteRun; words += kLanes) {
-    const Vec pairs = load(row.values + 2 * std::exchange(part.begin, part.begin + kByteRun));
-    store(words, make_pair(round_within(grid, first_of_pair(pairs) / scale),
-                           round_within(grid, second_of_pair(pairs) / scale)));
+  GroupedRow one = rows.first;
+  if (one.dtype == DType::kBFloat16 && one.group == kWeightBlock && part.size() % kWeightBlock == 0)
+    return code_whole_groups(rows, part, ahead);
+  const Pace pace = ahead.pace_for(part.size());
+  for (Index row = 0; row < rows.count; ++row, one.values += rows.stride) {
+    for (Index k = 0; k < part.size(); k += kWeightBlock) {
+      const Range block{part.begin + k, std::min(part.begin + k + kWeightBlock, part.end)};
+      rows.scales[k / kWeightBlock * rows.count + row] =
+          code_block(one, block, rows.words + row * rows.pitch + k / 2);
+    }
+    ahead.step(pace);
   }
-  with_dtype(row.dtype, [&]<DType kType>() {
-    const auto codes_at = [&](Index i) {
-      if (i >= part.end) return Vec{};
-      return round_within(
-          grid, load_values<kType>(row.values + i * size_of(kType), part.end - i) / scale);
-    };
-    for (Index i = part.begin; i < part.end; i += kByteRun, words += kLanes)
-      store(words, pack_bfloat16(codes_at(i), codes_at(i + kLanes)));
-  });
 #endif
-  return scale;
 }
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/matmul.hpp"
+#include "cpu/load/prefetch.hpp"
 #include "cpu/load/slots.hpp"
 
 namespace latenta::cpu::LATENTA_ISA {
@@ -39,7 +40,18 @@ struct GroupedRow {
 /// Rounds `values`, which hold `part` of the row.
 void round_groups(const GroupedRow& row, Range part, float* values);
 
-/// Stores the codes of `part` of one group as pairs of bfloat16, and returns their scale.
-float round_to_codes(const GroupedRow& row, Range part, float* words);
+/// Rows like `first`, and where their codes go.
+struct CodedRows {
+  GroupedRow first;
+  Index stride;  ///< In bytes
+  Index count;
+  float* words;
+  Index pitch;
+  float* scales;  ///< [stretch of kWeightBlock values][row]
+};
+
+/// Stores the codes of `part` of each row as pairs of bfloat16, and their scales. The groups are
+/// multiples of kWeightBlock, and `part` begins at one.
+void round_to_codes(const CodedRows& rows, Range part, Prefetcher& ahead);
 
 }  // namespace latenta::cpu::LATENTA_ISA

@@ -282,23 +282,22 @@ bool StepMultiplier::needs_activations(const GemmStep& step) {
 void StepMultiplier::load_activations(const GemmStep& step, Index pitch, Prefetcher& ahead) const {
   const Gemm& gemm = step.gemm();
   const Format format = step.path->format;
-  const bool as_codes = gemm.a_group > 0 && format != Format::kFloat;
-  if (!as_codes) load_rows(format, source_of(a_block(step), tiles_.rows), tiles_.a, pitch, ahead);
+  const Block rows = a_block(step);
+  const auto grouped = [&](Index i) {
+    return GroupedRow{gemm.a.dtype, gemm.a.at(step.tokens.begin + i, step.head), gemm.a.shape[2],
+                      gemm.a_group, grid_of(gemm.b.dtype)};
+  };
+  if (gemm.a_group > 0 && format != Format::kFloat) {
+    return round_to_codes(
+        {grouped(0), rows.stride, rows.count, tiles_.a, pitch, tiles_.row_factors}, step.depth,
+        ahead);
+  }
+  load_rows(format, source_of(rows, tiles_.rows), tiles_.a, pitch, ahead);
   if (gemm.b_scales && format != Format::kFloat && !has_steady_scales(gemm, *gemm.b_scales))
     fold_scales(step, *gemm.b_scales, tiles_.a, pitch);
   const Pace pace = ahead.pace_for(step.depth.size());
-  for (Index i = 0; gemm.a_group > 0 && i < step.tokens.size(); ++i) {
-    const GroupedRow row{gemm.a.dtype, gemm.a.at(step.tokens.begin + i, step.head), gemm.a.shape[2],
-                         gemm.a_group, grid_of(gemm.b.dtype)};
-    // Rows that are a power of two apart push each other out of L2 before they are used.
-    const Block all = a_block(step);
-    for (Index at = 0; i + 4 < all.count && at < all.row_bytes(); at += kCacheLine)
-      __builtin_prefetch(all.origin + (i + 4) * all.stride + at);
-    if (!as_codes) round_groups(row, step.depth, tiles_.a + i * pitch);
-    for (Index k = 0; as_codes && k < step.depth.size(); k += kWeightBlock) {
-      tiles_.row_factors[k / kWeightBlock * step.tokens.size() + i] =
-          round_to_codes(row, part_of(step, k, kWeightBlock).depth, tiles_.a + i * pitch + k / 2);
-    }
+  for (Index i = 0; gemm.a_group > 0 && i < rows.count; ++i) {
+    round_groups(grouped(i), step.depth, tiles_.a + i * pitch);
     ahead.step(pace);
   }
 }
