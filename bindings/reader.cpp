@@ -22,6 +22,26 @@ const Member* find(std::span<const Member> members, PyObject* name) {
   return found == members.end() ? nullptr : &*found;
 }
 
+/// In Python, a packed matrix is a view whose last axes are [outputs / 64, 64, inputs / run, run].
+/// This makes them [outputs, inputs], or returns false if they are not those of a packed matrix.
+bool join_panels(TensorView& weight) {
+  const int first = weight.rank - 4;
+  const auto shape = std::span(weight.shape).subspan(first);
+  const auto strides = std::span(weight.strides).subspan(first);
+  const Index run = packed_run(weight.dtype);
+  const Index inputs = shape[2] * run;
+  const std::array expected{inputs * kPackedColumns, run, kPackedColumns * run, Index{1}};
+  if (shape[1] != kPackedColumns || shape[3] != run) return false;
+  for (std::size_t axis = 0; axis < expected.size(); ++axis) {
+    if (shape[axis] > 1 && strides[axis] != expected.at(axis)) return false;
+  }
+  weight.rank -= 2;
+  shape[0] *= kPackedColumns;
+  shape[1] = strides[0] = inputs;
+  strides[1] = 1;
+  return true;
+}
+
 }  // namespace
 
 void Reader::refuse(std::string_view op, const Refusal& refusal) {
@@ -138,28 +158,31 @@ void Reader::read(nb::handle value, LatentCache& target) {
   }
 }
 
-// In Python a packed weight is the matrix as a view [outputs / 64, 64, inputs / run, run].
-// `weight_only` is a property of the projection's class there, and not a member.
+// `weight_only` is a property of the projection's class in Python, and not a member.
 void Reader::read(nb::handle value, Projection& target) {
   read<Projection>(value, target);
   TensorView& weight = target.weight;
   if (weight.dtype == DType::kInt8 && nb::hasattr(value, "weight_only")) target.weight_only = true;
   if (weight.rank != 4) return;
-  const Index run = packed_run(weight.dtype);
-  const Index inputs = weight.shape[2] * run;
-  const std::array strides{inputs * kPackedColumns, run, kPackedColumns * run, Index{1}};
-  bool fits = weight.shape[1] == kPackedColumns && weight.shape[3] == run;
-  for (int axis = 0; axis < 4; ++axis)
-    fits = fits && (weight.shape.at(axis) <= 1 || weight.strides.at(axis) == strides.at(axis));
-  if (!fits) {
+  if (!join_panels(weight)) {
     throw Refusal(message("must have a weight of 2 axes, or the 4 and the strides that "
                           "PreparedWeights gives it for ",
                           name_of(weight.dtype)),
                   Error::Kind::kValue);
   }
-  weight.rank = 2;
-  weight.shape = {weight.shape[0] * kPackedColumns, inputs};
-  weight.strides = {inputs, 1};
+  target.packed = true;
+}
+
+void Reader::read(nb::handle value, BmmTransposeArgs& target) {
+  read<BmmTransposeArgs>(value, target);
+  if (target.b.rank != 5) return;
+  if (!join_panels(target.b)) {
+    throw Refusal(message("b must have 3 axes, or the 5 and the strides that prepare_bmm gives it "
+                          "for ",
+                          name_of(target.b.dtype)),
+                  Error::Kind::kValue);
+  }
+  target.b = target.b.transpose(1, 2);
   target.packed = true;
 }
 

@@ -77,9 +77,10 @@ class Reader {
   static void read(nb::handle value, std::array<Index, 3>& target);
   void read(nb::handle value, RowPartList& target);
 
-  // Python stores these three a little differently.
+  // Python stores these four a little differently.
   void read(nb::handle value, LatentCache& target);
   void read(nb::handle value, Projection& target);
+  void read(nb::handle value, BmmTransposeArgs& target);
   void read(nb::handle value, LayerWeights& target);
 
  private:

@@ -15,6 +15,9 @@ struct BmmTransposeArgs {
   TensorView b{};
   std::optional<TensorView> bias{};  ///< [H, N], any value dtype
   TensorView out{};                  ///< Result [T, H, N], any value dtype
+  /// `b` has the shape and strides of a dense [H, N, K], transposed, but holds what `pack_weight`
+  /// makes of that as [H * N, K]. N is a multiple of kPackedColumns. Only on the CPU.
+  bool packed = false;
 };
 
 /// out[t,h,n] = sum_k a[t,h,k] * b[h,k,n] + bias[h,n], summed in float32.

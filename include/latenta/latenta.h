@@ -30,7 +30,7 @@ extern "C" {
 // NOLINTBEGIN(modernize-use-using, performance-enum-size, readability-identifier-naming)
 
 /// A checksum of this header's declarations. Pass it to each `_init` function.
-#define LATENTA_ABI 0xAB6F544EU
+#define LATENTA_ABI 0x43BB3CFCU
 
 /// The value of an optional int64_t or float that is absent.
 #define LATENTA_NONE (-0x7FFFFFFFFFFFFFFFLL - 1)
@@ -266,6 +266,9 @@ typedef struct latenta_bmm_transpose_args {
   latenta_tensor bias;
   /// Result [T, H, N], any value dtype
   latenta_tensor out;
+  /// `b` has the shape and strides of a dense [H, N, K], transposed, but holds what `pack_weight`
+  /// makes of that as [H * N, K]. N is a multiple of LATENTA_PACKED_COLUMNS. Only on the CPU.
+  bool packed;
 } latenta_bmm_transpose_args;
 latenta_status latenta_bmm_transpose_args_init(latenta_bmm_transpose_args* target, uint32_t abi);
 

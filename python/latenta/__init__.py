@@ -36,7 +36,7 @@ from latenta.layer.pages import OutOfPagesError, PageAllocator
 from latenta.models.kimi_k2 import register_kimi_k2 as _register_kimi_k2
 from latenta.models.rope_tables import rope_table_for
 from latenta.ops.attention import merge_states, mla_decode, paged_attention, varlen_attention
-from latenta.ops.bmm import bmm_transpose, bmm_transpose_fp8
+from latenta.ops.bmm import bmm_transpose, bmm_transpose_fp8, prepare_bmm
 from latenta.ops.cache import read_cache, slots_of, write_cache
 from latenta.ops.compress import compress
 from latenta.ops.preprocess import mla_preprocess
@@ -127,6 +127,7 @@ __all__ = [
     "mla_preprocess",
     "mrope",
     "paged_attention",
+    "prepare_bmm",
     "project",
     "read_cache",
     "reference",

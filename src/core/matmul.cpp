@@ -72,7 +72,9 @@ Matmul matmul_of(const TensorView& x, const Projection& projection, HeadRows row
   return matmul;
 }
 
-Matmul matmul_of(const BmmTransposeArgs& args) { return {args.a, args.b, args.bias}; }
+Matmul matmul_of(const BmmTransposeArgs& args) {
+  return {.a = args.a, .b = args.b, .bias = args.bias, .packed = args.packed};
+}
 
 Matmul matmul_of(const BmmTransposeFp8Args& args) {
   const Index columns = std::max<Index>(args.b.shape[2], 1);

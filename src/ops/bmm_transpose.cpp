@@ -8,6 +8,18 @@
 namespace latenta {
 namespace {
 
+void check_packed_heads(const Check& check, const TensorView& b) {
+  check.that(b.rank == 3, "b must have 3 axes to be packed, got ", b.rank);
+  const Index size = b.shape[1] * b.shape[2];
+  check.that(b.shape[0] <= 1 || b.strides[0] == size,
+             "b must be dense to be packed, got a stride of ", b.strides[0], " between heads");
+  TensorView head = b;
+  head.rank = 2;
+  head.shape = {b.shape[2], b.shape[1]};
+  head.strides = {b.strides[2], b.strides[1]};
+  check_packed(check, {"b", head});
+}
+
 Check check_shapes(const BmmTransposeArgs& args) {
   const Check check("bmm_transpose", {"a", args.a});
   const Named a{"a", args.a};
@@ -16,6 +28,7 @@ Check check_shapes(const BmmTransposeArgs& args) {
   check_strips(check, {"b", args.b}, 3);
   const TensorView b = cpu::without_strips(args.b, 3);
   check_weight(check, {"b", b}, {heads, {"K", args.a.shape[2]}, {"N"}}, a);
+  if (args.packed) check_packed_heads(check, args.b);
   const Dim columns{"N", b.shape[2]};
   check.values({"bias", args.bias}, {heads, columns});
   check.values({"out", args.out}, {{"T", args.a.shape[0]}, heads, columns});

@@ -181,14 +181,16 @@ def bmm(tokens: int, dense_along_k: bool, device: str = "cpu") -> Race:
     if device == "cpu" and peers.has_sglang():
         packed = [peers.by_head(peers.SGLANG, each) for each in copies]
         optional[peers.SGLANG] = rotating(lambda call: call(a), packed)
+    ours = partial(latenta.bmm_transpose, a)
     return Race(
-        rotating(lambda each: latenta.bmm_transpose(a, each), copies),
+        rotating(ours, [latenta.prepare_bmm(each) for each in copies]),
         {
             "bf16 bmm": rotating(peer, copies),
             "fp32 weights": rotating(peer, [each.float() for each in copies]),
         },
         Work(2 * tokens * b.numel(), b.nbytes + a.nbytes + 2 * tokens * heads * width),
         optional=optional,
+        beside={UNPREPARED: rotating(ours, copies)} if device == "cpu" else {},
     )
 
 

@@ -3,11 +3,35 @@
 import torch
 from torch import Tensor
 
-from latenta._core.arguments import allow, output, require, require_number, shape_of
+from latenta._core.arguments import (
+    VALUE_DTYPES,
+    allow,
+    output,
+    require,
+    require_dtype,
+    require_number,
+    shape_of,
+)
 from latenta.backends.dispatch import register
+from latenta.weights.prepared import PANEL, prepared_matrix
 
 _bmm_transpose = register("bmm_transpose")
 _bmm_transpose_fp8 = register("bmm_transpose_fp8")
+
+
+def prepare_bmm(b: Tensor) -> Tensor:
+    """Returns a copy of `b` [H, K, N] in the order in which `bmm_transpose` reads it fastest.
+
+    On a CPU, if 64 divides N and K is even, the copy is packed. It then has five axes, and
+    `copy.flatten(3).flatten(1, 2).mT` is `b` again. It does not follow later changes of `b`.
+    """
+    op = "prepare_bmm"
+    heads, _, width = shape_of(op, "b", b, "H, K, N")
+    require_dtype(op, VALUE_DTYPES, b=b)
+    rows = b.detach().mT
+    if width % PANEL == 0 and (copy := prepared_matrix(rows.flatten(0, 1).contiguous())).dim() == 4:
+        return copy.unflatten(0, (heads, width // PANEL))
+    return rows.clone(memory_format=torch.contiguous_format).mT
 
 
 def bmm_transpose(
@@ -23,7 +47,7 @@ def bmm_transpose(
     Args:
         a: [T, H, K].
         b: [H, K, N], dense along K or along N. It has a's dtype, or any value dtype if `a` is
-            float32.
+            float32. It may also be the result of `prepare_bmm`.
         bias: [H, N].
         out: A tensor [T, H, N] to write the result to.
         out_dtype: By default a's.
@@ -33,7 +57,8 @@ def bmm_transpose(
     if b.dim() == 4:  # The CPU's kernels would take that for the strips of an NZ weight.
         shape_of(op, "b", b, "H, K, N")
     allow(op, Tensor, bias=bias)
-    out = output(op, out, out_dtype, a, (*a.shape[:2], *b.shape[-1:]))
+    width = (b.shape[1] * b.shape[2],) if b.dim() == 5 else b.shape[-1:]
+    out = output(op, out, out_dtype, a, (*a.shape[:2], *width))
     _bmm_transpose((out,), a=a, b=b, bias=bias, out=out)
     return out
 

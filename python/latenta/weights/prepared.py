@@ -17,7 +17,7 @@ from latenta.weights.mla import MLAWeights
 from latenta.weights.projections import matrix_of
 
 _LINE, _HUGE_PAGE = 64, 2 << 20
-_PANEL, _RUNS = 64, {torch.int8: 4, torch.bfloat16: 2, torch.float8_e4m3fn: 2}  # See project.hpp
+PANEL, _RUNS = 64, {torch.int8: 4, torch.bfloat16: 2, torch.float8_e4m3fn: 2}  # See project.hpp
 
 Weights = TypeVar("Weights", MLAWeights, CompressedWeights)
 
@@ -41,10 +41,10 @@ def _block(size: int, device: torch.device) -> Tensor:
 def _packed(matrix: Tensor, room: Tensor) -> Tensor | None:
     """A view of `room` with the values of `matrix`, as [outputs / 64, 64, inputs / run, run]."""
     (outputs, inputs), run = matrix.shape, _RUNS.get(matrix.dtype, 1)
-    if not matrix.is_cpu or not matrix.numel() or outputs % _PANEL or inputs % run:
+    if not matrix.is_cpu or not matrix.numel() or outputs % PANEL or inputs % run:
         return None
     extension.pack_weight(matrix.detach(), room, torch.get_num_threads())
-    return room.view(outputs // _PANEL, inputs // run, _PANEL, run).transpose(1, 2)
+    return room.view(outputs // PANEL, inputs // run, PANEL, run).transpose(1, 2)
 
 
 def prepared_matrix(matrix: Tensor) -> Tensor:

@@ -83,6 +83,11 @@ def matrix_of(projection: AnyProjection) -> Tensor:
     return weight.reshape(shape_of(projection)) if weight.dim() == 4 else weight
 
 
+def matrices_of(b: Tensor) -> Tensor:
+    """The weight of `bmm_transpose` as [H, K, N]; a copy, if it is packed."""
+    return b.flatten(3).flatten(1, 2).mT if b.dim() == 5 else b
+
+
 def as_input(x: Tensor, projection: AnyProjection) -> Tensor:
     """Converts 16-bit rows to the dtype of a plain weight. Float32 rows suit every weight."""
     is_converted = isinstance(projection, Projection) and x.dtype != torch.float32

@@ -10,6 +10,7 @@ GemmScratch scratch_for(Arena& arena, const Args& args, int threads) {
           threads,
           {.tokens = args.a.shape[0],
            .weights = args.b.size(),
+           .packed = matmul_of(args).packed,
            .strips = strips_of(args.b, 3).run > 0}};
 }
 

@@ -47,6 +47,38 @@ def test_any_shape_and_strides(
     assert_surroundings_intact(out)
 
 
+@given(
+    tokens=sizes(20, 65, 257),
+    heads=st.integers(0, 3),
+    depth=sizes(70, 128, 512, 1100),
+    width=st.sampled_from([0, 50, 64, 128, 320]),
+    has_bias=st.booleans(),
+    dtype=dtypes,
+    seed=seeds,
+)
+def test_prepared_weights(tokens, heads, depth, width, has_bias, dtype, seed):
+    random = Random(dtype, seed)
+    a, b = random.normal(tokens, heads, depth), random.normal(heads, depth, width)
+    bias = random.normal(heads, width) if has_bias else None
+    copy = latenta.prepare_bmm(b)
+    if b.is_cpu and b.numel() and width % 64 == 0 and depth % 2 == 0:
+        assert copy.dim() == 5
+    assert torch.equal(copy.flatten(3).flatten(1, 2).mT if copy.dim() == 5 else copy, b)
+    assert not b.numel() or copy.data_ptr() != b.data_ptr()
+    magnitude = reference.bmm_transpose(a.abs(), b.abs(), bias=bias.abs() if has_bias else None)
+    out = latenta.bmm_transpose(a, copy, bias=bias)
+    assert_accurate(out, reference.bmm_transpose(a, b, bias=bias), magnitude)
+
+
+def test_five_axes_that_are_not_a_packed_copy_are_refused():
+    a = torch.zeros(1, 2, 8, dtype=torch.bfloat16, device="cpu")
+    packed = latenta.prepare_bmm(a.new_zeros(4, 8, 64))
+    with pytest.raises(ValueError, match="b must have 3 axes, or the 5 and the strides"):
+        latenta.bmm_transpose(a, packed[:2].contiguous())
+    with pytest.raises(ValueError, match="b must be dense to be packed"):
+        latenta.bmm_transpose(a, packed[::2])
+
+
 @pytest.mark.parametrize("tokens", [1, 2, 3, 7, 16, 21, 40])
 def test_a_very_long_sum(dtype, tokens):
     random = Random(dtype)

@@ -12,7 +12,7 @@ from latenta.backends.pytorch.cache import PAST_THE_END, picked, write_rows
 from latenta.cache.paged import LatentCache
 from latenta.reference import projections
 from latenta.weights.mla import MLAWeights
-from latenta.weights.projections import AnyProjection, Projection, shape_of
+from latenta.weights.projections import AnyProjection, Projection, matrices_of, shape_of
 from latenta.weights.quantization import dequantize
 
 _WRITE_SLOT = fault("mla_preprocess", PAST_THE_END)
@@ -39,7 +39,7 @@ def project(
 
 
 def bmm_transpose(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    sums = (a.float().transpose(0, 1) @ b.float()).transpose(0, 1)
+    sums = (a.float().transpose(0, 1) @ matrices_of(b).float()).transpose(0, 1)
     out.copy_(sums if bias is None else sums + bias)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from latenta.backends.triton.launch import block, count, launch, options_of
 from latenta.backends.triton.tiles import first_of, lanes, load_rows, program_at, store_rows, turns
 from latenta.backends.triton.values import largest, operand_of, to_fp8, to_int8
+from latenta.weights.projections import matrices_of
 from latenta.weights.quantization import LARGEST
 
 _CODES = {torch.float8_e4m3fn: "e4m3fn", torch.float8_e4m3fnuz: "e4m3fnuz", torch.int8: "int8"}
@@ -148,4 +149,4 @@ def bmm_transpose_fp8(
 
 
 def bmm_transpose(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    bmm_transpose_fp8(a, b, None, 0, out, bias, weight_only=True)
+    bmm_transpose_fp8(a, matrices_of(b), None, 0, out, bias, weight_only=True)
