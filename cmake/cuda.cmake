@@ -6,23 +6,24 @@ set(LATENTA_HAS_CUDA OFF)
 set(LATENTA_CUDA_SOURCES
   attention/attention.cu
   attention/attention_general.cu
-  attention/attention_merge.cu
-  attention/attention_plan.cu
   attention/coded_tiles.cu
   attention/head_tiles.cu
   attention/latent_tiles.cu
+  attention/plan_and_merge.cu
   error_flag.cpp
   first_use.cpp
   gpu.cpp
   hopper/latent_attention.cu
   load/quantise.cu
   load/tile_parts.cpp
+  matmul/codes_for_cublas.cu
   matmul/cublas.cpp
   matmul/gemm.cu
   matmul/gemm_general.cu
   ops/bmm_transpose.cu
   ops/cache.cu
   ops/compressed.cu
+  ops/decode_step.cu
   ops/index_scores.cu
   ops/layer.cu
   ops/merge_states.cu
@@ -30,6 +31,7 @@ set(LATENTA_CUDA_SOURCES
   ops/mrope.cu
   ops/norm_rope.cu
   ops/project.cu
+  ops/query_norm.cu
   ops/table.cpp
   ops/topk_indices.cu
   script.cpp

@@ -35,6 +35,7 @@ add_library(latenta STATIC
   ops/checks/host_indices.cpp
   ops/checks/projection_check.cpp
   ops/compress.cpp
+  ops/decode_step.cpp
   ops/index_scores.cpp
   ops/merge_states.cpp
   ops/mla_preprocess.cpp

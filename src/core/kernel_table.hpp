@@ -36,6 +36,13 @@ struct Kernel {
   std::size_t (*workspace_size)(const Args&, const Launch&) = nullptr;
 };
 
+/// Three calls that run in turn. `values` projects each head of the result of `attention`.
+struct DecodeStepCall {
+  MlaPreprocessArgs preprocess;
+  AttentionCall attention;
+  ProjectArgs values;
+};
+
 /// Loops that measure the machine's limits with the instructions that the kernels use.
 struct Probes {
   /// Runs `rounds` of multiply-adds for inputs of `dtype`, on one thread; returns the flops done.
@@ -69,6 +76,7 @@ struct KernelTable {
   const Kernel<PoolArgs>* pool_groups;
   const Kernel<RankBlocksArgs>* rank_blocks;
   const Kernel<KeepBlocksArgs>* keep_blocks;
+  const Kernel<DecodeStepCall>* decode_step;  ///< Only a GPU has this.
   // Only the CPU has these.
   const Kernel<SelectKeysArgs>* select_keys;
   const Kernel<AddNormArgs>* add_norm;

@@ -57,10 +57,11 @@ Verdicts& verdicts() {
 SampleExtent extent_of(const Script& script) {
   SampleExtent extent;
   for (const auto [decision, value] : script.steps) {
-    if (decision == Decision::kAttentionTile) {
-      if (value == kGeneral) return {kGeneralRows, 192, 160, sample_split(kGeneralKeys) + 9};
+    if (decision == Decision::kAttentionTile && value == kGeneral) {
+      extent.attention = {kGeneralRows, 192, 160, sample_split(kGeneralKeys) + 9};
+    } else if (decision == Decision::kAttentionTile) {
       const AttentionTile& tile = kAttentionTiles.at(value);
-      return {tile.rows(), tile.depth, tile.width, sample_split(tile.keys) * 3 / 2 + 9};
+      extent.attention = {tile.rows(), tile.depth, tile.width, sample_split(tile.keys) * 3 / 2 + 9};
     }
     if (decision == Decision::kGemmTile && value != kGeneral) {
       const GemmTile& tile = kGemmTiles.at(value);
@@ -81,7 +82,7 @@ std::string describe(const Script::Step& step) {
   const AttentionTile& tile = kAttentionTiles.at(value);
   return message(tile.stored == Stored::kScaled ? "8-bit " : "", tile.hopper ? "Hopper " : "",
                  "tile of ", tile.rows(), " x ", tile.depth,
-                 tile.stored == Stored::kParts ? " for parts" : "");
+                 tile.stored == Stored::kParts ? " for parts" : "", tile.tma ? " with TMA" : "");
 }
 
 /// Such as "attention (tile of 16 x 576)".

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <string>
+#include <type_traits>
 
 #include "core/instruction_sets.hpp"
 #include "cuda/backend.hpp"
@@ -27,6 +28,18 @@ void require_agreement(const EntryCall& call, const Launch& launch);
 /// For tests that plant faults.
 void forget_verdicts();
 
+template <typename Args>
+void run_portably(Sample& sample, const Kernel<Args>* KernelTable::* entry, const Args& args) {
+  const KernelTable& portable = portable_kernels();
+  if constexpr (std::is_same_v<Args, DecodeStepCall>) {
+    sample.run(*portable.mla_preprocess, args.preprocess);
+    sample.run(*portable.attention, args.attention);
+    sample.run(*portable.project, args.values);
+  } else {
+    sample.run(*(portable.*entry), args);
+  }
+}
+
 /// The same kernel behind its check.
 template <auto kKernel, auto kEntry, typename Args>
 const Kernel<Args>* checked(const char* entry, const Kernel<Args>& /*deduced*/) {
@@ -36,7 +49,7 @@ const Kernel<Args>* checked(const char* entry, const Kernel<Args>& /*deduced*/) 
     sample_of(args, form);
     const auto run_sample = [&](Sample& sample, const Launch* on_gpu) {
       if (on_gpu != nullptr) return sample.run<Args>(*kKernel, sample_of(args, sample), *on_gpu);
-      sample.run<Args>(*(portable_kernels().*kEntry), sample_of(args, sample));
+      run_portably<Args>(sample, kEntry, sample_of(args, sample));
     };
     require_agreement(
         {name, form.form(), [&](const Launch& own) { kKernel->run(args, own); }, run_sample},

@@ -51,6 +51,7 @@ int decide(Decision decision, int value) {
 }
 
 void begin_stretch() {
+  if (replaying != nullptr) replaying->next = 0;
   if (recording != nullptr && !recording->back().steps.empty()) recording->emplace_back();
 }
 

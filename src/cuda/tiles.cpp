@@ -16,7 +16,7 @@ int blocks_that_fit(int shared_bytes, const DeviceLimits& limits) {
 bool holds(const AttentionTile& tile, const AttentionNeeds& needs) {
   const auto [first, second] = needs.key_widths;
   return tile.latent == needs.latent && tile.stored == needs.stored &&
-         tile.hopper == needs.hopper && needs.value_width <= tile.width &&
+         tile.hopper == needs.hopper && tile.tma == needs.tma && needs.value_width <= tile.width &&
          (tile.latent ? tile.width : first) + second <= tile.depth;
 }
 

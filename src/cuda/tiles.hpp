@@ -15,6 +15,9 @@ inline constexpr int kWarp = 32;
 inline constexpr int kChunk = 16;
 inline constexpr int kChunkValues = 8;
 
+/// So many codes are widened together.
+inline constexpr int kCodeRun = 2 * kChunkValues;
+
 /// The general kernels stay below this, so that every device can run them.
 inline constexpr int kSharedWithoutAsking = 48 << 10;
 
@@ -53,6 +56,7 @@ struct AttentionTile {
   int parked = 0;  ///< Of a warp's 16 x 16 fragments of queries, those that do not fit in registers
   Stored stored = Stored::kValues;
   bool hopper = false;  ///< It is a kernel of `wgmma`, whose shared memory has a fixed layout.
+  bool tma = false;     ///< Its keys come by TMA.
 
   [[nodiscard]] constexpr int rows() const { return 16 * row_warps; }
   [[nodiscard]] constexpr int threads() const { return kWarp * row_warps * column_warps; }
@@ -96,6 +100,7 @@ inline constexpr std::array kAttentionTiles{
     AttentionTile{true, 576, 512, 4, 2, 32, 1, 0, Stored::kValues, true},
     AttentionTile{true, 576, 512, 4, 2, 32, 1, 0, Stored::kScaled, true},
     AttentionTile{true, 576, 512, 4, 2, 32, 1, 0, Stored::kParts, true},
+    AttentionTile{true, 576, 512, 4, 2, 32, 1, 0, Stored::kValues, true, true},
 };
 
 /// The general attention kernel's tile.
@@ -113,6 +118,7 @@ struct AttentionNeeds {
   Index rows;  ///< That share their keys, in a typical sequence
   Stored stored = Stored::kValues;
   bool hopper = false;
+  bool tma = false;
 };
 
 struct AttentionChoice {
@@ -166,6 +172,9 @@ inline constexpr std::array kGemmTiles{
     GemmTile{32, 64, 64, 1, 4, 1, 4},
     GemmTile{16, 16, 256, 1, 1, 4, 4},
 };
+
+/// With fewer tokens, a 16-bit product is bound by reading its weights, and launches are shared.
+inline constexpr Index kCublasTokens = 64;
 
 struct GemmNeeds {
   Index tokens;

@@ -6,6 +6,7 @@
 #include "ops/checks/check.hpp"
 #include "ops/checks/host_indices.hpp"
 #include "ops/checks/projection_check.hpp"
+#include "ops/decode_step.hpp"
 #include "ops/launch.hpp"
 
 namespace latenta {
@@ -135,12 +136,6 @@ void check_places(const Check& check, const MlaPreprocessArgs& args) {
   }
 }
 
-/// Kernels rotate exactly when they are given a table.
-MlaPreprocessArgs without_unused_table(MlaPreprocessArgs args) {
-  if (!rotates(args)) args.cos_sin = args.positions = std::nullopt;
-  return args;
-}
-
 /// On a GPU, write_cache's kernel stores rows of parts. This runs only its check at first use.
 void check_writer_of_parts(const Check& check, const MlaPreprocessArgs& args,
                            const Context& context) {
@@ -157,6 +152,11 @@ void check_writer_of_parts(const Check& check, const MlaPreprocessArgs& args,
 }
 
 }  // namespace
+
+MlaPreprocessArgs without_unused_table(MlaPreprocessArgs args) {
+  if (!rotates(args)) args.cos_sin = args.positions = std::nullopt;
+  return args;
+}
 
 void mla_preprocess(const MlaPreprocessArgs& args, const Context& context) {
   const Check check = check_shapes(args);

@@ -19,7 +19,7 @@ class SampledSegment {
   SampledSegment(const AttentionCall& call, Sample& s)
       : s_(s), real_(call, call.segments[0]), given_(real_.given) {
     s.note(real_.addressing);
-    const SampleExtent& extent = s.extent();
+    const SampleExtent::OfAttention& extent = s.extent().attention;
     const bool has_offsets = given_.cu_seqlens_q.has_value();
     // Without offsets, heads alone fill the tile.
     const Index real_group = call.q.shape[1] / std::max<Index>(real_.kv_heads(), 1);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "core/matmul.hpp"
 #include "format/cache.hpp"
@@ -179,6 +180,23 @@ MlaPreprocessArgs sample_of(const MlaPreprocessArgs& real, Sample& s) {
           .q_factors = s.scales(real.q_factors, {heads}, 6),
           .per_channel = per_channel,
           .ascend_rounding = s.note(real.ascend_rounding)};
+}
+
+SampledDecodeStep sample_of(const DecodeStepCall& real, Sample& s) {
+  constexpr Index kFirst = 16;
+  SampledAttention attention = sample_of(real.attention, s);
+  const Index tokens = attention.out.shape[0];
+  const Index heads = attention.out.shape[1];
+  const Index width = attention.out.shape[2];
+  const ProjectArgs values{
+      .x = attention.out,
+      .projection = forward_like(real.values.projection, s, heads * (kFirst + kSampleColumns),
+                                 width, real.values.out.shape[2]),
+      .head_rows = HeadRows{kFirst},
+      .out = s.result(real.values.out.dtype, {tokens, heads, kSampleColumns})};
+  SampledDecodeStep step{{sample_of(real.preprocess, s), attention, values}, {}};
+  step.all_segments = std::move(attention.all_segments);
+  return step;
 }
 
 }  // namespace latenta

@@ -15,10 +15,16 @@ namespace latenta {
 
 /// The sizes that fill the tiles of the kernel under test.
 struct SampleExtent {
-  Index rows = 16;    ///< Of attention, or tokens of a product
-  Index depth = 272;  ///< Of a product, or of a key with its rope channels
-  Index width = 160;  ///< Of attention's values
-  Index keys = 393;   ///< Of the longest sequence
+  struct OfAttention {
+    Index rows = 16;
+    Index depth = 272;  ///< Of a key with its rope channels
+    Index width = 160;  ///< Of the values
+    Index keys = 393;   ///< Of the longest sequence
+  };
+
+  Index rows = 16;  ///< These two are a product's.
+  Index depth = 272;
+  OfAttention attention{};
 };
 
 /// Two samples that are built by the same calls hold the same inputs.

@@ -21,6 +21,12 @@ BmmTransposeFp8Args sample_of(const BmmTransposeFp8Args& real, Sample& s);
 ProjectArgs sample_of(const ProjectArgs& real, Sample& s);
 MlaPreprocessArgs sample_of(const MlaPreprocessArgs& real, Sample& s);
 
+/// Its preprocessing has inputs and results of its own.
+struct SampledDecodeStep : DecodeStepCall {
+  std::vector<Segment> all_segments;
+};
+SampledDecodeStep sample_of(const DecodeStepCall& real, Sample& s);
+
 WriteCacheArgs sample_of(const WriteCacheArgs& real, Sample& s);
 ReadCacheArgs sample_of(const ReadCacheArgs& real, Sample& s);
 SlotsOfArgs sample_of(const SlotsOfArgs& real, Sample& s);

@@ -50,7 +50,7 @@ class Comparison {
     const auto attend = [&](const Segment& keys, AttentionArgs form) {
       // Codes are multiplied as bfloat16 only if their groups are whole vectors.
       const SampleExtent extent{
-          .rows = rows, .depth = keys.k_scale ? 128 : 150, .width = 128, .keys = 83};
+          .attention = {.rows = rows, .depth = keys.k_scale ? 128 : 150, .width = 128, .keys = 83}};
       form.q = like(dtype);
       form.segments = {&keys, 1};
       form.lse = kFloats;

@@ -13,6 +13,7 @@ nanobind_add_module(emulated NB_DOMAIN latenta NB_SUPPRESS_WARNINGS NOSTRIP NOMI
   ${bindings}
   ${caster}
   block.cpp
+  bulk_copies.cpp
   controls.cpp
   cublas.cpp
   fiber.cpp
@@ -34,7 +35,7 @@ set_source_files_properties(${caster} PROPERTIES COMPILE_DEFINITIONS view_of=hos
 # The emulator checks its own accesses, and must be fast.
 set_source_files_properties(block.cpp fiber.cpp tensor_cores.cpp warpgroups.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-sanitize=all;-march=native;-Wno-psabi")
-set_source_files_properties(cublas.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(bulk_copies.cpp cublas.cpp PROPERTIES COMPILE_OPTIONS -O2)
 set_source_files_properties(${bindings} controls.cpp PROPERTIES
   COMPILE_OPTIONS "-O0;-fno-sanitize=all")
 get_target_property(linked emulated LINK_LIBRARIES)

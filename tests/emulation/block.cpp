@@ -8,6 +8,7 @@
 #include <random>
 #include <vector>
 
+#include "bulk_copies.hpp"
 #include "emulator.hpp"
 #include "fiber.hpp"
 #include "warpgroups.hpp"
@@ -110,6 +111,7 @@ bool run_block() {
   const unsigned count = place.threads.x;
   std::ranges::fill(place.shared, std::byte{0xFF});
   start_warpgroups();
+  forget_arrivals();
   for (unsigned i = 0; i < count; ++i) {
     threads[i].fiber.restart(enter);
     threads[i].copies.clear();
@@ -121,7 +123,10 @@ bool run_block() {
       if (!run_warp(warp * kLanes)) return false;
     }
     if (!together(0, count)) return false;
-    if (threads[0].state == State::kDone) return true;
+    if (threads[0].state == State::kDone) {
+      if (has_boxes_in_flight()) problem_found = "a block ended with TMA in flight";
+      return problem_found.empty();
+    }
     pass_barrier();
   }
   problem_found = "a block does not end";

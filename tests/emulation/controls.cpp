@@ -64,6 +64,7 @@ void define(nb::module_& module) {
       .def_ro("wgmma", &Statistics::wgmma)
       .def_ro("bank_conflicts", &Statistics::bank_conflicts)
       .def_ro("copied_bytes", &Statistics::copied_bytes)
+      .def_ro("boxed_bytes", &Statistics::boxed_bytes)
       .def_ro("cublas_calls", &Statistics::cublas_calls);
   nb::class_<Settings>(module, "Settings")
       .def_rw("order", &Settings::order)

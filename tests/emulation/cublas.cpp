@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <numeric>
 #include <vector>
 
 #include "emulator.hpp"
@@ -12,6 +13,8 @@
 namespace {
 
 constexpr int kFloat32 = 0;
+constexpr int kInt8 = 3;
+constexpr int kInt32 = 10;
 constexpr int kBFloat16 = 14;
 constexpr int kInvalidValue = 7;
 constexpr int kExecutionFailed = 13;
@@ -47,6 +50,19 @@ std::vector<float> gather(const void* data, int type, std::size_t step, std::siz
     for (int i = 0; i < 8; ++i) exact[i] += double{a[k]} * b[k * pitch + i];
   }
   for (int i = 0; i < 8; ++i) sums[i] = static_cast<float>(exact[i]);
+}
+
+/// c [m, n] = a [k, m]^T . b [k, n]
+[[gnu::no_sanitize("undefined")]] void multiply_integers(int m, int n, int k, const void* a,
+                                                         int lda, const void* b, int ldb, void* c,
+                                                         int ldc) {
+  for (std::ptrdiff_t j = 0; j < n; ++j) {
+    for (std::ptrdiff_t i = 0; i < m; ++i) {
+      const auto* left = static_cast<const std::int8_t*>(a) + i * lda;
+      static_cast<std::int32_t*>(c)[j * ldc + i] =
+          std::inner_product(left, left + k, static_cast<const std::int8_t*>(b) + j * ldb, 0);
+    }
+  }
 }
 
 }  // namespace
@@ -90,15 +106,28 @@ int cublasGemmEx(Handle* handle, int transpose_a, int transpose_b, int m, int n,
       ldc < std::max(1, m)) {
     return kInvalidValue;
   }
-  if (a_type != b_type || (c_type != a_type && c_type != kFloat32)) return kNotSupported;
+  const bool integers = a_type == kInt8;
+  if (a_type != b_type || (integers ? c_type != kInt32 : c_type != a_type && c_type != kFloat32))
+    return kNotSupported;
+  const auto addresses = reinterpret_cast<std::uintptr_t>(a) | reinterpret_cast<std::uintptr_t>(b);
+  if (integers && (transpose_a == 0 || transpose_b != 0 || (addresses | lda | ldb) % 4 != 0))
+    return kNotSupported;
   // Anything but a plain product in full precision is a mistake of latenta's.
-  if (*static_cast<const float*>(alpha) != 1 || *static_cast<const float*>(beta) != 0 ||
-      compute_type != 68 || algorithm != -1 || handle->math_mode != 16) {
+  const auto is = [&](const void* number, int value) {
+    return integers ? *static_cast<const std::int32_t*>(number) == value
+                    : *static_cast<const float*>(number) == static_cast<float>(value);
+  };
+  if (!is(alpha, 1) || !is(beta, 0) || compute_type != (integers ? 72 : 68) || algorithm != -1 ||
+      handle->math_mode != 16) {
     return kInvalidValue;
   }
   if (emulation::runtime().cublas_declines && !emulation::is_checking()) return kNotSupported;
   const auto work = [=]() -> std::string {
     ++emulation::settings.statistics.cublas_calls;
+    if (integers) {
+      multiply_integers(m, n, k, a, lda, b, ldb, c, ldc);
+      return "";
+    }
     // op(a) as [k, m], with room to read eight columns from any place, and op(b) as [n, k]
     std::vector<float> left =
         transpose_a != 0 ? gather(a, a_type, lda, m, k, true) : gather(a, a_type, lda, k, m, false);

@@ -41,6 +41,7 @@ struct Statistics {
   std::int64_t wgmma = 0;           ///< For each warp
   std::int64_t bank_conflicts = 0;  ///< In ldmatrix
   std::int64_t copied_bytes = 0;    ///< By cp.async, from global memory
+  std::int64_t boxed_bytes = 0;     ///< By TMA
   std::int64_t cublas_calls = 0;
 };
 

@@ -10,6 +10,8 @@
 #include <map>
 #include <mutex>
 
+#include "bulk_copies.hpp"
+
 namespace {
 
 thread_local std::string last_problem;
@@ -128,6 +130,8 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** address, u
   const std::string_view wanted = name;
   if (wanted == "cuCtxGetCurrent") *address = reinterpret_cast<void*>(get_context);
   if (wanted == "cuCtxSetCurrent") *address = reinterpret_cast<void*>(set_context);
+  if (wanted == "cuTensorMapEncodeTiled")
+    *address = reinterpret_cast<void*>(emulation::encode_tiled);
   return cudaSuccess;
 }
 

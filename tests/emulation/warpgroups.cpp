@@ -175,6 +175,12 @@ const char* wait(const Operands& lanes) {
 void publish() { have_published.set(place.thread.x); }
 void note_landing() { have_published.reset(place.thread.x); }
 
+void land_published(int offset, std::span<const std::byte> bytes) {
+  published.resize(place.shared.size(), std::byte{0xFF});
+  std::ranges::copy(bytes, place.shared.begin() + offset);
+  std::ranges::copy(bytes, published.begin() + offset);
+}
+
 void start_warpgroups() {
   std::ranges::fill(warps, Warp{});
   have_published.reset();

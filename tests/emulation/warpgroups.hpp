@@ -30,6 +30,9 @@ const char* wait(const Operands& lanes);  ///< Each operand is the int of groups
 void publish();
 void note_landing();
 
+/// Writes to shared memory as TMA does, which products may read without a fence.
+void land_published(int offset, std::span<const std::byte> bytes);
+
 // For the scheduler.
 
 void start_warpgroups();

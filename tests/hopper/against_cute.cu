@@ -1,9 +1,19 @@
 // Compares the Hopper kernel's layouts and descriptors with those that CuTe derives, on the host.
+#include <cuda.h>
+
 #include <cstdio>
 #include <cute/atom/mma_traits_sm90_gmma.hpp>
 #include <cute/tensor.hpp>
 
 #include "cuda/hopper/layouts.hpp"
+#include "cuda/hopper/tensor_map.hpp"
+
+static_assert(sizeof(latenta::cuda::TensorMap) == sizeof(CUtensorMap) &&
+              alignof(latenta::cuda::TensorMap) >= alignof(CUtensorMap));
+static_assert(latenta::cuda::kMapOfUInt16 == CU_TENSOR_MAP_DATA_TYPE_UINT16 &&
+              latenta::cuda::kMapSwizzleOf128 == CU_TENSOR_MAP_SWIZZLE_128B &&
+              latenta::cuda::kMapPromotionOf128 == CU_TENSOR_MAP_L2_PROMOTION_L2_128B &&
+              CU_TENSOR_MAP_INTERLEAVE_NONE == 0 && CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE == 0);
 
 namespace {
 

@@ -2,6 +2,7 @@
 //
 // It saves the output in FILE, and fails if plain arithmetic gives another. The same source builds
 // for a GPU and for the emulation, whose files must then be equal.
+#include <bit>
 #include <cstdio>
 #include <fstream>
 #include <string_view>
@@ -21,9 +22,10 @@ constexpr int kColumns = 128;  // Of the output
 using Tile = SharedTile<kWidth, true>;
 constexpr int kSecond = kRows * Tile::kPitch;
 
-enum class Probe : std::uint8_t { kSharedScores, kHeldScores, kValues, kRounding, kCodes };
+enum class Probe : std::uint8_t { kSharedScores, kHeldScores, kValues, kRounding, kCodes, kBoxes };
 
 struct Request {
+  TensorMap keys;
   Probe probe;
   float* out;
 };
@@ -87,11 +89,40 @@ LATENTA_DEVICE void widen_codes(float* out) {
   for (int row = 0; row < 4; ++row) out[row * kColumns + code] = pairs[row / 2].at[row % 2];
 }
 
-__global__ void probe_kernel(Request request) {
+/// For kBoxes, the keys are stored in two pages, of which the second comes first.
+constexpr int kPage = kKeys / 2;
+constexpr int kArrivals = kSecond + kKeys * Tile::kPitch;
+
+LATENTA_DEVICE void copy_keys(const Request& request) {
+  constexpr int kBytes = kBoxRows * Tile::kPitch;
+  if (thread_id() == 0) create_arrivals(kArrivals, kKeys / kBoxRows);
+  sync_block();
+  if (const int key = thread_id() * kBoxRows; key < kKeys) {
+    arrive_and_announce(kArrivals, kBytes);
+    copy_box(kSecond + thread_id() * kBytes, request.keys, 1 - key / kPage, key % kPage, kArrivals);
+  }
+  sync_block();
+  wait_for_arrivals(kArrivals, 0);
+}
+
+TensorMap store_keys(std::uint16_t* pages) {
+  for (int i = 0; i < kKeys * kWidth; ++i) {
+    const float value = entry(Probe::kBoxes, 1, (i / kWidth + kPage) % kKeys, i % kWidth);
+    pages[i] = std::bit_cast<std::uint32_t>(value) >> 16;
+  }
+  return tensor_map_of({pages, 2, kPage, kWidth, 2UL * kPage * kWidth, 2UL * kWidth})
+      .value_or(TensorMap{});
+}
+
+__global__ void probe_kernel(const __grid_constant__ Request request) {
   const Probe probe = request.probe;
   if (probe == Probe::kCodes) return widen_codes(request.out);
   fill(probe, 0, kRows);
-  fill(probe, 1, kKeys);
+  if (probe == Probe::kBoxes) {
+    copy_keys(request);
+  } else {
+    fill(probe, 1, kKeys);
+  }
   publish_to_tensor_cores();
   sync_block();
   const auto a = Descriptor::along_rows(shared_address(0), Tile::kPitch);
@@ -134,15 +165,21 @@ int run(Probe probe, const char* file) {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   cudaThreadExchangeStreamCaptureMode(&mode);
   cudaSetDevice(0);
-  cudaError_t status = cudaHostAlloc(&memory, 4 * kCount, cudaHostAllocMapped);
+  cudaError_t status =
+      cudaHostAlloc(&memory, 4 * kCount + 2UL * kKeys * kWidth, cudaHostAllocMapped);
   auto* const out = static_cast<float*>(memory);
   if (status == cudaSuccess) {
     std::fill_n(out, kCount, 0);
     cudaLaunchConfig_t config{};
     config.gridDim = dim3(1);
     config.blockDim = dim3(kThreads);
-    config.dynamicSmemBytes = kSecond + kKeys * Tile::kPitch;
-    status = cudaLaunchKernelEx(&config, probe_kernel, Request{probe, out});
+    config.dynamicSmemBytes = kArrivals + 8;
+    cudaFuncSetAttribute(reinterpret_cast<const void*>(probe_kernel),
+                         cudaFuncAttributeMaxDynamicSharedMemorySize, kArrivals + 8);
+    const TensorMap keys = probe == Probe::kBoxes
+                               ? store_keys(reinterpret_cast<std::uint16_t*>(out + kCount))
+                               : TensorMap{};
+    status = cudaLaunchKernelEx(&config, probe_kernel, Request{keys, probe, out});
   }
   if (status == cudaSuccess) status = cudaStreamSynchronize(nullptr);
   if (status != cudaSuccess) {
@@ -162,7 +199,8 @@ int run(Probe probe, const char* file) {
 }  // namespace latenta::cuda
 
 int main(int count, char** arguments) {
-  constexpr std::array kNames{"shared_scores", "held_scores", "values", "rounding", "codes"};
+  constexpr std::array kNames{"shared_scores", "held_scores", "values",
+                              "rounding",      "codes",       "boxes"};
   for (std::size_t i = 0; count == 3 && i < kNames.size(); ++i) {
     if (std::string_view(arguments[1]) == kNames[i])
       return latenta::cuda::run(static_cast<latenta::cuda::Probe>(i), arguments[2]);

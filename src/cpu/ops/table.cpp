@@ -27,6 +27,7 @@ constinit const KernelTable kTable{
     .pool_groups = &kPoolGroups,
     .rank_blocks = &kRankBlocks,
     .keep_blocks = &kKeepBlocks,
+    .decode_step = nullptr,
     .select_keys = &kSelectKeys,
     .add_norm = &kAddNorm,
     .gate_rows = &kGateRows,

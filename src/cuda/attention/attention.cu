@@ -4,6 +4,7 @@
 #include "core/arena.hpp"
 #include "core/message.hpp"
 #include "cuda/attention/attention.cuh"
+#include "cuda/hopper/tensor_map.hpp"
 #include "cuda/ops/kernels.hpp"
 #include "latenta/error.hpp"
 
@@ -81,15 +82,18 @@ std::optional<TileParts> parts_for(const KeySet& set, DType dtype, const Attenti
   return tile_parts(set.keys.cache->format, dtype, tile.width, tile.depth);
 }
 
-bool wants_hopper(const DeviceLimits& limits) {
+/// Returns "hopper", "hopper_tma" or nothing.
+std::string_view wanted_kernels(const DeviceLimits& limits) {
   const std::string_view wanted = environment("LATENTA_CUDA_KERNELS");
-  if (!wanted.empty() && wanted != "hopper")
-    throw Error(Error::Kind::kValue, message("LATENTA_CUDA_KERNELS must be hopper, got ", wanted));
+  if (!wanted.empty() && wanted != "hopper" && wanted != "hopper_tma") {
+    throw Error(Error::Kind::kValue,
+                message("LATENTA_CUDA_KERNELS must be hopper or hopper_tma, got ", wanted));
+  }
   if (!wanted.empty() && limits.major != 9) {
     throw Error(Error::Kind::kValue,
-                "LATENTA_CUDA_KERNELS=hopper needs a GPU of compute capability 9.0");
+                message("LATENTA_CUDA_KERNELS=", wanted, " needs a GPU of compute capability 9.0"));
   }
-  return !wanted.empty();
+  return wanted;
 }
 
 /// `wgmma` adds to the output where it is, and truncates that sum for each 16 keys and each term. A
@@ -105,8 +109,20 @@ bool suits_hopper(const Attention& a, const AttentionNeeds& needs) {
          a.places.room <= kMostSplits * longest_hopper_split(a.out.dtype);
 }
 
-std::optional<AttentionChoice> choose(const AttentionCall& call, const KeySet& set,
-                                      const Attention& a, const DeviceLimits& limits) {
+/// Its boxes are whole rows of a tile, within one page.
+bool suits_tma(const Attention& a, const AttentionNeeds& needs) {
+  const auto has_map = [&](const Strided& rows) {
+    return rows.strides[1] > 0 && (rows.strides[0] > 0 || a.places.entries == 1) &&
+           std::max(rows.strides[0], rows.strides[1] * a.places.page_size) < Index{1} << 40;
+  };
+  return needs.stored == Stored::kValues && !a.places.sparse && a.key_gap == 0 &&
+         a.places.page_size % kBoxRows == 0 && needs.key_widths == std::array<Index, 2>{512, 64} &&
+         has_map(a.k[0]) && has_map(a.k[1]);
+}
+
+/// For a tile that reads parts, it also fills in `a.parts`.
+std::optional<AttentionChoice> choose(const AttentionCall& call, const KeySet& set, Attention& a,
+                                      const DeviceLimits& limits) {
   // float32 queries must not be rounded.
   const DType dtype = a.q[1].dtype;
   const std::optional<Stored> stored = stored_as(set.keys, dtype);
@@ -124,11 +140,14 @@ std::optional<AttentionChoice> choose(const AttentionCall& call, const KeySet& s
                        .value_width = a.value_width,
                        .rows = queries * a.group,
                        .stored = *stored};
-  needs.hopper = wants_hopper(limits) && suits_hopper(a, needs);
+  const std::string_view wanted = wanted_kernels(limits);
+  needs.hopper = !wanted.empty() && suits_hopper(a, needs);
+  needs.tma = needs.hopper && wanted == "hopper_tma" && suits_tma(a, needs);
   const std::optional<AttentionChoice> choice = choose_attention(needs, limits);
-  if (choice && stored == Stored::kParts && !parts_for(set, dtype, kAttentionTiles[choice->tile]))
-    return std::nullopt;
-  return choice;
+  if (!choice || stored != Stored::kParts) return choice;
+  const std::optional<TileParts> parts = parts_for(set, dtype, kAttentionTiles[choice->tile]);
+  a.parts = parts.value_or(TileParts{});
+  return parts ? choice : std::nullopt;
 }
 
 /// Returns the cache if it is read part by part. A sample is read as the real call is.
@@ -215,70 +234,71 @@ Attention attention_of(const AttentionCall& call, const KeySet& set) {
   return a;
 }
 
-struct Setup {
-  Setup(const AttentionCall& call, const DeviceLimits& limits, Arena& arena)
-      : set(call, call.segments[0]),
-        attention(attention_of(call, set)),
-        choice(decide_tile(choose(call, set, attention, limits))),
-        key_parts(cache_of_parts(set.keys)),
-        value_parts(set.values ? cache_of_parts(*set.values) : key_parts) {
-    Attention& a = attention;
-    a.tile_rows = choice ? kAttentionTiles[choice->tile].rows() : kGeneralRows;
-    a.tile_keys = choice ? kAttentionTiles[choice->tile].keys : kGeneralKeys;
-    if (choice && kAttentionTiles[choice->tile].stored == Stored::kParts)
-      a.parts = parts_for(set, a.q[1].dtype, kAttentionTiles[choice->tile]).value_or(TileParts{});
-    a.stages = choice ? choice->stages : 1;
-    a.workers = limits.multiprocessors * (choice ? choice->resident : kGeneralResident);
-    a.longest_split = static_cast<int>(kMaxCount);
-    if (choice && kAttentionTiles[choice->tile].hopper)
-      a.longest_split = longest_hopper_split(a.out.dtype);
-    // So even a short sample is merged.
-    if (is_replaying()) a.longest_split = sample_split(a.tile_keys);
-
-    a.partial_rows = room_for_partials(a);
-    a.partial_pitch = static_cast<int>(round_up(a.value_width, 8));
-    a.header = arena.take<PlanHeader>(1);
-    a.plans = arena.take<SequencePlan>(a.sequences);
-    a.partial_outs = arena.take<float>(a.partial_rows * a.partial_pitch);
-    a.partial_totals = arena.take<RowTotals>(a.partial_rows);
-  }
-
-  KeySet set;
-  Attention attention;
-  std::optional<AttentionChoice> choice;
-  const Cache* key_parts;
-  const Cache* value_parts;
-};
-
 std::size_t scratch_size(const AttentionCall& call, const Launch& launch) {
   Arena arena;
-  const Setup setup(call, limits_of(launch), arena);
+  const AttentionSetup setup(call, limits_of(launch), arena);
   return arena.workspace_size();
 }
 
 void run(const AttentionCall& call, const Launch& launch) {
-  const Index rows = call.out.shape[0] * call.out.shape[1];
-  if (rows == 0) return;
+  if (call.out.shape[0] * call.out.shape[1] == 0) return;
   const Gpu gpu(launch);
   Arena arena(launch.workspace);
-  Setup setup(call, gpu.limits(), arena);
+  AttentionSetup setup(call, gpu.limits(), arena);
   Attention& a = setup.attention;
   a.error_word = gpu.error_word();
   run_plan(gpu, a);
-  // Each task has a row of its own, in the result or among the partial rows.
-  const Index blocks = std::min<Index>(a.workers, rows + a.partial_rows);
-  if (!setup.choice) {
-    run_general(gpu, a, blocks, setup.key_parts, setup.value_parts);
-  } else {
-    constexpr std::array kByFamily{run_latent_tile, run_head_tile, run_coded_tile, run_hopper_tile};
-    const int tile = setup.choice->tile;
-    kByFamily.at(static_cast<std::size_t>(family_of(kAttentionTiles.at(tile))))(gpu, tile, a,
-                                                                                blocks);
-  }
+  setup.attend(gpu);
   if (a.partial_rows > 0) run_merge(gpu, a);
 }
 
 }  // namespace
+
+AttentionSetup::AttentionSetup(const AttentionCall& call, const DeviceLimits& limits, Arena& arena)
+    : set(call, call.segments[0]),
+      attention(attention_of(call, set)),
+      choice(decide_tile(choose(call, set, attention, limits))),
+      key_parts(cache_of_parts(set.keys)),
+      value_parts(set.values ? cache_of_parts(*set.values) : key_parts) {
+  Attention& a = attention;
+  a.tile_rows = kGeneralRows;
+  a.tile_keys = kGeneralKeys;
+  a.stages = 1;
+  a.workers = limits.multiprocessors * kGeneralResident;
+  a.longest_split = static_cast<int>(kMaxCount);
+  if (choice) {
+    const AttentionTile& tile = kAttentionTiles[choice->tile];
+    a.tile_rows = tile.rows();
+    a.tile_keys = tile.keys;
+    a.stages = choice->stages;
+    a.workers = limits.multiprocessors * choice->resident;
+    if (tile.hopper) a.longest_split = longest_hopper_split(a.out.dtype);
+    // A sample's tile is the real call's, and may not be the one that `choose` has laid out.
+    if (is_replaying() && tile.stored == Stored::kParts)
+      a.parts = parts_for(set, a.q[1].dtype, tile).value_or(TileParts{});
+  }
+  // So even a short sample is merged.
+  if (is_replaying()) a.longest_split = sample_split(a.tile_keys);
+
+  a.partial_rows = room_for_partials(a);
+  a.partial_pitch = static_cast<int>(round_up(a.value_width, 8));
+  a.merging_lanes = merging_lanes(a, std::min(Index{a.tokens} * a.heads, a.partial_rows),
+                                  Index{kLightResident<kWarp>} * limits.multiprocessors);
+  a.header = arena.take<PlanHeader>(1);
+  a.plans = arena.take<SequencePlan>(a.sequences);
+  a.partial_outs = arena.take<float>(a.partial_rows * a.partial_pitch);
+  a.partial_totals = arena.take<RowTotals>(a.partial_rows);
+}
+
+void AttentionSetup::attend(const Gpu& gpu) const {
+  const Attention& a = attention;
+  // Each task has a row of its own, in the result or among the partial rows.
+  const Index blocks = std::min<Index>(a.workers, Index{a.tokens} * a.heads + a.partial_rows);
+  if (!choice) return run_general(gpu, a, blocks, key_parts, value_parts);
+  constexpr std::array kByFamily{run_latent_tile, run_head_tile, run_coded_tile, run_hopper_tile};
+  const auto family = static_cast<std::size_t>(family_of(kAttentionTiles.at(choice->tile)));
+  kByFamily.at(family)(gpu, choice->tile, a, blocks);
+}
 
 constinit const Kernel<AttentionCall> kAttention{run, scratch_size};
 

@@ -4,6 +4,7 @@
 // the splits. No grid depends on a length, so a captured graph stays right when lengths change.
 #pragma once
 
+#include "core/arena.hpp"
 #include "cuda/attention/online_softmax.cuh"
 #include "cuda/backend.hpp"
 #include "cuda/gpu.hpp"
@@ -122,6 +123,7 @@ struct Attention {
   SequencePlan* plans;
   Index partial_rows;  ///< That there is room for
   int partial_pitch;
+  int merging_lanes;  ///< Of a warp, along the columns. It is a power of two.
   float* partial_outs;
   RowTotals* partial_totals;
   std::int32_t* error_word;
@@ -147,6 +149,20 @@ LATENTA_DEVICE float sink_weight(const Attention& a, int head, RowTotals totals)
   return a.sink.present ? fast_exp2((a.sink.number(head) - totals.largest) * kLog2E) : 0;
 }
 
+/// One call's choice of a kernel, and its scratch memory.
+struct AttentionSetup {
+  AttentionSetup(const AttentionCall& call, const DeviceLimits& limits, Arena& arena);
+
+  /// This is the launch between the plan and the merge.
+  void attend(const Gpu& gpu) const;
+
+  KeySet set;
+  Attention attention;
+  std::optional<AttentionChoice> choice;
+  const Cache* key_parts;
+  const Cache* value_parts;
+};
+
 void run_plan(const Gpu& gpu, const Attention& attention);
 
 /// Each family of tiles has a file, so that they compile side by side.
@@ -166,6 +182,9 @@ void run_head_tile(const Gpu& gpu, int tile, const Attention& attention, Index b
 /// `keys` and `values` are the caches that are read part by part; null for rows that are not.
 void run_general(const Gpu& gpu, const Attention& attention, Index blocks, const Cache* keys,
                  const Cache* values);
+
+/// Returns the most lanes along the columns that still give each of `warps` some part of `rows`.
+int merging_lanes(const Attention& attention, Index rows, Index warps);
 void run_merge(const Gpu& gpu, const Attention& attention);
 
 }  // namespace latenta::cuda

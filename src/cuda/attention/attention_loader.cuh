@@ -120,8 +120,9 @@ LATENTA_DEVICE void load_queries(const Attention& a, const Task& task,
 template <typename Shape>
 class KeyLoader {
  public:
-  LATENTA_DEVICE KeyLoader(const Attention& a, const Task& task) : a_(a), task_(task) {
-    look_up(task.first_key);
+  /// Its first tile begins with the key `first`.
+  LATENTA_DEVICE KeyLoader(const Attention& a, const Task& task, int first) : a_(a), task_(task) {
+    look_up(first);
   }
 
   /// Starts the copies of the tile from `first` on as one group, which is empty past the end.

@@ -150,7 +150,7 @@ class WarpAttention {
 template <DType kType, typename Shape, int kTerms>
 LATENTA_DEVICE void attend_task(const Attention& a, const Task& task) {
   const int last_stage = Shape::kFirstStage + (a.stages - 1) * Shape::kStageBytes;
-  KeyLoader<Shape> loader(a, task);
+  KeyLoader<Shape> loader(a, task, task.first_key);
   for (int i = 0; i < a.stages - 1; ++i) {
     loader.start(task.first_key + i * Shape::kKeys, Shape::kFirstStage + i * Shape::kStageBytes);
   }

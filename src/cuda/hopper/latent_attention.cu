@@ -2,7 +2,7 @@
 // channels. While tensor cores multiply one tile's values, the warps compute the next one's
 // softmax.
 #include "cuda/attention/warp_rows.cuh"
-#include "cuda/hopper/ptx.cuh"
+#include "cuda/hopper/box_loader.cuh"
 
 namespace latenta::cuda {
 namespace {
@@ -43,8 +43,9 @@ struct HopperShape {
   LATENTA_DEVICE static int after(int stage) {
     return stage + kStageBytes == kHopperSharedBytes ? kFirstStage : stage + kStageBytes;
   }
+  LATENTA_DEVICE static int number_of(int stage) { return (stage - kFirstStage) / kStageBytes; }
   LATENTA_DEVICE static int key_scales(int stage) {
-    return kFirstScale + (stage - kFirstStage) / kStageBytes * kScaleBytes;
+    return kFirstScale + number_of(stage) * kScaleBytes;
   }
   LATENTA_DEVICE static int value_scales(int stage) { return key_scales(stage); }
 
@@ -260,10 +261,9 @@ class WarpgroupAttention {
   Rows::Outs outs_ = {};
 };
 
-template <DType kType, typename Shape, int kTerms>
-LATENTA_DEVICE void attend_task(const Attention& a, const Task& task) {
+template <DType kType, typename Shape, int kTerms, typename Loader>
+LATENTA_DEVICE void attend_task(const Attention& a, const Task& task, Loader loader) {
   int stage = Shape::kFirstStage;
-  KeyLoader<Shape> loader(a, task);
   loader.start(task.first_key, stage);
   loader.start(task.first_key + Shape::kKeys, Shape::after(stage));
   WarpgroupAttention<kType, Shape, kTerms> warpgroup(a, task);
@@ -276,6 +276,7 @@ LATENTA_DEVICE void attend_task(const Attention& a, const Task& task) {
     publish_to_tensor_cores();
     // This tile is ready for all threads, and all are done with the second before it.
     sync_block();
+    if constexpr (std::is_same_v<Loader, BoxLoader<Shape>>) loader.await(first, stage);
     warpgroup.start(stage, before);
     const int next = Shape::after(stage);
     loader.start(first + 2 * Shape::kKeys, Shape::after(next));
@@ -292,8 +293,37 @@ LATENTA_DEVICE void attend_task(const Attention& a, const Task& task) {
 template <DType kType, Stored kStored, int kTerms>
 __global__ void __launch_bounds__(HopperShape<kStored>::kThreads, 1)
     wgmma_attention_kernel(const __grid_constant__ Attention a) {
-  for_each_task(
-      a, [&](const Task& task) { attend_task<kType, HopperShape<kStored>, kTerms>(a, task); });
+  using Shape = HopperShape<kStored>;
+  for_each_task(a, [&](const Task& task) {
+    attend_task<kType, Shape, kTerms>(a, task, KeyLoader<Shape>(a, task, task.first_key));
+  });
+}
+
+using Plain = HopperShape<Stored::kValues>;
+
+template <DType kType, int kTerms>
+__global__ void __launch_bounds__(Plain::kThreads, 1)
+    tma_attention_kernel(const __grid_constant__ MappedAttention call) {
+  BoxLoader<Plain>::create();
+  unsigned phases = 0;
+  for_each_task(call.attention, [&](const Task& task) {
+    attend_task<kType, Plain, kTerms>(call.attention, task, BoxLoader<Plain>(call, task, phases));
+  });
+}
+
+template <DType kType>
+void launch_with_tma(const Gpu& gpu, const Attention& a, Index blocks) {
+  const auto map_of = [&](int part) {
+    const auto count = [](Index n) { return static_cast<std::uint64_t>(n); };
+    const Strided& rows = a.k[part];
+    const std::optional<TensorMap> map =
+        tensor_map_of({rows.data, count(a.places.entries), count(a.places.page_size),
+                       count(a.key_widths[part]), count(rows.strides[0]), count(rows.strides[1])});
+    require(gpu.op(), "making a tensor map", map ? cudaSuccess : cudaErrorUnknown);
+    return map.value_or(TensorMap{});
+  };
+  gpu.run(a.round_probabilities ? tma_attention_kernel<kType, 1> : tma_attention_kernel<kType, 2>,
+          {blocks, Plain::kThreads, kHopperSharedBytes}, MappedAttention{map_of(0), map_of(1), a});
 }
 
 template <DType kType, Stored kStored>
@@ -307,6 +337,11 @@ void launch(const Gpu& gpu, const Attention& a, Index blocks) {
 
 void run_hopper_tile(const Gpu& gpu, int tile, const Attention& attention, Index blocks) {
   const Stored stored = kAttentionTiles.at(tile).stored;
+  if (kAttentionTiles.at(tile).tma) {
+    return (attention.q[1].dtype == DType::kBFloat16
+                ? launch_with_tma<DType::kBFloat16>
+                : launch_with_tma<DType::kFloat16>)(gpu, attention, blocks);
+  }
   if (stored == Stored::kScaled)
     return launch<DType::kBFloat16, Stored::kScaled>(gpu, attention, blocks);
   if (stored == Stored::kParts)

@@ -2,9 +2,10 @@
 //
 // Four warps that start at a multiple of four are a warpgroup, and call these together. A product
 // is asynchronous: until `wait_for_products` has covered it, nothing else may touch its sums, or
-// change its operands. None of these waits depends on another warpgroup, so none can hang.
+// change its operands. That wait depends on no other warpgroup, so it cannot hang.
 #pragma once
 
+#include "cuda/hopper/tensor_map.hpp"
 #include "cuda/ptx.cuh"
 
 namespace latenta::cuda {
@@ -27,6 +28,57 @@ LATENTA_DEVICE void commit_products() {
 template <int kPending>
 LATENTA_DEVICE void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// An arrival barrier takes 8 bytes of shared memory. Its phase ends when all arrivals have been
+// made, and all the bytes that they announced have been copied.
+
+/// One thread calls it, before a barrier of the block.
+LATENTA_DEVICE void create_arrivals(int offset, int count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;" ::"r"(
+                   shared_address(offset)),
+               "r"(count)
+               : "memory");
+}
+
+LATENTA_DEVICE void arrive_and_announce(int offset, int bytes) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(offset)),
+      "r"(bytes)
+      : "memory");
+}
+
+/// Starts a copy of kBoxRows rows to `target`, which starts an atom. `map` is a kernel's parameter.
+LATENTA_DEVICE void copy_box(int target, const TensorMap& map, int page, int row, int arrivals) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %2, %4}], [%5];" ::"r"(shared_address(target)),
+      "l"(&map), "r"(0), "r"(row), "r"(page), "r"(shared_address(arrivals))
+      : "memory");
+}
+
+/// Waits for the end of the phase with this parity; products may then read what was copied. If that
+/// takes both 4,096 looks and two seconds, the launch ends with an error.
+LATENTA_DEVICE void wait_for_arrivals(int offset, unsigned parity) {
+  asm volatile(
+      "{ .reg .pred over, late; .reg .u32 looks; .reg .u64 start, now;"
+      "  mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;"
+      "  @over bra DONE;"
+      "  mov.u32 looks, 0;"
+      "  mov.u64 start, %%globaltimer;"
+      "LOOK:"
+      "  mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;"
+      "  @over bra DONE;"
+      "  add.u32 looks, looks, 1;"
+      "  mov.u64 now, %%globaltimer;"
+      "  sub.u64 now, now, start;"
+      "  setp.gt.u32 late, looks, 4096;"
+      "  setp.gt.and.u64 late, now, 2000000000, late;"
+      "  @!late bra LOOK;"
+      "  trap;"
+      "DONE: }" ::"r"(shared_address(offset)),
+      "r"(parity)
+      : "memory");
 }
 
 /// Keeps the compiler from moving a use of these registers across the fence or the wait beside it.

@@ -5,8 +5,6 @@
 
 namespace latenta::cuda {
 
-inline constexpr int kCodeRun = 2 * kChunkValues;
-
 constexpr std::uint32_t twice(std::uint32_t half) { return half * 0x10001; }
 
 template <DType kType>

@@ -8,8 +8,6 @@
 namespace latenta::cuda {
 namespace {
 
-constexpr Index kRun = Index{2} * kChunkValues;
-
 int log2_of(Index power) { return std::countr_zero(static_cast<std::uint64_t>(power)); }
 bool is_power_of_two(Index n) { return std::has_single_bit(static_cast<std::uint64_t>(n)); }
 
@@ -31,24 +29,25 @@ bool is_exact(const Part& part, DType dtype) {
 
 bool has_readable_scales(const Part& part) {
   const Index group = part.width / part.groups;
-  return (part.groups == 1 || (group >= kRun && is_power_of_two(group))) && part.scale_step == 1 &&
-         is_power_of_two(part.scale_interleave) && is_aligned(part.scales, 4);
+  return (part.groups == 1 || (group >= kCodeRun && is_power_of_two(group))) &&
+         part.scale_step == 1 && is_power_of_two(part.scale_interleave) &&
+         is_aligned(part.scales, 4);
 }
 
 bool is_readable(const Part& part, DType dtype) {
-  return is_exact(part, dtype) && part.width % kRun == 0 &&
-         is_aligned(part.codes, std::min<Index>(bytes_of(part.storage, kRun), kChunk)) &&
+  return is_exact(part, dtype) && part.width % kCodeRun == 0 &&
+         is_aligned(part.codes, std::min<Index>(bytes_of(part.storage, kCodeRun), kChunk)) &&
          (part.groups == 0 || has_readable_scales(part));
 }
 
 TilePart tile_part(const Part& part, Index first) {
-  const Index group = part.groups > 1 ? part.width / part.groups / kRun : Index{1} << 30;
+  const Index group = part.groups > 1 ? part.width / part.groups / kCodeRun : Index{1} << 30;
   return {.codes = part.codes,
           .scales = part.scales,
           .storage = part.storage,
           .scale = part.scale,
-          .first_run = static_cast<int>(first / kRun),
-          .runs = static_cast<int>(part.width / kRun),
+          .first_run = static_cast<int>(first / kCodeRun),
+          .runs = static_cast<int>(part.width / kCodeRun),
           .group_shift = part.groups == 0 ? -1 : log2_of(group),
           .interleave_shift = log2_of(part.scale_interleave),
           .interleave_step = static_cast<int>(part.groups / part.scale_interleave)};

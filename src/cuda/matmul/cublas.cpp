@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <array>
+#include <bit>
 #include <limits>
 #include <optional>
 
@@ -16,12 +17,15 @@ namespace {
 constexpr int kAsStored = 0;
 constexpr int kTransposed = 1;
 constexpr int kComputeFloat32 = 68;
+constexpr int kComputeInt32 = 72;
 constexpr int kDefaultAlgorithm = -1;
 constexpr int kNotSupported = 15;
 /// No TF32, and no partial sums in the output's 16 bits.
 constexpr int kFullPrecision = 16;
 
 int code_of(DType dtype) {
+  if (dtype == DType::kInt8) return 3;
+  if (dtype == DType::kInt32) return 10;
   if (dtype == DType::kBFloat16) return 14;
   return dtype == DType::kFloat16 ? 2 : 0;
 }
@@ -77,7 +81,7 @@ constexpr char kCublasKernel = 0;
 
 bool cublas_takes(const Gpu& gpu, const Matmul& matmul, const TensorView& out) {
   return gpu.context().cublas && steps_of(matmul, out) && matmul.a.shape[2] > 0 && out.size() > 0 &&
-         (out.dtype == matmul.a.dtype || out.dtype == DType::kFloat32) &&
+         (out.dtype == matmul.a.dtype || out.dtype == DType::kFloat32 || matmul.integers) &&
          gpu.borrow_cublas().handle != nullptr;
 }
 
@@ -115,18 +119,20 @@ bool multiply_with_cublas(const Gpu& gpu, const Matmul& matmul, const TensorView
     if (given.workspace != nullptr) cublas.call("cublasSetStream_v2", stream);
   };
   // cuBLAS is column-major, so it computes out^T = b^T . a^T.
-  const float one = 1;
-  const float zero = 0;
+  const bool integers = a.dtype == DType::kInt8;
+  const std::int32_t one = integers ? 1 : std::bit_cast<std::int32_t>(1.0F);
+  const std::int32_t zero = 0;
   int status = 0;
   try {
     if (given.workspace != nullptr)
       cublas.call("cublasSetWorkspace_v2", given.workspace, given.workspace_bytes);
-    status = cublas.call(
-        "cublasGemmEx", dense_along_k ? kTransposed : kAsStored, kAsStored,
-        static_cast<int>(columns), static_cast<int>(tokens), static_cast<int>(depth),
-        static_cast<const void*>(&one), static_cast<const void*>(b.data), code_of(b.dtype), b_step,
-        static_cast<const void*>(a.data), code_of(a.dtype), a_step, static_cast<const void*>(&zero),
-        out.data, code_of(out.dtype), out_step, kComputeFloat32, kDefaultAlgorithm);
+    status =
+        cublas.call("cublasGemmEx", dense_along_k ? kTransposed : kAsStored, kAsStored,
+                    static_cast<int>(columns), static_cast<int>(tokens), static_cast<int>(depth),
+                    static_cast<const void*>(&one), static_cast<const void*>(b.data),
+                    code_of(b.dtype), b_step, static_cast<const void*>(a.data), code_of(a.dtype),
+                    a_step, static_cast<const void*>(&zero), out.data, code_of(out.dtype), out_step,
+                    integers ? kComputeInt32 : kComputeFloat32, kDefaultAlgorithm);
   } catch (const Error&) {
     restore();
     throw;

@@ -1,11 +1,10 @@
+#include <algorithm>
+
 #include "cuda/matmul/cublas.hpp"
 #include "cuda/matmul/gemm_mma.cuh"
 
 namespace latenta::cuda {
 namespace {
-
-/// Below this, a 16-bit product is bound by reading its weights, and one shared launch wins.
-constexpr Index kCublasTokens = 64;
 
 struct GemmPair {
   TiledGemm gemms[2];
@@ -40,22 +39,13 @@ void run_tile(const Gpu& gpu, int tile, const Gemm& first, const std::optional<G
   (first.dense_along_k() ? run_tile<true> : run_tile<false>)(gpu, tile, first, second);
 }
 
-/// Tensor cores truncate each term of a sum, in cuBLAS too: on sm_80 to sm_89 they lose up to
-/// 1.25 * 2^-24 of the sum for each. Into float32 and bfloat16, these depths keep the error bound
-/// even then. Into float16 they keep it for terms of one sign that lose two fifths of that.
-bool is_deep(const Gemm& gemm) {
-  const DType rounded = gemm.intermediate ? gemm.a.dtype : gemm.out.dtype;
-  const Index most = rounded == DType::kFloat32 ? 256 : rounded == DType::kFloat16 ? 16384 : 32768;
-  return size_of(gemm.b.dtype) == 2 && gemm.a.shape[2] > most;
-}
-
 bool suits_cublas(const Gpu& gpu, const Gemm& gemm) {
-  const bool plain = gemm.a.shape[1] == 1 && !gemm.bias && !gemm.row_scale &&
+  const bool plain = gemm.a.shape[1] == 1 && !gemm.bias && !gemm.row_scale && !gemm.gained &&
                      size_of(gemm.b.dtype) > 1 && gemm.a.dtype == gemm.b.dtype;
   const bool suits = plain && !is_deep(gemm) &&
                      (gemm.a.shape[0] >= kCublasTokens || gemm.a.dtype == DType::kFloat32) &&
                      cublas_takes(gpu, gemm, gemm.out);
-  return decide(Decision::kCublas, suits ? 1 : 0) != 0;
+  return decide(Decision::kCublas, suits || codes_suit_cublas(gpu, gemm) ? 1 : 0) != 0;
 }
 
 /// Whether the tensor-core kernel can apply the product's scales.
@@ -67,12 +57,26 @@ bool scales_suit(const Gemm& gemm) {
 }
 
 void run_gemm(const Gpu& gpu, const Gemm& gemm) {
-  if (suits_cublas(gpu, gemm) && multiply_with_cublas(gpu, gemm, gemm.out)) return;
+  if (suits_cublas(gpu, gemm) &&
+      (size_of(gemm.b.dtype) == 1 ? multiply_codes_with_cublas(gpu, gemm)
+                                  : multiply_with_cublas(gpu, gemm, gemm.out)))
+    return;
   if (const std::optional<int> tile = tile_for(gemm, gpu.limits())) {
     run_tile(gpu, *tile, gemm, std::nullopt);
   } else {
     run_general(gpu, gemm);
   }
+}
+
+}  // namespace
+
+/// Tensor cores truncate each term of a sum, in cuBLAS too: on sm_80 to sm_89 they lose up to
+/// 1.25 * 2^-24 of the sum for each. Into float32 and bfloat16, these depths keep the error bound
+/// even then. Into float16 they keep it for terms of one sign that lose two fifths of that.
+bool is_deep(const Gemm& gemm) {
+  const DType rounded = gemm.intermediate ? gemm.a.dtype : gemm.out.dtype;
+  const Index most = rounded == DType::kFloat32 ? 256 : rounded == DType::kFloat16 ? 16384 : 32768;
+  return size_of(gemm.b.dtype) == 2 && gemm.a.shape[2] > most;
 }
 
 std::optional<int> best_tile(const Gemm& gemm, const DeviceLimits& limits) {
@@ -90,8 +94,6 @@ std::optional<int> best_tile(const Gemm& gemm, const DeviceLimits& limits) {
                      limits);
 }
 
-}  // namespace
-
 std::optional<int> tile_for(const Gemm& gemm, const DeviceLimits& limits) {
   const int tile = decide(Decision::kGemmTile, best_tile(gemm, limits).value_or(kGeneral));
   return tile == kGeneral ? std::nullopt : std::optional(tile);
@@ -102,7 +104,10 @@ void run_gemms(const Gpu& gpu, const Gemm& first, const std::optional<Gemm>& sec
       first.dense_along_k() == second->dense_along_k() && first.a.dtype == second->a.dtype &&
       first.b.dtype == second->b.dtype) {
     const std::optional<int> tile = tile_for(first, gpu.limits());
-    if (tile && tile == tile_for(*second, gpu.limits())) return run_tile(gpu, *tile, first, second);
+    const std::optional<int> other = tile_for(*second, gpu.limits());
+    // Only the largest tile gains more over a smaller one than a launch costs.
+    if (tile && other && (*tile == 0) == (*other == 0))
+      return run_tile(gpu, std::max(*tile, *other), first, second);
   }
   run_gemm(gpu, first);
   if (second) run_gemm(gpu, *second);

@@ -1,6 +1,7 @@
 // Matrix products, head by head: on tensor cores, in a general kernel, or through cuBLAS.
 #pragma once
 
+#include <initializer_list>
 #include <optional>
 
 #include "cuda/gpu.hpp"
@@ -13,16 +14,36 @@ struct Gemm : Matmul {
   TensorView out;
   std::optional<TensorView> row_scale{};
   bool intermediate = false;  ///< What follows from `out` is rounded to the dtype of `a`
+  /// With these, `gained` [T, N] also gets each result times its column's gain.
+  std::optional<TensorView> gains{};
+  std::optional<TensorView> gained{};
+  std::byte* scratch = nullptr;  ///< From `take_for_cublas`
 };
+
+/// Takes the memory that 8-bit projections need to go through cuBLAS in turn, if they may.
+std::byte* take_for_cublas(Arena& arena, Index tokens,
+                           std::initializer_list<Projection> projections);
+
+/// Says whether tensor cores would truncate too much of a sum that they make in one go.
+bool is_deep(const Gemm& gemm);
+
+/// Says whether `multiply_codes_with_cublas` should take the product.
+bool codes_suit_cublas(const Gpu& gpu, const Gemm& gemm);
+
+/// Returns false if cuBLAS declines the product after all.
+bool multiply_codes_with_cublas(const Gpu& gpu, const Gemm& gemm);
 
 /// Fills `target` from `input` [T, K], if the projection takes its input as int8.
 void quantise_input(const Gpu& gpu, const TensorView& input, const Projection& projection,
                     const QuantisedRows& target);
 
-/// Products of one input that take the same tile share a launch.
+/// Products of one input that take like tiles share a launch.
 void run_gemms(const Gpu& gpu, const Gemm& first, const std::optional<Gemm>& second = {});
 
 /// An index in kGemmTiles; none if the product needs the general kernel.
+std::optional<int> best_tile(const Gemm& gemm, const DeviceLimits& limits);
+
+/// Returns the same, or in a sample the tile of the real call.
 std::optional<int> tile_for(const Gemm& gemm, const DeviceLimits& limits);
 
 /// Where a block's tile starts in the result.
@@ -78,6 +99,8 @@ struct TiledGemm {
         grid(grid_of(gemm.b.dtype)),
         round_to_bias(gemm.round_to_bias),
         out(gemm.out),
+        gains(gemm.gains),
+        gained(gemm.gained),
         tokens(static_cast<int>(gemm.a.shape[0])),
         depth(static_cast<int>(gemm.a.shape[2])),
         columns(static_cast<int>(gemm.b.shape[2])),
@@ -101,38 +124,48 @@ struct TiledGemm {
       const int token = place.token + item / kAcross;
       const int column = place.column + item % kAcross * 8;
       if (token >= tokens || column >= columns) continue;
-      Floats<8> sums = bias.present && !round_to_bias
-                           ? load_eight(bias.dtype, bias.at(place.head), column, columns)
-                           : Floats<8>{};
-      std::uint32_t integers[8] = {};
+      Floats<8> sums{};
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         const Floats<8> more = *shared_at<Floats<8>>(
             4 * ((part * kRows + item / kAcross) * kPitch + item % kAcross * 8));
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          if constexpr (kIntegers) {
-            integers[i] += bits_of(more.at[i]);
-          } else {
-            sums.at[i] += more.at[i];
-          }
+          sums.at[i] = kIntegers ? from_bits(bits_of(sums.at[i]) + bits_of(more.at[i]))
+                                 : sums.at[i] + more.at[i];
         }
       }
-      const float factor = row_scale.present ? row_scale.number(token) : 1;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if constexpr (kIntegers) {
-          const int n = lesser(column + i, columns - 1);
-          const Index sum =
-              static_cast<std::int32_t>(integers[i]) + (int_bias.present ? int_bias.index(n) : 0);
-          sums.at[i] += static_cast<float>(sum) * factor * column_scale.number(n);
-        } else {
-          sums.at[i] *= factor;
-        }
-      }
-      if (!kIntegers && round_to_bias) add_rounded(place.head, column, sums);
-      store_eight(out.dtype, out.at(token, place.head), column, columns, sums);
+      store_sums<kIntegers>({token, place.head, column}, sums);
     }
+  }
+
+  /// Applies scales and bias to the sums of eight columns, which are floats or int32, and stores
+  /// them.
+  template <bool kIntegers>
+  LATENTA_DEVICE void store_sums(TilePlace place, const Floats<8>& sums) const {
+    const auto [token, head, column] = place;
+    Floats<8> values = bias.present && !round_to_bias
+                           ? load_eight(bias.dtype, bias.at(head), column, columns)
+                           : Floats<8>{};
+    const float factor = row_scale.present ? row_scale.number(token) : 1;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if constexpr (kIntegers) {
+        const int n = lesser(column + i, columns - 1);
+        const Index sum = static_cast<std::int32_t>(bits_of(sums.at[i])) +
+                          (int_bias.present ? int_bias.index(n) : 0);
+        values.at[i] += static_cast<float>(sum) * factor * column_scale.number(n);
+      } else {
+        values.at[i] = (values.at[i] + sums.at[i]) * factor;
+      }
+    }
+    if (!kIntegers && round_to_bias) add_rounded(head, column, values);
+    store_eight(out.dtype, out.at(token, head), column, columns, values);
+    if (!gained.present) return;
+    const Floats<8> own = load_eight(gains.dtype, gains.data, column, columns);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values.at[i] *= own.at[i];
+    store_eight(gained.dtype, gained.at(token), column, columns, values);
   }
 
   LATENTA_DEVICE void add_rounded(int head, int column, Floats<8>& sums) const {
@@ -165,6 +198,8 @@ struct TiledGemm {
   CodeGrid grid{};
   bool round_to_bias = false;
   Strided out;
+  Strided gains;
+  Strided gained;
   int tokens = 0;
   int depth = 0;
   int columns = 0;

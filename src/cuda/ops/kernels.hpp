@@ -10,6 +10,7 @@ extern const Kernel<ReadCacheArgs> kReadCache;
 extern const Kernel<SlotsOfArgs> kSlotsOf;
 extern const Kernel<MlaPreprocessArgs> kMlaPreprocess;
 extern const Kernel<AttentionCall> kAttention;
+extern const Kernel<DecodeStepCall> kDecodeStep;
 extern const Kernel<MergeStatesArgs> kMergeStates;
 extern const Kernel<BmmTransposeArgs> kBmmTranspose;
 extern const Kernel<BmmTransposeFp8Args> kBmmTransposeFp8;

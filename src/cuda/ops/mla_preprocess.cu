@@ -1,36 +1,21 @@
-// With a query rank, four launches: both down projections, the query norm, the up projection, and
-// a last one that absorbs, rotates, normalises the keys and caches them. Without one, two.
+// With a query rank, three launches: both down projections, the up projection beside the query
+// norm, and a last one that absorbs, rotates, normalises the keys and caches them. Without one,
+// two.
 #include <algorithm>
+#include <utility>
 
 #include "core/arena.hpp"
-#include "cuda/load/rows.cuh"
+#include "cuda/attention/attention_plan.cuh"
 #include "cuda/load/slots.cuh"
 #include "cuda/matmul/gemm_mma.cuh"
 #include "cuda/ops/kernels.hpp"
+#include "cuda/ops/preprocess.cuh"
 
 namespace latenta::cuda {
 namespace {
 
 /// Tokens that go through all launches together; it bounds the scratch memory.
 constexpr Index kStageTokens = 2048;
-constexpr int kRowThreads = 128;
-
-struct QueryNorm {
-  RowNorm norm;
-  Strided c_q;
-  Strided q_inner;
-  Strided exact;  ///< If present, it gets the same in float32
-  Index tokens;
-};
-
-__global__ void __launch_bounds__(kRowThreads, 4)
-    query_norm_kernel(const __grid_constant__ QueryNorm p) {
-  const Index token = grid_warp();
-  if (token >= p.tokens) return;
-  const TypedRow source{p.c_q.dtype, p.c_q.at(token)};
-  p.norm.apply(source, 1, {p.q_inner.dtype, p.q_inner.at(token)});
-  if (p.exact.present) p.norm.apply(source, 1, {DType::kFloat32, p.exact.at(token)});
-}
 
 /// A warp turns one absorbed query into int8.
 struct QueryCodes {
@@ -134,45 +119,63 @@ struct Finish {
   std::int32_t* error_word;
 };
 
-__global__ void __launch_bounds__(kRowThreads, 4)
-    finish_kernel(const __grid_constant__ Finish finish) {
-  finish.run(grid_warp());
-}
+/// The blocks of the last launch, in their order. The plan comes first, as it takes longest.
+struct LastLaunch {
+  /// Returns a negative number in a block that is done, and otherwise its block of the product.
+  template <int kThreads>
+  [[nodiscard]] LATENTA_DEVICE int run_rows() const {
+    const int block = static_cast<int>(blockIdx.x) - plan_blocks;
+    if (block < 0) {
+      planning::plan<kThreads>(attention);
+    } else if (block < finish_blocks) {
+      finish.run(Index{block} * (kThreads / kWarp) + warp_id());
+    }
+    return block - finish_blocks;
+  }
 
-struct AbsorbAndFinish {
-  TiledGemm absorb;
+  Attention attention;
   Finish finish;
+  TiledGemm absorb;
+  int plan_blocks;
   int finish_blocks;
 };
 
-template <DType kType, int kTile>
-__global__ void __launch_bounds__(MmaGemm<kType, kTile, false>::kThreads,
-                                  MmaGemm<kType, kTile, false>::kResident)
-    absorb_and_finish_kernel(const __grid_constant__ AbsorbAndFinish p) {
-  const int block = static_cast<int>(blockIdx.x) - p.finish_blocks;
-  if (block < 0) {
-    p.finish.run(grid_warp());
-  } else {
-    MmaGemm<kType, kTile, false>::run(p.absorb, block);
-  }
+__global__ void __launch_bounds__(kRowThreads, 4)
+    finish_kernel(const __grid_constant__ LastLaunch p) {
+  static_cast<void>(p.run_rows<kRowThreads>());
 }
 
-void absorb_and_finish(const Gpu& gpu, const std::optional<Gemm>& absorb, const Finish& finish) {
-  const std::optional<int> tile = absorb && !absorb->dense_along_k() && !absorb->b_scales
-                                      ? tile_for(*absorb, gpu.limits())
-                                      : std::nullopt;
+template <typename Tile>
+__global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
+    absorb_and_finish_kernel(const __grid_constant__ LastLaunch p) {
+  if (const int block = p.run_rows<Tile::kThreads>(); block >= 0) Tile::run(p.absorb, block);
+}
+
+void absorb_and_finish(const Gpu& gpu, const std::optional<Gemm>& absorb, const Finish& finish,
+                       const Attention* attention) {
+  const std::optional<int> tile =
+      absorb && !absorb->dense_along_k() ? tile_for(*absorb, gpu.limits()) : std::nullopt;
+  const int threads = tile ? kGemmTiles[*tile].threads() : kRowThreads;
+  const Index finish_blocks = finish.blocks(threads);
+  LastLaunch all{attention != nullptr ? *attention : Attention{}, finish, TiledGemm(),
+                 attention != nullptr ? 1 : 0, static_cast<int>(finish_blocks)};
   if (!absorb || !tile) {
     if (absorb) run_gemms(gpu, *absorb);
-    gpu.run(finish_kernel, {finish.blocks(kRowThreads), kRowThreads}, finish);
+    gpu.run(finish_kernel,
+            {all.plan_blocks + finish_blocks, threads, sizeof(planning::Shared<kRowThreads>)}, all);
     return;
   }
   const GemmTile& shape = kGemmTiles[*tile];
-  const Index finish_blocks = finish.blocks(shape.threads());
-  const AbsorbAndFinish both{TiledGemm(*absorb, shape.rows, shape.columns), finish,
-                             static_cast<int>(finish_blocks)};
+  const bool scaled = absorb->b_scales.has_value();
+  all.absorb = TiledGemm(*absorb, shape.rows, shape.columns);
   with_gemm_tile<false>(absorb->a.dtype, *tile, [&]<DType kType, int kTile>() {
-    gpu.run(absorb_and_finish_kernel<kType, kTile>,
-            {finish_blocks + both.absorb.blocks, shape.threads(), shape.shared_bytes()}, both);
+    static_assert(sizeof(planning::Shared<kGemmTiles[kTile].threads()>) <=
+                  kGemmTiles[kTile].shared_bytes());
+    gpu.run(
+        scaled ? absorb_and_finish_kernel<MmaGemm<kType, kTile, false, true>>
+               : absorb_and_finish_kernel<MmaGemm<kType, kTile, false>>,
+        {all.plan_blocks + finish_blocks + all.absorb.blocks, threads, shape.shared_bytes(scaled)},
+        all);
   });
 }
 
@@ -200,6 +203,11 @@ struct Scratch {
         take_quantised_rows(arena, tokens, args.weights.q_down.value_or(Projection{}), ascend);
     for_q_up = take_quantised_rows(arena, tokens, args.weights.q_up, ascend);
     for_kv_down = take_quantised_rows(arena, tokens, args.weights.kv_down, ascend);
+    gained = take(dtype, inner);
+    factors = TensorView::dense(arena.take<float>(tokens), DType::kFloat32, {tokens});
+    for_cublas = take_for_cublas(
+        arena, tokens,
+        {args.weights.q_down.value_or(Projection{}), args.weights.q_up, args.weights.kv_down});
   }
 
   TensorView c_q;
@@ -211,11 +219,13 @@ struct Scratch {
   QuantisedRows for_q_down;
   QuantisedRows for_q_up;
   QuantisedRows for_kv_down;
+  TensorView gained;   ///< c_q times the norm's weight
+  TensorView factors;  ///< [tokens]: what the queries from `gained` still lack
+  std::byte* for_cublas;
 };
 
 void run_stage(const Gpu& gpu, const Launch& launch, const MlaPreprocessArgs& args,
-               const Scratch& scratch, Range tokens) {
-  begin_stretch();
+               const Scratch& scratch, Range tokens, const Attention* attention) {
   const auto stretch = [&](const TensorView& tensor) {
     return tensor.narrow(0, tokens.begin, tokens.size());
   };
@@ -226,23 +236,38 @@ void run_stage(const Gpu& gpu, const Launch& launch, const MlaPreprocessArgs& ar
   const auto project = [&](const TensorView& input, const Projection& projection,
                            const QuantisedRows& quantised, const TensorView& out) {
     quantise_input(gpu, input, projection, quantised);
-    return Gemm{matmul_of(input, projection, quantised),
-                out.narrow(0, 0, tokens.size()).split(1, 1),
-                {},
-                true};
+    Gemm gemm{matmul_of(input, projection, quantised), out.narrow(0, 0, tokens.size()).split(1, 1)};
+    gemm.intermediate = true;
+    gemm.scratch = scratch.for_cublas;
+    return gemm;
   };
   const MlaWeights& weights = args.weights;
   const TensorView hidden = stretch(args.hidden);
   const TensorView queries = scratch.queries.narrow(0, 0, tokens.size());
   const Gemm kv_down = project(hidden, weights.kv_down, scratch.for_kv_down, scratch.c_kv);
+  std::optional<TensorView> query_scale = stretch_if(args.query_scale);
   if (weights.q_down && weights.q_norm && args.q_inner) {
     const TensorView q_inner = stretch(*args.q_inner);
-    run_gemms(gpu, project(hidden, *weights.q_down, scratch.for_q_down, scratch.c_q), kv_down);
-    gpu.run(query_norm_kernel, {ceil_div(tokens.size(), kRowThreads / kWarp), kRowThreads},
-            QueryNorm{RowNorm(*weights.q_norm), Strided(scratch.c_q), Strided(q_inner),
-                      Strided(scratch.exact_inner), tokens.size()});
-    const TensorView input = scratch.exact_inner.value_or(q_inner).narrow(0, 0, tokens.size());
-    run_gemms(gpu, project(input, weights.q_up, scratch.for_q_up, queries));
+    const TensorView gained = scratch.gained.narrow(0, 0, tokens.size());
+    Gemm q_down = project(hidden, *weights.q_down, scratch.for_q_down, scratch.c_q);
+    QueryNorm norm{RowNorm(*weights.q_norm), Strided(scratch.c_q), Strided(q_inner),
+                   Strided(scratch.exact_inner), tokens.size()};
+    // Absorption and the rotation take a factor without rounding once more.
+    if (decide(args.absorb && !args.ascend_rounding && !weights.q_norm->bias &&
+               !quantiser_of(weights.q_up) &&
+               can_norm_beside(gpu, project(gained, weights.q_up, {}, queries)))) {
+      q_down.gains = weights.q_norm->weight;
+      q_down.gained = gained;
+      norm.query_scale = Strided(std::exchange(query_scale, scratch.factors));
+      norm.factors = Strided(scratch.factors);
+      run_gemms(gpu, q_down, kv_down);
+      run_norm_beside(gpu, project(gained, weights.q_up, {}, queries), norm);
+    } else {
+      run_gemms(gpu, q_down, kv_down);
+      run_query_norm(gpu, norm);
+      const TensorView input = scratch.exact_inner.value_or(q_inner).narrow(0, 0, tokens.size());
+      run_gemms(gpu, project(input, weights.q_up, scratch.for_q_up, queries));
+    }
   } else {
     run_gemms(gpu, project(hidden, weights.q_up, scratch.for_q_up, queries), kv_down);
   }
@@ -257,7 +282,7 @@ void run_stage(const Gpu& gpu, const Launch& launch, const MlaPreprocessArgs& ar
   if (args.absorb) {
     absorb = {
         matmul_of(by_head.narrow(2, 0, nope_dim), weights.kv_up, {.transposed = true}, nope_dim), q,
-        stretch_if(args.query_scale)};
+        query_scale};
   }
   const CacheShape shape = shape_of(args.cache);
   const TensorView keys = scratch.keys.value_or(scratch.c_kv).narrow(0, 0, tokens.size());
@@ -272,7 +297,7 @@ void run_stage(const Gpu& gpu, const Launch& launch, const MlaPreprocessArgs& ar
                      .cos_sin = Strided(args.cos_sin),
                      .positions = Strided(stretch_if(args.positions)),
                      .slots = Strided(stretch(args.slots)),
-                     .query_scale = Strided(stretch_if(args.query_scale)),
+                     .query_scale = Strided(query_scale),
                      .q = Strided(q),
                      .q_rope = Strided(stretch(args.q_rope)),
                      .cache = CacheRows(target),
@@ -289,7 +314,8 @@ void run_stage(const Gpu& gpu, const Launch& launch, const MlaPreprocessArgs& ar
                      .heads = static_cast<int>(weights.heads),
                      .nope_dim = static_cast<int>(nope_dim),
                      .rope_dim = static_cast<int>(rope_dim),
-                     .error_word = gpu.error_word()});
+                     .error_word = gpu.error_word()},
+                    attention);
   if (scratch.keys) write_parts(write, launch, args.ascend_rounding);
   if (!args.q_factors) return;
   const Index rows = tokens.size() * weights.heads;
@@ -299,13 +325,7 @@ void run_stage(const Gpu& gpu, const Launch& launch, const MlaPreprocessArgs& ar
                      args.ascend_rounding});
 }
 
-void run(const MlaPreprocessArgs& args, const Launch& launch) {
-  const Gpu gpu(launch);
-  Arena arena(launch.workspace);
-  const Scratch scratch(arena, args);
-  in_stretches(args.hidden.shape[0], kStageTokens,
-               [&](Range tokens) { run_stage(gpu, launch, args, scratch, tokens); });
-}
+void run(const MlaPreprocessArgs& args, const Launch& launch) { preprocess(args, launch, nullptr); }
 
 std::size_t scratch_size(const MlaPreprocessArgs& args, const Launch& /*launch*/) {
   Arena arena;
@@ -314,6 +334,16 @@ std::size_t scratch_size(const MlaPreprocessArgs& args, const Launch& /*launch*/
 }
 
 }  // namespace
+
+void preprocess(const MlaPreprocessArgs& args, const Launch& launch, const Attention* attention) {
+  const Gpu gpu(launch);
+  Arena arena(launch.workspace);
+  const Scratch scratch(arena, args);
+  in_stretches(args.hidden.shape[0], kStageTokens, [&](Range tokens) {
+    if (attention == nullptr) begin_stretch();  // Otherwise the caller has begun the only one.
+    run_stage(gpu, launch, args, scratch, tokens, std::exchange(attention, nullptr));
+  });
+}
 
 constinit const Kernel<MlaPreprocessArgs> kMlaPreprocess{run, scratch_size};
 

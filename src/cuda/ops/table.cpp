@@ -36,6 +36,7 @@ const KernelTable* cuda::kernels() {
       .pool_groups = LATENTA_CHECKED(pool_groups, kPoolGroups),
       .rank_blocks = LATENTA_CHECKED(rank_blocks, kRankBlocks),
       .keep_blocks = LATENTA_CHECKED(keep_blocks, kKeepBlocks),
+      .decode_step = LATENTA_CHECKED(decode_step, kDecodeStep),
       .select_keys = nullptr,
       .add_norm = nullptr,
       .gate_rows = nullptr,

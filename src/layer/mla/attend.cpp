@@ -3,6 +3,7 @@
 
 #include "layer/common/selection.hpp"
 #include "layer/mla/stages.hpp"
+#include "ops/decode_step.hpp"
 
 namespace latenta::stages {
 namespace {
@@ -51,6 +52,13 @@ class RouteStage {
     }
   }
 
+  /// Runs `first`, and an absorbed route on its queries, as one call.
+  void run_after(const MlaPreprocessArgs& first) const {
+    const TensorView out = pipeline_.take(dtype_, {route_.tokens, heads_, latent_dim_});
+    pipeline_.call(decode_step,
+                   {first, with_options(decode_of(q_, q_rope_, out)), values_of(out, values_)});
+  }
+
  private:
   [[nodiscard]] TensorView own_tokens(const TensorView& all) const {
     return all.narrow(0, route_.first_token, route_.tokens);
@@ -73,8 +81,7 @@ class RouteStage {
   }
 
   template <typename Args>
-  void attention(void (*op)(const Args&, const Context&), std::type_identity_t<Args> args,
-                 bool is_whole = true) const {
+  [[nodiscard]] Args with_options(Args args, bool is_whole = true) const {
     args.round_probabilities = layer_.options.round_probabilities;
     args.batch_invariant = layer_.options.batch_invariant;
     // Expanded keys are never int8.
@@ -83,7 +90,30 @@ class RouteStage {
     args.scale = layer_.weights.scale;
     if (is_whole) args.sink = layer_.weights.sink;
     args.window = layer_.weights.window;
-    pipeline_.call(op, args);
+    return args;
+  }
+
+  template <typename Args>
+  void attention(void (*op)(const Args&, const Context&), const std::type_identity_t<Args>& args,
+                 bool is_whole = true) const {
+    pipeline_.call(op, with_options(args, is_whole));
+  }
+
+  [[nodiscard]] MlaDecodeArgs decode_of(const TensorView& q, const TensorView& q_rope,
+                                        const TensorView& out) const {
+    return {.q_latent = q,
+            .q_rope = q_rope,
+            .cache = layer_.cache,
+            .block_table = table_,
+            .seq_lens = own_.seq_lens,
+            .cu_seqlens_q = own_.offsets,
+            .causal = step_.causal,
+            .out = out};
+  }
+
+  /// Returns the call that takes results out of the latent space.
+  [[nodiscard]] ProjectArgs values_of(const TensorView& latents, const TensorView& values) const {
+    return {latents, layer_.weights.attention.kv_up, HeadRows{nope_dim_, false}, values};
   }
 
   /// Takes some of the route's tokens into the latent space, has `attend(q, q_rope, out)`
@@ -111,21 +141,14 @@ class RouteStage {
       pipeline_.call(bmm_transpose_fp8,
                      {.a = out, .b = fp8->w_uv, .b_scale = fp8->w_uv_scale, .out = values});
     } else {
-      pipeline_.call(project, {out, kv_up, HeadRows{nope_dim_, false}, values});
+      pipeline_.call(project, values_of(out, values));
     }
   }
 
   void absorbed() const {
     in_latent_space({0, route_.tokens},
                     [&](const TensorView& q, const TensorView& q_rope, const TensorView& out) {
-                      attention(mla_decode, {.q_latent = q,
-                                             .q_rope = q_rope,
-                                             .cache = layer_.cache,
-                                             .block_table = table_,
-                                             .seq_lens = own_.seq_lens,
-                                             .cu_seqlens_q = own_.offsets,
-                                             .causal = step_.causal,
-                                             .out = out});
+                      attention(mla_decode, decode_of(q, q_rope, out));
                     });
   }
 
@@ -277,7 +300,8 @@ class RouteStage {
 
 }  // namespace
 
-void attend(Pipeline& pipeline, const AttendArgs& args) {
+void attend(Pipeline& pipeline, const AttendArgs& args, const MlaPreprocessArgs* first) {
+  if (first != nullptr) return RouteStage(pipeline, args, args.step.plan.front()).run_after(*first);
   for (const Route& route : args.step.plan) {
     const Pipeline::Scope scope(pipeline);
     if (route.tokens > 0) RouteStage(pipeline, args, route).run();

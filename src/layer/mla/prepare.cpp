@@ -31,18 +31,7 @@ class Prepare {
  private:
   /// Returns q_inner, or the hidden state in a layer without query rank.
   [[nodiscard]] TensorView fused() const {
-    MlaPreprocessArgs call{.hidden = hidden_,
-                           .weights = attention_,
-                           .cos_sin = step_.cos_sin,
-                           .positions = step_.positions,
-                           .cache = layer_.cache,
-                           .slots = step_.slots,
-                           .query_scale = weights_.head_scaling ? std::nullopt : step_.query_scale,
-                           .absorb = out_.absorbed,
-                           .q = out_.q,
-                           .q_rope = out_.q_rope};
-    if (const auto& down = attention_.q_down)
-      call.q_inner = pipeline_.take(dtype_, {tokens_, down->weight.shape[0]});
+    const MlaPreprocessArgs call = preprocessing_of(pipeline_, {layer_, step_, hidden_, out_});
     pipeline_.call(mla_preprocess, call);
     if (weights_.head_scaling) next_.scale_queries();
     return call.q_inner.value_or(hidden_);
@@ -147,6 +136,24 @@ class Prepare {
 };
 
 }  // namespace
+
+MlaPreprocessArgs preprocessing_of(Pipeline& pipeline, const PrepareArgs& args) {
+  const auto& [layer, step, hidden, out] = args;
+  MlaPreprocessArgs call{
+      .hidden = hidden,
+      .weights = layer.weights.attention,
+      .cos_sin = step.cos_sin,
+      .positions = step.positions,
+      .cache = layer.cache,
+      .slots = step.slots,
+      .query_scale = layer.weights.head_scaling ? std::nullopt : step.query_scale,
+      .absorb = out.absorbed,
+      .q = out.q,
+      .q_rope = out.q_rope};
+  if (const auto& down = call.weights.q_down)
+    call.q_inner = pipeline.take(hidden.dtype, {hidden.shape[0], down->weight.shape[0]});
+  return call;
+}
 
 void prepare(Pipeline& pipeline, const PrepareArgs& args) {
   const Pipeline::Scope scope(pipeline);

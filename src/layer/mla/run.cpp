@@ -2,6 +2,7 @@
 #include "latenta/layer.hpp"
 #include "layer/mla/check.hpp"
 #include "layer/mla/stages.hpp"
+#include "ops/decode_step.hpp"
 
 namespace latenta {
 namespace {
@@ -26,6 +27,18 @@ bool absorbs_at_once(const Layer& layer, const Step& step) {
   const Route& route = step.plan.front();
   return route.path == Path::kAbsorbed ||
          (route.path == Path::kSparse && route.tokens <= stages::kSparseChunk);
+}
+
+/// Whether nothing comes between the three operators of `decode_step`, and it takes them.
+bool shares_launches(const Pipeline& pipeline, const RunArgs& args) {
+  const Layer& layer = args.layer;
+  const LayerWeights& weights = layer.weights;
+  if (pipeline.is_on_cpu() || !absorbs_at_once(layer, args.step)) return false;
+  const Route& route = args.step.plan.front();
+  return route.path == Path::kAbsorbed && route.tokens > 0 &&
+         std::max(args.hidden.shape[0], route.sequences) < kDecodeStepLimit &&
+         stages::is_fused(weights) && !weights.head_scaling && !weights.gate && !weights.indexer &&
+         Cache(layer.cache).reader != Reader::kParts;
 }
 
 Queries take_queries(Pipeline& pipeline, const RunArgs& args, const LayerShape& shape) {
@@ -57,8 +70,14 @@ void steps(Pipeline& pipeline, const RunArgs& args) {
   {
     const Pipeline::Scope scope(pipeline);
     const Queries queries = take_queries(pipeline, args, shape);
-    stages::prepare(pipeline, {layer, step, hidden, queries});
-    stages::attend(pipeline, {layer, step, queries, values});
+    if (shares_launches(pipeline, args)) {
+      const MlaPreprocessArgs first =
+          stages::preprocessing_of(pipeline, {layer, step, hidden, queries});
+      stages::attend(pipeline, {layer, step, queries, values}, &first);
+    } else {
+      stages::prepare(pipeline, {layer, step, hidden, queries});
+      stages::attend(pipeline, {layer, step, queries, values});
+    }
   }
   if (out.rank != 3) steps(pipeline, ProjectOutArgs{layer, values, out});
 }

@@ -78,6 +78,11 @@ class RotateAndCache {
 
 void prepare(Pipeline& pipeline, const PrepareArgs& args);
 void rotate_and_cache(Pipeline& pipeline, const RotateAndCacheArgs& args);
-void attend(Pipeline& pipeline, const AttendArgs& args);
+
+/// Returns the call with which `prepare` begins, if `is_fused`.
+MlaPreprocessArgs preprocessing_of(Pipeline& pipeline, const PrepareArgs& args);
+
+/// If `first` is given, it has yet to run, and shares its launches with the one absorbed route.
+void attend(Pipeline& pipeline, const AttendArgs& args, const MlaPreprocessArgs* first = nullptr);
 
 }  // namespace latenta::stages

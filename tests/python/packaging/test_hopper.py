@@ -7,7 +7,7 @@ import pytest
 
 pytestmark = pytest.mark.build
 
-PROBES = ["shared_scores", "held_scores", "values", "rounding", "codes"]
+PROBES = ["shared_scores", "held_scores", "values", "rounding", "codes", "boxes"]
 FOR_HOPPER = "--generate-code=arch=compute_90a,code=sm_90a"
 
 
@@ -23,7 +23,7 @@ def test_ptxas_neither_spills_nor_serialises_the_products(nvcc, tmp_path):
     """It reports a serialised pipeline as information, which no flag makes an error."""
     source = "src/cuda/hopper/latent_attention.cu"
     report = nvcc(FOR_HOPPER, "-O3", "-cubin", "-Xptxas=-v", source, "-o", tmp_path / "cubin")
-    assert re.findall(r"(\d+) bytes spill stores", report) == ["0"] * 8
+    assert re.findall(r"(\d+) bytes spill stores", report) == ["0"] * 12
     assert not re.search(r"\(C75\d\d\)", report), report
 
 
@@ -43,7 +43,7 @@ def test_the_probes_compile_for_a_gpu(nvcc, run, tmp_path):
 @pytest.fixture(scope="module")
 def emulated_outputs(root, run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("probes")
-    parts = ("block", "fiber", "runtime", "tensor_cores", "warpgroups")
+    parts = ("block", "bulk_copies", "fiber", "runtime", "tensor_cores", "warpgroups")
     sources = ["tests/hopper/probes.cu", *(f"tests/emulation/{x}.cpp" for x in parts)]
     headers = [f"-I{x}" for x in ("tests/emulation/include", "tests/emulation", "src", "include")]
     run("c++", "-std=c++20", "-w", *headers, "-xc++", *sources, "-o", folder / "probes", cwd=root)

@@ -98,6 +98,13 @@ def test_nor_does_cublas():
     assert emulator.CUBLAS in launched_by(lambda: latenta.bmm_transpose(a, b))[1]
 
 
+@pytest.mark.parametrize("form", [to_fp8, to_int8])
+def test_nor_do_the_kernels_around_it(form):
+    x, plain = Random().normal(256, 32), latenta.Projection(*Random().normal(33, 32).split(32))
+    projection = form(plain._replace(bias=plain.bias[0]))
+    assert_each_idle_kernel_is_caught(lambda: latenta.project(x, projection) / 8)
+
+
 def sparse_step():
     random = Random(torch.float32)
     weights = random.sparse(random.weights(LayerShape(48, 40, 3, 64, 8, 16, 16)), 24, 16, 16)
@@ -116,7 +123,15 @@ def compressed_step():
     return lambda: layer(*inputs), [x.latent for x in caches[:3]]
 
 
-@pytest.mark.parametrize("make", [sparse_step, compressed_step])
+def dense_step():
+    random = Random()
+    layer = MLAAttention(random.weights(LayerShape(48, 32, 2, 64, 8, 16, 16)))
+    cache, table = random.paged([300], 16, 64, 8)
+    inputs = random.normal(1, 48), latenta.rope_table(300, 8), cache, Batch.build(table, [300], 16)
+    return lambda: layer(*inputs), [cache.latent, cache.rope]
+
+
+@pytest.mark.parametrize("make", [dense_step, sparse_step, compressed_step])
 def test_a_layer_finds_any_wrong_kernel_before_it_writes(make):
     step = make()[0]
     (expected,), kernels = launched_by(lambda: [step()])
@@ -133,8 +148,9 @@ def test_a_layer_finds_any_wrong_kernel_before_it_writes(make):
         anew()
         step = make()[0]
         anew(kernel)
+        allowed = 1e-4 if expected.dtype == torch.float32 else 2**-6 * expected.abs().max()
         with pytest.warns(UserWarning, match=WRONG):
-            torch.testing.assert_close(step(), expected, atol=1e-4, rtol=1e-4)
+            torch.testing.assert_close(step(), expected, atol=allowed, rtol=1e-4)
 
 
 @pytest.mark.parametrize("site", SITES)

@@ -10,7 +10,7 @@ import latenta
 from gpus import EMULATED, emulator, needs_emulation
 from latenta import reference
 from latenta.models.synthetic import Random
-from support import assert_state_accurate, offsets
+from support import NAN, assert_state_accurate, offsets
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +58,43 @@ def test_drafts_of_any_length_page_size_and_width(page, latent, rope):
     check("mla_decode", *q, cache, table, torch.tensor(lengths), **options)
 
 
+@pytest.mark.parametrize("rounded", [False, True])
+@pytest.mark.parametrize(
+    ("page", "dtype", "window", "boxed"),
+    [
+        (8, torch.bfloat16, None, 288),
+        (64, torch.float16, None, 288),
+        (16, torch.bfloat16, 101, 64),  # The first sequence's tiles then start within a box.
+        (12, torch.bfloat16, None, 0),
+    ],
+)
+def test_tma_brings_the_whole_tiles(page, dtype, window, boxed, rounded, monkeypatch):
+    """Each block takes several tasks, and the pages' tails hold NaN."""
+    monkeypatch.setenv("LATENTA_CUDA_KERNELS", "hopper_tma")
+    if EMULATED:
+        emulator.runtime.device.multiprocessors = 1
+    random, lengths = Random(dtype), [235, 0, 64, 7]
+    cache, table = random.paged(lengths, page)
+    for row, length in zip(table, lengths, strict=True):
+        if length % page:
+            cache.latent[row[length // page], length % page :] = NAN
+    inputs = *random.normal(4, 40, 576).split(512, 2), cache, table, torch.tensor(lengths)
+    check("mla_decode", *inputs, scale=0.1, window=window, rounded=rounded)
+    assert not EMULATED or emulator.settings.statistics.boxed_bytes == boxed * 1152
+
+
+def test_tma_gives_nan_for_a_bad_page(monkeypatch):
+    monkeypatch.setenv("LATENTA_CUDA_KERNELS", "hopper_tma")
+    random = Random()
+    cache, table = random.paged([96, 96], 16)
+    table[0, 3] = cache.pages
+    inputs = *random.normal(2, 40, 576).split(512, 2), cache, table, torch.tensor([96, 96])
+    out = latenta.mla_decode(*inputs, scale=0.1).out
+    with pytest.raises(ValueError, match="mla_decode: block_table"):
+        latenta.check_indices()
+    assert (out[0].isnan().all(), out[1].isfinite().all()) == (True, True)
+
+
 @needs_emulation
 def test_a_long_sum_is_split_before_truncation_wears_it_down():
     emulator.runtime.device.multiprocessors = 1
@@ -87,7 +124,9 @@ def test_it_runs_only_when_it_is_asked_for_and_can(monkeypatch):
         decode()
     emulator.runtime.device.major = 9
     monkeypatch.setenv("LATENTA_CUDA_KERNELS", "ampere")
-    with pytest.raises(ValueError, match="LATENTA_CUDA_KERNELS must be hopper, got ampere"):
+    with pytest.raises(
+        ValueError, match="LATENTA_CUDA_KERNELS must be hopper or hopper_tma, got ampere"
+    ):
         decode()
     monkeypatch.delenv("LATENTA_CUDA_KERNELS")
     decode(used=False)

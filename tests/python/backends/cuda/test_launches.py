@@ -9,8 +9,9 @@ import latenta
 from calls import RESULTS, valid_call
 from gpus import emulator, needs_emulation
 from latenta import LatentCache, reference
-from latenta.backends import native
+from latenta.backends import choice, native
 from latenta.models.synthetic import LayerShape, Random
+from latenta.weights.quantization import dequantize, to_fp8, to_int8, to_static_int8
 from support import assert_accurate, offsets
 
 pytestmark = [needs_emulation, pytest.mark.usefixtures("gpu")]
@@ -130,7 +131,7 @@ def test_scratch_memory_does_not_grow_with_queries_or_keys(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("rank", "tokens", "launches", "by_cublas"), [(48, 2, 4, 0), (None, 2, 2, 0), (48, 64, 2, 3)]
+    ("rank", "tokens", "launches", "by_cublas"), [(48, 2, 3, 0), (None, 2, 2, 0), (48, 64, 2, 3)]
 )
 def test_preprocess_is_a_few_launches(rank, tokens, launches, by_cublas):
     random, places = Random(), torch.arange(tokens)
@@ -141,6 +142,114 @@ def test_preprocess_is_a_few_launches(rank, tokens, launches, by_cublas):
     )
     statistics = emulator.settings.statistics
     assert (statistics.launches, statistics.cublas_calls) == (launches, by_cublas)
+
+
+def decode_step(lengths, dtype=torch.bfloat16, form=None, quant=None, **options):
+    """Returns a step of a layer like DeepSeek-V3's, with its batch."""
+    random = Random(dtype)
+    weights = random.weights(LayerShape(64, 48, 3, 128, 16, 32, 80))
+    layer = latenta.MLAAttention(weights.quantize(form) if form else weights, **options)
+    plain, table = random.paged(lengths, 16, 128, 16)
+    cache, _ = layer.allocate_caches(plain.pages, 16, quant=quant)
+    rows = (x.flatten(0, 1).nan_to_num().to(cache.dtype) for x in (plain.latent, plain.rope))
+    latenta.write_cache(*rows, cache, torch.arange(plain.pages * 16))
+    hidden, cos_sin = random.normal(len(lengths), 64), latenta.rope_table(max(lengths), 16)
+    batch = latenta.Batch.build(table, lengths, 16)
+    return lambda: layer(hidden, cos_sin, cache, batch), batch
+
+
+@pytest.mark.parametrize(
+    ("lengths", "settings", "launches"),
+    [
+        ([900], {}, 6),
+        ([700, 1, 40], {"form": "fp8", "quant": "fp8"}, 6),
+        ([3] * 33 + [600, 5], {}, 6),
+        ([1100, 20], {"batch_invariant": True}, 6),
+        ([16], {}, 6),  # Nothing is merged.
+        ([900], {"dtype": torch.float16}, 7),
+    ],
+)
+def test_a_dense_decode_layer_is_six_launches(lengths, settings, launches):
+    step, _ = decode_step(lengths, **settings)
+    outs = []
+    assert counted("launches", lambda: outs.append(step())) == launches
+    with choice.chosen("pytorch"):
+        expected = step()
+    assert ((outs[0] - expected).abs().amax(1) <= 2**-6 * expected.abs().amax(1)).all()
+
+
+def test_shared_launches_report_a_bad_length_as_others_do(monkeypatch):
+    step, batch = decode_step([300, 200])
+    batch.seq_lens[0] = 9999
+    out = step()
+    with pytest.raises(ValueError, match="mla_decode: seq_lens"):
+        latenta.check_indices()
+    assert (out[0].isnan().all(), out[1].isfinite().all()) == (True, True)
+    batch.seq_lens[0], batch.positions[1] = 300, 9999
+    monkeypatch.setenv("LATENTA_CHECK", "1")
+    with pytest.raises(ValueError, match="mla_preprocess: positions"):
+        step()
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("form", ["fp8", "fp8 by row", "int8", "static int8", "weight-only int8"])
+def test_a_large_product_of_8_bit_weights_reaches_cublas(form, dtype, has_bias):
+    random = Random(dtype)
+    x, weight = random.normal(256, 272), random.normal(139, 272).float()
+    # Such weights are subnormal in float16.
+    x, weight = x * 1000, weight * 2.0 ** (torch.arange(272) // 128 - 20)
+    plain = latenta.Projection(weight, random.normal(139, std=0.01) if has_bias else None)
+    integers = to_int8(plain)
+    by_row = (weight / integers.scale[:, None]).to(torch.float8_e4m3fn)
+    projection = {
+        "fp8": to_fp8(plain),
+        "fp8 by row": latenta.Fp8Projection(by_row, *integers[1:]),
+        "int8": integers,
+        "static int8": to_static_int8(plain, x),
+        "weight-only int8": latenta.WeightOnlyInt8Projection(*integers),
+    }[form]
+    emulator.reset()  # Calibration has run a product.
+    assert_accurate(latenta.project(x, projection), reference.project(x, projection))
+    statistics = emulator.settings.statistics
+    assert (statistics.cublas_calls, statistics.mma) == (1, 0)
+
+    emulator.runtime.cublas_declines = True
+    assert_accurate(latenta.project(x, projection), reference.project(x, projection))
+    assert statistics.mma > 0
+
+
+@pytest.mark.parametrize(("tokens", "outputs", "calls"), [(2050, 9, 2), (256, 16400, 2)])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_such_a_product_goes_in_bands(tokens, outputs, calls, has_bias):
+    random = Random()
+    bias = random.normal(outputs) if has_bias else None
+    x = random.normal(tokens, 16)
+    projection = to_fp8(latenta.Projection(random.normal(outputs, 16), bias))
+    magnitude = x.abs().double() @ dequantize(projection, torch.float64).abs().T + has_bias
+    assert_accurate(latenta.project(x, projection), reference.project(x, projection), magnitude)
+    assert emulator.settings.statistics.cublas_calls == (calls if has_bias or outputs > 9 else 1)
+
+
+def test_a_float32_result_takes_no_rounded_weight():
+    random = Random()
+    x, projection = random.normal(256, 32), to_fp8(latenta.Projection(random.normal(40, 32)))
+    out = latenta.project(x, projection, out_dtype=torch.float32)
+    assert_accurate(out, reference.project(x, projection))
+    assert emulator.settings.statistics.cublas_calls == 0
+
+
+@pytest.mark.parametrize("form", ["fp8", "int8"])
+def test_a_prefills_8_bit_projections_reach_cublas(form):
+    random, places = Random(), torch.arange(256)
+    weights = random.weights(LayerShape(64, 48, 2, 64, 16, 32, 16)).quantize(form)
+    cache = LatentCache.allocate(1, 256, latent_dim=64, rope_dim=16)
+    inputs = random.normal(256, 64), weights, latenta.rope_table(256, 16), places, cache, places
+    q = latenta.mla_preprocess(*inputs).q
+    assert emulator.settings.statistics.cublas_calls == 3
+    with choice.chosen("pytorch"):
+        expected = latenta.mla_preprocess(*inputs).q
+    assert ((q - expected).abs().amax(2) <= 2**-5 * expected.abs().amax(2)).all()
 
 
 @pytest.fixture

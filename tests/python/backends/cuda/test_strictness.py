@@ -12,7 +12,8 @@ import torch
 import latenta
 from gpus import emulator, needs_emulation
 from latenta import reference
-from latenta.models.synthetic import Random
+from latenta.backends import choice
+from latenta.models.synthetic import LayerShape, Random
 from support import (
     assert_accurate,
     assert_same_bits,
@@ -28,7 +29,8 @@ SOURCES = Path(__file__).parents[4] / "src/cuda"
 CALLS = {
     "barrier": "sync_block",
     "warp barrier": "sync_warp",
-    "wait": "wait_for_(copies|products)",
+    "wait": "wait_for_(copies|products|arrivals)",
+    "arrival": "arrive_and_announce",
     "fence": "fence_products",
     "proxy fence": "publish_to_tensor_cores",
     "commit": "commit_products",
@@ -59,9 +61,9 @@ def attention(attend, dtype, heads, width, lengths):
     return check
 
 
-def on_hopper(check):
+def on_hopper(check, kernels="hopper"):
     def checked():
-        with patch.dict(os.environ, LATENTA_CUDA_KERNELS="hopper"):
+        with patch.dict(os.environ, LATENTA_CUDA_KERNELS=kernels):
             return check()
 
     return checked
@@ -77,6 +79,28 @@ def product(dtype, dense_along_k):
         return [out]
 
     return check
+
+
+def whole_rows():
+    random = Random()
+    cache, table = random.paged([200], 16)
+    inputs = *random.normal(1, 40, 576).split(512, 2), cache, table, torch.tensor([200])
+    state = latenta.mla_decode(*inputs, scale=0.1)
+    assert_state_accurate(state, reference.mla_decode(*inputs, scale=0.1))
+    return state
+
+
+def decode_step():
+    random = Random()
+    emulator.runtime.device.multiprocessors = 4  # So the keys are split.
+    layer = latenta.MLAAttention(random.weights(LayerShape(48, 32, 2, 64, 8, 16, 16)))
+    cache, table = random.paged([400], 16, 64, 8)
+    inputs = random.normal(1, 48), latenta.rope_table(400, 8), cache
+    batch = latenta.Batch.build(table, [400], 16)
+    out = layer(*inputs, batch)
+    with choice.chosen("pytorch"):
+        torch.testing.assert_close(out, layer(*inputs, batch), atol=0.02 * out.abs().max(), rtol=0)
+    return [out]
 
 
 def merge_in_place():
@@ -115,6 +139,8 @@ CHECKS = [
     attention(through_decode, torch.bfloat16, 20, 64, [130, 40]),  # Three stages
     attention(through_decode, torch.bfloat16, 16, 512, [100, 70, 5]),  # Two
     on_hopper(attention(through_decode, torch.bfloat16, 64, 64, [130, 40])),
+    on_hopper(whole_rows, "hopper_tma"),
+    decode_step,
 ]
 
 

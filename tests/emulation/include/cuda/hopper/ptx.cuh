@@ -1,6 +1,8 @@
 // src/cuda/hopper/ptx.cuh for the host, which documents these functions.
 #pragma once
 
+#include "bulk_copies.hpp"
+#include "cuda/hopper/tensor_map.hpp"
 #include "cuda/ptx.cuh"
 #include "warpgroups.hpp"
 
@@ -22,6 +24,23 @@ template <int kPending>
 void wait_for_products(Site site = Site::here()) {
   int pending = kPending;
   if (!emulation::is_broken("wait", site)) emulation::warp_wide(emulation::wait, &pending, site);
+}
+
+inline void create_arrivals(int offset, int count, Site site = Site::here()) {
+  emulation::create_arrivals(offset, count, site);
+}
+
+inline void arrive_and_announce(int offset, int bytes, Site site = Site::here()) {
+  if (!emulation::is_broken("arrival", site)) emulation::arrive_and_announce(offset, bytes, site);
+}
+
+inline void copy_box(int target, const TensorMap& map, int page, int row, int arrivals,
+                     Site site = Site::here()) {
+  emulation::copy_box(target, &map, {0, row, 0, page}, arrivals, site);
+}
+
+inline void wait_for_arrivals(int offset, unsigned parity, Site site = Site::here()) {
+  emulation::wait_for_arrivals(offset, parity, site);
 }
 
 template <typename Registers>

@@ -1,15 +1,14 @@
-// One block checks the lengths, chooses how to split them, and numbers the tasks.
+// One block checks the lengths, chooses how to split them, and numbers the tasks. It may have a
+// launch of its own, or run beside the blocks of an earlier kernel.
+#pragma once
+
 #include "cuda/attention/attention.cuh"
 
-namespace latenta::cuda {
-namespace {
-
-constexpr int kThreads = 512;
-constexpr int kWarps = kThreads / kWarp;
+namespace latenta::cuda::planning {
 
 /// What a task costs besides its keys, in keys: starting it, and writing and merging a split.
-constexpr float kTaskCost = 64;
-constexpr float kSplitCost = 64;
+inline constexpr float kTaskCost = 64;
+inline constexpr float kSplitCost = 64;
 
 /// The work that one size of split leads to.
 struct Estimate {
@@ -36,7 +35,10 @@ struct Survey {
   bool bad_offsets;
 };
 
+template <int kThreads>
 struct Shared {
+  static constexpr int kWarps = kThreads / kWarp;
+
   Survey surveys[kWarps];
   Estimate estimates[kWarps][kWarp];
   Counts counts[kWarps];
@@ -102,7 +104,8 @@ LATENTA_DEVICE bool read_sequence(const Attention& a, int b, SequencePlan& plan)
   return true;
 }
 
-LATENTA_DEVICE Survey read_sequences(const Attention& a, Shared& shared) {
+template <int kThreads>
+LATENTA_DEVICE Survey read_sequences(const Attention& a, Shared<kThreads>& shared) {
   Survey survey{0, a.sequences == 0};  // There are queries, so there must be a sequence.
   if (survey.bad_offsets) report(a.error_word, a.places.bad_offsets);
   for (int b = thread_id(); b < a.sequences; b += kThreads) {
@@ -146,14 +149,15 @@ LATENTA_DEVICE int invariant_limit(const Attention& a, const SequencePlan& plan)
 }
 
 /// Each lane tries one number of splits for the longest sequence, from 1 to kMaxSplits.
-LATENTA_DEVICE int best_limit(const Attention& a, int most_keys, Shared& shared) {
+template <int kThreads>
+LATENTA_DEVICE int best_limit(const Attention& a, int most_keys, Shared<kThreads>& shared) {
   const int lane = lane_id();
   const int count = lane < 16   ? lane + 1
                     : lane < 24 ? 2 * lane - 14
                                 : kMaxSplits - 12 * (kWarp - 1 - lane);
   const int limit = keys_for(a, most_keys, count);
   Estimate estimate;
-  for (int b = warp_id(); b < a.sequences; b += kWarps) {
+  for (int b = warp_id(); b < a.sequences; b += kThreads / kWarp) {
     SequencePlan plan = a.plans[b];
     const Counts counts = split(a, plan, limit);
     const auto tasks = static_cast<float>(counts.tasks);
@@ -194,7 +198,8 @@ LATENTA_DEVICE Counts of_earlier_lane(const Counts& own, int distance) {
 }
 
 /// Each thread takes a run of sequences, and starts from the sum of the threads before it.
-LATENTA_DEVICE void number_tasks(const Attention& a, int limit, Shared& shared) {
+template <int kThreads>
+LATENTA_DEVICE void number_tasks(const Attention& a, int limit, Shared<kThreads>& shared) {
   const int run = parts_of(a.sequences, kThreads);
   const int first = lesser(thread_id() * run, a.sequences);
   const int end = lesser(first + run, a.sequences);
@@ -222,8 +227,10 @@ LATENTA_DEVICE void number_tasks(const Attention& a, int limit, Shared& shared) 
   if (thread_id() == kThreads - 1) *a.header = {before, 0};
 }
 
-__global__ void __launch_bounds__(kThreads, 1) plan_kernel(const __grid_constant__ Attention a) {
-  Shared& shared = *shared_at<Shared>(0);
+/// The whole block calls it.
+template <int kThreads>
+LATENTA_DEVICE void plan(const Attention& a) {
+  Shared<kThreads>& shared = *shared_at<Shared<kThreads>>(0);
   const Survey survey = read_sequences(a, shared);
   if (survey.bad_offsets) {
     for (int token = thread_id(); token < a.tokens; token += kThreads) fill_with_nan(a, token);
@@ -233,11 +240,4 @@ __global__ void __launch_bounds__(kThreads, 1) plan_kernel(const __grid_constant
   number_tasks(a, a.batch_invariant ? 0 : best_limit(a, survey.most_keys, shared), shared);
 }
 
-}  // namespace
-
-void run_plan(const Gpu& gpu, const Attention& attention) {
-  static_assert(sizeof(Shared) <= kSharedWithoutAsking);
-  gpu.run(plan_kernel, {1, kThreads, sizeof(Shared)}, attention);
-}
-
-}  // namespace latenta::cuda
+}  // namespace latenta::cuda::planning
