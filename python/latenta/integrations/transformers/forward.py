@@ -13,7 +13,7 @@ from latenta._core.autocast import under_autocast, without_autocast
 from latenta._core.errors import UnsupportedError
 from latenta._core.gradients import fail_in_backward
 from latenta._core.pickled import offer_in
-from latenta.integrations.transformers import indexer_keys, paged, traced
+from latenta.integrations.transformers import captured, indexer_keys, paged, traced
 from latenta.integrations.transformers.arguments import by_name, cache_in, rounds_by_default
 from latenta.integrations.transformers.caches import (
     open_rows,
@@ -133,7 +133,7 @@ class _Call:
             tensors = tensors | projected(attention, parts, self.given, *angles, self.hidden.dtype)
             traits = traits._replace(scale=traits.scale / inner_scale(attention))
         layer = Layer(tensors, traits, attention.v_head_dim, self.options)
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and not self._is_captured():
             out = self._run_eagerly(layer)
         elif KV_UP in parts.obstacles or not self._can_trace():
             if torch.compiler.is_exporting():
@@ -147,6 +147,13 @@ class _Call:
         if OUT in parts.obstacles:
             out = call(attention, parts, OUT, out)
         return out.to(self.given.dtype), chosen
+
+    def _is_captured(self) -> bool:
+        """Whether `torch.cuda.graph` is capturing a step that it can hold."""
+        if not captured.may_be_captured(self.hidden.device) or KV_UP in self.parts.obstacles:
+            return False
+        step = self.past, self.attention.layer_idx, self.hidden, self._mask()[0]
+        return self._can_trace() and traced.is_captured_decode(*step)
 
     def _can_trace(self) -> bool:
         if self.options.weight_quant is not None:  # A graph would read the model's own weights.
@@ -187,7 +194,7 @@ class _Call:
         is_called = OUT in self.parts.obstacles
         width = traits.heads * layer.value_dim if is_called else hidden.shape[2]
         step = hidden, self.cos_sin, self._tokens(), self.shape, self.past, attention.layer_idx
-        out = traced.trace_step(layer, *step, chosen, width)
+        out = traced.trace_step(self.step, layer, *step, chosen, width)
         return out, chosen
 
     def _run_eagerly(self, layer: Layer) -> Tensor:

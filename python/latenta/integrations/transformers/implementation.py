@@ -14,11 +14,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from latenta._core.errors import UnsupportedError
 from latenta._core.gradients import fail_in_backward
-from latenta.integrations.transformers import by_name
+from latenta.integrations.transformers import by_name, captured, long_prefill
 from latenta.integrations.transformers.arguments import rounds_by_default
 from latenta.integrations.transformers.key_ranges import KeyRanges, read_bias, read_ranges
 from latenta.integrations.transformers.snapshots import Snapshot
 from latenta.integrations.transformers.version import require_transformers
+from latenta.layer.options import Options
 from latenta.models.deepseek_v4 import is_v4_attention
 from latenta.models.families import is_mla
 from latenta.ops.attention import padded_attention, varlen_attention
@@ -31,6 +32,8 @@ _REFUSED = {
     "block_table": "a paged cache",
     "read_index": "a paged cache",
 }
+
+_NEVER_SKIPPED = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 LEAST_LAZY_ENTRIES = 1 << 20
 
@@ -55,6 +58,13 @@ def _relies_on_is_causal(config_type: type) -> bool:
 
 
 def build_mask(*args: Any, **options: Any) -> Tensor | None:
+    if options.get("q_length") == 1 and captured.may_be_captured(
+        torch.device(options.get("device", "cpu"))
+    ):
+        from transformers.masking_utils import sdpa_mask
+
+        options |= _NEVER_SKIPPED
+        return sdpa_mask(*args, **options)
     mask: Tensor | None = _build_mask(args, options, may_wait=not torch.compiler.is_compiling())
     return mask
 
@@ -66,10 +76,9 @@ def _build_mask(args: Any, options: dict[str, Any], may_wait: bool) -> Tensor | 
 
     from latenta.integrations.transformers.lazy_masks import LazyMask
 
-    never_skipped = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     config_type: type = type(options.get("config"))
     if not _relies_on_is_causal(config_type):
-        options |= never_skipped
+        options |= _NEVER_SKIPPED
     queries = options.get("q_length", 0)
     is_large = queries > 1 and queries * options.get("kv_length", 0) >= LEAST_LAZY_ENTRIES
     if args or not may_wait or not is_large:
@@ -79,7 +88,7 @@ def _build_mask(args: Any, options: dict[str, Any], may_wait: bool) -> Tensor | 
     trial: dict[str, Any] = options | {"mask_function": _one_entry, "use_vmap": False}
     if sdpa_mask(**trial) is None:
         return None
-    given = signature(sdpa_mask).bind(**options | never_skipped)
+    given = signature(sdpa_mask).bind(**options | _NEVER_SKIPPED)
     given.apply_defaults()
     return LazyMask.of({name: x for name, x in given.arguments.items() if name != "kwargs"})
 
@@ -124,13 +133,19 @@ def attention(
         options["round_probabilities"] = rounds_by_default(module)
     arguments = (query, key, value, attention_mask, dropout, scaling, bool(causal), options)
     # A decode step of a small model is so short that even unused wrappers would show.
-    attend = _attend_outside_graph if torch.compiler.is_compiling() else _attend
+    is_break = torch.compiler.is_compiling() and not _is_captured(query.shape[2], query)
+    attend = _attend_outside_graph if is_break else _attend
     if not torch.is_grad_enabled():
         return attend(*arguments), None
     with torch.no_grad():
         out = attend(*arguments)
     inputs = query, key, value, attention_mask, options.get("position_bias")
     return fail_in_backward(out, tuple(x for x in inputs if x is not None)), None
+
+
+def _is_captured(queries: int, like: Tensor) -> bool:
+    """Such a step takes its mask as a bias, which needs no reading on the host."""
+    return queries == 1 and captured.may_be_captured(like.device)
 
 
 def in_place_of_sdpa(
@@ -159,7 +174,6 @@ def _attend(
         q, k, v = (x.to(torch.get_autocast_dtype(device)) for x in (q, k, v))
     if q.stride(3) != 1 or k.stride(3) != 1 or v.stride(3) != 1:
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-    q = (q if queries == 1 else q.transpose(1, 2)).reshape(batch * queries, heads, width)
     key_rows, _, keys, value_width = v.shape
     if key_rows != batch:
         k, v = k.expand(batch, -1, -1, -1), v.expand(batch, -1, -1, -1)
@@ -169,8 +183,22 @@ def _attend(
     window, rounds = options.get("sliding_window"), options["round_probabilities"]
     window = window if window is not None and keys > window else None
     softcap, bias = options.get("softcap"), options.get("position_bias")
+    if (
+        queries > 1
+        and keys >= queries
+        and long_prefill.suits_sdpa(q, queries, 1, Options(round_probabilities=rounds))
+    ):
+        others = mask, sink, window, softcap, bias, options.get("cu_seq_lens_q")
+        if all(x is None for x in others):
+            seen = queries if causal else keys  # Further keys are the empty end of a static cache.
+            return long_prefill.by_sdpa(q, k[:, :, :seen], v[:, :, :seen], scale, causal)
+    q = (q if queries == 1 else q.transpose(1, 2)).reshape(batch * queries, heads, width)
     if mask is not None:
-        reading = reading_of(mask, (batch, queries, keys), as_bias=bias is not None)
+        reading: KeyRanges | Tensor
+        if _is_captured(queries, q):
+            reading = read_bias(mask, batch, queries, keys)
+        else:
+            reading = reading_of(mask, (batch, queries, keys), as_bias=bias is not None)
         if isinstance(reading, KeyRanges):
             out = _masked(q, k, v, scale, sink, rounds, softcap, reading)
             return out.view(batch, queries, heads, value_width)

@@ -17,7 +17,7 @@ from latenta._core.autocast import under_autocast
 from latenta._core.errors import UnsupportedError
 from latenta._core.gradients import fail_in_backward
 from latenta._core.types import HeadNorm
-from latenta.integrations.transformers import implementation, paged, paged_heads
+from latenta.integrations.transformers import implementation, long_prefill, paged, paged_heads
 from latenta.integrations.transformers.arguments import by_name
 from latenta.integrations.transformers.caches import open_heads
 from latenta.integrations.transformers.swap import NAME
@@ -189,19 +189,23 @@ def vision_forward(attention: Any, options: Options, /, *args: Any, **kwargs: An
     q, k, v = (x.flatten(0, -3) for x in call.heads(hidden, attention.head_dim))
     q, k = call.turned(q, k, arguments.get("position_embeddings"))
     with torch.no_grad():
-        offsets = arguments["cu_seqlens"].to(q.device)
-        state = varlen_attention(
-            q,
-            k,
-            v,
-            offsets,
-            offsets,
-            scale=getattr(attention, form.scale),
-            causal=False,
-            round_probabilities=options.round_probabilities,
-            batch_invariant=options.batch_invariant,
-            lse=False,
-        )
-    out = fail_in_backward(state.out, [q, k, v]).view(*hidden.shape[:-1], -1)
+        offsets, scale = arguments["cu_seqlens"].to(q.device), getattr(attention, form.scale)
+        is_traced = torch.compiler.is_compiling()
+        if not is_traced and long_prefill.suits_sdpa(q, len(q), len(offsets) - 1, options):
+            out = long_prefill.packed_by_sdpa((q, k, v), offsets.diff().tolist(), scale, False)
+        else:
+            out = varlen_attention(
+                q,
+                k,
+                v,
+                offsets,
+                offsets,
+                scale=scale,
+                causal=False,
+                round_probabilities=options.round_probabilities,
+                batch_invariant=options.batch_invariant,
+                lse=False,
+            ).out
+    out = fail_in_backward(out, [q, k, v]).view(*hidden.shape[:-1], -1)
     out = call.projected(form.out, out)
     return (out, None) if form.returns_pair else out

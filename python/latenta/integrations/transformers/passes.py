@@ -7,6 +7,7 @@ from torch import Tensor
 
 from latenta._core.types import LayerQueries, Projected
 from latenta.cache.paged import LatentCache
+from latenta.integrations.transformers import long_prefill
 from latenta.integrations.transformers.expanded import Expanded
 from latenta.integrations.transformers.parts import KV_UP, OUT
 from latenta.integrations.transformers.rows import Rows
@@ -44,12 +45,16 @@ def run_passes(layer: Layer, hidden: Tensor, cos_sin: Tensor, rows: Rows, plan: 
     else:
         weights = layer.weights or assembled(layer.tensors, (layer.traits, layer.value_dim))
         is_whole = len(keys) == 1 and len(plan.passes[0].positions) == len(hidden)
-        at_once, values = is_whole and f"{OUT}.weight" in layer.tensors, []
+        values = []
         for batch, own in zip(plan.passes, keys, strict=True):
-            step = _own(hidden, batch), angles, rows.cache, batch, own, layer.options
-            values.append(stages.run_layer(weights, *step, project_out=at_once))
-        if at_once:
-            return values[0]
+            step = _own(hidden, batch), angles, rows.cache, batch, own
+            if long_prefill.is_long_and_plain(weights, rows.cache, batch, layer.options):
+                queries = stages.prepare(weights, *step)
+                values.append(long_prefill.attend(weights, queries, rows.cache, batch))
+            elif is_whole and f"{OUT}.weight" in layer.tensors:
+                return stages.run_layer(weights, *step, layer.options)
+            else:
+                values.append(stages.run_layer(weights, *step, layer.options, project_out=False))
     if len(values) == 1 and len(values[0]) == len(hidden):
         joined = values[0]
     else:  # Tokens that are in no pass only fill a step up to a fixed size.
@@ -121,7 +126,10 @@ def _from_results(
     passes = [(prepared(*each), *each) for each in zip(plan.passes, keys, strict=True)]
     if layer.expand is None:
         return [
-            stages.attend(weights, q, cache, batch, own, layer.options) for q, batch, own in passes
+            long_prefill.attend(weights, q, cache, batch)
+            if long_prefill.is_long_and_plain(weights, cache, batch, layer.options)
+            else stages.attend(weights, q, cache, batch, own, layer.options)
+            for q, batch, own in passes
         ]
     expanded = Expanded(layer.expand, weights.heads, cache, plan.slots)
     return [expanded.attend(weights, *each, layer.options) for each in passes]

@@ -138,7 +138,8 @@ def _recounted(layer: Any) -> Rewind:
         layer.cumulative_length.copy_(length)
         # The stock model multiplies the unused rows by zero, which would not clear a NaN.
         for held in (layer.keys, layer.values) if layer.is_initialized else ():
-            held[:, :, int(length) :] = 0
+            columns = torch.arange(held.shape[2], device=held.device)
+            held.masked_fill_((columns >= length)[:, None], 0)
         return True
 
     return rewind

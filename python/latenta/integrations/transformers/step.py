@@ -36,6 +36,8 @@ class Step:
         self.top_k: int | None = None  # Of the last indexer that ran
         self.latents: dict[int, Rows] = {}  # By R, those that later layers share
         self.ran_eagerly = False  # Whether a layer has, outside any graph
+        # By the cache's shape: a layer's length and its `Places`, in a step that may be captured
+        self.places: dict[Hashable, tuple[Tensor, Any]] = {}
         self._plans: dict[Hashable, tuple[Any, list[Snapshot]]] = {}
 
     def plan(self, key: Hashable, sources: list[Any], make: Callable[[], Planned]) -> Planned:

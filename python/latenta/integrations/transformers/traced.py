@@ -1,6 +1,7 @@
 """A layer's step as one operator, for `torch.compile` and `torch.export`.
 
-Reading a mask decides what runs, which no graph can hold. Inside an operator it need not.
+Reading a mask decides what runs, which no graph can hold. Inside an operator it need not. A CUDA
+graph cannot hold even that operator, so decode over a `StaticCache` has one that reads no mask.
 """
 
 from typing import Any
@@ -12,10 +13,11 @@ from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
 from latenta._core.autocast import without_autocast
 from latenta._core.library import register_in_python
 from latenta.cache.entries import QUANTS
+from latenta.integrations.transformers import captured
 from latenta.integrations.transformers.cache_layers import GrowingLayer
 from latenta.integrations.transformers.passes import Layer, run_passes
 from latenta.integrations.transformers.rows import RowShape, passing_rows, rows_of
-from latenta.integrations.transformers.step import Tokens, plan_padded
+from latenta.integrations.transformers.step import Step, Tokens, plan_padded
 from latenta.layer.options import Options
 from latenta.models.families import Traits
 
@@ -35,7 +37,29 @@ def can_trace(past: Any, index: int, shape: RowShape) -> bool:
     return is_plain or type(layer) in (DynamicLayer, StaticLayer)
 
 
+def is_captured_decode(past: Any, index: int, hidden: Tensor, mask: Any) -> bool:
+    """Takes a cache for which `can_trace` holds."""
+    if past is None or index >= len(past.layers) or not captured.may_be_captured(hidden.device):
+        return False
+    layer = past.layers[index]
+    is_decode = type(layer) is StaticLayer and hidden.shape[1] == 1
+    return is_decode and captured.takes_mask(mask, len(hidden), layer.max_cache_len)
+
+
+def _places(step: Step, tokens: Tokens, keys: Tensor, total: Tensor) -> captured.Places:
+    """The layers that have the decoder's own mask share them, and so must have one length."""
+    batch, _, capacity, _ = keys.shape
+    if not tokens.may_pack:
+        return captured.places_of(tokens.mask, batch, capacity, total)
+    key = batch, capacity, keys.device
+    if key not in step.places:
+        step.places[key] = total.clone(), captured.places_of(tokens.mask, batch, capacity, total)
+    length, places = step.places[key]
+    return captured.Places(places.table, places.lengths.where(total == length, -1), places.slots)
+
+
 def trace_step(
+    step: Step,
     layer: Layer,
     hidden: Tensor,
     cos_sin: Tensor,
@@ -55,7 +79,14 @@ def trace_step(
             total = past.layers[index].cumulative_length
     traits, out = layer.traits, hidden.new_empty(len(hidden) * hidden.shape[1], width)
     beta, length = traits.position_scaling or (0.0, 0)
-    _step(
+    operator, more = _step, []
+    if (
+        keys is not None
+        and total is not None
+        and is_captured_decode(past, index, hidden, tokens.mask)
+    ):
+        operator, more = _decode, [*_places(step, tokens, keys, total)]
+    operator(
         hidden,
         cos_sin,
         *tokens,
@@ -79,6 +110,7 @@ def trace_step(
         values,
         chosen,
         out,
+        *more,
     )
     return out
 
@@ -102,6 +134,7 @@ def _run(
     values: Tensor | None,
     chosen: Tensor | None,
     out: Tensor,
+    *places: Tensor,
 ) -> None:
     heads, latent, rope, value, index_key, top_k, length = counts
     scale, latent_scale, beta, q_eps, kv_eps, indexer_eps = numbers
@@ -120,8 +153,12 @@ def _run(
             shape = RowShape(latent, rope, index_key or None, top_k > 0, hidden.dtype, stored)
             rows = passing_rows(hidden, shape)
         else:
-            rows = rows_of(keys, values, (keys.shape[2] if total is None else int(total)) - new)
-        plan = plan_padded(rows, batch, new, Tokens(positions, mask, may_pack), traits)
+            length = keys.shape[2] if total is None or places else int(total)
+            rows = rows_of(keys, values, length - new)
+        if places:
+            plan = captured.plan_of(captured.Places(*places), positions, traits)
+        else:
+            plan = plan_padded(rows, batch, new, Tokens(positions, mask, may_pack), traits)
         if chosen is not None and indexer_pairing is None:
             for each in plan.passes:
                 each.selections[top_k] = chosen[each.positions]
@@ -132,13 +169,22 @@ def _run(
                     chosen[each.positions] = each.selections[top_k]
 
 
-_step = register_in_python(
-    "transformers_step",
-    "(Tensor hidden, Tensor cos_sin, Tensor? positions, Tensor? mask, bool may_pack, str names, "
+_ARGUMENTS = (
+    "Tensor hidden, Tensor cos_sin, Tensor? positions, Tensor? mask, bool may_pack, str names, "
     "Tensor[] tensors, int[] counts, float[] numbers, str pairing, str? indexer_pairing, "
     "bool[] switches, str? quant, Tensor? total, Tensor(a!)? keys, Tensor(b!)? values, "
-    "Tensor(c!)? chosen, Tensor(d!) out) -> ()",
+    "Tensor(c!)? chosen, Tensor(d!) out"
+)
+_step = register_in_python(
+    "transformers_step",
+    f"({_ARGUMENTS}) -> ()",
     _run,
     lambda *_: None,
     tags=(torch.Tag.cudagraph_unsafe,),  # It reads lengths on the host.
+)
+_decode = register_in_python(
+    "transformers_decode",
+    f"({_ARGUMENTS}, Tensor table, Tensor lengths, Tensor slots) -> ()",
+    _run,
+    lambda *_: None,
 )
