@@ -12,13 +12,14 @@ python=${PYTHON:-python3} device=${DEVICE:-cuda} limit=${LIMIT:-510} command=${1
 
 # A stage's number is its share of the time. What it leaves goes to the later ones.
 declare -A commands=(
-  [kernels]="probes:1 doctor:1 headline:3 preprocess:1 prefill:1 hopper:3"
+  [kernels]="probes:1 doctor:1 headline:3 preprocess:1 prefill:1 hopper:3 tma:1"
   [tests]="cuda_tests:4 triton_tests:2 memcheck:1 racecheck:1 synccheck:1"
-  [models]="enable:2 sparse_and_grouped:1 graphs:1 processor_tests:2 threads:2"
+  [models]="enable:2 v4:2 sparse_and_grouped:1 graphs:1 processor_tests:2 threads:2"
 )
 
 bench=("$python" -m latenta bench --no-compile --rounds 5 --keep-partial)
 pytest=("$python" -m pytest -q -p no:cacheprovider -m "not build" --hypothesis-profile=quick)
+batch=$([[ $device == cuda ]] && echo 128 || echo 1)
 chosen=$([[ $device == cuda ]] && echo cuda || echo portable)
 
 timed() { "${bench[@]}" --device "$device" --json "$results/$stage.json" "$@"; }
@@ -35,7 +36,7 @@ for_each_file() {
 probes() {
   local failed=0 build=(nvcc --expt-relaxed-constexpr --generate-code=arch=compute_90a,code=sm_90a)
   [[ $device == cuda ]] || build=(c++ -w -Itests/emulation{/include,} -xc++
-    tests/emulation/{block,fiber,runtime,tensor_cores,warpgroups}.cpp)
+    tests/emulation/{block,bulk_copies,fiber,runtime,tensor_cores,warpgroups}.cpp)
   "${build[@]}" -std=c++20 -Isrc -Iinclude tests/hopper/probes.cu -o "$results/../probes"
   for name in $("$results/../probes"); do
     echo -n "$name: " && timeout 20 "$results/../probes" "$name" "$results/$name.bin" || failed=1
@@ -47,6 +48,8 @@ hopper() {
   export LATENTA_CUDA_KERNELS=hopper
   doctor && timed "H=64 L=4096" "H=128 L=4096 queries=2" "headline sparse"
 }
+
+tma() { LATENTA_CUDA_KERNELS=hopper_tma timed "dense bf16 B=$batch H="{64,128}; }
 
 doctor() { "$python" -m latenta doctor; }
 headline() { timed "headline dense" "headline sparse"; }
@@ -80,7 +83,8 @@ synccheck() { sanitize; }
 
 enable() { "$python" -m latenta demo --synthetic --device "$device"; }
 sparse_and_grouped() { timed "headline sparse 584" "headline sparse fp8" "headline grouped"; }
-graphs() { "${pytest[@]}" tests/python/backends/cuda/test_graphs.py; }
+v4() { timed "V4 sparse decode L=4096" "V4 sparse prefill"; }
+graphs() { "${pytest[@]}" tests/python/{backends/cuda/test_graphs,integrations/test_on_gpus}.py; }
 
 # Without AMX, these are skipped, and say so.
 processor_tests() { find tests/python/{ops,layer} -name 'test_*.py' | for_each_file "${pytest[@]}" -k amx; }

@@ -85,14 +85,15 @@ def _work(weights: CompressedWeights, length: int, new: int) -> Work:
     return Work(2 * products, sum(x.nbytes for x in matrices) + cached)
 
 
-def decode_step(length: int) -> Race:
+def decode_step(length: int, device: str = "cpu") -> Race:
     """The last token closes no group, as three in four do not. Its peers leave the state alone."""
-    random, allocator = Random(), CompressedAllocator(length // 256 + 1, step_tokens=4096)
+    random = Random(device=device)
+    allocator = CompressedAllocator(length // 256 + 1, step_tokens=4096, device=device)
     weights = random.compressed(FLASH, 4, TOP_K).quantize("fp8")
     for _ in range(length // 4096):
         allocator.extend({0: 4096})
     batch, hidden = allocator.extend({0: 1}), random.normal(1, FLASH.hidden)
-    cos_sin = latenta.rope_table(length + 1, FLASH.rope)
+    cos_sin = latenta.rope_table(length + 1, FLASH.rope, device=device)
     caches = CompressedAttention(weights).allocate_caches(allocator)
     window, entries, keys = (
         x.latent.copy_(random.normal(*x.latent.shape)) for x in caches[:3] if x
@@ -105,7 +106,7 @@ def decode_step(length: int) -> Race:
         )
 
     layers = copies_of(own_copy(None), int(work.bytes), own_copy)
-    places = torch.arange(length + 1 - FLASH.window, length + 1)
+    places = torch.arange(length + 1 - FLASH.window, length + 1, device=device)
     recent = batch.window_table[0, places // 64 % batch.window_table.shape[1]] * 64 + places % 64
     angles, indexer = cos_sin[-1:], weights.indexer
     assert indexer is not None
@@ -148,18 +149,24 @@ def decode_step(length: int) -> Race:
     return Race(ours, peers, work, lossy=True)  # A rounding may change which entries are chosen
 
 
-def prefill_step(kind: str, length: int) -> Race:
+def prefill_step(kind: str, length: int, device: str = "cpu") -> Race:
     from transformers.masking_utils import create_sliding_window_causal_mask
 
-    model = v4_model(FLASH, [KINDS[kind]], torch.bfloat16).model
-    module, hidden = model.layers[0].self_attn, Random().normal(1, length, FLASH.hidden)
-    weights, places = CompressedWeights.from_module(module), torch.arange(length)[None]
+    model = v4_model(FLASH, [KINDS[kind]], torch.bfloat16).model.to(device)
+    module, hidden = (
+        model.layers[0].self_attn,
+        Random(device=device).normal(1, length, FLASH.hidden),
+    )
+    weights, places = (
+        CompressedWeights.from_module(module),
+        torch.arange(length, device=device)[None],
+    )
     layer, allocator = (
         CompressedAttention(weights, round_probabilities=True, prepare=True),
-        CompressedAllocator(length // 256),
+        CompressedAllocator(length // 256, device=device),
     )
     step = (
-        latenta.rope_table_for(model.config, length, layer=0),
+        latenta.rope_table_for(model.config, length, layer=0, device=device),
         layer.allocate_caches(allocator),
         allocator.extend({0: length}),
     )
@@ -169,12 +176,12 @@ def prefill_step(kind: str, length: int) -> Race:
         angles = {kind: model.rotary_emb(x, places, kind) for kind in ("main", "compress")}
         masks = {
             "sliding_attention": create_sliding_window_causal_mask(model.config, x, None, None),
-            "compression": torch.arange(length + 1)[None],
+            "compression": torch.arange(length + 1, device=device)[None],
         }
         return lambda: own(x, angles, places, masks)[0]
 
     # Without bfloat16 instructions, the stock layer takes minutes in that dtype.
-    has_bf16 = latenta.active_isa().endswith(("bf16", "amx"))
+    has_bf16 = device != "cpu" or latenta.active_isa().endswith(("bf16", "amx"))
     peers = {name: stock(x) for name, x in STOCK.items() if has_bf16 or x == torch.float32}
     return Race(lambda: layer(hidden[0], *step), peers, _work(weights, length, length))
 
@@ -193,12 +200,20 @@ def prefill_memory(name: str) -> Result:
     return Result(name, figures={"MiB at 3.2K": short, "MiB at 32K": long, "x": long / short})
 
 
+def layer_cases(device: str) -> list[Case]:
+    decodes = {n: partial(decode_step, n, device) for n in (4096, 131072)}
+    prefills = {kind: partial(prefill_step, kind, 2048, device) for kind in KINDS}
+    return [
+        *(Case(f"V4 sparse decode L={n} weights=fp8", x) for n, x in decodes.items()),
+        *(
+            Case(f"V4 {kind} prefill L=2048", x, needs_transformers=True)
+            for kind, x in prefills.items()
+        ),
+    ]
+
+
 CASES = [
     Case("V4 attention cache=584", from_bytes),
-    *(Case(f"V4 sparse decode L={n} weights=fp8", partial(decode_step, n)) for n in (4096, 131072)),
-    *(
-        Case(f"V4 {x} prefill L=2048", partial(prefill_step, x, 2048), needs_transformers=True)
-        for x in KINDS
-    ),
+    *layer_cases("cpu"),
     Case(name := "V4 prefill memory", partial(prefill_memory, name)),
 ]

@@ -14,7 +14,13 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 import latenta
 from latenta.backends.choice import chosen
-from latenta.bench import headline_cases, quantised_cases, rope_cases, sparse_cases
+from latenta.bench import (
+    compressed_cases,
+    headline_cases,
+    quantised_cases,
+    rope_cases,
+    sparse_cases,
+)
 from latenta.bench.attention_cases import (
     LATENT,
     ROPE,
@@ -206,6 +212,7 @@ _CASES = [
     ),
     *quantised_cases.cases([(32, 16, 8192), (32, 128, 8192)], (1, 128), "cuda"),
     *sparse_cases.cases("cuda", 32),
+    *compressed_cases.layer_cases("cuda"),
     *rope_cases.cases((1, 16384), "cuda"),
 ]
 _IN_TRITON = ("mla_decode", "varlen_attention", "merge_states", "bmm_transpose")
