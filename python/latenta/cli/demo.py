@@ -84,7 +84,7 @@ def run(options: argparse.Namespace) -> int:
         "Each gain is over the fastest row of transformers in its column. "
         "The KL divergence is from the first row."
     )
-    if name == sample.SOURCE and not options.model:
+    if _is_sample(name, options):
         console.print(
             "The MLA form has the same weights, rewritten as DeepSeek-V3's architecture. It shows "
             "latenta's MLA kernels on a trained model, and is more work than the original."
@@ -97,6 +97,10 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
+def _is_sample(name: str, options: argparse.Namespace) -> bool:
+    return name == sample.SOURCE and not options.model
+
+
 def _compare(
     console: Console,
     options: argparse.Namespace,
@@ -106,7 +110,7 @@ def _compare(
 ) -> list[Row]:
     """All runs take the first one's tokens, so a near tie that tips does not change the rest."""
     name, load, model = loaded
-    is_sample, label = name == sample.SOURCE and not options.model, Path(name).name
+    is_sample, label = _is_sample(name, options), Path(name).name
     tokens: list[int] = []
 
     def timed(title: str, each: Any, settings: dict[str, Any] | None = None) -> Row:

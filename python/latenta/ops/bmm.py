@@ -30,7 +30,7 @@ def prepare_bmm(b: Tensor) -> Tensor:
     require_dtype(op, VALUE_DTYPES, b=b)
     rows = b.detach().mT
     if width % PANEL == 0 and (copy := prepared_matrix(rows.flatten(0, 1).contiguous())).dim() == 4:
-        return copy.unflatten(0, (heads, width // PANEL))
+        return torch.unflatten(copy, 0, (heads, width // PANEL))
     return rows.clone(memory_format=torch.contiguous_format).mT
 
 
