@@ -91,3 +91,9 @@ def group_of_one():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()
+
+
+@pytest.fixture
+def may_pack(backend):
+    if backend == "cuda":
+        pytest.skip("weights are packed only on a CPU")

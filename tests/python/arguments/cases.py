@@ -146,6 +146,11 @@ def _():
     return Case(latenta.compress, arguments | {"unturned": normal(7, 8)})
 
 
+add("prepare_bmm", lambda: Case(latenta.prepare_bmm, {"b": torch.ones(2, 8, 64)}))
+with_more(
+    "bmm_transpose",
+    lambda: {"b": latenta.prepare_bmm(torch.ones(2, 8, 64)), "bias": None, "out": None},
+)
 add("rope_table", lambda: Case(latenta.rope_table, {"positions": 5, "width": 4}))
 add("select_isa", lambda: Case(latenta.select_isa, {"name": latenta.active_isa()}))
 add("check_indices", lambda: Case(latenta.check_indices, {}))

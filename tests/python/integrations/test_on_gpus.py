@@ -175,6 +175,17 @@ def test_a_compiled_decode_step_is_one_graph_that_cuda_graphs_take(kind, form, m
     assert not any(torch.Tag.cudagraph_unsafe in x.tags for x in ours)
 
 
+def test_plain_attention_also_compiles_whole_over_a_growing_cache(monkeypatch):
+    (stock, ours), ids = pair("llama"), tokens(2, 14)
+    cache = cache_of(ours(ids[:, :PROMPT], use_cache=True))
+    monkeypatch.setattr(captured, "may_be_captured", lambda device: True)
+    torch.compiler.reset()
+    step = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        logits = [step(x, past_key_values=cache).logits for x in ids[:, PROMPT:].split(1, 1)]
+    assert_logits_close(torch.cat(logits, 1), stock(ids).logits[:, PROMPT:])
+
+
 @pytest.mark.parametrize("fault", ["a finite term", "a short mask", "a layer that lags"])
 def test_what_a_captured_step_cannot_refuse_becomes_a_bad_length(fault):
     run = Decoding(pair("deepseek_v3")[1], "2-D" if fault == "a short mask" else "float")

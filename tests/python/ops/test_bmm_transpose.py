@@ -47,6 +47,7 @@ def test_any_shape_and_strides(
     assert_surroundings_intact(out)
 
 
+@pytest.mark.usefixtures("may_pack")
 @given(
     tokens=sizes(20, 65, 257),
     heads=st.integers(0, 3),
@@ -70,6 +71,7 @@ def test_prepared_weights(tokens, heads, depth, width, has_bias, dtype, seed):
     assert_accurate(out, reference.bmm_transpose(a, b, bias=bias), magnitude)
 
 
+@pytest.mark.usefixtures("may_pack")
 def test_five_axes_that_are_not_a_packed_copy_are_refused():
     a = torch.zeros(1, 2, 8, dtype=torch.bfloat16, device="cpu")
     packed = latenta.prepare_bmm(a.new_zeros(4, 8, 64))

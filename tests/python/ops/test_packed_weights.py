@@ -19,12 +19,6 @@ from support import assert_accurate, assert_same_bits, dtypes, seeds
 FORMS = ["plain", "fp8", "fp8 by output", "int8", "static"]
 
 
-@pytest.fixture
-def isa(backend):
-    if backend == "cuda":
-        pytest.skip("weights are packed only on a CPU")
-
-
 def in_form(form, plain, x):
     if form == "fp8 by output":
         scale = torch.rand(len(plain.weight)) + 0.5
@@ -50,7 +44,7 @@ def packed(projection, dtype):
     st.sampled_from([64, 192, 320]),
     seeds,
 )
-def test_project(isa, form, dtype, tokens, inputs, outputs, seed):
+def test_project(may_pack, form, dtype, tokens, inputs, outputs, seed):
     random = Random(dtype, seed)
     x, weight = random.normal(tokens, inputs + 3)[:, 3:], random.normal(outputs, inputs)
     weight *= torch.linspace(0.1, 2, inputs).to(dtype)  # So each block has a scale of its own
@@ -62,7 +56,7 @@ def test_project(isa, form, dtype, tokens, inputs, outputs, seed):
 
 @pytest.mark.parametrize("tokens", [1, 4, 8, 20])
 @pytest.mark.parametrize("layout", ["packed", "by rows", "by columns"])
-def test_every_fp8_code_is_exact(isa, dtype, tokens, layout):
+def test_every_fp8_code_is_exact(may_pack, dtype, tokens, layout):
     """Each output has one code among zeros, at a place of its own."""
     codes, places = torch.arange(256, dtype=torch.uint8), torch.arange(256) * 37 % 128
     weight = torch.zeros(256, 128, dtype=torch.uint8).index_put((torch.arange(256), places), codes)
@@ -93,7 +87,7 @@ def test_threads_that_share_a_sum_change_no_bit(set_threads, form, tokens):
 @pytest.mark.parametrize("form", [None, "fp8", "int8"])
 @pytest.mark.parametrize(("heads", "nope"), [(2, 112), (4, 64), (8, 120)])
 @pytest.mark.parametrize("tokens", [2, 70])
-def test_preprocess_with_heads_that_straddle_panels(isa, form, heads, nope, tokens):
+def test_preprocess_with_heads_that_straddle_panels(may_pack, form, heads, nope, tokens):
     random = Random()
     weights = random.weights(LayerShape(200, 128, heads, 48, 16, nope, 16), bias=True)
     weights = weights.quantize(form) if form else weights
@@ -108,7 +102,7 @@ def test_preprocess_with_heads_that_straddle_panels(isa, form, heads, nope, toke
     assert_no_worse(got, unfused, exact, weights)
 
 
-def test_a_nan_stays_in_its_row(isa):
+def test_a_nan_stays_in_its_row(may_pack):
     x, projection = (
         Random().normal(7, 64),
         packed(Projection(Random().normal(64, 64)), torch.bfloat16),
