@@ -83,7 +83,7 @@ synccheck() { sanitize; }
 
 enable() { "$python" -m latenta demo --synthetic --device "$device"; }
 sparse_and_grouped() { timed "headline sparse 584" "headline sparse fp8" "headline grouped"; }
-v4() { timed "V4 sparse decode L=4096" "V4 sparse prefill"; }
+v4() { timed "V4 sparse decode"; }
 graphs() { "${pytest[@]}" tests/python/{backends/cuda/test_graphs,integrations/test_on_gpus}.py; }
 
 # Without AMX, these are skipped, and say so.

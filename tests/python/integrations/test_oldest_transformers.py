@@ -9,7 +9,7 @@ from latenta.models.releases import OLDEST
 
 pytestmark = pytest.mark.build
 
-FILES = ["edits", "enable", "families", "qwen_vl", "sparse_models", "unfinished_steps"]
+FILES = ["edits", "enable", "families", "on_gpus", "qwen_vl", "sparse_models", "unfinished_steps"]
 
 
 def test_the_oldest_release(root, run, missing):

@@ -53,7 +53,7 @@ def test_the_cases_that_it_names_exist_on_a_gpu():
     names = [case.name for case in gpu_cases.CASES]
     assert {"mla_preprocess V3 T=1", "mla_preprocess V3 T=128"} <= set(names)
     starts = "headline dense bf16 B=128 H=64", "headline sparse 584", "varlen_attention H=128"
-    for text in (*starts, "V4 sparse decode L=4096", "V4 sparse prefill"):
+    for text in (*starts, "V4 sparse decode"):
         assert any(name.startswith(text) for name in names)
 
 

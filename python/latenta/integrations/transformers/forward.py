@@ -134,7 +134,8 @@ class _Call:
             traits = traits._replace(scale=traits.scale / inner_scale(attention))
         layer = Layer(tensors, traits, attention.v_head_dim, self.options)
         if not torch.compiler.is_compiling() and not self._is_captured():
-            out = self._run_eagerly(layer)
+            # After a graph break, torch.compile runs this frame as it is, and traces what it calls.
+            out = _outside_graph(self, layer)
         elif KV_UP in parts.obstacles or not self._can_trace():
             if torch.compiler.is_exporting():
                 raise UnsupportedError(

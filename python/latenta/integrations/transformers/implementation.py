@@ -98,7 +98,7 @@ def _one_entry(batch: Tensor, *_: Tensor) -> Tensor:
 
 
 def _check_options(dropout: float, options: dict[str, Any]) -> None:
-    problems = [_REFUSED[name] for name in _REFUSED.keys() & options if options[name] is not None]
+    problems = [what for name, what in _REFUSED.items() if options.get(name) is not None]
     if options.get("output_attentions"):
         problems.append("output_attentions")
     if dropout:
