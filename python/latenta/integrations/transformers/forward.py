@@ -38,7 +38,7 @@ from latenta.integrations.transformers.rows import Rows, RowShape
 from latenta.integrations.transformers.step import Plan, Step, Tokens, plan_padded
 from latenta.layer.options import Options
 from latenta.models.checkpoints import assemble, pooling_names_of
-from latenta.models.families import Features, family_of_module
+from latenta.models.families import Features, Traits, family_of_module
 from latenta.models.modules import Parts
 from latenta.models.rope_tables import angle_table
 from latenta.weights.following import Reading
@@ -106,13 +106,14 @@ class _Call:
             wide = [x for x in attention.parameters() if x.dim() == 2 and x.itemsize > 1]
             self.hidden = self.given.to(wide[0].dtype if wide else self.given.dtype)
 
+        # torch 2.11 cannot store what `_replace` returns in a compiled frame, unless it is remade.
         self.traits = traits = self.parts.traits
         if traits.indexer_pairing is not None:
             self.step.top_k = traits.top_k
         elif traits.top_k is not None:
-            self.traits = traits._replace(top_k=self.step.top_k or traits.top_k)
+            self.traits = Traits(*traits._replace(top_k=self.step.top_k or traits.top_k))
         if traits.window is not None:  # So few tokens stay plain.
-            self.options = options._replace(stored=None, integer_products=False)
+            self.options = Options(*options._replace(stored=None, integer_products=False))
         self.shape = RowShape(
             attention.kv_lora_rank,
             attention.qk_rope_head_dim,
