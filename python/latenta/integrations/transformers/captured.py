@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from latenta.integrations.transformers.key_ranges import hidden_by
 from latenta.integrations.transformers.step import Plan
 from latenta.layer.batch import Batch
 from latenta.models.families import Traits
@@ -48,7 +49,7 @@ def places_of(mask: Tensor | None, batch: int, capacity: int, total: Tensor) -> 
     elif mask is not None:
         row = mask[:, 0, 0]
         seen = seen & (row == 0)
-        is_sound = is_sound & ((row == 0) | (row <= torch.finfo(row.dtype).min)).all(1)
+        is_sound = is_sound & ((row == 0) | hidden_by(row)).all(1)
     seen = seen.expand(batch, capacity)
     starts = torch.arange(batch, device=total.device) * capacity
     table = starts[:, None] + (~seen).argsort(dim=1, stable=True)

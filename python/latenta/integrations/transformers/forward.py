@@ -106,11 +106,11 @@ class _Call:
             wide = [x for x in attention.parameters() if x.dim() == 2 and x.itemsize > 1]
             self.hidden = self.given.to(wide[0].dtype if wide else self.given.dtype)
 
-        # torch 2.11 cannot store what `_replace` returns in a compiled frame, unless it is remade.
         self.traits = traits = self.parts.traits
         if traits.indexer_pairing is not None:
             self.step.top_k = traits.top_k
         elif traits.top_k is not None:
+            # In a compiled frame, torch 2.11 cannot store what `_replace` returns, so it is remade.
             self.traits = Traits(*traits._replace(top_k=self.step.top_k or traits.top_k))
         if traits.window is not None:  # So few tokens stay plain.
             self.options = Options(*options._replace(stored=None, integer_products=False))

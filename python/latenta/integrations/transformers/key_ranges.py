@@ -49,7 +49,8 @@ def _checked(mask: Tensor, batch: int, queries: int, keys: int) -> Tensor:
     return mask[..., :keys]
 
 
-def _hidden(mask: Tensor) -> Tensor:
+def hidden_by(mask: Tensor) -> Tensor:
+    """True where a boolean or an additive mask hides the key."""
     return ~mask if mask.dtype == torch.bool else mask <= torch.finfo(mask.dtype).min
 
 
@@ -57,7 +58,7 @@ def read_bias(mask: Tensor, batch: int, queries: int, keys: int) -> Tensor:
     """Returns what the mask adds to the scores, which is -inf for a key that it hides."""
     mask = _checked(mask, batch, queries, keys)
     added = mask if mask.is_floating_point() else mask.new_zeros((), dtype=torch.float16)
-    return added.where(~_hidden(mask), -math.inf)
+    return added.where(~hidden_by(mask), -math.inf)
 
 
 def _visible(mask: Tensor) -> Tensor | None:
@@ -65,7 +66,7 @@ def _visible(mask: Tensor) -> Tensor | None:
     sees = mask
     if mask.dtype != torch.bool:
         sees = mask == 0
-        if not (sees | _hidden(mask)).all():
+        if not (sees | hidden_by(mask)).all():
             return None
     return sees[:, 0] if sees.shape[1] == 1 or (sees == sees[:, :1]).all() else None
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from latenta._core.errors import UnsupportedError
+from latenta.integrations.transformers.key_ranges import hidden_by
 
 
 class Layout(NamedTuple):
@@ -50,7 +51,7 @@ def _read_full_mask(mask: Tensor, past: int, new: int) -> Layout:
     total = past + new
     if mask.is_floating_point():
         sees = mask == 0
-        plain = bool((sees | (mask <= torch.finfo(mask.dtype).min)).all())
+        plain = bool((sees | hidden_by(mask)).all())
     else:
         sees, plain = mask, mask.dtype == torch.bool
     if plain:
